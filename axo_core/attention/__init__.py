@@ -1,0 +1,1 @@
+"""Segment attention and its back ends."""

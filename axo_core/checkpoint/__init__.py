@@ -1,0 +1,1 @@
+"""Staging, manifest, data position and random state of a checkpoint."""

@@ -1,0 +1,1 @@
+"""The `axo` command, one file a verb."""

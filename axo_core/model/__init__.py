@@ -1,0 +1,1 @@
+"""Puts segment attention and the fused head on a model, and probes both."""

@@ -1,0 +1,1 @@
+"""Callbacks that show and record what a run is doing."""

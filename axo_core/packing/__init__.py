@@ -1,0 +1,1 @@
+"""Bin packing and the batch sampler. Needs numpy and numba only."""

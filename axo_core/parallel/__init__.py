@@ -1,0 +1,1 @@
+"""Process groups, row sharding and the two sequence-parallel exchanges."""

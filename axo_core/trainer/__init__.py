@@ -1,0 +1,1 @@
+"""AxolotlTrainer, its arguments and its mixins."""

@@ -1,0 +1,1 @@
+"""One Trainer concern a file. Mixins do not import each other."""
