@@ -1,0 +1,48 @@
+"""The `axo` command. It imports only the verb asked for, so that `axo --help` and `axo runs` start at once."""
+
+import sys
+from collections.abc import Sequence
+from difflib import get_close_matches
+from importlib import import_module
+
+from axo_core.cli.errors import exit_status
+
+VERBS = {
+    "train": "fine-tune a model from a YAML config and flags",
+    "pack": "report a data set's lengths and packing, and show what would be trained",
+    "runs": "list, show, compare or delete recorded runs",
+    "merge": "merge a LoRA adapter into its base, and write a plain model",
+}
+
+
+def run(argv: Sequence[str] | None = None) -> int:
+    """Run `axo` with these arguments (by default the process's own), and return its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    return exit_status(lambda: _dispatch(words))
+
+
+def _dispatch(words: list[str]) -> int:
+    if not words:
+        print(_usage(), file=sys.stderr)
+        return 2
+    first, *rest = words
+    if first in ("-h", "--help", "help"):
+        print(_usage())
+        return 0
+    if first == "--version":
+        from importlib.metadata import version
+
+        print(f"axo-core {version('axo-core')}")
+        return 0
+    if first.startswith("--") or first.lower().endswith((".yaml", ".yml", ".json")):
+        first, rest = "train", words  # `torchrun -m axo_core config.yaml`
+    if first not in VERBS:
+        guess = "".join(f" Did you mean {verb!r}?" for verb in get_close_matches(first, VERBS, n=1))
+        raise ValueError(f"{first!r} is not a command.{guess} The commands are {', '.join(VERBS)}.")
+    status: int = import_module(f"axo_core.cli.{first}").run(rest)
+    return status
+
+
+def _usage() -> str:
+    verbs = "\n".join(f"  {verb:<7}{purpose}" for verb, purpose in VERBS.items())
+    return f"usage: axo COMMAND ...\n\n{verbs}\n\n`axo COMMAND --help` describes a command."

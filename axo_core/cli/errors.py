@@ -1,0 +1,43 @@
+"""Turns a user's mistake into one message and an exit status."""
+
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+def exit_status(command: Callable[[], int]) -> int:
+    """Run `command`. Bad input gives one message and status 2; AXO_TRACEBACK=1 lets the exception through."""
+    try:
+        return command()
+    except SystemExit as stop:  # argparse, after --help or a usage message
+        if isinstance(stop.code, str):
+            raise
+        return stop.code or 0
+    except KeyboardInterrupt:
+        print("axo: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # `axo ... | head`; without this, Python complains again as it flushes on exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, OSError) as error:
+        if os.environ.get("AXO_TRACEBACK", "0") not in ("", "0"):
+            raise
+        print(f"axo: error: {printable(str(error))}{_origin(error)}", file=sys.stderr)
+        return 2
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelled out, so that a file's content cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def _origin(error: BaseException) -> str:
+    """Where an error from other code was raised: it may be a fault in a subclass, not in the input."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    if Path(frame.filename).is_relative_to(_PACKAGE):
+        return ""
+    return f"\n(Raised at {frame.filename}:{frame.lineno}. Set AXO_TRACEBACK=1 for the traceback.)"
