@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+CONSTRAINTS ?= constraints.txt
+BIN = $(VENV)/bin
+INSTALL = DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install --constraint $(CONSTRAINTS)
+
+.PHONY: demo test lint test-gpu bench-gpu
+
+demo: $(VENV)/.package
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-gpu: $(VENV)/.dev
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'no CUDA device'"
+	$(BIN)/pytest -m cuda
+
+# torch goes in first, so that no other package picks its build.
+$(VENV)/.package: pyproject.toml $(CONSTRAINTS)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) $$(grep '^torch==' $(CONSTRAINTS))
+	$(INSTALL) --editable '.[peft]'
+	touch $@
+
+# The two peers of the loss benchmark ask for a CUDA torch; the parts that are compared run without it.
+$(VENV)/.dev: $(VENV)/.package
+	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --no-deps liger-kernel cut-cross-entropy
+	touch $@
