@@ -1,0 +1,167 @@
+"""The public functions: check the arguments, pick out the labelled positions and call a back end."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from axo_kernels.backends import plan_for
+from axo_kernels.chunked import chunked_logprobs
+from axo_kernels.reference import reference_logprobs
+
+IGNORE_INDEX = -100
+BACKENDS = ("auto", "torch", "triton", "reference")
+
+
+def linear_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    *,
+    bias: Tensor | None = None,
+    softcap: float | None = None,
+    logit_scale: float | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """Each target's log-probability under `softmax(hidden @ weight.T + bias)`, without holding the logits.
+
+    Args:
+        hidden: [..., width].
+        weight: [words, width].
+        targets: [...], already shifted; -100 marks a position that is not projected.
+        bias: [words].
+        softcap: if given, the scaled logits z become `softcap * tanh(z / softcap)`.
+        logit_scale: multiplies the logits, bias included.
+        backend: `torch`, `triton` or `reference`; `auto` is Triton on CUDA and torch elsewhere.
+
+    Returns:
+        A differentiable float32 tensor (float64 for float64 input) shaped as `targets`, 0 at -100.
+    """
+    return project(
+        hidden, weight, targets, bias=bias, softcap=softcap, logit_scale=logit_scale, backend=backend, reduce=False
+    )[0]
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    *,
+    bias: Tensor | None = None,
+    softcap: float | None = None,
+    logit_scale: float | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """`-linear_logprobs(...).sum()`, with the gradients formed in the same pass, so nothing is projected twice."""
+    return project(
+        hidden, weight, targets, bias=bias, softcap=softcap, logit_scale=logit_scale, backend=backend, reduce=True
+    )[0]
+
+
+def project(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    *,
+    bias: Tensor | None = None,
+    softcap: float | None = None,
+    logit_scale: float | None = None,
+    backend: str = "auto",
+    reduce: bool,
+    token_weights: Tensor | None = None,
+    index: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return the values and, as a device scalar, the number of targets that are the argmax.
+
+    With `reduce` the value is -sum(token_weights * logprobs), where `token_weights` are constants shaped as
+    `targets`; without, the values are those of `linear_logprobs`. `index` holds the flat positions whose
+    target is not -100. A caller that knows them saves the one host synchronisation that finding them costs.
+    """
+    _check_options(backend, softcap, logit_scale)
+    _check_tensors(hidden, weight, targets, bias)
+    if token_weights is not None and (not reduce or token_weights.shape != targets.shape):
+        raise ValueError(f"token_weights needs reduce=True and the shape of targets, {tuple(targets.shape)}.")
+    scale = 1.0 if logit_scale is None else float(logit_scale)
+    return _project(hidden, weight, targets, bias, softcap, scale, backend, reduce, token_weights, index)
+
+
+# The number of labelled positions changes with every batch, so tracing would only cause recompilations.
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _project(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    bias: Tensor | None,
+    softcap: float | None,
+    scale: float,
+    backend: str,
+    reduce: bool,
+    token_weights: Tensor | None,
+    index: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    flat = targets.reshape(-1).to(hidden.device, torch.int64)
+    may_wait = index is None or hidden.is_cpu
+    index = (flat != IGNORE_INDEX).nonzero()[:, 0] if index is None else index.to(hidden.device, torch.int64)
+    labels = flat.index_select(0, index)
+    if may_wait:
+        _check_range(labels, index, len(weight))
+    states = hidden.reshape(-1, hidden.shape[-1]).index_select(0, index)
+
+    weights = None
+    if reduce:
+        wide = torch.promote_types(torch.promote_types(hidden.dtype, weight.dtype), torch.float32)
+        if token_weights is None:
+            weights = states.new_ones(len(labels), dtype=wide)
+        else:
+            weights = token_weights.detach().reshape(-1).to(hidden.device, wide).index_select(0, index)
+
+    if backend == "reference":
+        values, correct = reference_logprobs(states, weight, bias, labels, scale, softcap)
+        if weights is not None:
+            values = (values * -weights).sum()
+    else:
+        plan = plan_for(backend, hidden, weight, scale, softcap)
+        values, correct = chunked_logprobs(states, weight, bias, labels, weights, plan)
+    if not reduce:
+        values = values.new_zeros(len(flat)).index_copy(0, index, values).reshape(targets.shape)
+    return values, correct
+
+
+def _check_options(backend: str, softcap: float | None, logit_scale: float | None) -> None:
+    if backend not in BACKENDS:
+        raise ValueError(f"backend={backend!r} is unknown. Use one of {', '.join(BACKENDS)}.")
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"softcap must be positive and finite, not {softcap}. Pass None for no cap.")
+    if logit_scale is not None and not math.isfinite(logit_scale):
+        raise ValueError(f"logit_scale must be finite, not {logit_scale}. Pass None for no scaling.")
+
+
+def _check_tensors(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None) -> None:
+    if weight.ndim != 2 or 0 in weight.shape or hidden.shape[-1:] != weight.shape[1:]:
+        raise ValueError(
+            f"hidden is {tuple(hidden.shape)} and weight is {tuple(weight.shape)}. "
+            "They must be [..., width] and [words, width], as for torch.nn.Linear."
+        )
+    if targets.shape != hidden.shape[:-1]:
+        raise ValueError(
+            f"targets is {tuple(targets.shape)}, but hidden has {tuple(hidden.shape[:-1])} positions. "
+            "Give one target a position, already shifted, with -100 where there is none."
+        )
+    if targets.is_floating_point() or targets.dtype == torch.bool:
+        raise ValueError(f"targets is {targets.dtype}. It must hold integer word ids.")
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"bias is {tuple(bias.shape)}, but weight has {len(weight):,} words. Give one value a word.")
+    for name, tensor in (("hidden", hidden), ("weight", weight), ("bias", bias)):
+        if tensor is not None and not (tensor.is_floating_point() and tensor.dtype.itemsize >= 2):
+            raise ValueError(f"{name} is {tensor.dtype}. Dequantise it to float16, bfloat16 or float32.")
+        if tensor is not None and tensor.device != hidden.device:
+            raise ValueError(f"{name} is on {tensor.device} and hidden on {hidden.device}. Move them to one device.")
+
+
+def _check_range(labels: Tensor, index: Tensor, words: int) -> None:
+    outside = (labels < 0) | (labels >= words)
+    if outside.any():
+        raise ValueError(
+            f"the target at flat position {int(index[outside][0]):,} is {int(labels[outside][0])}, but the head has "
+            f"{words:,} words. Mark ignored positions with -100; after adding tokens, resize the model's embeddings."
+        )

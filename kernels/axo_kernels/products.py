@@ -1,0 +1,43 @@
+"""Matrix products whose result is accumulated in float32, whatever the operands' precision."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+_WIDENED_ELEMENTS = 2**23
+
+
+def product_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool = False) -> None:
+    """Set `out` [m, n] to `left` [m, k] @ `right` [k, n], or add the product to it."""
+    if left.dtype == out.dtype:
+        out.addmm_(left, right, beta=int(add))
+    elif has_mixed_product(out.device, left.dtype):
+        torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(add), out=out)
+    else:
+        _widened_product_into(out, left, right, add)
+
+
+@cache
+def has_mixed_product(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `device` can add a product of `dtype` operands to a float32 matrix in place. Recent GPUs can."""
+    operand = torch.full((16, 16), 256.0, device=device, dtype=dtype)
+    out = torch.ones((16, 16), device=device, dtype=torch.float32)
+    try:
+        torch.addmm(out, operand.T, operand, out_dtype=out.dtype, out=out)
+    except RuntimeError:
+        return False
+    return bool((out == 2**20 + 1).all())  # no half-precision type holds this number
+
+
+def _widened_product_into(out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
+    """Widen the operands in slices along the longer side of `left`, the vocabulary, to bound the copies."""
+    m, k = left.shape
+    step = max(1, _WIDENED_ELEMENTS // max(min(m, k), right.shape[1]))
+    if m >= k:
+        right = right.to(out.dtype)
+        for rows, part in zip(out.split(step), left.split(step), strict=True):
+            rows.addmm_(part.to(out.dtype), right, beta=int(add))
+    else:
+        for i, (a, b) in enumerate(zip(left.split(step, dim=1), right.split(step), strict=True)):
+            out.addmm_(a.to(out.dtype), b.to(out.dtype), beta=int(add or i > 0))
