@@ -1,0 +1,104 @@
+"""Attention on any device: one call of torch's SDPA for each block.
+
+A whole sample needs no mask. Queries that follow other keys, or that a window restricts, go in tiles of 512, whose
+masks are all views of one 512 × keys tensor, so memory stays linear in the tokens.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from axo_core.attention.rules import Rule, cut_at_chunks, cut_into_tiles
+from axo_core.attention.segments import Block, Segments, Span
+
+TILE = 512
+
+
+def per_segment_attention(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, segments: Segments, rule: Rule
+) -> Tensor:
+    """Attend over `segments`. Tensors are [tokens, heads, size]; `sinks` holds a logit for each head."""
+    by_hand = rule.softcap is not None or sinks is not None
+    layout = (rule.window, rule.chunk, by_hand, query.dtype, query.device)
+    plan = segments.once(("tiles", *layout), lambda: _plan(segments.blocks, rule, by_hand, query))
+    blocks = [block for block, _ in plan]
+    if query.device.type != "cpu" and any(mask is not None for _, mask in plan):
+        # CUDA's memory-efficient kernel, the only one that takes a mask, has no grouped heads.
+        key, value = (_repeat_heads(x, query.shape[1]) for x in (key, value))
+    queries = query.split([block.queries for block in blocks])
+    outputs = []
+    for q, k, v, (_, mask) in zip(queries, _take(key, blocks), _take(value, blocks), plan, strict=True):
+        q, k, v = (x.unsqueeze(0).transpose(1, 2) for x in (q, k, v))
+        if by_hand:
+            assert mask is not None
+            output = _attend_by_hand(q, k, v, mask, sinks, rule)
+        else:
+            output = functional.scaled_dot_product_attention(
+                q, k, v, mask, rule.dropout, mask is None, scale=rule.scale, enable_gqa=q.shape[1] != k.shape[1]
+            )
+        outputs.append(output.transpose(1, 2).squeeze(0))
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def _plan(blocks: list[Block], rule: Rule, by_hand: bool, like: Tensor) -> list[tuple[Block, Tensor | None]]:
+    """The calls to make, each with its additive mask, or None where it is plainly causal."""
+    calls: list[tuple[Block, bool]] = []
+    for block in cut_at_chunks(blocks, rule.chunk):
+        if not by_hand and block.queries == block.key_count <= (rule.window or block.queries):
+            calls.append((block, False))
+        else:
+            calls += [(tile, True) for tile in cut_into_tiles(block, TILE, rule.window)]
+    rows = max((block.queries for block, masked in calls if masked), default=0)
+    columns = max((block.key_count for block, masked in calls if masked), default=0)
+    visible = torch.ones(rows, columns, dtype=torch.bool, device=like.device).tril_(columns - rows)
+    if rule.window:
+        visible.triu_(columns - rows - rule.window + 1)
+    mask = like.new_zeros(rows, columns).masked_fill_(~visible, -torch.inf)
+    return [(block, _corner(mask, block) if masked else None) for block, masked in calls]
+
+
+def _corner(mask: Tensor, block: Block) -> Tensor:
+    view = mask[-block.queries :, -block.key_count :]
+    return view if mask.device.type == "cpu" else view.clone()  # CUDA kernels need an aligned start
+
+
+def _attend_by_hand(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, sinks: Tensor | None, rule: Rule) -> Tensor:
+    """What SDPA cannot do: soft-capped scores and sinks. Tensors are [1, heads, tokens, size]."""
+    k, v = (_repeat_heads(x, q.shape[1]) for x in (k, v))
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if rule.scale is None else rule.scale)
+    if rule.softcap is not None:
+        scores = torch.tanh(scores / rule.softcap) * rule.softcap
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32)) + mask
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.to(scores.dtype).view(1, -1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
+    weights = scores.softmax(-1)[..., : k.shape[2]].to(v.dtype)
+    return functional.dropout(weights, rule.dropout, training=rule.dropout > 0) @ v
+
+
+def _repeat_heads(x: Tensor, heads: int) -> Tensor:
+    return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], dim=1)
+
+
+def _take(x: Tensor, blocks: list[Block]) -> list[Tensor]:
+    """Each block's keys or values."""
+    parts = iter(_Spans.apply(x, [span for block in blocks for span in block.keys]))  # type: ignore[no-untyped-call]
+    return [next(parts) if len(block.keys) == 1 else torch.cat([next(parts) for _ in block.keys]) for block in blocks]
+
+
+class _Spans(torch.autograd.Function):
+    """Views that may overlap. Plain slices would each allocate a whole tensor of zeros in the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, spans: Sequence[Span]) -> tuple[Tensor, ...]:
+        ctx.spans, ctx.shape = spans, x.shape
+        return tuple(x[start:end] for start, end in spans)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        total = gradients[0].new_zeros(ctx.shape)
+        for (start, end), gradient in zip(ctx.spans, gradients, strict=True):
+            total[start:end] += gradient
+        return total, None

@@ -1,0 +1,106 @@
+"""The description of a packed batch that attention works from."""
+
+from collections.abc import Callable, Hashable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor
+
+Span = tuple[int, int]
+# (query, key, value, sinks) -> output. Tensors are [tokens, heads, size]; sinks are [heads] or None.
+Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+# Runs an `Attend` on tensors of which each rank holds a part.
+Exchange = Callable[[Attend, Tensor, Tensor, Tensor, Tensor | None], Tensor]
+T = TypeVar("T")
+
+
+class Block(NamedTuple):
+    """The next `queries` tokens. They are the last of `keys`, and each sees the keys up to itself."""
+
+    queries: int
+    keys: tuple[Span, ...]
+
+    @property
+    def key_count(self) -> int:
+        return sum(end - start for start, end in self.keys)
+
+    def part(self, first: int, last: int, skipped_keys: int = 0) -> "Block":
+        """The block of queries `first` to `last`, without its first `skipped_keys` keys."""
+        stop = self.key_count - self.queries + last
+        spans, seen = [], 0
+        for start, end in self.keys:
+            low, high = max(start, start + skipped_keys - seen), min(end, start + stop - seen)
+            if low < high:
+                spans.append((low, high))
+            seen += end - start
+        return Block(last - first, tuple(spans))
+
+
+class Segments:
+    """A batch's tokens, with its rows laid end to end, as segments that attend causally to themselves and a parent.
+
+    Everything here is a host value, so attention never waits for the device. It is not a dataclass or a tuple because
+    DDP and FSDP would take those apart on every call.
+
+    Args:
+        lengths: each segment's tokens, padding included.
+        parents: each segment's parent or -1. A parent comes before its children and has no parent itself.
+        samples: the samples, or preference pairs, in the batch.
+        real_tokens: the tokens that are not padding.
+        capacity: the tokens that the batch could have held.
+    """
+
+    def __init__(
+        self,
+        lengths: Sequence[int],
+        parents: Sequence[int] | None = None,
+        *,
+        samples: int | None = None,
+        real_tokens: int | None = None,
+        capacity: int | None = None,
+    ) -> None:
+        self.lengths = list(lengths)
+        self.parents = [-1] * len(self.lengths) if parents is None else list(parents)
+        self.bounds = [0]
+        for length in self.lengths:
+            self.bounds.append(self.bounds[-1] + length)
+        self.tokens = self.bounds[-1]  # those on this rank
+        self.samples = len(self.lengths) if samples is None else samples
+        self.real_tokens = self.tokens if real_tokens is None else real_tokens
+        self.capacity = self.tokens if capacity is None else capacity
+        self.blocks = self._blocks()
+        self.exchange: Exchange | None = None
+        self.token_columns: list[str] = []  # the batch's keys that are laid out as the tokens
+        self._derived: dict[Hashable, Any] = {}
+
+    def _blocks(self) -> list[Block]:
+        blocks: list[Block] = []
+        for index, (own, parent) in enumerate(zip(pairwise(self.bounds), self.parents, strict=True)):
+            size = own[1] - own[0]
+            if parent < 0:
+                blocks.append(Block(size, (own,)))
+            elif parent == index - 1:  # a first child simply continues its parent
+                blocks[-1] = Block(blocks[-1].queries + size, ((self.bounds[parent], own[1]),))
+            else:
+                blocks.append(Block(size, ((self.bounds[parent], self.bounds[parent + 1]), own)))
+        return blocks
+
+    def shard(self, blocks: list[Block], exchange: Exchange, tokens: int, real_tokens: int, capacity: int) -> "Segments":
+        """The same segments as one rank sees them: it holds `tokens`, and attends over `blocks` inside `exchange`."""
+        part = Segments(self.lengths, self.parents, samples=self.samples, real_tokens=real_tokens, capacity=capacity)
+        part.blocks, part.exchange, part.tokens = blocks, exchange, tokens
+        part.token_columns = self.token_columns
+        return part
+
+    def once(self, key: Hashable, derive: Callable[[], T]) -> T:
+        """`derive()`, computed by the first layer that asks for `key` and shared with the others."""
+        if key not in self._derived:
+            self._derived[key] = derive()
+        value: T = self._derived[key]
+        return value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Segments) and (self.lengths, self.parents) == (other.lengths, other.parents)
+
+    def __repr__(self) -> str:
+        return f"Segments(lengths={self.lengths}, parents={self.parents})"

@@ -1,0 +1,126 @@
+"""Attention as one call of a variable-length kernel: torch's, or the flash-attention that the model already uses."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate, chain
+
+import torch
+from torch import Tensor
+
+from axo_core.attention.rules import Rule, cut_at_chunks
+from axo_core.attention.segments import Block, Segments
+
+
+@dataclass(frozen=True)
+class Offsets:
+    """Where each block's queries and keys start (int32, on the device), and the longest of each."""
+
+    queries: Tensor
+    keys: Tensor
+    most_queries: int
+    most_keys: int
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A variable-length kernel.
+
+    Attributes:
+        call: takes [tokens, heads, size] tensors. It is causal, with each block's last query on its last key.
+        handles: whether it can follow this rule, given the query and the value.
+    """
+
+    name: str
+    call: Callable[[Tensor, Tensor, Tensor, Offsets, Rule], Tensor]
+    handles: Callable[[Tensor, Tensor, Rule], bool]
+
+
+def varlen_attention(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: Rule, kernel: Kernel
+) -> Tensor:
+    """Attend over `segments` with `kernel`. Tensors are [tokens, heads, size]."""
+    offsets, index = segments.once(
+        ("offsets", rule.chunk, key.device), lambda: _offsets(cut_at_chunks(segments.blocks, rule.chunk), key)
+    )
+    if index is not None:
+        key, value = key.index_select(0, index), value.index_select(0, index)
+    return kernel.call(query, key, value, offsets, rule)
+
+
+def _offsets(blocks: list[Block], key: Tensor) -> tuple[Offsets, Tensor | None]:
+    """The kernel's offsets, and the keys to gather unless the blocks take them just as they lie."""
+
+    def on_device(host: Tensor) -> Tensor:
+        return (host.pin_memory() if key.is_cuda else host).to(key.device, non_blocking=True)
+
+    queries, keys = [block.queries for block in blocks], [block.key_count for block in blocks]
+    query_starts, key_starts = (torch.tensor([0, *accumulate(n)], dtype=torch.int32) for n in (queries, keys))
+    spans = list(chain.from_iterable(block.keys for block in blocks))
+    in_place = [start for start, _ in spans] + [len(key)] == [0] + [end for _, end in spans]
+    index = None if in_place else on_device(torch.cat([torch.arange(*span) for span in spans]))
+    return Offsets(on_device(query_starts), on_device(key_starts), max(queries), max(keys)), index
+
+
+def _suits_flash(query: Tensor, value: Tensor) -> bool:
+    size = query.shape[-1]
+    half = query.dtype in (torch.float16, torch.bfloat16)
+    return query.is_cuda and half and size == value.shape[-1] and size <= 256 and size % 8 == 0
+
+
+def _call_torch(query: Tensor, key: Tensor, value: Tensor, offsets: Offsets, rule: Rule) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn
+
+    output = varlen_attn(
+        *(x.contiguous() for x in (query, key, value)),
+        offsets.queries,
+        offsets.keys,
+        offsets.most_queries,
+        offsets.most_keys,
+        scale=rule.scale,
+        window_size=(rule.window - 1 if rule.window else -1, 0),
+        enable_gqa=query.shape[1] != key.shape[1],
+    )
+    assert isinstance(output, Tensor)
+    return output
+
+
+TORCH_KERNEL = Kernel(
+    "torch's varlen_attn",
+    _call_torch,
+    lambda query, value, rule: _suits_flash(query, value) and rule.softcap is None and rule.dropout == 0,
+)
+
+
+def flash_kernel(implementation: str) -> Kernel:
+    """The kernel behind one of transformers' flash-attention implementations."""
+
+    def call(query: Tensor, key: Tensor, value: Tensor, offsets: Offsets, rule: Rule) -> Tensor:
+        from transformers.modeling_flash_attention_utils import lazy_import_flash_attention
+
+        (_, varlen, *_), (keywords, *_) = lazy_import_flash_attention(implementation)
+        output = varlen(
+            query,
+            key,
+            value,
+            cu_seqlens_q=offsets.queries,
+            cu_seqlens_k=offsets.keys,
+            **keywords(
+                query_length=offsets.most_queries,
+                key_length=offsets.most_keys,
+                is_causal=True,
+                dropout=rule.dropout,
+                softmax_scale=rule.scale,
+                sliding_window=rule.window,
+                softcap=rule.softcap,
+                max_seqlen_q=offsets.most_queries,
+                max_seqlen_k=offsets.most_keys,
+            ),
+        )
+        result: Tensor = output[0] if isinstance(output, tuple) else output
+        return result
+
+    def handles(query: Tensor, value: Tensor, rule: Rule) -> bool:
+        # Only version 2 has dropout, and transformers leaves it out for the others without a word.
+        return _suits_flash(query, value) and (rule.dropout == 0 or implementation == "flash_attention_2")
+
+    return Kernel(implementation, call, handles)

@@ -1,0 +1,36 @@
+"""Reading one tokenised row."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+IGNORE = -100
+Ints = NDArray[np.int64]
+
+
+def unpadded(row: Mapping[str, Any], prefix: str = "") -> tuple[Ints, Ints, Ints]:
+    """A row's token ids, its labels (all tokens, if it has none) and the places of both that are not padding."""
+    if row.get(prefix + "input_ids") is None:
+        raise ValueError(
+            f"A sample has no `{prefix}input_ids`; its columns are {', '.join(row)}. "
+            "Tokenise the data first, for example with axo_core.prepare_dataset."
+        )
+    ids = np.asarray(row[prefix + "input_ids"], dtype=np.int64)
+    labels, mask = (row.get(prefix + name) for name in ("labels", "attention_mask"))
+    for name, column in (("input_ids", ids), ("labels", labels), ("attention_mask", mask)):
+        if column is not None and np.shape(column) != (ids.size,):
+            raise ValueError(
+                f"A sample has {ids.size:,} tokens, but its `{prefix}{name}` has the shape {np.shape(column)}. "
+                "It needs one value a token; labels are unshifted, with -100 where a token is not trained."
+            )
+    kept = np.arange(len(ids)) if mask is None else np.flatnonzero(np.asarray(mask))
+    if len(kept) == 0:
+        raise ValueError(f"A sample's `{prefix}input_ids` has no tokens. Remove empty rows from the data.")
+    return ids[kept], (ids if labels is None else np.asarray(labels, dtype=np.int64))[kept], kept
+
+
+def shifted(labels: Ints) -> Ints:
+    """Each position's target: the next label."""
+    return np.append(labels[1:], IGNORE)
