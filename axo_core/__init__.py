@@ -25,6 +25,10 @@ _HOMES = {
     "CheckpointMixin": "trainer.mixins.checkpoint",
     "MonitoringMixin": "trainer.mixins.monitoring",
     "MonitoringOptions": "trainer.mixins.monitoring",
+    "ThroughputCallback": "monitoring.callback",
+    "FlowCallback": "monitoring.flow",
+    "ProgressLogCallback": "monitoring.progress",
+    "RunStoreCallback": "monitoring.recorder",
     "main": "cli.train",
 }
 

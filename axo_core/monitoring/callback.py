@@ -1,0 +1,160 @@
+"""What the monitoring callbacks share: the meter, and an ending that also comes after an error."""
+
+import atexit
+import sys
+from types import TracebackType
+from typing import Any, Self
+
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from axo_core.monitoring.logs import is_summary, is_training
+from axo_core.monitoring.meter import Meter
+
+
+class Interrupted(KeyboardInterrupt):
+    """Stands for the signal that made `train()` stop early and return."""
+
+
+class MonitorCallback(TrainerCallback):
+    """Keeps the run's meter going, and turns the Trainer's events into `begin`, `step`, `record` and `end`.
+
+    The first of these callbacks makes the meter and the others join it, so that any selection of them works. The
+    four hooks run on the main rank only.
+
+    The Trainer tells no callback about an exception. `MonitoringMixin` does, and so does a `with` block around
+    `train()`. Failing both, `end` is called at the next `train()` or when the interpreter exits.
+    """
+
+    meter: Meter | None = None  # None outside `train()`
+    stopped_by: BaseException | None = None  # what to report at a regular end that a signal brought forward
+    _watches_model = True
+    _writes = False
+
+    def begin(self, args: TrainingArguments, state: TrainerState, meter: Meter, model: Any) -> None:
+        """Training starts, or resumes."""
+
+    def step(self, state: TrainerState, meter: Meter) -> None:
+        """An optimizer step has ended."""
+
+    def record(self, args: TrainingArguments, state: TrainerState, logs: dict[str, Any]) -> None:
+        """Something was logged, in `train()` or outside it."""
+
+    def end(self, error: BaseException | None) -> None:
+        """Training is over. Called once for each `begin`."""
+
+    def close(self, error: BaseException | None = None) -> None:
+        """End the run that is being watched, if there is one."""
+        if self.meter is None:
+            return
+        meter, self.meter = self.meter, None
+        atexit.unregister(self._abandon)
+        meter.close()
+        if self._writes:
+            self.end(error)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close(error or _unfinished())
+
+    def _abandon(self) -> None:
+        self.close(getattr(sys, "last_value", None) or _unfinished())
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self.close(_unfinished())
+        meter = Meter.of(state)
+        if meter is None:
+            meter = Meter(args, state)
+            if self._watches_model and kwargs.get("model") is not None:
+                meter.watch(kwargs["model"])
+        self.meter, self.stopped_by, self._writes = meter, None, state.is_world_process_zero
+        atexit.register(self._abandon)
+        if self._writes:
+            self.begin(args, state, meter, kwargs.get("model"))
+
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if self.meter is not None:
+            self.meter.step_began()
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        if self.meter is None:
+            return
+        self.meter.step_ended()
+        self._settle_before(control)
+        if self._writes:
+            self.step(state, self.meter)
+
+    def _settle_before(self, control: TrainerControl) -> None:
+        # No event announces a save, and an evaluation may lead to one.
+        if self.meter is not None and (control.should_save or control.should_evaluate):
+            self.meter.settle()
+
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if self.meter is not None:
+            self.meter.settle()
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        logs = kwargs.get("logs") or {}
+        if self.meter is not None and (added := add_numbers(self.meter, logs)) and state.log_history:
+            state.log_history[-1].update(added)  # the Trainer made that copy before it called anyone
+        if state.is_world_process_zero:
+            self.record(args, state, logs)
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        self._pause_ended()
+
+    def on_predict(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, metrics: Any, **kwargs: Any
+    ) -> None:
+        self._pause_ended()
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        self._pause_ended()
+
+    def _pause_ended(self) -> None:
+        if self.meter is not None:
+            self.meter.pause_ended()
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self.close(self.stopped_by)
+
+
+class ThroughputCallback(MonitorCallback):
+    """Adds `num_consume_token`, `avg_tgs` and the meter's other numbers to each training log, and nothing else."""
+
+    def __init__(self, *, watch_model: bool = True) -> None:
+        """`watch_model=False` is for a trainer that hands its batches to the meter, as `MonitoringMixin` does."""
+        self._watches_model = watch_model
+
+
+def add_numbers(meter: Meter, logs: dict[str, Any]) -> dict[str, float]:
+    """Add the meter's numbers to a log of the loop's own that lacks them, and return those added.
+
+    Other logs are left alone: one rank may make them by itself, and must not wait for the rest.
+    """
+    if not (is_training(logs) or is_summary(logs)) or "train_speed(s/it)" in logs:
+        return {}
+    meter.settle()
+    numbers = meter.numbers()
+    logs.update(numbers)
+    return numbers
+
+
+def status_after(error: BaseException | None) -> str:
+    """The status of a run that ended with `error`."""
+    if error is None:
+        return "completed"
+    return "killed" if isinstance(error, KeyboardInterrupt | SystemExit) else "failed"
+
+
+def _unfinished() -> RuntimeError:
+    return RuntimeError("train() did not reach its end")

@@ -1,0 +1,95 @@
+"""`logging.jsonl`: one strict JSON object for each log."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from axo_core.monitoring.logs import is_evaluation, is_summary
+from axo_core.monitoring.text import as_number
+
+FILE_NAME = "logging.jsonl"
+FORMAT_VERSION = 1
+
+
+def append(path: Path, logs: Mapping[str, Any], step: int) -> None:
+    """Add a line. The file is opened anew each time, so that it survives a kill and may be moved or followed."""
+    line = _line(logs, step)
+    try:
+        file = path.open("a+b")
+    except FileNotFoundError:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("a+b")
+    with file:
+        if file.tell():
+            file.seek(-1, os.SEEK_END)
+            if file.read(1) != b"\n":  # a kill cut the last line short
+                line = b"\n" + line
+        file.write(line)
+
+
+def start(path: Path) -> None:
+    """Before a new run, move an earlier run's log aside, to `logging.1.jsonl` or the next free number."""
+    if any(record["step"] > 0 for record in read(path)):
+        names = (path.with_name(f"{path.stem}.{n}{path.suffix}") for n in count(1))
+        path.rename(next(name for name in names if not name.exists()))
+
+
+def resume(path: Path, step: int, history: Iterable[Mapping[str, Any]], evaluates_again: bool) -> None:
+    """Before a resume at `step`, drop what will be logged again. The checkpoint's `history` fills in missing steps."""
+
+    def stays(record: Mapping[str, Any]) -> bool:
+        if record["step"] == step and evaluates_again and is_evaluation(record):
+            return False
+        return bool(record["step"] <= step) and not is_summary(record)
+
+    kept = [record for record in read(path) if stays(record)]
+    present = {record["step"] for record in kept}
+    missing = [record for record in history if "step" in record and record["step"] not in present and stays(record)]
+    records = sorted([*kept, *missing], key=lambda record: record["step"])
+    path.parent.mkdir(parents=True, exist_ok=True)
+    staged = path.with_name(f".{path.name}.new")
+    staged.write_bytes(b"".join(_line(record, record["step"]) for record in records))
+    staged.replace(path)
+
+
+def read(path: Path) -> list[dict[str, Any]]:
+    """The file's records. A line that is none, as a kill can leave at the end, is skipped."""
+    try:
+        content = path.read_bytes()
+    except FileNotFoundError:
+        return []
+    # An editor or a shell may have saved it again, with a byte order mark or as UTF-16.
+    text = content.decode(json.detect_encoding(content), errors="replace")
+    records = []
+    for line in text.replace("\r", "\n").split("\n"):
+        try:
+            record = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(record, dict) and isinstance(record.get("step"), int | float):
+            records.append(record)
+    return records
+
+
+def _line(logs: Mapping[str, Any], step: int) -> bytes:
+    record = {"step": step, **_strict(logs)}
+    record["step"] = step
+    record.setdefault("format_version", FORMAT_VERSION)
+    return json.dumps(record, allow_nan=False).encode() + b"\n"
+
+
+def _strict(value: Any) -> Any:
+    """`value` in JSON's own types. JSON has no NaN or infinity, so they become null."""
+    if value is None or isinstance(value, str | bool):
+        return value
+    if (number := as_number(value)) is not None:
+        return number if isinstance(number, int) or math.isfinite(number) else None
+    if isinstance(value, Mapping):
+        return {str(key): _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return _strict(value.tolist()) if hasattr(value, "tolist") else str(value)

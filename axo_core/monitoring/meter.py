@@ -1,0 +1,181 @@
+"""The one source of a run's token counts and times.
+
+Each rank counts its own batches, on the host or in a device scalar that nobody reads. The ranks' counts meet in
+`settle`, which costs one small gather and happens only where the loop logs, saves or evaluates anyway.
+"""
+
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+import torch.distributed as dist
+from torch.utils.hooks import RemovableHandle
+from transformers import TrainerState, TrainingArguments
+
+from axo_core.monitoring import memory
+from axo_core.monitoring.text import duration
+
+# The entry of `TrainerState.stateful_callbacks`, and so of trainer_state.json, that carries a run over a resume.
+STATE_KEY = "axo_core.monitoring"
+STATE_VERSION = 1
+
+_METERS: "WeakValueDictionary[int, Meter]" = WeakValueDictionary()
+
+
+class Meter:
+    """Measures one call of `train()`. Several callbacks may report the same event; it is counted once."""
+
+    def __init__(self, args: TrainingArguments, state: TrainerState) -> None:
+        self._args, self._state = args, state
+        self._kept = _carried_over(args, state)
+        self._first_step = self._step = self._settled_step = state.global_step
+        self._first_tokens = self._kept["tokens"]
+        self.last_step = state.max_steps
+        self._started = self._mark = perf_counter()
+        self._training_seconds = self._settled_seconds = 0.0
+        self._in_step = False
+        self._hook: RemovableHandle | None = None
+        # (tokens in segments, their capacity, tokens in plain rows), of this step and of the unsettled ones
+        self._batches: list[tuple[int, int, int | torch.Tensor]] = []
+        self._unsettled: list[Any] = [0, 0, 0]
+        self._peak_bytes = 0
+        self.copies_of_segments = self.copies_of_rows = 1  # how many ranks count the same tokens
+        _METERS[id(state)] = self
+
+    @staticmethod
+    def of(state: TrainerState) -> "Meter | None":
+        """The meter of the `train()` that is running with this state."""
+        return _METERS.get(id(state))
+
+    @property
+    def run_id(self) -> str:
+        return str(self._kept["run_id"])
+
+    @property
+    def is_watching(self) -> bool:
+        return self._hook is not None
+
+    def watch(self, model: torch.nn.Module) -> None:
+        """Count the model's training calls. A callback has no other way to see a batch."""
+
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def before_forward(module: torch.nn.Module, positional: tuple[Any, ...], named: dict[str, Any]) -> None:
+            if self._in_step and module.training and torch.is_grad_enabled():
+                self.count(named)
+
+        self.copies_of_segments = self.copies_of_rows = getattr(model, "tp_size", None) or 1
+        self._hook = model.register_forward_pre_hook(before_forward, with_kwargs=True)
+
+    def close(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+        if Meter.of(self._state) is self:
+            del _METERS[id(self._state)]
+
+    def count(self, batch: object) -> None:
+        """Note one training micro-batch."""
+        if not isinstance(batch, Mapping):
+            return
+        segments: Any = batch.get("segments")
+        mask, ids = batch.get("attention_mask"), batch.get("input_ids")
+        if hasattr(segments, "real_tokens"):
+            self._batches.append((segments.real_tokens, segments.capacity, 0))
+        elif isinstance(mask, torch.Tensor) and mask.ndim == 2:
+            self._batches.append((0, 0, torch.count_nonzero(mask).to(self._args.device, non_blocking=True)))
+        elif isinstance(ids, torch.Tensor):
+            self._batches.append((0, 0, ids.numel()))
+
+    def step_began(self) -> None:
+        self._in_step = True
+
+    def step_ended(self) -> None:
+        if self._step == self._state.global_step:
+            return
+        self._step, self._in_step = self._state.global_step, False
+        now = perf_counter()
+        self._training_seconds += now - self._mark
+        self._mark = now
+        for counts in self._batches:
+            self._unsettled = [total + count for total, count in zip(self._unsettled, counts, strict=True)]
+        self._batches.clear()
+
+    def pause_ended(self) -> None:
+        """An evaluation or a save has ended: the time since the last step was not spent on training."""
+        if not self._in_step:
+            self._mark = perf_counter()
+
+    def settle(self) -> None:
+        """Add up the finished steps over all ranks, and put the total into the state. Every rank must call this."""
+        if self._settled_step == self._step:
+            return
+        mine = [*map(int, self._unsettled), memory.peak_bytes(self._args.device)]
+        in_segments, capacity, in_rows, peaks = zip(*self._gather(mine), strict=True)
+        packed = sum(in_segments) // self.copies_of_segments
+        self._kept["tokens"] += packed + sum(in_rows) // self.copies_of_rows
+        self._kept["packed_tokens"] += packed
+        self._kept["capacity"] += sum(capacity) // self.copies_of_segments
+        self._peak_bytes = max(peaks)
+        self._unsettled = [0, 0, 0]
+        self._settled_step, self._settled_seconds = self._step, self._training_seconds
+
+    def _gather(self, values: list[int]) -> list[list[int]]:
+        if self._args.world_size == 1 or not dist.is_initialized():
+            return [values]
+        mine = torch.tensor(values, dtype=torch.int64, device=self._args.device)
+        everyone = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
+        dist.all_gather(everyone, mine)
+        return torch.stack(everyone).tolist()
+
+    @property
+    def elapsed(self) -> float:
+        return perf_counter() - self._started
+
+    @property
+    def seconds_per_step(self) -> float | None:
+        steps = self._step - self._first_step
+        return self.elapsed / steps if steps else None
+
+    @property
+    def remaining(self) -> float | None:
+        pace = self.seconds_per_step
+        return None if pace is None else pace * max(self.last_step - self._step, 0)
+
+    def numbers(self) -> dict[str, float]:
+        """The numeric keys of a log, as of the last `settle`. What has not been measured is left out."""
+        found: dict[str, float] = {}
+        if tokens := self._kept["tokens"]:
+            found["num_consume_token"] = tokens
+            if self._settled_seconds > 0:
+                devices = self._args.world_size * max(self._args.n_gpu, 1)
+                found["avg_tgs"] = (tokens - self._first_tokens) / self._settled_seconds / devices
+        if self._kept["capacity"]:
+            found["packing_efficiency"] = self._kept["packed_tokens"] / self._kept["capacity"]
+        if (pace := self.seconds_per_step) is not None:
+            found["train_speed(s/it)"] = pace
+        if self._peak_bytes:
+            found["memory(GiB)"] = self._peak_bytes / memory.GIB
+        return found
+
+    def texts(self) -> dict[str, str]:
+        """The text keys, which are for people and stay out of numeric trackers."""
+        found = {"global_step/max_steps": f"{self._step}/{self.last_step}", "elapsed_time": duration(self.elapsed)}
+        if (remaining := self.remaining) is not None:
+            found["remaining_time"] = duration(remaining)
+        return found
+
+
+def _carried_over(args: TrainingArguments, state: TrainerState) -> dict[str, Any]:
+    """The run's entry in the state: the checkpoint's on a resume, else a new one."""
+    entries: Any = state.stateful_callbacks
+    fresh = {"version": STATE_VERSION, "run_id": uuid.uuid4().hex[:16], "tokens": 0, "packed_tokens": 0, "capacity": 0}
+    kept = entries[STATE_KEY] = fresh | entries.get(STATE_KEY, {})
+    folder = str(Path(args.output_dir or ".").resolve())
+    before = kept.get("output_dir", folder)
+    if before != folder and Path(before).is_dir():
+        kept["run_id"] = fresh["run_id"]  # a branch: continuing the first run would overwrite its later steps
+    kept["output_dir"] = folder
+    return kept

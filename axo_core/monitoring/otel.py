@@ -1,0 +1,121 @@
+"""Sets up OpenTelemetry for a program that has not, from the standard OTEL_* variables."""
+
+import atexit
+import logging
+import os
+import threading
+import time
+from importlib import import_module
+from typing import Any
+
+from axo_core.extras import require_extra
+from axo_core.monitoring.text import WarnOnce
+
+EXIT_SECONDS = 3.0  # the most that the process's exit waits for a collector
+_EXPORTERS = ("otlp", "console", "none")
+_PROTOCOLS = {"http/protobuf": "http", "grpc": "grpc"}
+# The exporters log every retry and the processors every dropped span. One warning says it all.
+_NOISY = ("opentelemetry.exporter", "opentelemetry.sdk._shared_internal")
+
+
+def configure_from_environment() -> None:
+    """Install a tracer provider and a meter provider, unless the program has a tracer provider already.
+
+    Both export from threads of their own, so a collector that is dead or slow costs one warning and no training time.
+    """
+    require_extra("opentelemetry.sdk", "tracing", "tracing")
+    from opentelemetry import metrics, trace
+    from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
+    if disabled or not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+        return
+    span_exporters, metric_exporters = _exporters("TRACES", "Span"), _exporters("METRICS", "Metric")
+    resource = Resource.create()
+    if str(resource.attributes.get("service.name")).startswith("unknown_service"):
+        resource = resource.merge(Resource({"service.name": "axo"}))
+
+    tracers = TracerProvider(resource=resource, shutdown_on_exit=False)
+    for exporter in span_exporters:
+        tracers.add_span_processor(BatchSpanProcessor(exporter))
+    readers = [PeriodicExportingMetricReader(exporter) for exporter in metric_exporters]
+    meters = MeterProvider(readers, resource=resource, shutdown_on_exit=False)
+    trace.set_tracer_provider(tracers)
+    metrics.set_meter_provider(meters)
+
+    warn = WarnOnce()
+    for name in _NOISY:
+        logging.getLogger(name).addHandler(_FirstFailure(warn))
+        logging.getLogger(name).propagate = False
+    _shut_down_at_exit([tracers, meters], warn)
+
+
+def _exporters(signal: str, kind: str) -> list[Any]:
+    variable = f"OTEL_{signal}_EXPORTER"
+    names = [name.strip().lower() for name in (os.environ.get(variable, "").strip() or "otlp").split(",")]
+    if unknown := [name for name in names if name not in _EXPORTERS]:
+        raise ValueError(f"{variable} names {unknown[0]!r}. Choose from {', '.join(_EXPORTERS)}.")
+    exporters = []
+    if "console" in names:
+        module = import_module(f"opentelemetry.sdk.{'trace' if kind == 'Span' else 'metrics'}.export")
+        exporters.append(getattr(module, f"Console{kind}Exporter")())
+    if "otlp" in names:
+        module = import_module(f"{_otlp_package(signal)}.{'trace' if kind == 'Span' else 'metric'}_exporter")
+        exporters.append(getattr(module, f"OTLP{kind}Exporter")())
+    return exporters
+
+
+def _otlp_package(signal: str) -> str:
+    variables = (f"OTEL_EXPORTER_OTLP_{signal}_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
+    variable = next((name for name in variables if os.environ.get(name, "").strip()), variables[-1])
+    protocol = os.environ.get(variable, "").strip().lower() or "http/protobuf"
+    if protocol not in _PROTOCOLS:
+        raise ValueError(f"{variable} is {protocol!r}. Choose {' or '.join(_PROTOCOLS)}.")
+    package = f"opentelemetry.exporter.otlp.proto.{_PROTOCOLS[protocol]}"
+    try:
+        import_module(package)
+    except ImportError:
+        raise ValueError(
+            f"Exporting over {protocol} ({variable}) needs a package that is not installed. "
+            f"Run: pip install opentelemetry-exporter-otlp-proto-{_PROTOCOLS[protocol]}"
+        ) from None
+    return package
+
+
+class _FirstFailure(logging.Handler):
+    def __init__(self, warn: WarnOnce) -> None:
+        super().__init__(logging.WARNING)
+        self._warn = warn
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._warn(
+            "The OpenTelemetry collector did not take an export, so traces or metrics may be missing. Training goes "
+            f"on. Check OTEL_EXPORTER_OTLP_ENDPOINT. The exporter says: {record.getMessage()}"
+        )
+
+
+def _shut_down_at_exit(providers: list[Any], warn: WarnOnce) -> None:
+    """Export what is left at exit, but not for the SDK's own half minute."""
+    exiting = threading.Event()
+
+    def shut_down(provider: Any) -> None:
+        exiting.wait()
+        provider.shutdown()
+
+    def wait() -> None:
+        exiting.set()
+        deadline = time.monotonic() + EXIT_SECONDS
+        for thread in threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+        if any(thread.is_alive() for thread in threads):
+            warn("The OpenTelemetry collector does not answer, so the last traces or metrics may be missing.")
+
+    # Started now, because Python starts no thread once it is exiting.
+    threads = [threading.Thread(target=shut_down, args=(p,), name="axo-otel-exit", daemon=True) for p in providers]
+    for thread in threads:
+        thread.start()
+    atexit.register(wait)

@@ -1,0 +1,119 @@
+"""A run's settings as flat JSON values, without its secrets."""
+
+import dataclasses
+import math
+import os
+import re
+from collections.abc import Mapping
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+from axo_core.monitoring.text import as_number, encodable
+
+HIDDEN = "<hidden>"
+_SECRET_WORDS = (
+    r"token|secrets?|passwords?|passwd|pwd|passphrase|credentials?|auth|authorization|cookies?|signature|sig|webhook"
+    r"|dsn|apikey|(?:api|access|private|account|license|subscription|wandb)[-_]keys?"
+)
+_SECRET_NAME = re.compile(rf"(?:^|[^a-z0-9])(?:{_SECRET_WORDS})(?:$|[^a-z0-9])|(?:^|_)key$")
+# In this field a token is mostly a piece of text.
+_VOCABULARY = re.compile(
+    r"(?:^|_)(?:bos|eos|pad|unk|sep|cls|mask|start|end|stop|image|video|per)_token|token_i(?:d|nd)"
+)
+_SECRET_TEXT = re.compile(
+    r"(?<=://)[^/\s]+(?=@)"  # user:password in a URL
+    r"|\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w+|xox[a-z]-[\w-]{10,}|AKIA[A-Z0-9]{16})"
+    r"|(?<=Bearer )[\w.~+/=-]+"
+)
+_ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]{1,64})(["']?\s{0,3}[=:]\s{0,3}["']?)""")
+_ASSIGNED = re.compile(r"""(?:Bearer |Basic )?[^\s,;&"']+""")
+_SHORTEST_SECRET = 6  # hiding a shorter value wherever it occurs would garble ordinary text
+_DEEPEST = 8
+
+
+class Settings:
+    """The arguments under their own names, then `model/...` and `peft/...`, with nested keys joined by `/`."""
+
+    def __init__(self, args: Any, model: Any = None, extra: Mapping[str, Any] | None = None) -> None:
+        self._secrets = {value for name, value in os.environ.items() if _is_secret_variable(name)}
+        self.values: dict[str, Any] = {}
+        sources = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(args) if field.init}
+        sources |= extra or {}
+        if (config := getattr(model, "config", None)) is not None:
+            sources["model"] = config
+            sources["model/name_or_path"] = getattr(config, "name_or_path", None) or None
+        if adapters := getattr(model, "peft_config", None):
+            sources["peft"] = next(iter(adapters.values())) if len(adapters) == 1 else adapters
+        self._flatten("", self._plain(sources, 0))
+        self.values.pop("model/_name_or_path", None)
+        self.name = self.scrub(args.run_name or Path(args.output_dir or ".").resolve().name)
+
+    def scrub(self, text: object) -> str:
+        """`text` without the settings' secrets, or anything else that looks like one."""
+        text = encodable(str(text))
+        for secret in sorted(self._secrets, key=len, reverse=True):
+            if len(secret) >= _SHORTEST_SECRET:
+                text = text.replace(secret, HIDDEN)
+        for found in reversed(list(_ASSIGNMENT.finditer(text))):
+            if _is_secret(found[1]) and (value := _ASSIGNED.match(text, found.end())):
+                text = text[: value.start()] + HIDDEN + text[value.end() :]
+        return _SECRET_TEXT.sub(HIDDEN, text)
+
+    def _plain(self, value: Any, depth: int, secret: bool = False) -> Any:
+        """`value` in JSON's types. An unknown object gives only its type, since its repr could show anything."""
+        if isinstance(value, Enum):
+            value = value.value
+        if value is None or isinstance(value, bool):
+            return value
+        if isinstance(value, str | os.PathLike) or type(value).__name__ in ("dtype", "device"):
+            if secret:
+                self._secrets.add(str(value))
+            return HIDDEN if secret else str(value)
+        if (number := as_number(value)) is not None:
+            return HIDDEN if secret else number if math.isfinite(number) else str(number)
+        if depth < _DEEPEST:
+            if isinstance(value, list | tuple | set | frozenset):
+                items = sorted(value, key=str) if isinstance(value, set | frozenset) else value
+                return [self._plain(item, depth + 1, secret) for item in items]
+            if (entries := _entries(value)) is not None:
+                return {str(k): self._plain(v, depth + 1, secret or _is_secret(str(k))) for k, v in entries.items()}
+        return f"<{type(value).__name__}>"
+
+    def _flatten(self, prefix: str, entries: dict[str, Any]) -> None:
+        for key, value in entries.items():
+            if isinstance(value, dict) and value:
+                self._flatten(f"{prefix}{key}/", value)
+            else:
+                self.values[self.scrub(prefix + key)] = self._scrubbed(value)
+
+    def _scrubbed(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._scrubbed(item) for item in value]
+        if isinstance(value, dict):
+            return {self.scrub(key): self._scrubbed(item) for key, item in value.items()}
+        return self.scrub(value) if isinstance(value, str) else value
+
+
+def _entries(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, type):
+        return None
+    if callable(getattr(value, "to_dict", None)):
+        try:
+            return dict(value.to_dict())
+        except Exception:  # somebody else's object; describing it must not stop the run
+            return None
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return None
+
+
+def _is_secret(name: str) -> bool:
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    return bool(_SECRET_NAME.search(name)) and not _VOCABULARY.search(name)
+
+
+def _is_secret_variable(name: str) -> bool:
+    return name.upper().endswith(("_TOKEN", "_SECRET", "_PASSWORD", "_API_KEY", "_ACCESS_KEY"))

@@ -1,0 +1,63 @@
+"""Numbers and users' text, as they are shown."""
+
+import logging
+import math
+import re
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+logger = logging.getLogger("axo_core.monitoring")
+
+
+def printable(text: object) -> str:
+    """`text` on one line, with its control characters spelled out so that it cannot drive a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def encodable(text: str) -> str:
+    """`text` without the lone surrogates that an undecodable file name leaves, and that UTF-8 refuses."""
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
+def duration(seconds: float) -> str:
+    """For example `5s`, `2m 0s` or `1d 1h 2m 5s`."""
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    day, hour = divmod(hours, 24)
+    return re.sub(r"^(0[dhm] )+", "", f"{day}d {hour}h {minute}m {second}s")
+
+
+def number(value: float | None) -> str:
+    """Four significant digits, or all the whole ones. What was not measured is blank."""
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if isinstance(value, int) or 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def as_number(value: Any) -> float | None:
+    """A Python number for a number, or for a tensor or array of one element; else None."""
+    if type(value) in (int, float):
+        return value  # type: ignore[no-any-return]
+    if hasattr(value, "item") and math.prod(getattr(value, "shape", (0,))) == 1:
+        value = value.item()
+    if isinstance(value, int):
+        return int(value)
+    return float(value) if isinstance(value, Real) else None
+
+
+def numbers_in(logs: Mapping[str, Any]) -> dict[str, float]:
+    """The numeric entries of a log."""
+    return {encodable(str(key)): found for key, value in logs.items() if (found := as_number(value)) is not None}
+
+
+class WarnOnce:
+    """Logs the first message that it is given, and no other."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, object] = {}
+
+    def __call__(self, message: str) -> None:
+        mine = object()
+        if self._first.setdefault("caller", mine) is mine:  # atomic, so two threads cannot both be first
+            logger.warning("%s", printable(message))

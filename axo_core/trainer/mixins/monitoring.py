@@ -1,0 +1,131 @@
+"""Installs the monitoring callbacks, and tells them what the Trainer tells no callback."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers import PrinterCallback, Trainer, TrainingArguments
+from transformers.trainer import DEFAULT_PROGRESS_CALLBACK  # type: ignore[attr-defined]
+from transformers.trainer_utils import TrainOutput
+
+from axo_core.extras import require_extra
+from axo_core.monitoring.callback import Interrupted, MonitorCallback, ThroughputCallback, add_numbers
+from axo_core.monitoring.flow import FlowCallback, check_max_epochs
+from axo_core.monitoring.meter import STATE_KEY, Meter
+from axo_core.monitoring.progress import ProgressLogCallback
+from axo_core.monitoring.recorder import RunStoreCallback
+
+PROGRESS = ("auto", "panel", "bar", "plain", "none")
+
+
+@dataclass
+class MonitoringOptions:
+    """The arguments that `MonitoringMixin` reads."""
+
+    progress: str = field(
+        default="auto",
+        metadata={"help": "auto, panel, bar, plain or none. auto is the panel on a terminal, plain lines elsewhere."},
+    )
+    max_epochs: int | None = field(
+        default=None,
+        metadata={"help": "Stop after this many epochs, evaluating and saving. The schedule is unchanged."},
+    )
+    run_store: str | None = field(default=None, metadata={"help": "SQLite file that records the run for `axo runs`."})
+    tracing: bool = field(default=False, metadata={"help": "Emit OpenTelemetry spans and metrics."})
+
+    def __post_init__(self) -> None:
+        if (following := getattr(super(), "__post_init__", None)) is not None:
+            following()
+        if self.progress not in PROGRESS:
+            raise ValueError(f"progress={self.progress!r} is not one of {', '.join(PROGRESS)}.")
+        check_max_epochs(self.max_epochs)
+        epochs = getattr(self, "num_train_epochs", float("inf"))
+        if self.max_epochs is not None and getattr(self, "max_steps", -1) <= 0 and self.max_epochs > epochs:
+            raise ValueError(
+                f"max_epochs={self.max_epochs} would have no effect, because num_train_epochs={epochs:g} ends the run "
+                "sooner. num_train_epochs sets the schedule's length, and max_epochs stops before its end."
+            )
+        if self.run_store is not None:
+            if not isinstance(self.run_store, str | os.PathLike):
+                raise ValueError(f"run_store={self.run_store!r} is not a path. Name a file, or leave it unset.")
+            self.run_store = os.fspath(self.run_store)
+        if self.tracing:
+            require_extra("opentelemetry.trace", "tracing", "tracing=True")
+
+
+class MonitoringMixin(Trainer):
+    """Adds throughput, the progress log, the panel, the run store and tracing, as `MonitoringOptions` ask.
+
+    A callback of one of these kinds that is passed to the trainer takes the place of the one it would install.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for stock in (PrinterCallback, DEFAULT_PROGRESS_CALLBACK):
+            self.remove_callback(stock)
+        callbacks = self.callback_handler.callbacks
+        # First, so that a step's time is taken before another callback can spend any on an evaluation of its own.
+        self.remove_callback(ThroughputCallback)
+        callbacks.insert(0, ThroughputCallback(watch_model=False))
+        for wanted in _callbacks_for(self.args):
+            if not any(isinstance(given, type(wanted)) for given in callbacks):
+                self.add_callback(wanted)
+
+    def _monitors(self) -> list[MonitorCallback]:
+        return [callback for callback in self.callback_handler.callbacks if isinstance(callback, MonitorCallback)]
+
+    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        with ExitStack() as monitors:
+            for monitor in self._monitors():
+                monitors.enter_context(monitor)
+            return super().train(*args, **kwargs)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        if getattr(self, "interrupted", False):
+            for monitor in self._monitors():
+                monitor.stopped_by = Interrupted("a signal stopped the run")
+        return super()._finalize_training(*args, **kwargs)
+
+    def set_initial_training_values(self, *args: Any, **kwargs: Any) -> tuple[int, int, int, int, int, int | None, int]:
+        # With no epoch to enter, resuming a run that has reached `max_epochs` trains nothing.
+        values = super().set_initial_training_values(*args, **kwargs)
+        return min(values[0], int(getattr(self.args, "max_epochs", None) or values[0])), *values[1:]
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        super()._track_num_input_tokens(inputs)
+        if (meter := Meter.of(self.state)) is not None and not meter.is_watching:
+            # Segments describe this rank's share of a row, while a plain batch is whole on each rank that shares it.
+            meter.copies_of_segments = self.get_tp_size()
+            meter.copies_of_rows = meter.copies_of_segments * self.get_cp_size()
+            meter.count(inputs)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if (meter := Meter.of(self.state)) is not None:
+            add_numbers(meter, logs)  # before any callback, so that every tracker gets them
+        super().log(logs, start_time)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        if (meter := Meter.of(self.state)) is not None:
+            meter.settle()
+        super()._save_checkpoint(*args, **kwargs)
+
+    def _load_callback_state(self) -> None:
+        # The meter restores its own entry, which the Trainer would report as an unknown callback's.
+        entries: Any = self.state.stateful_callbacks
+        kept = entries.pop(STATE_KEY, {})
+        super()._load_callback_state()
+        entries[STATE_KEY] = kept
+
+
+def _callbacks_for(args: TrainingArguments) -> Iterator[MonitorCallback]:
+    progress = getattr(args, "progress", "auto")
+    if progress == "auto":
+        on_terminal = sys.stdout is not None and sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+        progress = "panel" if on_terminal and not args.disable_tqdm else "plain"
+    yield FlowCallback(getattr(args, "max_epochs", None))
+    yield ProgressLogCallback("plain" if progress == "panel" else progress)
+    if path := getattr(args, "run_store", None):
+        yield RunStoreCallback(path)

@@ -1,0 +1,16 @@
+import pytest
+
+from tests.monitoring.rig import Clock
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    fake = Clock()
+    monkeypatch.setattr("axo_core.monitoring.meter.perf_counter", fake)
+    return fake
+
+
+@pytest.fixture(autouse=True)
+def _no_full_collection(monkeypatch):
+    # Each `train()` starts with a full garbage collection, which takes far longer than these runs.
+    monkeypatch.setattr("gc.collect", lambda *args: 0)
