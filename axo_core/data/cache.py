@@ -1,0 +1,142 @@
+"""Writes rows to an Arrow file a batch at a time, once a machine, and maps that file into memory.
+
+The key covers the code of this package as well as the caller's inputs. An entry is therefore read only by the code that
+wrote it, and the cache has no format to keep.
+"""
+
+import atexit
+import hashlib
+import os
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from json import dumps, loads
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import transformers
+from filelock import FileLock
+
+from axo_core.data.summary import Summary
+from axo_core.data.tables import Cell
+from axo_core.data.tokenised import Row
+
+
+def cached_dataset(
+    inputs: Sequence[object], batches: Callable[[], Iterable[list[Row]]], summary: Summary
+) -> tuple[datasets.Dataset, Summary, bool]:
+    """The rows of `batches()`, the `summary` that making them filled in, and whether both came from the cache."""
+    key = hashlib.sha256(dumps([_code_digest(), *inputs], default=repr).encode()).hexdigest()[:32]
+    entry = _folder() / key
+    # The other ranks wait here and then find the entry. The system frees the lock if its holder is killed.
+    with FileLock(entry.with_suffix(".lock")):
+        found = _load(entry)
+        if found:
+            return *found, True
+        staging = entry.with_suffix(".partial")
+        for leftover in (entry, staging):
+            shutil.rmtree(leftover, ignore_errors=True)
+        staging.mkdir()
+        try:
+            count = _write(batches(), staging)
+            (staging / "summary.json").write_text(dumps([count, vars(summary)]), encoding="utf-8")
+            staging.rename(entry)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+        return datasets.Dataset.from_file(str(entry / "rows.arrow")), summary, False
+
+
+def _load(entry: Path) -> tuple[datasets.Dataset, Summary] | None:
+    """None if the entry is missing or damaged."""
+    try:
+        count, stored = loads((entry / "summary.json").read_text(encoding="utf-8"))
+        rows = datasets.Dataset.from_file(str(entry / "rows.arrow"))
+    except (OSError, ValueError):
+        return None
+    summary = Summary(**{name: Counter(value) if isinstance(value, dict) else value for name, value in stored.items()})
+    return (rows, summary) if len(rows) == count else None
+
+
+@cache
+def _code_digest() -> str:
+    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return f"{hashlib.sha256(code).hexdigest()}:{transformers.__version__}:{datasets.__version__}"
+
+
+def _folder() -> Path:
+    """Beside the cache of `datasets`. Where that is switched off or read-only, a folder that ends with the process."""
+    folder = Path(datasets.config.HF_DATASETS_CACHE) / "axo_core"
+    try:
+        if datasets.is_caching_enabled():
+            folder.mkdir(parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK):
+                return folder
+    except OSError:
+        pass
+    temporary = tempfile.mkdtemp(prefix="axo_core-")
+    atexit.register(shutil.rmtree, temporary, ignore_errors=True)
+    return Path(temporary)
+
+
+def _write(batches: Iterable[list[Row]], folder: Path) -> int:
+    """A kept column's type is known only at the end (whole numbers, then a 0.5), so each change starts a new part."""
+    parts: list[Path] = []
+    schemas: list[pa.Schema] = []
+    textual: set[str] = set()
+    writer, count = None, 0
+    try:
+        for rows in filter(None, batches):
+            columns = {name: [row[name] for row in rows] for name in rows[0]}
+            textual |= {name for name, values in columns.items() if name not in textual and not _numeric_cells(values)}
+            table = pa.table({name: _array(name, values) for name, values in columns.items()})
+            if writer is None or table.schema != schemas[-1]:
+                if writer is not None:
+                    writer.close()
+                parts.append(folder / f"part{len(parts)}.arrow")
+                schemas.append(table.schema)
+                writer = pa.ipc.new_stream(str(parts[-1]), table.schema)
+            writer.write_table(table)
+            count += len(rows)
+    finally:
+        if writer is not None:
+            writer.close()
+    try:
+        _join(parts, pa.unify_schemas(schemas, promote_options="permissive"), textual, folder / "rows.arrow")
+    except pa.ArrowException as error:
+        raise ValueError(f"A kept column changes its type from row to row ({error}). Give it one type.") from None
+    return count
+
+
+def _join(parts: list[Path], schema: pa.Schema, textual: set[str], target: Path) -> None:
+    for name in set(schema.names) - textual:
+        cells = (cell for part in parts for batch in pa.ipc.open_stream(str(part)) for cell in batch[name].to_pylist())
+        whole = all(cell.lstrip("-").isdigit() for cell in cells)
+        schema = schema.set(schema.get_field_index(name), pa.field(name, pa.int64() if whole else pa.float64()))
+    if len(parts) == 1 and set(schema.names) == textual:
+        parts[0].rename(target)
+        return
+    with pa.ipc.new_stream(str(target), schema) as writer:
+        for part in parts:
+            with pa.ipc.open_stream(str(part)) as reader:
+                for batch in reader:
+                    writer.write_batch(batch.select(schema.names).cast(schema))
+            part.unlink()
+
+
+def _numeric_cells(values: list[Any]) -> bool:
+    return all(isinstance(value, Cell) and value.is_number() for value in values)
+
+
+def _array(name: str, values: list[Any]) -> pa.Array:
+    if all(isinstance(value, np.ndarray) and value.ndim == 1 for value in values):
+        offsets = np.cumsum([0, *map(len, values)], dtype=np.int32)
+        return pa.ListArray.from_arrays(offsets, np.concatenate(values))
+    try:
+        return pa.array([value.tolist() if hasattr(value, "tolist") else value for value in values])
+    except (pa.ArrowException, OverflowError, UnicodeError) as error:
+        raise ValueError(f"The kept column {name!r} cannot be stored ({error}). Give it one type.") from None

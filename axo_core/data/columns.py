@@ -1,0 +1,151 @@
+"""Decides from a record's column names what shape it has, and which column plays which part."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+from axo_core.data.text import excerpt
+
+_TOKEN_FIELDS = (
+    "input_ids",
+    "labels",
+    "attention_mask",
+    "completion_mask",
+    "assistant_masks",
+    "position_ids",
+    "seq_lengths",
+    "rejected_input_ids",
+    "rejected_labels",
+    "rejected_attention_mask",
+    "prompt_attention_mask",
+)
+_NAMES = {
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("prompt", "instruction", "question", "query", "problem", "user"),
+    "input": ("input", "inputs", "context"),
+    "completion": (
+        "completion",
+        "output",
+        "outputs",
+        "answer",
+        "response",
+        "solution",
+        "target",
+        "targets",
+        "assistant",
+    ),
+    "chosen": ("chosen", "chosen_response"),
+    "rejected": ("rejected", "rejected_response"),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "tools": ("tools", "functions"),
+    "text": ("text",),
+    **{name: (name,) for name in _TOKEN_FIELDS},
+}
+_FIELD_OF = {name: field for field, names in _NAMES.items() for name in names}
+_CONTEXT = ("system", "history", "tools")
+# In order of precedence: the fields that make a shape, and those that it also reads.
+_SHAPES = (
+    ("tokens", ("input_ids",), _TOKEN_FIELDS),
+    ("preference", ("chosen", "rejected", "prompt"), ("input", *_CONTEXT)),
+    ("preference", ("chosen", "rejected", "messages"), _CONTEXT),
+    ("preference", ("chosen", "rejected"), ("input", *_CONTEXT)),
+    ("messages", ("messages",), ("completion", *_CONTEXT)),
+    ("prompt and completion", ("prompt", "completion"), ("input", *_CONTEXT)),
+    ("prompt and completion", ("input", "completion"), _CONTEXT),
+    ("text", ("text",), ()),
+)
+_EXAMPLE = 'columns={"prompt": "my_question", "completion": "my_answer"}'
+
+
+def plain_name(name: object) -> str:
+    """A column, key or role name without its case, stray spaces and invisible characters."""
+    return re.sub(r"[\s_-]+", "_", re.sub("[\ufeff\u200b]", "", str(name)).strip()).lower()
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: str
+    fields: dict[str, str]  # field -> column
+    kept: dict[str, str]  # name in the result -> column
+    unused: tuple[str, ...]
+
+
+class Columns:
+    """The user's `columns` and `keep_columns`, applied to each distinct set of column names."""
+
+    def __init__(self, mapping: Mapping[str, str] | None = None, keep: Iterable[str] = ()) -> None:
+        if mapping is not None and not isinstance(mapping, Mapping):
+            raise ValueError(f"columns must map fields to column names, as in {_EXAMPLE}; got {excerpt(mapping)}.")
+        self.keep = (keep,) if isinstance(keep, str) else tuple(keep or ())
+        self.mapping: dict[str, str] = {}
+        for field, column in (mapping or {}).items():
+            if plain_name(field) not in _FIELD_OF and plain_name(column) in _FIELD_OF:
+                field, column = column, field  # written as a renaming, which can mean only one thing
+            if plain_name(field) not in _FIELD_OF:
+                raise ValueError(
+                    f"columns names the field {field!r}, which does not exist.{_guess(field, _FIELD_OF)} "
+                    f"The fields are {', '.join(name for name in _NAMES if name not in _TOKEN_FIELDS[2:])}."
+                )
+            if self.mapping.setdefault(_FIELD_OF[plain_name(field)], column) != column:
+                raise ValueError(f"columns gives two columns for the {_FIELD_OF[plain_name(field)]}. Keep one.")
+        self._layouts: dict[tuple[str, ...], Layout] = {}
+
+    def layout(self, names: tuple[str, ...]) -> Layout:
+        if names not in self._layouts:
+            self._layouts[names] = self._detect(names)
+        return self._layouts[names]
+
+    def known(self, names: Iterable[str]) -> int:
+        """How many of these names mean something: a table's header has some, and a title above it has none."""
+        mapped = {plain_name(column) for column in self.mapping.values()}
+        return sum(name in _FIELD_OF or name in mapped for name in map(plain_name, names))
+
+    def _detect(self, names: tuple[str, ...]) -> Layout:
+        found = {field: [_find(column, names, "columns")] for field, column in self.mapping.items()}
+        taken = {columns[0] for columns in found.values()}
+        for name in names:
+            field = _FIELD_OF.get(plain_name(name))
+            if field and field not in self.mapping and name not in taken:
+                found.setdefault(field, []).append(name)
+        if len(halves := {"chosen", "rejected"} & set(found)) == 1 and not set(self.mapping) - halves:
+            raise ValueError(
+                f"the record has {halves.pop()!r}, but a preference pair needs both 'chosen' and 'rejected'. "
+                'To train on one side alone, pass columns={"completion": "chosen"}.'
+            )
+        for shape, needed, optional in _SHAPES:
+            if set(needed) <= set(found) and set(self.mapping) <= {*needed, *optional}:
+                fields = {field: _only(field, found[field]) for field in (*needed, *optional) if field in found}
+                kept = {name: _find(name, names, "keep_columns") for name in self.keep}
+                used = {*fields.values(), *kept.values()}
+                return Layout(shape, fields, kept, tuple(name for name in names if name not in used))
+        raise ValueError(
+            f"the columns {excerpt(list(names), 200)} match no known shape. Expected messages, prompt and completion, "
+            "question and answer, instruction and output, chosen and rejected, text, or input_ids. "
+            f"Say which is which with the columns option, as in {_EXAMPLE}."
+        )
+
+
+def _only(field: str, columns: list[str]) -> str:
+    if len(columns) > 1:
+        raise ValueError(
+            f"the columns {' and '.join(map(repr, columns))} could each be the {field}. "
+            f'Choose with columns={{"{field}": "{columns[0]}"}}.'
+        )
+    return columns[0]
+
+
+def _find(column: str, names: tuple[str, ...], option: str) -> str:
+    if column in names:
+        return column
+    alike = [name for name in names if plain_name(name) == plain_name(column)]
+    if len(alike) != 1:
+        raise ValueError(
+            f"{option} names {column!r}, but the columns are {excerpt(list(names), 200)}.{_guess(column, names)}"
+        )
+    return alike[0]
+
+
+def _guess(word: object, choices: Iterable[object]) -> str:
+    return "".join(f" Did you mean {match!r}?" for match in get_close_matches(str(word), list(map(str, choices)), n=1))

@@ -1,0 +1,234 @@
+"""Turns a batch of records into rows of tokens and labels, with one call to the tokenizer."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from axo_core.data.columns import Columns, plain_name
+from axo_core.data.excess import count_targets, fit_row, row_length
+from axo_core.data.jsonfile import check_limits
+from axo_core.data.shapes import EMPTY_RESPONSE, Chat, Side, read_sides
+from axo_core.data.spans import Rendered, render_chat
+from axo_core.data.summary import Summary, UnusableRow
+from axo_core.data.template import ADVICE, Template, any_of, resolve_template, start_ids
+from axo_core.data.text import excerpt
+from axo_core.data.tokenised import IGNORE, Row, Tokens, common_length, first_label, pair_row, read_tokens
+
+_BATCH_ROWS = 256
+_BATCH_CHARACTERS = 1 << 20
+
+
+@dataclass
+class _Draft:
+    """A record that is ready to be tokenised."""
+
+    where: str
+    shape: str
+    kept: Row
+    sides: list[Rendered] = field(default_factory=list)
+    documents: bool = False  # the sides are bare text, with no template
+    row: Row | None = None  # if it arrived tokenised
+
+
+class Encoder:
+    """Holds the options of one preparation, and its summary."""
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        columns: Columns,
+        chat_template: str | None,
+        train_on: str,
+        max_seq_length: int,
+        strategy: str | None,
+    ) -> None:
+        self.tokenizer, self.columns, self.chat_template = tokenizer, columns, chat_template
+        self.train_on, self.max_seq_length, self.strategy = train_on, max_seq_length, strategy
+        self.summary = Summary()
+        self._templates: dict[bool, Template] = {}
+        self._start = start_ids(tokenizer)
+        self._special = any_of(token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+        self._first: tuple[str, set[str]] | None = None
+
+    def encode(self, records: Iterable[tuple[str, Any]]) -> list[Row]:
+        """The rows for these records, each of which comes after its place. An error names that place."""
+        return [row for rows in self.batches(records) for row in rows]
+
+    def batches(self, records: Iterable[tuple[str, Any]]) -> Iterator[list[Row]]:
+        """The same rows in batches, bounded in rows and in text so that memory does not grow with the data."""
+        drafts, characters = [], 0
+        for where, record in records:
+            self.summary.read += 1
+            try:
+                drafts.append(self._draft(where, record))
+                characters += sum(len(side.text) for side in drafts[-1].sides)
+            except UnusableRow as reason:
+                self.summary.drop(str(reason), where)
+            except ValueError as error:
+                raise ValueError(f"{where}: {error}") from None
+            if len(drafts) >= _BATCH_ROWS or characters >= _BATCH_CHARACTERS:
+                yield self._rows(drafts)
+                drafts, characters = [], 0
+        yield self._rows(drafts)
+
+    def _rows(self, drafts: list[_Draft]) -> list[Row]:
+        sequences = self._tokenise([side.text for draft in drafts for side in draft.sides])
+        rows = []
+        for draft in drafts:
+            try:
+                rows += self._fit(draft, draft.row or self._label(draft, [next(sequences) for _ in draft.sides]))
+            except UnusableRow as reason:
+                self.summary.drop(str(reason), draft.where)
+            except ValueError as error:
+                raise ValueError(f"{draft.where}: {error}") from None
+        return rows
+
+    def _draft(self, where: str, record: Any) -> _Draft:
+        if not isinstance(record, Mapping):
+            raise ValueError(f'a record must be an object, such as {{"text": ...}}, but this is {excerpt(record)}.')
+        if not record:
+            raise UnusableRow("the record is empty")
+        check_limits(record)
+        layout = self.columns.layout(tuple(record))
+        for column in layout.unused:
+            if plain_name(column) == "label" and "completion" in layout.fields and not self.columns.mapping:  # noqa: SIM102
+                if str(record[column]).lower() == "false":
+                    raise ValueError(
+                        "label=false marks this completion as a bad one, and it would be learned. Remove such rows, "
+                        "or name the completion with the columns option to train on them all the same."
+                    )
+        if layout.unused:
+            self.summary.note(f"columns not used: {excerpt(list(layout.unused), 200)}", where)
+        fields = {name: record[column] for name, column in layout.fields.items()}
+        draft = _Draft(where, layout.shape, {name: record[column] for name, column in layout.kept.items()})
+        if self.train_on == "all" and ("rejected" in fields or "rejected_input_ids" in fields):
+            raise ValueError('train_on="all" does not apply to preference pairs. Use orpo_nll_on_prompt.')
+        if layout.shape == "tokens":
+            draft.row, real = read_tokens(fields, self.train_on == "all")
+            for name, value in draft.kept.items():
+                if not real.all() and isinstance(value, list) and len(value) == len(real):
+                    draft.kept[name] = [item for item, keep in zip(value, real, strict=True) if keep]
+            return draft
+        sides = read_sides(layout.shape, fields)
+        if spelled := self._spelled(sides):
+            self.summary.note(f"the data spells {spelled}, which is read as that special token", where)
+        draft.documents = isinstance(sides[0], str)
+        draft.sides = [self._render(side) for side in sides]
+        if any(side.lost_reasoning for side in draft.sides):
+            self.summary.note("the chat template leaves out the reasoning of earlier turns", where)
+        return draft
+
+    def _spelled(self, value: Any) -> str | None:
+        """The first special token that the data spells."""
+        if isinstance(value, str):
+            match = self._special.search(value)
+            return match.group() if match else None
+        if isinstance(value, Chat):
+            value = (value.messages, value.tools)
+        elif isinstance(value, dict):
+            value = list(value.values())
+        return next(filter(None, map(self._spelled, value)), None) if isinstance(value, list | tuple) else None
+
+    def _render(self, side: Side) -> Rendered:
+        rendered = (
+            Rendered(side, []) if isinstance(side, str) else render_chat(self._template(side), side, self.train_on)
+        )
+        try:
+            rendered.text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(
+                f"the text has half of a character ({rendered.text[error.start]!a}), as when an emoji is cut in two. "
+                "Remove it."
+            ) from None
+        return rendered
+
+    def _template(self, chat: Chat) -> Template:
+        tools = bool(chat.tools)
+        if tools not in self._templates:
+            template = Template(self.tokenizer, resolve_template(self.tokenizer, self.chat_template, tools=tools))
+            if self.chat_template is None and not self.tokenizer.chat_template:
+                self.summary.remark('the tokenizer has no chat template, so the "plain" format was used')
+            if not template.ends_with_token:
+                self.summary.remark("the chat template ends an answer with no special token to stop generation at")
+            self._templates[tools] = template
+        return self._templates[tools]
+
+    def _tokenise(self, texts: list[str]) -> Iterator[tuple[Tokens, Any]]:
+        """Each text's ids, and its encoding if the tokenizer tracks offsets."""
+        if not texts:
+            return iter(())
+        batch = self.tokenizer(
+            texts, add_special_tokens=False, return_attention_mask=False, return_token_type_ids=False, verbose=False
+        )
+        arrays = (np.array(ids, dtype=np.int32) for ids in batch["input_ids"])
+        return zip(arrays, batch.encodings or [None] * len(texts), strict=True)
+
+    def _label(self, draft: _Draft, sequences: list[tuple[Tokens, Any]]) -> Row:
+        if draft.documents:
+            ids = [self._document(tokens) for tokens, _ in sequences]
+            labels = [tokens.copy() for tokens in ids]
+        else:
+            ids = [tokens for tokens, _ in sequences]
+            labels = [np.full_like(tokens, IGNORE) for tokens in ids]
+            for side, (tokens, encoding), targets in zip(draft.sides, sequences, labels, strict=True):
+                for span in side.spans:
+                    covered = self._covering(side.text, tokens, encoding, *span)
+                    targets[covered] = tokens[covered]
+        if len(ids) == 1:
+            return {"input_ids": ids[0], "labels": labels[0]}
+        prompt = common_length(*ids)
+        if draft.documents:
+            if len(ids[0]) != len(ids[1]) and prompt >= min(map(len, ids)) - 1:
+                raise UnusableRow(EMPTY_RESPONSE)
+            prompt = prompt if prompt > len(self._start) else 0
+        else:
+            prompt = min(prompt, *map(first_label, labels))
+            for side, (tokens, encoding), targets in zip(draft.sides, sequences, labels, strict=True):
+                if prompt < first_label(targets) < len(targets):  # noqa: SIM102
+                    if prompt < self._covering(side.text, tokens, encoding, side.prompt_end, len(side.text)).start:
+                        raise ValueError(f"the chat template renders the prompt differently on the two sides. {ADVICE}")
+        return pair_row(ids[0], labels[0], ids[1], labels[1], prompt)
+
+    def _document(self, ids: Tokens) -> Tokens:
+        """Bare text between one start token, if the tokenizer uses one, and one end token."""
+        eos = self.tokenizer.eos_token_id
+        start = [] if ids[:1].tolist() == self._start else self._start
+        end = [] if eos is None or ids[-1:].tolist() == [eos] else [eos]
+        return np.concatenate([start, ids, end]).astype(np.int32)
+
+    def _covering(self, text: str, ids: Tokens, encoding: Any, start: int, end: int) -> slice:
+        """The tokens that hold any of text[start:end]."""
+        if end - start == len(text):
+            return slice(0, len(ids))
+        if encoding is None:
+            before, through = (self.tokenizer.encode(text[:at], add_special_tokens=False) for at in (start, end))
+            shared = common_length(through, ids)
+            return slice(common_length(before, ids), shared + (shared < len(through)))
+        positions = range(len(ids))
+        first = bisect_right(positions, start, key=lambda i: encoding.token_to_chars(i)[1])
+        if first < len(ids):
+            left, right = encoding.token_to_chars(first)
+            if text[left:start].strip() and not text[start:right].strip():
+                first += 1  # the header's last token, which swallowed the white space after it
+        return slice(first, bisect_left(positions, end, key=lambda i: encoding.token_to_chars(i)[0]))
+
+    def _fit(self, draft: _Draft, row: Row) -> list[Row]:
+        if not count_targets(row):
+            raise UnusableRow("there is no trainable token")
+        self._first = self._first or (draft.where, set(row))
+        if different := set(row) ^ self._first[1]:
+            what = "preference pairs" if "rejected_labels" in different else "rows with position_ids"
+            raise ValueError(f"{what} are mixed with other rows (compare {self._first[0]}). Prepare them apart.")
+        strategy = self.strategy or ("split" if draft.shape == "text" else "drop")
+        rows = fit_row({**draft.kept, **row}, self.max_seq_length, strategy, self.summary, draft.where)
+        for piece in rows:
+            piece["length"] = row_length(piece)
+            self.summary.shapes[draft.shape] += 1
+            self.summary.samples += 1
+            self.summary.tokens += piece["length"]
+            self.summary.trained_tokens += count_targets(piece) + count_targets(piece, "rejected_")
+        return rows

@@ -1,0 +1,125 @@
+"""Reads a record of any text shape as one of three things: a conversation, a preference pair or a document."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from axo_core.data.messages import REASONING_KEYS, Message, as_structure, as_text, as_turns, read_messages, read_tools
+from axo_core.data.summary import UnusableRow
+from axo_core.data.text import excerpt
+
+IDENTICAL = "the chosen and the rejected response are identical"
+EMPTY_RESPONSE = "a response is empty"
+
+
+@dataclass
+class Chat:
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+    prompt_turns: int = 0  # turns that are context only, even the assistant's
+
+
+Side = Chat | str
+
+
+def read_sides(shape: str, fields: Mapping[str, Any]) -> tuple[Side, ...]:
+    """The one sequence that a record stands for, or the chosen and the rejected one."""
+    if shape == "text":
+        text = as_text(fields["text"], "text")
+        if not text.strip():
+            raise UnusableRow("the text is empty")
+        return (text,)
+    if shape == "preference":
+        return _pair(fields)
+    if shape == "messages":
+        messages = read_messages(fields["messages"], "messages")
+        if "completion" in fields and messages and messages[-1]["role"] != "assistant":
+            messages += as_turns(fields["completion"], "assistant", "completion")
+        messages, prompt_turns = _context(fields, messages), 0
+    else:
+        prompt = _context(fields, _prompt(fields))
+        messages = prompt + as_turns(fields["completion"], "assistant", "completion")
+        # The earlier exchanges in `history` are a conversation to learn; those in a prompt are not.
+        prompt_turns = 0 if "history" in fields else len(prompt)
+    _require_answers(messages[prompt_turns:])
+    return (Chat(messages, read_tools(fields.get("tools")), prompt_turns),)
+
+
+def _pair(fields: Mapping[str, Any]) -> tuple[Side, Side]:
+    chosen, rejected = (as_turns(fields[side], "assistant", f"{side} response") for side in ("chosen", "rejected"))
+    if not chosen or not rejected:
+        raise UnusableRow(EMPTY_RESPONSE)
+    if chosen == rejected:
+        raise UnusableRow(EMPTY_RESPONSE if all(map(_is_empty, chosen)) else IDENTICAL)
+    if chosen[0]["role"] != "assistant" or rejected[0]["role"] != "assistant":
+        # Each side is a whole conversation. A prompt column beside them only repeats how they start.
+        shared = next((i for i, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b), None)
+        if shared is None:
+            raise UnusableRow(EMPTY_RESPONSE)
+        prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+        if not prompt or chosen[0]["role"] != "assistant" or rejected[0]["role"] != "assistant":
+            raise ValueError(
+                f"the chosen and the rejected conversation first differ in turn {shared + 1}, which is not the "
+                "assistant's on both sides. A pair must share its prompt."
+            )
+    elif "messages" in fields:
+        prompt = read_messages(fields["messages"], "messages")
+    elif "prompt" in fields or "input" in fields:
+        prompt = _prompt(fields)
+    elif isinstance(fields["chosen"], str) and isinstance(fields["rejected"], str):
+        _require_answers(chosen + rejected)
+        return str(fields["chosen"]), str(fields["rejected"])
+    else:
+        raise ValueError('the pair has no prompt. Name its column, as in columns={"prompt": "my_question"}.')
+    if not prompt:
+        raise UnusableRow("the prompt is empty")
+    _require_answers(chosen)
+    _require_answers(rejected)
+    prompt, tools = _context(fields, prompt), read_tools(fields.get("tools"))
+    return Chat(prompt + chosen, tools, len(prompt)), Chat(prompt + rejected, tools, len(prompt))
+
+
+def _prompt(fields: Mapping[str, Any]) -> list[Message]:
+    first = "prompt" if "prompt" in fields else "input"
+    turns = as_turns(fields[first], "user", first)
+    extra = as_text(fields.get("input"), "input") if first == "prompt" else ""
+    if turns and extra.strip():
+        if turns[-1]["role"] != "user":
+            raise ValueError("there is an input, but the prompt does not end with a user turn to add it to.")
+        last = turns[-1]["content"]
+        turns[-1]["content"] = f"{last}\n\n{extra}" if last.strip() else extra
+    if all(map(_is_empty, turns)):
+        raise UnusableRow("the prompt is empty")
+    return turns
+
+
+def _context(fields: Mapping[str, Any], messages: list[Message]) -> list[Message]:
+    """`messages` after the record's system prompt and history."""
+    earlier: list[Message] = []
+    for exchange in as_structure(fields.get("history"), "history") or []:
+        if isinstance(exchange, Mapping):
+            earlier += read_messages(exchange, "history")
+        elif isinstance(exchange, list | tuple) and len(exchange) == 2:
+            earlier += as_turns(exchange[0], "user", "history") + as_turns(exchange[1], "assistant", "history")
+        else:
+            raise ValueError(f"the history must hold [question, answer] pairs, but has {excerpt(exchange)}.")
+    lead = 1 if messages and messages[0]["role"] == "system" else 0
+    messages = messages[:lead] + earlier + messages[lead:]
+    system = as_text(fields.get("system"), "system prompt")
+    if not system.strip() or (lead and messages[0]["content"] == system):
+        return messages
+    if lead:
+        raise ValueError("the system column and the first turn give different system prompts. Keep one.")
+    return [{"role": "system", "content": system}, *messages]
+
+
+def _require_answers(messages: list[Message]) -> None:
+    answers = [message for message in messages if message["role"] == "assistant"]
+    if not answers:
+        raise UnusableRow("there is no assistant turn")
+    if any(map(_is_empty, answers)):
+        raise UnusableRow(EMPTY_RESPONSE)
+
+
+def _is_empty(message: Message) -> bool:
+    return not (message["content"].strip() or "tool_calls" in message or any(map(message.get, REASONING_KEYS)))

@@ -1,0 +1,138 @@
+"""Renders a conversation, and finds the characters that the assistant wrote. When unsure, it refuses."""
+
+import json
+import re
+from dataclasses import dataclass
+
+from axo_core.data.marks import TOOLS, Marked, Places
+from axo_core.data.messages import UNTRAINED, Message
+from axo_core.data.shapes import Chat
+from axo_core.data.template import ADVICE, Template, any_of, shared_start
+
+Span = tuple[int, int]
+_SPACE = re.compile(r"\s*")
+
+
+@dataclass
+class Rendered:
+    text: str
+    spans: list[Span]  # one for each trained turn: its text, reasoning, tool calls and end-of-turn token
+    prompt_end: int = 0  # where the data of the chat's prompt turns ends
+    lost_reasoning: bool = False
+
+
+def render_chat(template: Template, chat: Chat, train_on: str) -> Rendered:
+    messages = chat.messages
+    answers = [i for i in range(chat.prompt_turns, len(messages)) if messages[i]["role"] == "assistant"]
+    trained = [i for i in answers if UNTRAINED not in messages[i]]
+    text = template.render(messages, chat.tools)
+    for tight, assistant_only in ((False, False), (True, False), (True, True)):
+        marked = Marked(messages, chat.tools, text, tight, assistant_only)
+        unmarked, places = marked.locate(template.render(marked.messages, marked.tools))
+        if unmarked == text or (tight and not assistant_only):
+            lost_reasoning = _check_nothing_is_dropped(marked, places, answers[-1])
+        if unmarked == text:
+            break
+    else:
+        if train_on == "all":
+            return Rendered(text, [(0, len(text))], 0, lost_reasoning)
+        raise ValueError(f"the chat template rewrites the assistant's text, so its tokens cannot be told. {ADVICE}")
+    turns = _Turns(template, marked, text, places, exact_prompt=assistant_only)
+    prompt_end = max((end for n, (_, end) in places.items() if marked.pieces[n].turn < chat.prompt_turns), default=0)
+    if train_on == "all":
+        return Rendered(text, [(0, len(text))], prompt_end, lost_reasoning)
+    spans = [turns.span(turn, messages[turn]) for turn in (trained[-1:] if train_on == "last" else trained)]
+    return Rendered(text, spans, spans[0][0] if assistant_only and spans else prompt_end, lost_reasoning)
+
+
+def _check_nothing_is_dropped(marked: Marked, places: Places, last_answer: int) -> bool:
+    """Whether reasoning was left out of earlier turns, which reasoning models' templates do by design."""
+    missing = [piece for number, piece in enumerate(marked.pieces) if number not in places]
+    for piece in sorted(missing, key=lambda piece: piece.turn == TOOLS):
+        if piece.kind != "reasoning" or piece.turn == last_answer:
+            role = marked.messages[piece.turn]["role"]
+            what = "tool definitions" if piece.turn == TOOLS else f"{piece.kind} of turn {piece.turn + 1} ({role})"
+            raise ValueError(f"the chat template would drop the {what}. {ADVICE}")
+    return bool(missing)
+
+
+class _Turns:
+    """Widens the places of a turn's data to everything that the model would generate for it."""
+
+    def __init__(self, template: Template, marked: Marked, text: str, places: Places, exact_prompt: bool) -> None:
+        self.template, self.marked, self.text, self.places = template, marked, text, places
+        self.exact_prompt = exact_prompt
+        order = sorted(places, key=places.__getitem__)
+        self.ordered = [places[number] for number in order]
+        self.ranks: dict[int, list[int]] = {}
+        for rank, number in enumerate(order):
+            self.ranks.setdefault(marked.pieces[number].turn, []).append(rank)
+
+    def span(self, turn: int, message: Message) -> Span:
+        ranks = self.ranks.get(turn)
+        if not ranks or ranks[-1] - ranks[0] >= len(ranks):
+            raise self._unsure(turn, "stands")
+        start, end = self.ordered[ranks[0]][0], self.ordered[ranks[-1]][1]
+        floor = self.ordered[ranks[0] - 1][1] if ranks[0] else 0
+        ceiling = self.ordered[ranks[-1] + 1][0] if ranks[-1] + 1 < len(self.ordered) else len(self.text)
+        content = message["content"]
+        if "tool_calls" not in message and len(ranks) == 1 and self.text[start:end].strip() == content.strip():
+            return start, self._end_of_text(turn, end, ceiling)
+        start = self._start_of_turn(turn, floor, start)
+        if "tool_calls" not in message and content.rpartition("</think>")[2].strip():
+            return start, self._end_of_text(turn, end, ceiling)
+        end = self._end_of_turn(turn, end, ceiling)
+        for call in message.get("tool_calls", ()):
+            for key in map(str, call["function"]["arguments"]):
+                if not any(form in self.text[start:end] for form in (key, json.dumps(key, ensure_ascii=False))):
+                    raise ValueError(f"the chat template would drop the arguments in turn {turn + 1}. {ADVICE}")
+        return start, end
+
+    def _end_of_text(self, turn: int, end: int, ceiling: int) -> int:
+        space = _SPACE.match(self.text, end, ceiling)
+        assert space is not None
+        endings = (self.template.inner_ending, self.template.last_ending)
+        for ending in endings:
+            if ending and self.text.startswith(ending, space.end(), ceiling):
+                return space.end() + len(ending)
+        following = self.marked.messages[turn + 1 : turn + 2]
+        if not endings[not following] or (following and following[0]["role"] == "assistant"):
+            return end  # the template does not close such a turn, or joins it to the next
+        return self._end_of_turn(turn, end, ceiling)
+
+    def _start_of_turn(self, turn: int, floor: int, first_piece: int) -> int:
+        """Where the prompt that asks for this turn ends. Tags such as <tool_call> come after it, and are trained."""
+        at, tail = self._tail(turn, prompt=True)
+        shared = shared_start(tail, self.text[at:first_piece])
+        # A generation prompt may run on (into <think>, say) where the finished turn does not.
+        leeway = 0 if self.exact_prompt else max(len(self.template.generation_prompt) - 1, 0)
+        if at + shared < floor or len(tail[shared:].rstrip()) > leeway:
+            raise self._unsure(turn, "starts")
+        return at + shared
+
+    def _end_of_turn(self, turn: int, last_piece: int, ceiling: int) -> int:
+        """For a turn that ends in a tool call, which some templates close with a token of its own."""
+        at, tail = self._tail(turn + 1, prompt=False)
+        if at != last_piece:
+            raise self._unsure(turn, "ends")
+        endings = (self.template.inner_ending, self.template.last_ending)
+        closers = any_of((self.template.added.findall(ending) or [ending])[-1] for ending in endings if ending)
+        closer = closers.search(self.text, at, ceiling)
+        own = tail.rstrip()
+        if closer and closer.start() <= at + shared_start(tail, self.text[at:ceiling]):
+            return closer.end()
+        if own and self.text.startswith(own, at, ceiling):
+            return at + len(own)
+        raise self._unsure(turn, "ends")
+
+    def _tail(self, turns: int, prompt: bool) -> tuple[int, str]:
+        """Renders the first `turns` turns. Gives the text after their last piece, and that place in the whole text."""
+        if not turns:
+            raise self._unsure(0, "starts")
+        text, places = self.marked.locate(self.template.render(self.marked.messages[:turns], self.marked.tools, prompt))
+        last = max((number for number in places if number in self.places), key=places.__getitem__, default=None)
+        return (0, text) if last is None else (self.places[last][1], text[places[last][1] :])
+
+    @staticmethod
+    def _unsure(turn: int, verb: str) -> ValueError:
+        return ValueError(f"it cannot be told where turn {turn + 1} {verb} under this chat template. {ADVICE}")

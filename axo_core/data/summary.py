@@ -1,0 +1,85 @@
+"""What became of every row that was read."""
+
+import os
+import sys
+from collections import Counter
+from dataclasses import dataclass, field
+
+from axo_core.data.text import printable
+
+
+class UnusableRow(Exception):
+    """A well-formed row that holds nothing to learn. It is dropped, and counted under the exception's text."""
+
+
+@dataclass
+class Summary:
+    """Counts by reason. `first` says where each reason was first met."""
+
+    read: int = 0
+    samples: int = 0
+    tokens: int = 0
+    trained_tokens: int = 0
+    shapes: Counter[str] = field(default_factory=Counter)
+    cuts: Counter[str] = field(default_factory=Counter)
+    drops: Counter[str] = field(default_factory=Counter)
+    notes: Counter[str] = field(default_factory=Counter)
+    lost_tokens: Counter[str] = field(default_factory=Counter)
+    first: dict[str, str] = field(default_factory=dict)
+    remarks: list[str] = field(default_factory=list)
+
+    def cut(self, reason: str, where: str, lost_tokens: int) -> None:
+        """A row is kept, but not whole."""
+        self.cuts[reason] += 1
+        self.lost_tokens[reason] += lost_tokens
+        self.first.setdefault(reason, where)
+
+    def drop(self, reason: str, where: str, lost_tokens: int = 0) -> None:
+        self.drops[reason] += 1
+        self.lost_tokens[reason] += lost_tokens
+        self.first.setdefault(reason, where)
+
+    def note(self, reason: str, where: str) -> None:
+        """Something about a row that its owner should know."""
+        self.notes[reason] += 1
+        self.first.setdefault(reason, where)
+
+    def remark(self, text: str) -> None:
+        """Something about a whole file, or the template."""
+        if text not in self.remarks:
+            self.remarks.append(text)
+
+    def __str__(self) -> str:
+        dropped = self.drops.total()
+        lines = [
+            f"{_rows(self.read)} read, {self.read - dropped:,} kept, {self.cuts.total():,} cut, {dropped:,} dropped"
+        ]
+        if self.tokens:
+            shapes = ", ".join(self.shapes)
+            lines.append(
+                f"{self.samples:,} samples ({shapes}), {self.tokens:,} tokens, {self.trained_tokens:,} trained"
+            )
+        for verb, counts in (("cut", self.cuts), ("dropped", self.drops), ("note on", self.notes)):
+            for reason, count in counts.items():
+                lost = f"{self.lost_tokens[reason]:,} tokens lost; " if self.lost_tokens[reason] else ""
+                lines.append(f"{verb} {_rows(count)}: {reason} ({lost}first: {self.first[reason]})")
+        lines += [f"note: {text}" for text in self.remarks]
+        return "\n  ".join(map(printable, lines))
+
+    def report(self, title: str) -> None:
+        """Print the summary, once a job."""
+        if os.environ.get("RANK", "0") in ("0", "-1"):
+            print(f"{printable(title)}: {self}", file=sys.stderr, flush=True)
+
+    def require_samples(self, title: str) -> None:
+        """Raise, with the reasons, if no row is left."""
+        if not self.read:
+            raise ValueError(f"{title} is empty: it has no rows to train on.")
+        if self.read == self.drops.total():
+            too_long = any("max_seq_length" in reason for reason in self.drops)
+            advice = "Raise max_seq_length." if too_long else "Check the rows named, and the columns option."
+            raise ValueError(f"No row of {title} is left with a trainable token: {self}\n{advice}")
+
+
+def _rows(count: int) -> str:
+    return "1 row" if count == 1 else f"{count:,} rows"

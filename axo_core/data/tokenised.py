@@ -1,0 +1,118 @@
+"""Checks rows that arrive tokenised, and brings their masks to labels."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from axo_core.data.messages import as_structure
+from axo_core.data.shapes import EMPTY_RESPONSE, IDENTICAL
+from axo_core.data.summary import UnusableRow
+from axo_core.data.text import excerpt
+
+IGNORE = -100
+Row = dict[str, Any]
+Tokens = NDArray[np.int32]
+
+
+def read_tokens(fields: Mapping[str, Any], train_all: bool) -> tuple[Row, NDArray[np.bool_]]:
+    """A row without its padding, and which of the given positions that leaves."""
+    given = {name: _integers(value, name) for name, value in fields.items() if value is not None}
+    if not len(given.get("input_ids", ())):
+        raise UnusableRow("there are no tokens")
+    ids, labels, real = _side(given, "", train_all)
+    if "rejected_input_ids" in given:
+        other_ids, other_labels, _ = _side(given, "rejected_", train_all)
+        shared = common_length(ids, other_ids)
+        if "prompt_attention_mask" in given:
+            prompt = min(int(np.count_nonzero(given["prompt_attention_mask"])), shared)
+        else:
+            prompt = min(first_label(labels), first_label(other_labels), shared) or shared
+        return pair_row(ids, labels, other_ids, other_labels, prompt), real
+    row = {"input_ids": ids, "labels": labels}
+    if "position_ids" in given:
+        row["position_ids"] = _aligned(given, "position_ids", len(real))[real]
+    elif "seq_lengths" in given:
+        if given["seq_lengths"].sum() != len(ids) or given["seq_lengths"].min() < 0:
+            raise ValueError(f"seq_lengths adds up to {given['seq_lengths'].sum()}, but there are {len(ids)} tokens.")
+        row["position_ids"] = np.concatenate([np.arange(n, dtype=np.int32) for n in given["seq_lengths"]])
+    return row, real
+
+
+def pair_row(ids: Tokens, labels: Tokens, other_ids: Tokens, other_labels: Tokens, prompt: int) -> Row:
+    """A pair whose sides share their first `prompt` tokens, and whose labels both start just after them."""
+    if np.array_equal(ids, other_ids):
+        raise UnusableRow(IDENTICAL)
+    if prompt < 1:
+        raise UnusableRow("the chosen and the rejected text share no prompt")
+    for tokens, targets in ((ids, labels), (other_ids, other_labels)):
+        targets[:prompt] = IGNORE
+        first = first_label(targets)
+        if first == len(targets):
+            raise UnusableRow(EMPTY_RESPONSE)
+        targets[prompt:first] = tokens[prompt:first]
+    return {"input_ids": ids, "labels": labels, "rejected_input_ids": other_ids, "rejected_labels": other_labels}
+
+
+def first_label(labels: Any) -> int:
+    """How many tokens come before the first label."""
+    labelled = np.flatnonzero(np.asarray(labels) != IGNORE)
+    return int(labelled[0]) if len(labelled) else len(labels)
+
+
+def common_length(a: Any, b: Any) -> int:
+    """How many tokens two sequences start with in common."""
+    size = min(len(a), len(b))
+    different = np.flatnonzero(np.asarray(a[:size]) != np.asarray(b[:size]))
+    return int(different[0]) if len(different) else size
+
+
+def _side(given: Mapping[str, Tokens], side: str, train_all: bool) -> tuple[Tokens, Tokens, NDArray[np.bool_]]:
+    ids = given[f"{side}input_ids"]
+    if len(ids) and ids.min() < 0:
+        raise ValueError(f"{side}input_ids has the negative id {ids.min()}. Only labels use -100.")
+    labels = ids.copy()
+    if not train_all:
+        if f"{side}labels" in given:
+            labels = _aligned(given, f"{side}labels", len(ids))
+            _check_labels(ids, labels, side)
+        for mask in (f"{side}completion_mask", f"{side}assistant_masks"):
+            if mask in given:
+                labels[_aligned(given, mask, len(ids)) == 0] = IGNORE
+    real = np.ones(len(ids), dtype=np.bool_)
+    if f"{side}attention_mask" in given:
+        attention = _aligned(given, f"{side}attention_mask", len(ids))
+        if len(ids) and attention.max() > 1:
+            raise ValueError("attention_mask numbers packed samples. Give position_ids that restart in each instead.")
+        real = attention != 0
+    return ids[real], labels[real], real
+
+
+def _check_labels(ids: Tokens, labels: Tokens, side: str) -> None:
+    trained = labels != IGNORE
+    if (labels[trained] < 0).any():
+        raise ValueError(f"{side}labels has {labels[trained & (labels < 0)][0]}. Mark untrained tokens with -100.")
+    early = trained[:-1]
+    if (labels != ids)[trained].any() and early.any() and (labels[:-1] == ids[1:])[early].all():
+        raise ValueError(
+            f"{side}labels is already shifted: each label is the next token. The trainer shifts labels itself, "
+            "so give each position its own token, or -100."
+        )
+
+
+def _aligned(given: Mapping[str, Tokens], name: str, size: int) -> Tokens:
+    if len(given[name]) != size:
+        raise ValueError(f"{name} has {len(given[name]):,} values, but there are {size:,} tokens.")
+    return given[name]
+
+
+def _integers(value: Any, name: str) -> Tokens:
+    value = as_structure(value, name)
+    try:
+        array = np.asarray([] if value is None else value)
+    except ValueError:
+        array = np.asarray(None)
+    if array.ndim != 1 or array.dtype.kind not in "iubf" or not ((array % 1 == 0) & (abs(array) < 2**31)).all():
+        raise ValueError(f"{name} must be a flat list of whole numbers, but is {excerpt(value)}.")
+    return array.astype(np.int32)
