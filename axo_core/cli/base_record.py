@@ -1,0 +1,65 @@
+"""Records which weights an adapter was trained on.
+
+An adapter fits any model of the same shape, such as the base version of an instruct model, or one that it was merged
+into already, and then silently gives a worse model. The record holds digests of the first rows of some weight
+matrices. They are read from the files and rounded to bfloat16, so quantisation, sharding, tensor names and a copy in
+float32 make no difference.
+"""
+
+import hashlib
+import json
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from transformers.utils.hub import cached_file
+
+FILE_NAME = "base_model.json"
+FORMAT = 1
+_MATRICES = 16
+_ROWS = 8
+
+
+def write_record(folder: Path, model: str, revision: str | None) -> None:
+    digests = _digests(model, revision)
+    record = {"format": FORMAT, "model": model, "digests": digests[:: max(1, len(digests) // _MATRICES)]}
+    folder.mkdir(parents=True, exist_ok=True)
+    staged = folder / f".{FILE_NAME}"
+    staged.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+    staged.replace(folder / FILE_NAME)
+
+
+def check_record(adapter: Path, model: str, revision: str | None) -> None:
+    """Raise if `adapter` was trained on other weights. Without a record or safetensors files, nothing can be said."""
+    path = adapter / FILE_NAME
+    if not path.exists() and adapter.resolve().name.startswith("checkpoint-"):
+        path = adapter.resolve().parent / FILE_NAME
+    if not path.exists():
+        return
+    try:
+        record = json.loads(path.read_bytes())
+        if record["format"] != FORMAT:
+            raise ValueError(f"it has format {record['format']}, and this version reads {FORMAT}")
+        wanted, name = set(record["digests"]), record["model"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"Cannot read {path}: {error}. Delete it to go on without checking the base.") from None
+    found = set(_digests(model, revision))
+    if found and not wanted <= found:
+        raise ValueError(
+            f"{model} is the wrong base model: its weights differ from those that {adapter} was trained on ({name}, "
+            f"as it was then). Name that model with --model_name_or_path. To use other weights anyway, delete {path}."
+        )
+
+
+def _digests(model: str, revision: str | None) -> list[str]:
+    config = cached_file(model, "config.json", revision=revision)
+    digests = []
+    for file in sorted(Path(str(config)).parent.glob("model*.safetensors")):
+        with safe_open(file, framework="pt") as tensors:
+            for name in sorted(tensors.keys()):
+                part = tensors.get_slice(name)
+                shape = part.get_shape()
+                if len(shape) == 2 and shape[1] > 1 and part.get_dtype() in ("F32", "F16", "BF16"):
+                    rows = part[: min(_ROWS, shape[0])].to(torch.bfloat16).contiguous().view(torch.int16)
+                    digests.append(hashlib.sha256(rows.numpy().astype("<i2").tobytes()).hexdigest()[:16])
+    return digests

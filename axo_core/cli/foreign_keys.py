@@ -1,0 +1,114 @@
+"""What to write in place of the keys of Axolotl, TRL and earlier versions of transformers.
+
+Spelling is a poor guide to these: the nearest key to `base_model` is `save_only_model`.
+"""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+_RENAMED = {
+    # Axolotl
+    "base_model": "model_name_or_path",
+    "revision_of_model": "model_revision",
+    "sequence_len": "max_seq_length",
+    "micro_batch_size": "per_device_train_batch_size",
+    "eval_batch_size": "per_device_eval_batch_size",
+    "num_epochs": "num_train_epochs",
+    "val_set_size": "eval_fraction",
+    "test_datasets": "eval_dataset",
+    "lora_model_dir": "adapter_path",
+    "peft_use_dora": "use_dora",
+    "peft_use_rslora": "use_rslora",
+    "optimizer": "optim",
+    "tokens": "added_tokens",
+    "chat_template_jinja": "chat_template",
+    "context_parallel_size": "sequence_parallel_degree",
+    "sample_packing_eff_est": "sample_packing_efficiency",
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "wandb_name": "run_name",
+    # TRL and transformers
+    "dataset_name": "dataset",
+    "max_length": "max_seq_length",
+    "packing": "sample_packing",
+    "eval_packing": "eval_sample_packing",
+    "chat_template_path": "chat_template",
+    "torch_dtype": "dtype",
+    "evaluation_strategy": "eval_strategy",
+    "no_cuda": "use_cpu",
+    # Everyday short forms
+    "model": "model_name_or_path",
+    "model_name": "model_name_or_path",
+    "data": "dataset",
+    "lr": "learning_rate",
+    "epochs": "num_train_epochs",
+    "output": "output_dir",
+    "resume": "resume_from_checkpoint",
+}
+_REWRITTEN = {
+    "datasets": "use dataset: a path or a Hub name, or a list of them; the format is detected, so drop `type`",
+    "pretraining_dataset": "use dataset, with pretraining: true",
+    "adapter": "use use_peft: true for lora; for qlora, also load_in_4bit: true",
+    "lora_target_linear": "remove it: LoRA covers all linear layers unless lora_target_modules lists some",
+    "lr_scheduler": "use lr_scheduler_type; for rex or one_cycle, alternate_lr_scheduler_type",
+    "rl": "for orpo, set orpo_alpha (such as 0.1); no other preference method is offered",
+    "beta": "for ORPO, use orpo_alpha",
+    "special_tokens": "use eos_token and pad_token at the top level, and added_tokens for others",
+    "flash_attention": "remove it, or use attn_implementation: flash_attention_2; packing does not need it",
+    "sdp_attention": "use attn_implementation: sdpa",
+    "eager_attention": "use attn_implementation: eager",
+    "train_on_inputs": "use train_on: all for true; remove it for false",
+    "assistant_only_loss": "remove it for true (train_on: assistant is the default); use train_on: all for false",
+    "completion_only_loss": "remove it for true (train_on: assistant is the default); use train_on: all for false",
+    "dataset_text_field": "use columns: {text: NAME}",
+    "batch_size": "use per_device_train_batch_size and gradient_accumulation_steps",
+    "warmup_ratio": "use warmup_steps, which takes a fraction below 1",
+    "evals_per_epoch": "use eval_strategy: epoch, or eval_steps (a count, or a fraction of the run)",
+    "saves_per_epoch": "use save_strategy: epoch, or save_steps (a count, or a fraction of the run)",
+    "auto_resume_from_checkpoints": "use resume_from_checkpoint: auto",
+    "group_by_length": "use sample_packing: true, or train_sampling_strategy: group_by_length",
+    "padding_free": "use sample_packing: true",
+    "packing_strategy": "remove it, or see sample_packing_effort and excess_length_strategy",
+    "use_tensorboard": "use report_to: tensorboard",
+    "early_stopping_patience": "pass an EarlyStoppingCallback to axo_core.main(callbacks=...)",
+    "plugins": "remove it: the fused loss is built in, and axo_core.main takes a subclass and callbacks",
+    "overwrite_output_dir": "remove it: an earlier run is never overwritten",
+    "env": "set the variables in the shell",
+}
+_UNNEEDED = {
+    "the model's config decides this": (
+        "model_type tokenizer_type base_model_config tokenizer_config is_llama_derived_model is_mistral_derived_model "
+        "is_qwen_derived_model is_falcon_derived_model lora_fan_in_fan_out"
+    ),
+    "prepared data is cached without it": "dataset_prepared_path dataset_processes dataset_num_proc",
+    "packed rows need no padding": "pad_to_sequence_len pad_to_multiple_of",
+    "the fused loss is built in": "cut_cross_entropy liger_fused_linear_cross_entropy chunked_cross_entropy",
+    "it has no counterpart": (
+        "strict xformers_attention s2_attention eval_table_size eval_max_new_tokens loss_watchdog_threshold "
+        "loss_watchdog_patience save_safetensors logging_dir max_prompt_length save_first_step"
+    ),
+}
+_PREFIXED = {
+    "wandb_": "use report_to: wandb, and the WANDB_* environment variables",
+    "mlflow_": "use report_to: mlflow, and the MLFLOW_* environment variables",
+    "liger_": "use use_liger_kernel and liger_kernel_config",
+}
+
+ADVICE = (
+    {key: f"use {ours}" for key, ours in _RENAMED.items()}
+    | _REWRITTEN
+    | {key: f"remove it: {reason}" for reason, keys in _UNNEEDED.items() for key in keys.split()}
+)
+
+
+def advice(key: str, known: Iterable[str]) -> str:
+    """What to do about `key`, which is not an option here."""
+    if key in ADVICE:
+        return ADVICE[key]
+    for prefix, text in _PREFIXED.items():
+        if key.startswith(prefix):
+            return text
+    if guesses := get_close_matches(key[:100], [*known, *ADVICE], n=1, cutoff=0.75):
+        guess = guesses[0]
+        return f"did you mean {guess}?" if guess not in ADVICE else f"if you meant {guess}, {ADVICE[guess]}"
+    return "no option is like it; `axo train --help WORD` searches them"
