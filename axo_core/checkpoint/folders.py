@@ -1,0 +1,87 @@
+"""The checkpoints of an output folder: finding, staging, publishing and rotating them.
+
+Only renames change what is called `checkpoint-N`, so a kill at any moment leaves such a folder whole or absent.
+The working folders start with an underscore, which the Trainer's Hub uploads leave out.
+"""
+
+import logging
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from axo_core.checkpoint.manifest import has_weights, sync, verify
+from axo_core.checkpoint.records import DamagedCheckpointError
+
+logger = logging.getLogger(__name__)
+
+STAGING = "_staging"
+_REPLACED = "_replaced"
+
+
+def newest_whole(output_dir: str | os.PathLike[str]) -> str | None:
+    """The whole checkpoint with the highest step in `output_dir`, or None. Warns of each damaged one it passes."""
+    return next((str(folder) for _, folder in whole_checkpoints(Path(output_dir))), None)
+
+
+def whole_checkpoints(run_dir: Path, below: float = float("inf"), warn: bool = True) -> Iterator[tuple[int, Path]]:
+    """Step and folder of each whole checkpoint under step `below`, newest first."""
+    for step, folder in sorted((_by_step(run_dir / _REPLACED) | _by_step(run_dir)).items(), reverse=True):
+        if step >= below:
+            continue
+        try:
+            verify(folder)
+        except DamagedCheckpointError as damage:
+            if warn:
+                logger.warning("Skipping the damaged %s: %s.", folder.name, damage)
+        else:
+            yield step, folder
+
+
+def tidy(run_dir: Path) -> None:
+    """Remove what an unfinished save left, after putting back a checkpoint that it had moved aside."""
+    for folder in _by_step(run_dir / _REPLACED).values():
+        if not (run_dir / folder.name).exists():
+            folder.rename(run_dir / folder.name)
+    for name in (STAGING, _REPLACED):
+        shutil.rmtree(run_dir / name, ignore_errors=True)
+
+
+def adopt_early_files(staged: Path, target: Path) -> None:
+    """Stage the files that a subclass wrote to the checkpoint's final place before it called `super()`."""
+    if target.is_dir() and not has_weights(target):
+        for path in target.iterdir():
+            if not (staged / path.name).exists():
+                path.rename(staged / path.name)
+
+
+def publish(staged: Path, target: Path) -> None:
+    """Rename a sealed folder into place. One of the same step waits aside, where a restart would still find it."""
+    if target.exists():
+        aside = target.parent / _REPLACED
+        aside.mkdir(exist_ok=True)
+        target.rename(aside / target.name)
+    staged.rename(target)
+    sync(target.parent)
+
+
+def rotate(newest: Path, limit: int | None, best: str | None) -> None:
+    """Keep `limit` whole checkpoints beside and including `newest`. It and the best one always stay."""
+    if limit is None or limit <= 0:
+        return
+    run_dir = newest.parent
+    folders = _by_step(run_dir)
+    now = next(step for step, folder in folders.items() if folder == newest)
+    keep = {step for step, folder in folders.items() if step == now or (best and folder.name == Path(best).name)}
+    # Higher steps than this one come from a run that was since taken up at an earlier point, so they rank last.
+    whole = [step for step, _ in whole_checkpoints(run_dir, warn=False) if step not in keep]
+    keep.update(sorted(whole, key=lambda step: step > now)[: max(0, limit - len(keep))])
+    for step in folders.keys() - keep:
+        (run_dir / STAGING).mkdir(exist_ok=True)
+        folders[step].rename(run_dir / STAGING / f"old-{step}")  # `tidy` deletes it
+
+
+def _by_step(parent: Path) -> dict[int, Path]:
+    named = ((re.fullmatch(r"checkpoint-([0-9]+)", path.name), path) for path in parent.glob("checkpoint-*"))
+    return {int(match[1]): path for match, path in named if match and path.is_dir()}

@@ -1,0 +1,79 @@
+"""The state of named random generators, stored as JSON so that loading it runs no code."""
+
+import random
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from axo_core.checkpoint.records import DamagedCheckpointError, read_record, write_record
+
+Generator: TypeAlias = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
+
+# The stock Trainer's own file covers the other accelerators.
+_OTHER_DEVICES = ("mps", "xpu")
+
+
+def check_generator(name: str, generator: object) -> None:
+    if not isinstance(name, str):
+        raise ValueError(f"A generator's name must be a string, not {name!r}.")
+    if not isinstance(generator, Generator) or isinstance(generator, random.SystemRandom):
+        raise ValueError(
+            f"Generator {name!r} is a {type(generator).__name__}, whose state cannot be saved. "
+            "Use a torch.Generator, a numpy Generator or RandomState, or a random.Random."
+        )
+
+
+def save_generators(folder: Path, rank: int, generators: Mapping[str, Generator], device: torch.device) -> None:
+    content: dict[str, Any] = {"generators": {name: _state_of(generator) for name, generator in generators.items()}}
+    if device.type in _OTHER_DEVICES:
+        content[device.type] = torch.get_device_module(device).get_rng_state(device).tolist()
+    if generators or device.type in _OTHER_DEVICES:
+        write_record(folder / f"generators_{rank}.json", content)
+
+
+def load_generators(folder: Path, rank: int, device: torch.device) -> dict[str, Any]:
+    """Restore the device's generator, and return the named states for `restore`."""
+    path = folder / f"generators_{rank}.json"
+    if not path.exists():
+        return {}
+    content = read_record(path, generators=dict)
+    if device.type in content:
+        torch.get_device_module(device).set_rng_state(torch.tensor(content[device.type], dtype=torch.uint8), device)
+    return dict(content["generators"])
+
+
+def restore(name: str, generator: Generator, state: Any) -> None:
+    try:
+        if isinstance(generator, torch.Generator):
+            generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = state
+        elif isinstance(generator, np.random.RandomState):
+            generator.set_state(state)
+        else:
+            version, words, gauss = state
+            generator.setstate((version, tuple(words), gauss))
+    except (TypeError, ValueError, KeyError, RuntimeError) as error:
+        raise DamagedCheckpointError(
+            f"The saved state of generator {name!r} does not fit a {type(generator).__name__} ({error}). "
+            "Register the kind of generator that the saved run had, or use another name."
+        ) from None
+
+
+def _state_of(generator: Generator) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes().hex()
+    if isinstance(generator, np.random.Generator):
+        return _plain(generator.bit_generator.state)
+    if isinstance(generator, np.random.RandomState):
+        return _plain(generator.get_state(legacy=False))
+    return generator.getstate()
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value

@@ -1,0 +1,42 @@
+"""The JSON files that this package adds to a checkpoint. All carry one format number."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1
+
+
+class DamagedCheckpointError(ValueError):
+    """A file of a checkpoint is missing, cut short or unreadable."""
+
+
+def write_record(path: Path, content: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"format": FORMAT, **content}, indent=1) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise DamagedCheckpointError(f"{path} is missing") from None
+    except (ValueError, RecursionError) as error:
+        raise DamagedCheckpointError(f"{path} is not valid JSON ({error})") from None
+    if not isinstance(content, dict):
+        raise DamagedCheckpointError(f"{path} does not hold a JSON object")
+    return content
+
+
+def read_record(path: Path, **fields: type) -> dict[str, Any]:
+    """The record at `path`, which must have these fields of these types."""
+    content = read_json(path)
+    found = content.pop("format", None)
+    if not isinstance(found, int) or found < 1:
+        raise DamagedCheckpointError(f"{path} has no format number")
+    if found > FORMAT:  # Not damage: passing over it would silently throw away good steps.
+        raise ValueError(f"{path} has format {found}, and this axo-core reads up to {FORMAT}. Upgrade axo-core.")
+    for name, kind in fields.items():
+        if not isinstance(content.get(name), kind):
+            raise DamagedCheckpointError(f"{path} has no valid {name!r}")
+    return content

@@ -1,0 +1,225 @@
+"""Checkpoints that appear whole or not at all, the choice of one to resume, and a save on SIGTERM or Ctrl-C."""
+
+import logging
+import os
+import re
+import shutil
+import signal
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from safetensors import SafetensorError
+from torch.distributed.checkpoint.api import CheckpointException
+from transformers import Trainer
+from transformers.trainer_jit_checkpoint import JITCheckpointCallback
+
+from axo_core.checkpoint import folders
+from axo_core.checkpoint.manifest import MANIFEST, TRAINER_STATE, has_optimizer, seal, verify
+from axo_core.checkpoint.records import DamagedCheckpointError
+from axo_core.checkpoint.signals import StopRequest, shield_workers
+
+logger = logging.getLogger(__name__)
+
+# torch.save reports a failed write as a RuntimeError without an error number.
+_FAILED_WRITE = re.compile(r"PytorchStreamWriter|unexpected pos|iostream error|inline_container|No space left")
+
+
+class CheckpointMixin(Trainer):
+    """Stages each checkpoint, and renames it once every rank has written its part.
+
+    With `enable_jit_checkpoint`, a signal to any rank makes all of them finish the step, save and return from
+    `train()`, and `interrupted` is then True.
+    """
+
+    interrupted = False
+    _staging = False
+    _saved_step = -1
+    _checked_step = -1
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        on_sigterm = signal.getsignal(signal.SIGTERM)
+        super().__init__(*args, **kwargs)
+        self._stop_request = StopRequest()
+        # The stock callback saves on each rank by itself, and in mid-step, from where no resume is exact.
+        if self.pop_callback(JITCheckpointCallback) is not None:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL if on_sigterm is None else on_sigterm)
+
+    def train(self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None, *args: Any, **kw: Any) -> Any:
+        self.interrupted, self._saved_step = False, -1
+        with self._stop_request.listening() if self.args.enable_jit_checkpoint else nullcontext():
+            return super().train(self._choose_checkpoint(resume_from_checkpoint), *args, **kw)
+
+    def _choose_checkpoint(self, asked: str | os.PathLike[str] | bool | None) -> str | None:
+        if asked is None or asked is False:
+            return None
+        folder = self._newest_on_all_ranks() if asked is True else self._verified_on_all_ranks(Path(asked))
+        if not has_optimizer(folder) and self.is_world_process_zero():
+            logger.warning("%s holds only the model, so the optimizer and the schedule start afresh.", folder)
+        return str(folder)
+
+    def _newest_on_all_ranks(self) -> Path:
+        """With `save_on_each_node`, a kill can leave the newest checkpoint on some nodes only."""
+        run_dir, below = Path(self.args.output_dir or "."), float("inf")
+        while True:
+            step, folder = next(folders.whole_checkpoints(run_dir, below, self.is_local_process_zero()), (-1, run_dir))
+            steps = gather_object([step])
+            if min(steps) < 0:
+                where = "" if max(steps) < 0 else " on every node (without a shared disk, set save_on_each_node)"
+                raise ValueError(
+                    f"There is no whole checkpoint in {run_dir}{where}. Leave out resume_from_checkpoint to start anew."
+                )
+            if min(steps) == max(steps):
+                return folder
+            if step > min(steps) and self.is_local_process_zero():
+                logger.warning("Skipping %s: it is not whole on every node.", folder.name)
+            below = min(steps) + 1
+
+    def _verified_on_all_ranks(self, folder: Path) -> Path:
+        problem: Exception | None = None
+        try:
+            if not folder.is_dir():
+                raise FileNotFoundError(f"There is no checkpoint folder at {folder}.")
+            verify(folder)
+        except DamagedCheckpointError as damage:
+            problem = DamagedCheckpointError(
+                f"Cannot resume from {folder}: {damage}. Name another checkpoint, or pass "
+                "resume_from_checkpoint=True (to axo train, auto) for the newest whole one."
+            )
+        except (OSError, ValueError) as error:
+            problem = error
+        for found in filter(None, gather_object([problem])):
+            raise problem or found
+        return folder
+
+    def _get_output_dir(self, trial: Any) -> str:
+        run_dir = super()._get_output_dir(trial)
+        return os.path.join(run_dir, folders.STAGING) if self._staging else run_dir
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if not self._staging:
+            super()._push_from_checkpoint(checkpoint_folder)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        run_dir = Path(self._get_output_dir(trial))
+        target = run_dir / f"checkpoint-{self.state.global_step}"
+        best = self.state.best_model_checkpoint
+        try:
+            publishes = self._stage_and_publish(model, trial, target)
+        except (OSError, SafetensorError, CheckpointException, RuntimeError) as error:
+            self.state.best_model_checkpoint = best
+            if isinstance(error, RuntimeError) and not _FAILED_WRITE.search(str(error)):
+                raise
+            # The other ranks may be inside any collective of the save, so this one cannot tell them. Its exit does.
+            raise _failed_save(target, error) from error
+        self._saved_step = self.state.global_step
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(str(target))
+        if publishes:
+            folders.rotate(target, self.args.save_total_limit, self.state.best_model_checkpoint)
+            folders.tidy(run_dir)
+        self.accelerator.wait_for_everyone()
+
+    def _stage_and_publish(self, model: Any, trial: Any, target: Path) -> bool:
+        """Returns whether this rank looks after its disk's copy of the output folder."""
+        staged = target.parent / folders.STAGING / target.name
+        first, first_on_node = self.is_world_process_zero(), self.is_local_process_zero()
+        for my_turn in (first, first_on_node and not first):  # in turn, since nodes may share the disk
+            if my_turn:
+                folders.tidy(target.parent)
+            self.accelerator.wait_for_everyone()
+        self._staging = True
+        try:
+            super()._save_checkpoint(model, trial)
+        finally:
+            self._staging = False
+        self._mend_best_path(target)
+        self.accelerator.wait_for_everyone()
+        if first:
+            self._seal(staged, target)
+        self.accelerator.wait_for_everyone()
+        own_disk = first_on_node and staged.is_dir() and not (staged / MANIFEST).exists()
+        if own_disk:
+            self._seal(staged, target)
+        self.accelerator.wait_for_everyone()
+        if first or own_disk:
+            folders.publish(staged, target)
+        self.accelerator.wait_for_everyone()
+        return first or own_disk
+
+    def _mend_best_path(self, target: Path) -> None:
+        """The Trainer looked for the best checkpoint in the staging folder."""
+        if self.state.best_global_step:
+            best = target.with_name(f"checkpoint-{self.state.best_global_step}")
+            if best == target or best.is_dir():
+                self.state.best_model_checkpoint = str(best)
+
+    def _seal(self, staged: Path, target: Path) -> None:
+        if self.args.should_save and self.state.best_global_step:
+            self.state.save_to_json(str(staged / TRAINER_STATE))
+        folders.adopt_early_files(staged, target)
+        seal(staged)
+
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
+        if self.args.enable_jit_checkpoint:
+            shield_workers(train_dataloader)
+        self._checked_step = self.state.global_step
+        return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.args.enable_jit_checkpoint and self.is_in_train:
+            shield_workers(dataloader)
+        return super().evaluation_loop(dataloader, *args, **kwargs)
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if self.state.global_step >= self.state.max_steps:  # Resumed at the end, the Trainer would take one more step.
+            self.control.should_training_stop = True
+        else:
+            super()._run_epoch(*args, **kwargs)
+
+    def _maybe_log_save_evaluate(
+        self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, epoch: float, *args: Any, **kwargs: Any
+    ) -> None:
+        # The Trainer calls this after each step, and once more when an epoch ends or is left.
+        control = self.control
+        after_step, self._checked_step = self.state.global_step != self._checked_step, self.state.global_step
+        if self.interrupted:  # An epoch left in the middle gets none of what its end would bring.
+            control.should_log = control.should_evaluate = control.should_save = False
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, epoch, *args, **kwargs)
+        epoch_is_ending = after_step and self.state.epoch == epoch + 1
+        if self.control.should_training_stop or epoch_is_ending or not self._any_rank_was_signalled():
+            return
+        self.interrupted = self.control.should_training_stop = True
+        if self._saved_step != self.state.global_step:
+            self._save_checkpoint(model, trial)
+            self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+
+    def _any_rank_was_signalled(self) -> bool:
+        if not self.args.enable_jit_checkpoint or self.args.world_size == 1:
+            return bool(self._stop_request.received)
+        return bool(self.accelerator.reduce(torch.tensor(self._stop_request.received, device=self.args.device)))
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.interrupted:
+            return super()._finalize_training(*args, **kwargs)
+        # The run is not over. The Trainer would load the best model, and might delete the checkpoint just saved.
+        best, self.state.best_model_checkpoint = self.state.best_model_checkpoint, None
+        try:
+            return super()._finalize_training(*args, **kwargs)
+        finally:
+            self.state.best_model_checkpoint = best
+
+
+def _failed_save(target: Path, error: BaseException) -> OSError:
+    run_dir = target.parent
+    free = f"{shutil.disk_usage(run_dir).free / 2**20:,.0f} MiB were free" if run_dir.exists() else "the folder is gone"
+    shutil.rmtree(run_dir / folders.STAGING, ignore_errors=True)
+    previous = next(folders.whole_checkpoints(run_dir, warn=False), None)
+    way_out = f"resume from {previous[1]}, which is intact" if previous else "start again"
+    cause = (str(error).strip().splitlines() or [type(error).__name__])[-1]
+    return OSError(
+        f"Could not write {target}: the disk is full or refuses the write ({free}; {cause}). "
+        f"Make room, counting one checkpoint more than save_total_limit, and {way_out}."
+    )
