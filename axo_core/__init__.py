@@ -21,6 +21,7 @@ _HOMES = {
     "OptimizerOptions": "trainer.mixins.optimizer",
     "SchedulerMixin": "trainer.mixins.scheduler",
     "SchedulerOptions": "trainer.mixins.scheduler",
+    "HubMixin": "trainer.mixins.hub",
     "RngLoaderMixin": "trainer.mixins.rng",
     "CheckpointMixin": "trainer.mixins.checkpoint",
     "MonitoringMixin": "trainer.mixins.monitoring",

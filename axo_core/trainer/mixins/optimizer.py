@@ -1,0 +1,124 @@
+"""Learning rates for parts of a model: embeddings, named groups and LoRA+."""
+
+import inspect
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainerCallback
+from transformers.trainer_optimizer import is_optimizer_factory
+
+from axo_core.optim.groups import assign_rates, decay_groups, split_groups
+from axo_core.optim.ownership import require_no_deepspeed_section, require_own
+from axo_core.optim.rates import LORAPLUS_LR_EMBEDDING, Rates
+
+
+@dataclass
+class OptimizerOptions:
+    """The options of `OptimizerMixin`. Combine them with a `TrainingArguments` class by inheriting from both."""
+
+    embedding_lr: float | None = field(
+        default=None,
+        metadata={"help": "Learning rate of the input and output embeddings, which are then not decayed."},
+    )
+    embedding_lr_scale: float | None = field(
+        default=None,
+        metadata={"help": "As embedding_lr, but as a multiple of the learning rate."},
+    )
+    lr_groups: list[dict[str, Any]] | str | None = field(
+        default=None,
+        metadata={
+            "help": "A list of {name, modules, lr}, or its JSON. Modules match whole parts of a dotted parameter "
+            "name, and the first group that matches wins."
+        },
+    )
+    loraplus_lr_ratio: float | None = field(
+        default=None,
+        metadata={"help": "LoRA+: the rate of the B matrices over that of the A matrices."},
+    )
+    loraplus_lr_embedding: float = field(
+        default=LORAPLUS_LR_EMBEDDING,
+        metadata={"help": "LoRA+: the learning rate of LoRA embeddings."},
+    )
+
+    def __post_init__(self) -> None:
+        getattr(super(), "__post_init__", lambda: None)()
+        Rates.of(self)
+
+
+class OptimizerMixin(Trainer):
+    """Builds the optimizer with the groups of `OptimizerOptions`, and logs each group's rate by name."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._rate_recorder = _RateRecorder()
+        if options := Rates.of(self.args).in_use():
+            require_own(self, "optimizer", options)
+            # DeepSpeed's schedulers set absolute rates, the same for every group.
+            require_no_deepspeed_section(self, "scheduler", options)
+
+    def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
+        rates = Rates.of(self.args)
+        if self.optimizer is not None or not rates.in_use():
+            return super().create_optimizer(model)
+        given = self.optimizer_cls_and_kwargs
+        # The Trainer takes `params` from these keyword arguments, and still does the rest of its set-up.
+        self.optimizer_cls_and_kwargs = self._grouped_optimizer(self.model if model is None else model, rates)
+        try:
+            optimizer = super().create_optimizer(model)
+        finally:
+            self.optimizer_cls_and_kwargs = given
+        self.remove_callback(_RateRecorder)
+        self.add_callback(self._rate_recorder)
+        return optimizer
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "learning_rate" in logs:
+            logs.update({f"learning_rate/{name}": float(lr) for name, lr in self._rate_recorder.rates.items()})
+        super().log(logs, start_time)
+
+    def _grouped_optimizer(self, model: Any, rates: Rates) -> tuple[Any, dict[str, Any]]:
+        cls, kwargs = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(self.args, model)
+        if is_optimizer_factory(cls) or "model" in kwargs:
+            raise ValueError(
+                f"{', '.join(rates.in_use())} would have no effect on {getattr(cls, '__name__', cls)}, which takes "
+                "the model and not parameter groups. Choose another optimizer, or remove the options."
+            )
+        assigned = assign_rates(model, rates, _base_rate(cls, kwargs))
+        if "optimizer_dict" in kwargs:  # layer-wise GaLore and APOLLO have an optimizer for each parameter
+            for parameter, rate in assigned.items():
+                kwargs["optimizer_dict"][parameter].param_groups[0].update(rate.settings())
+            return cls, dict(kwargs)
+        groups = list(kwargs.get("params", ()))  # GaLore and APOLLO bring their own
+        if not groups:
+            groups = decay_groups(model, self.get_decay_parameter_names(model), self.args.weight_decay)
+        elif not isinstance(groups[0], dict):
+            groups = [{"params": groups}]
+        elif any("lr" in group for group in groups):
+            raise ValueError(
+                f"The groups in optimizer_cls_and_kwargs set their own lr, and so does {rates.in_use()[0]}. "
+                "Set the rates in one place."
+            )
+        return cls, {**kwargs, "params": split_groups(groups, assigned)}
+
+
+class _RateRecorder(TrainerCallback):
+    """Notes the rates that an update used. By the time of the log, the scheduler has moved on."""
+
+    def __init__(self) -> None:
+        self.rates: dict[str, float] = {}
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        optimizer = kwargs["optimizer"]
+        per_parameter = getattr(getattr(optimizer, "optimizer", optimizer), "optimizer_dict", None)
+        optimizers = per_parameter.values() if per_parameter else [optimizer]
+        self.rates = {g["name"]: float(g["lr"]) for each in optimizers for g in each.param_groups if "name" in g}
+
+
+def _base_rate(cls: type, kwargs: dict[str, Any]) -> float:
+    """The optimizer's rate without groups: as in the Trainer, its own default if `kwargs` gives none."""
+    parameter = inspect.signature(cls).parameters.get("lr")
+    lr = kwargs.get("lr", None if parameter is None else parameter.default)
+    if not isinstance(lr, int | float | torch.Tensor):
+        raise ValueError(f"{cls.__name__} has no learning rate to build on. Add lr to optimizer_cls_and_kwargs.")
+    return float(lr)
