@@ -113,9 +113,11 @@ def load_adapter(model: Any, adapter: str, *, trainable: bool) -> Any:
     except (RuntimeError, ValueError, IndexError) as error:
         cause = next((line.strip() for line in str(error).splitlines() if "mismatch" in line), str(error)[:300])
     else:
-        if not result.missing_keys and not result.unexpected_keys:
+        # peft also lists the second names of tied and wrapped embeddings, which are no fault.
+        unmatched = [key for key in (*result.unexpected_keys, *result.missing_keys) if ".lora_" in key]
+        if not unmatched:
             return wrapped
-        cause = f"only one of them has {[*result.unexpected_keys, *result.missing_keys][0]}"
+        cause = f"only one of them has {unmatched[0]}"
     raise ValueError(
         f"{model.name_or_path} is the wrong base model for {adapter}, which was trained on {trained_on}: {cause}"
     )

@@ -1,5 +1,6 @@
 """The options of `axo train` that are not the trainer's: where the model and the data come from."""
 
+# ruff: noqa: RUF009 (`_option` returns a `field`)
 import os
 import re
 from dataclasses import dataclass, field
@@ -20,7 +21,7 @@ LORA_KEYS = (
     "use_dora",
 )
 _FOUR_BIT_KEYS = ("bnb_4bit_quant_type", "use_bnb_nested_quant", "bnb_4bit_quant_storage")
-Source = str | dict[str, Any] | list[str | dict[str, Any]] | None
+Sources = str | list[str]
 
 
 def _option(text: str, default: Any = None, **metadata: Any) -> Any:
@@ -29,13 +30,13 @@ def _option(text: str, default: Any = None, **metadata: Any) -> Any:
 
 @dataclass
 class DataOptions:
-    dataset: Source = _option("Training data: a file, folder, glob or Hub name, or a list of them.")
-    eval_dataset: Source = _option("Evaluation data, given as dataset is.")
+    dataset: Sources | None = _option("Training data: files, folders, globs or Hub names (name:config@split).")
+    eval_dataset: Sources | dict[str, Sources] | None = _option("Evaluation data, or a mapping of named sets.")
     eval_fraction: float | None = _option("Share of dataset to hold out for evaluation, chosen by the seed.")
     train_on: str = _option("Which turns are trained.", "assistant", choices=["assistant", "last", "all"])
     columns: dict[str, str] | None = _option("Your names for the usual columns, such as {prompt: q, completion: a}.")
     keep_columns: list[str] | None = _option("Columns to pass on to the trainer, for a subclass's loss.")
-    chat_template: str | None = _option("A Jinja template, or a file that holds one, in place of the model's own.")
+    chat_template: str | None = _option("In place of the model's own: Jinja text, a file, chatml, plain or none.")
 
     def __post_init__(self) -> None:
         if not self.dataset:

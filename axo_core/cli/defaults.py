@@ -1,0 +1,83 @@
+"""Makes the training arguments, with the defaults that suit a command but not a library."""
+
+import os
+import warnings
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+
+from axo_core.cli.options import DataOptions
+from axo_core.cli.settings import build
+from axo_core.monitoring.store import default_store_path
+
+_POSITIVE = (
+    "per_device_train_batch_size",
+    "per_device_eval_batch_size",
+    "gradient_accumulation_steps",
+    "num_train_epochs",
+    "max_seq_length",
+)
+_NOT_NEGATIVE = ("learning_rate", "weight_decay", "max_grad_norm", "logging_steps", "eval_steps", "save_steps", "seed")
+
+
+def make_arguments(args_cls: type[TrainingArguments], given: dict[str, Any], data: DataOptions) -> TrainingArguments:
+    """`args_cls` from the settings `given`. A default that a subclass declares wins over the command's."""
+    _check_ranges(given)
+    defaults = {key: value for key, value in _defaults(given, data).items() if not _declared_by_user(args_cls, key)}
+    settings = defaults | given
+    if str(settings.get("run_store")).lower() in ("none", "false", "no", "off"):
+        settings["run_store"] = None
+    if "gradient_checkpointing" in settings and "activation_checkpointing" not in settings:
+        settings["activation_checkpointing"] = settings.pop("gradient_checkpointing")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`gradient_checkpointing", FutureWarning)
+            args: TrainingArguments = build(args_cls, settings)
+    except ImportError as error:  # an option whose library is missing, such as deepspeed
+        raise ValueError(str(error)) from error
+    if not data.evaluates and (args.eval_strategy != "no" or args.eval_on_start):
+        raise ValueError("Evaluation is asked for, but there is no data for it. Set eval_dataset or eval_fraction.")
+    if (plugin := getattr(args, "deepspeed_plugin", None)) is not None and plugin.zero_stage == 3:
+        # Without this, the run would end with shards and no model.
+        plugin.deepspeed_config["zero_optimization"].setdefault("stage3_gather_16bit_weights_on_model_save", True)
+    return args
+
+
+def _defaults(given: dict[str, Any], data: DataOptions) -> dict[str, Any]:
+    defaults: dict[str, Any] = {
+        "enable_jit_checkpoint": True,
+        "run_store": str(default_store_path()),
+        "logging_steps": 10,
+    }
+    if data.evaluates or given.get("eval_steps"):
+        defaults["eval_strategy"] = "steps" if given.get("eval_steps") else "epoch"
+        if given.get("load_best_model_at_end") and not given.keys() & {"eval_strategy", "save_steps"}:
+            defaults["save_strategy"] = defaults["eval_strategy"]
+    if data.keep_columns:
+        defaults["remove_unused_columns"] = False
+    if not torch.accelerator.is_available():
+        defaults["use_cpu"] = True  # without it, each rank of a CPU job would train alone
+    elif _precision_is_open(given) and torch.cuda.is_available() and torch.cuda.is_bf16_supported(False):
+        defaults["bf16"] = True
+    return defaults
+
+
+def _precision_is_open(given: dict[str, Any]) -> bool:
+    if given.get("dtype") in ("float32", "float16") or "ACCELERATE_MIXED_PRECISION" in os.environ:
+        return False
+    return not any(given.get(key) for key in ("fp16", "use_cpu", "deepspeed"))
+
+
+def _declared_by_user(args_cls: type, key: str) -> bool:
+    own = (base for base in args_cls.__mro__ if not base.__module__.startswith(("axo_core.", "transformers.", "trl.")))
+    return any(key in vars(base) for base in own)
+
+
+def _check_ranges(given: dict[str, Any]) -> None:
+    """transformers accepts these, and fails much later or trains nothing."""
+    for key, value in given.items():
+        if value is not None and key in _POSITIVE and value <= 0:
+            raise ValueError(f"{key} is {value}, but must be positive.")
+        if value is not None and key in _NOT_NEGATIVE and value < 0:
+            raise ValueError(f"{key} is {value}, but cannot be negative.")

@@ -1,0 +1,90 @@
+"""`axo merge`: adds a LoRA adapter to its base model's weights, and writes a model that needs only transformers.
+
+The base is always reloaded unquantised: added to 4-bit weights, most of an adapter is lost to rounding.
+"""
+
+import argparse
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from axo_core.cli.errors import printable
+from axo_core.extras import require_extra
+
+
+def run(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="axo merge", description="Merge a LoRA adapter into its base, and write a plain model."
+    )
+    parser.add_argument("adapter", metavar="ADAPTER", help="the output_dir of a LoRA run, or one of its checkpoints")
+    parser.add_argument("out", metavar="OUT", help="a new or empty folder")
+    parser.add_argument("--model_name_or_path", metavar="BASE", help="the base model, if it has moved or is quantised")
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        default="float32",
+        help="float32 (the default) keeps all of the adapter; the others halve the size and round small changes away",
+    )
+    parser.add_argument("--trust_remote_code", action="store_true", help="run the code in the base's repository")
+    flags = parser.parse_args(argv)
+
+    out = Path(flags.out).expanduser().resolve()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise ValueError(f"{flags.out} exists and is not an empty folder. Name a new one: nothing is overwritten.")
+    require_extra("peft", "peft", "axo merge")
+    model, tokenizer = _merged(flags)
+    _write(model, tokenizer, out)
+    print(f"The merged model is in {printable(flags.out)}")
+    return 0
+
+
+def _merged(flags: argparse.Namespace) -> tuple[Any, Any]:
+    # Imported here, so that --help and a mistake in OUT do not wait for torch.
+    import torch
+
+    from axo_core.cli import adapters, base_record, loading, vocabulary
+    from axo_core.cli.options import ModelOptions
+
+    options = ModelOptions(
+        model_name_or_path=flags.model_name_or_path,
+        adapter_path=flags.adapter,
+        trust_remote_code=flags.trust_remote_code,
+    )
+    adapter = str(options.adapter_path)
+    adapters.adopt_adapter(options, given={})
+    config = loading.load_model_config(options)
+    if getattr(config, "quantization_config", None):
+        raise ValueError(
+            f"{options.model_name_or_path} is stored quantised, and merging into it would lose the training. "
+            "Name its unquantised original with --model_name_or_path."
+        )
+    tokenizer, _ = vocabulary.load_tokenizer(options)
+    model = loading.load_base(options, config, dtype=getattr(torch, flags.dtype))
+    base_record.check_record(Path(adapter), str(options.model_name_or_path), options.model_revision)
+    vocabulary.fit_embeddings(model, tokenizer)
+    vocabulary.set_stop_tokens(model, tokenizer)
+    return adapters.load_adapter(model, adapter, trainable=False).merge_and_unload(safe_merge=True), tokenizer
+
+
+def _write(model: Any, tokenizer: Any, out: Path) -> None:
+    """Stage the files, so that a failure leaves nothing that looks like a model."""
+    from safetensors import SafetensorError
+
+    existed = out.exists()
+    # An existing folder is filled, not replaced: it may be a mount point or the working folder.
+    staging = (out if existed else out.parent) / f".{out.name}.partial-{os.getpid()}"
+    staging.mkdir(parents=True)
+    try:
+        model.save_pretrained(staging)
+        tokenizer.save_pretrained(staging)
+        if existed:
+            for file in sorted(staging.iterdir(), key=lambda file: file.name == "config.json"):
+                file.rename(out / file.name)
+        else:
+            staging.rename(out)
+    except (OSError, SafetensorError) as error:
+        raise OSError(f"Cannot write the merged model to {out}: {error}") from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

@@ -1,0 +1,53 @@
+"""Decides whether a run starts or continues, and keeps it from overwriting an earlier one."""
+
+import os
+import re
+from pathlib import Path
+
+from accelerate.utils import gather_object
+
+from axo_core.checkpoint.folders import whole_checkpoints
+from axo_core.checkpoint.manifest import has_weights, verify
+
+
+def checkpoint_to_resume(output_dir: str, resume: bool | str | None) -> bool | str | None:
+    """What to pass to `train`: a checkpoint, True for the newest whole one, or None for a new run."""
+    folder = Path(output_dir)
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise ValueError(f"Cannot write to output_dir {output_dir}: {nearest} is not a writable folder.")
+    checkpoints = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    newest_wanted = resume is True or str(resume).lower() == "auto"
+
+    # Nodes without a shared disk may see different folders, and must still take the same path.
+    if newest_wanted and any(gather_object([any(whole_checkpoints(folder, warn=False))])):
+        return True
+    if resume is True:
+        raise FileNotFoundError(
+            f"{output_dir} has no whole checkpoint to resume. --resume_from_checkpoint auto starts a run if so."
+        )
+    named = Path(resume).expanduser() if resume and not newest_wanted else None
+    if named is not None:
+        if not named.is_dir():
+            raise FileNotFoundError(f"There is no checkpoint {resume}. Name its folder, or use auto for the newest.")
+        if named.resolve() == folder.resolve() or any(named.glob("checkpoint-*")):
+            raise ValueError(f"{resume} is a run's folder. Name a checkpoint in it, or use auto for the newest.")
+        try:
+            verify(named)
+        except ValueError as damage:
+            raise ValueError(f"Cannot resume from {resume}: {damage}. Use auto for the newest whole one.") from None
+        if named.resolve().parent == folder.resolve():
+            return str(named)
+
+    if checkpoints and newest_wanted:
+        raise ValueError(f"No checkpoint in {output_dir} is whole. Move them away to start again, or set output_dir.")
+    if checkpoints:
+        raise ValueError(
+            f"{output_dir} holds the checkpoints of an earlier run. Continue that run with "
+            "--resume_from_checkpoint auto, or choose another --output_dir."
+        )
+    if has_weights(folder):
+        raise ValueError(
+            f"{output_dir} already holds a model, which would be overwritten. Choose another --output_dir."
+        )
+    return None if named is None else str(named)

@@ -1,0 +1,142 @@
+"""`axo train`, and `axo_core.main`, which is the same command for a subclass.
+
+The cheap checks come first: settings, output folder, model config, tokenizer and data. The weights load last.
+"""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainerCallback, TrainingArguments, set_seed
+
+from axo_core.cli.adapters import adopt_adapter
+from axo_core.cli.base_record import check_record, write_record
+from axo_core.cli.data_sets import load_data
+from axo_core.cli.defaults import make_arguments
+from axo_core.cli.errors import exit_status, printable
+from axo_core.cli.help import help_text
+from axo_core.cli.loading import load_model, load_model_config
+from axo_core.cli.options import DataOptions, ModelOptions
+from axo_core.cli.output_folder import checkpoint_to_resume
+from axo_core.cli.settings import build, read_settings
+from axo_core.cli.vocabulary import adopt_template, load_tokenizer
+from axo_core.monitoring.otel import configure_from_environment
+from axo_core.trainer.arguments import AxolotlTrainingArguments
+from axo_core.trainer.trainer import AxolotlTrainer
+
+INTERRUPTED = 75  # EX_TEMPFAIL: the same command can be run again
+
+
+def run(argv: Sequence[str]) -> int:
+    _train(argv, AxolotlTrainer, AxolotlTrainingArguments, ())
+    return 0
+
+
+def main(
+    trainer_cls: type[Trainer] = AxolotlTrainer,
+    args_cls: type[TrainingArguments] = AxolotlTrainingArguments,
+    callbacks: Sequence[TrainerCallback | type[TrainerCallback]] | None = None,
+    argv: Sequence[str] | None = None,
+) -> Trainer:
+    """Run `axo train` with your own trainer, arguments and callbacks, and return the trainer when it has finished.
+
+    Every field of the dataclass `args_cls` is a config key and a flag. `argv` defaults to the process's arguments.
+    After --help, a mistake or an interruption, this exits with the command's message and status.
+    """
+    words = sys.argv[1:] if argv is None else [str(word) for word in argv]
+    finished: list[Trainer] = []
+
+    def command() -> int:
+        finished.append(_train(words, trainer_cls, args_cls, callbacks or ()))
+        return 0
+
+    status = exit_status(command)
+    if not finished:
+        raise SystemExit(status)
+    return finished[0]
+
+
+def _train(
+    argv: Sequence[str], trainer_cls: type[Trainer], args_cls: type[TrainingArguments], callbacks: Sequence[Any]
+) -> Trainer:
+    groups: dict[str, type] = {"Data": DataOptions, "Model": ModelOptions, "Training": args_cls}
+    _help_if_asked(list(argv), groups)
+    if vars(args_cls).get("__annotations__") and "__dataclass_fields__" not in vars(args_cls):
+        raise ValueError(f"{args_cls.__name__} needs the @dataclass decorator, or its fields cannot be set.")
+    given = read_settings(argv, list(groups.values()))
+    options: ModelOptions = build(ModelOptions, given)
+    options.refuse_ineffective(given)
+    data: DataOptions = build(DataOptions, given)
+    args = make_arguments(args_cls, given, data)
+    output = str(args.output_dir)
+    checkpoint = checkpoint_to_resume(output, args.resume_from_checkpoint)
+    if getattr(args, "tracing", False):
+        configure_from_environment()
+
+    if options.adapter_path:
+        adopt_adapter(options, given)
+    config = load_model_config(options)
+    tokenizer, tokens = load_tokenizer(options)
+    train_data, eval_data = load_data(data, args, tokenizer, given.get("excess_length_strategy"))
+    turn_end = adopt_template(tokenizer, data.chat_template)
+    if not options.adapter_path:
+        tokens += turn_end
+
+    set_seed(args.seed)  # for a new adapter and new embeddings
+    model = load_model(options, config, args, tokenizer, tokens)
+    trainer = trainer_cls(
+        model=model,
+        args=args,
+        train_dataset=train_data,
+        eval_dataset=eval_data,
+        processing_class=tokenizer,
+        callbacks=list(callbacks),
+    )
+    if options.use_peft:
+        base = str(options.model_name_or_path), options.model_revision
+        if checkpoint:
+            check_record(Path(output if checkpoint is True else checkpoint), *base)
+        if args.should_save:
+            write_record(Path(output), *base)
+    trainer.train(resume_from_checkpoint=checkpoint)
+    if getattr(trainer, "interrupted", False):
+        if args.should_save:
+            print(
+                f"axo: stopped at step {trainer.state.global_step}, with a checkpoint in {printable(output)}. "
+                "To continue, run the same command with --resume_from_checkpoint auto",
+                file=sys.stderr,
+            )
+        raise SystemExit(INTERRUPTED)
+    _save(trainer, model, adapter=options.use_peft)
+    return trainer
+
+
+def _help_if_asked(argv: list[str], groups: dict[str, type]) -> None:
+    asked = next((i for i, word in enumerate(argv) if word in ("-h", "--help")), None)
+    if asked is not None:
+        print(help_text(groups, [word.lstrip("-") for word in argv[asked + 1 : asked + 2]]))
+        raise SystemExit(0)
+    if not argv:
+        raise ValueError("Give a config, or --model_name_or_path and --dataset. `axo train --help` lists the options.")
+
+
+def _save(trainer: Trainer, model: Any, *, adapter: bool) -> None:
+    args = trainer.args
+    if trainer.is_fsdp_enabled:
+        trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")  # any other type saves nothing
+    if adapter and args.should_save:
+        model.generation_config.save_pretrained(args.output_dir)  # peft does not, and it holds the stop token
+    trainer.save_model()
+    if torch.distributed.is_initialized():
+        trainer.accelerator.wait_for_everyone()
+    if not args.should_save:
+        return
+    losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
+    if losses and not args.load_best_model_at_end:
+        print(f"Last evaluation loss: {losses[-1]:.4f}")
+    where = printable(str(args.output_dir))
+    print(
+        f"The adapter is in {where}. `axo merge` makes a plain model of it." if adapter else f"The model is in {where}"
+    )

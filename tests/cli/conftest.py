@@ -1,0 +1,30 @@
+import json
+
+import pytest
+
+from tests.tiny import tiny_model, tiny_tokenizer
+
+
+def save_model(folder, family="llama", tokenizer=None, **overrides):
+    tiny_model(family, **overrides).save_pretrained(folder)
+    (tiny_tokenizer() if tokenizer is None else tokenizer).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture(scope="session")
+def chat(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "chat.jsonl"
+    path.write_text("".join(json.dumps({"question": f"{n}+{n}?" + "!" * n, "answer": "ok"}) + "\n" for n in range(12)))
+    return path
+
+
+@pytest.fixture(autouse=True)
+def _private_cache(tmp_path_factory, monkeypatch):
+    cache = tmp_path_factory.getbasetemp() / "datasets-cache"
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(cache))
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", cache)
