@@ -82,7 +82,8 @@ def project(
     if token_weights is not None and (not reduce or token_weights.shape != targets.shape):
         raise ValueError(f"token_weights needs reduce=True and the shape of targets, {tuple(targets.shape)}.")
     scale = 1.0 if logit_scale is None else float(logit_scale)
-    return _project(hidden, weight, targets, bias, softcap, scale, backend, reduce, token_weights, index)
+    values, correct = _project(hidden, weight, targets, bias, softcap, scale, backend, reduce, token_weights, index)
+    return values, correct
 
 
 # The number of labelled positions changes with every batch, so tracing would only cause recompilations.

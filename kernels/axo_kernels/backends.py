@@ -1,17 +1,73 @@
-"""Chooses the back end and the precision of a call."""
+"""Chooses the row kernel and the precision of a call, and checks the Triton kernel before it is trusted."""
+
+import warnings
+from functools import cache
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
 from axo_kernels.chunked import Plan
-from axo_kernels.rows import torch_rows
+from axo_kernels.rows import RowKernel, torch_rows
 
 
 def plan_for(backend: str, hidden: Tensor, weight: Tensor, scale: float, softcap: float | None) -> Plan:
+    """How the `auto`, `torch` or `triton` back end computes a call with these tensors."""
     device = hidden.device
     dtype = torch.promote_types(hidden.dtype, weight.dtype)
     if dtype != torch.float64 and torch.is_autocast_enabled(device.type):
         dtype = torch.get_autocast_dtype(device.type)
+    if backend == "triton":
+        _require_triton(device, dtype)
+    if backend == "triton" or (backend == "auto" and device.type == "cuda" and dtype != torch.float64):
+        return Plan(_checked_triton(device, dtype, len(weight), softcap is not None), dtype, scale, softcap)
     if device.type == "cpu":
+        # torch has no CPU product of half operands into float32, and most CPUs are slower in half anyway.
         dtype = torch.promote_types(dtype, torch.float32)
     return Plan(torch_rows, dtype, scale, softcap)
+
+
+def _require_triton(device: torch.device, dtype: torch.dtype) -> None:
+    if dtype == torch.float64:
+        raise ValueError('backend="triton" computes in float32 at most, but the input is float64. Use backend="auto".')
+    if find_spec("triton") is None:
+        raise ValueError('backend="triton" needs the triton package. Install it, or use backend="auto".')
+    if device.type != "cuda":
+        from axo_kernels.rows_triton import is_interpreted
+
+        if not is_interpreted():
+            raise ValueError(f'backend="triton" needs CUDA tensors, but these are on {device}. Use backend="auto".')
+
+
+@cache
+def _checked_triton(device: torch.device, dtype: torch.dtype, words: int, capped: bool) -> RowKernel:
+    """The Triton kernel if this variant of it builds and agrees with torch on `device`; else torch, with a warning."""
+    try:
+        from axo_kernels.rows_triton import triton_rows
+
+        _compare_with_torch(triton_rows, device, dtype, words, 5.0 if capped else None)
+    except torch.OutOfMemoryError:
+        raise  # no fault of the kernel, and a retry with a smaller batch should still get it
+    except Exception as error:  # Triton's compiler, its launcher and the driver share no base class
+        warnings.warn(
+            f"The Triton loss kernel failed its check on {device} in {dtype}, so the slower torch back end is used. "
+            f"{type(error).__name__}: {error}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return torch_rows
+    return triton_rows
+
+
+def _compare_with_torch(
+    kernel: RowKernel, device: torch.device, dtype: torch.dtype, words: int, softcap: float | None
+) -> None:
+    generator = torch.Generator().manual_seed(0)  # its own, so that the check leaves a run's random state alone
+    logits = (3 * torch.randn(4, words, generator=generator, device="cpu")).to(device, dtype)
+    targets = torch.tensor([0, words - 1, words // 2, int(logits[3].argmax())], device=device)
+    # Large enough that float16 holds the gradient of every word.
+    for weights in (None, 2**13 * torch.tensor([1.0, -2.0, 0.5, 3.0], device=device, dtype=torch.float32)):
+        found, expected = logits.clone(), logits.clone()
+        results = kernel(found, targets, weights, 0.75, softcap), torch_rows(expected, targets, weights, 0.75, softcap)
+        torch.testing.assert_close(*results, atol=1e-4, rtol=1e-5)
+        torch.testing.assert_close(found, expected, atol=0.02, rtol=max(1e-3, 2 * torch.finfo(dtype).eps))

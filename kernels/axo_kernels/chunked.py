@@ -50,7 +50,8 @@ def chunked_logprobs(
     `hidden` is [positions, width]; `targets` and `weights` are [positions]. Every position has a target.
     """
     needs = tuple(torch.is_grad_enabled() and t is not None and t.requires_grad for t in (hidden, weight, bias))
-    values, correct = _ChunkedHead.apply(hidden, weight, bias, targets, weights, plan, needs)
+    head: Any = _ChunkedHead  # `apply` has no annotations
+    values, correct = head.apply(hidden, weight, bias, targets, weights, plan, needs)
     return values, correct
 
 

@@ -1,0 +1,51 @@
+"""The Triton kernel without a GPU: run in Triton's interpreter, and compiled for two generations of card."""
+
+import re
+
+import pytest
+import torch
+
+from axo_kernels import linear_logprobs
+from tests.launch import launch
+
+triton = pytest.importorskip("triton")
+
+from triton.backends.compiler import GPUTarget  # noqa: E402
+from triton.compiler import ASTSource  # noqa: E402
+
+from axo_kernels.rows_triton import launch_shape, row_kernel  # noqa: E402
+
+
+def test_the_device_tests_pass_in_the_interpreter():
+    """In a process of its own, since Triton reads the switch when it is imported."""
+    command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/kernels/test_on_device.py"]
+    output = launch(1, *command, env={"TRITON_INTERPRET": "1"}).stdout
+    assert int(re.search(r"(\d+) passed", output)[1]) >= 20, output
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(
+    ("dtype", "words", "capped", "gradient"),
+    [("bf16", 128_256, False, True), ("fp16", 50_257, True, True), ("fp32", 264, True, False)],
+)
+def test_it_compiles(monkeypatch, tmp_path, capability, dtype, words, capped, gradient):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    constants = launch_shape(words) | {"CAPPED": capped, "GRADIENT": gradient}
+    options = {"num_warps": constants.pop("num_warps")}
+    types = [f"*{dtype}", "*i64", "*fp32", "*fp32", "*i32", "fp32", "fp32", *["constexpr"] * 4]
+    aligned = {(i,): [["tt.divisibility", 16]] for i in range(5)}
+    source = ASTSource(row_kernel, dict(zip(row_kernel.arg_names, types, strict=True)), constants, aligned)
+    built = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options).asm
+    assert built["cubin"].startswith(b"\x7fELF")
+    assert f".target sm_{capability}" in built["ptx"]
+    assert ".f64" not in built["ptx"]
+    assert re.search(r"arith\.muli .* : i64", built["ttir"]), "a row's offset must be computed in 64 bits"
+    if words % 8 == 0:
+        assert "ld.global.v4" in built["ptx"], "aligned rows must be read 16 bytes at a time"
+
+
+@pytest.mark.parametrize(("dtype", "message"), [(torch.float32, "needs CUDA tensors"), (torch.float64, "float64")])
+def test_asking_for_triton_where_it_cannot_run_is_an_error(dtype, message):
+    ones = torch.ones(2, 2, dtype=dtype)
+    with pytest.raises(ValueError, match=message):
+        linear_logprobs(ones, ones, torch.tensor([0, 1]), backend="triton")
