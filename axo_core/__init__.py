@@ -29,7 +29,9 @@ _HOMES = {
     "ThroughputCallback": "monitoring.callback",
     "FlowCallback": "monitoring.flow",
     "ProgressLogCallback": "monitoring.progress",
+    "LivePanelCallback": "monitoring.live",
     "RunStoreCallback": "monitoring.recorder",
+    "TracingCallback": "monitoring.tracing",
     "main": "cli.train",
 }
 

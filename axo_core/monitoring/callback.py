@@ -42,6 +42,9 @@ class MonitorCallback(TrainerCallback):
     def end(self, error: BaseException | None) -> None:
         """Training is over. Called once for each `begin`."""
 
+    def failed_outside_training(self, args: TrainingArguments, error: BaseException) -> None:
+        """An `evaluate()` or a `predict()` of its own has raised."""
+
     def close(self, error: BaseException | None = None) -> None:
         """End the run that is being watched, if there is one."""
         if self.meter is None:

@@ -172,7 +172,8 @@ def _carried_over(args: TrainingArguments, state: TrainerState) -> dict[str, Any
     """The run's entry in the state: the checkpoint's on a resume, else a new one."""
     entries: Any = state.stateful_callbacks
     fresh = {"version": STATE_VERSION, "run_id": uuid.uuid4().hex[:16], "tokens": 0, "packed_tokens": 0, "capacity": 0}
-    kept = entries[STATE_KEY] = fresh | entries.get(STATE_KEY, {})
+    kept: dict[str, Any] = fresh | entries.get(STATE_KEY, {})
+    entries[STATE_KEY] = kept
     folder = str(Path(args.output_dir or ".").resolve())
     before = kept.get("output_dir", folder)
     if before != folder and Path(before).is_dir():

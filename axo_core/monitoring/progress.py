@@ -66,6 +66,9 @@ class ProgressLogCallback(MonitorCallback):
             self._train_bar.close()
             self._train_bar = None
 
+    def failed_outside_training(self, args: TrainingArguments, error: BaseException) -> None:
+        self._close_val_bar()
+
     def on_prediction_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:

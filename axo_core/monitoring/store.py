@@ -62,7 +62,7 @@ class Run:
 
 def default_store_path() -> Path:
     """`axo/runs.db` in the user's data folder."""
-    if folder := os.environ.get("XDG_DATA_HOME") or (sys.platform == "win32" and os.environ.get("LOCALAPPDATA")):
+    if folder := os.environ.get("XDG_DATA_HOME") or (os.environ.get("LOCALAPPDATA") if os.name == "nt" else None):
         return Path(folder, "axo", "runs.db")
     return Path.home() / ("Library/Application Support" if sys.platform == "darwin" else ".local/share") / "axo/runs.db"
 

@@ -8,15 +8,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from transformers import PrinterCallback, Trainer, TrainingArguments
-from transformers.trainer import DEFAULT_PROGRESS_CALLBACK  # type: ignore[attr-defined]
+from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 from transformers.trainer_utils import TrainOutput
 
 from axo_core.extras import require_extra
 from axo_core.monitoring.callback import Interrupted, MonitorCallback, ThroughputCallback, add_numbers
 from axo_core.monitoring.flow import FlowCallback, check_max_epochs
+from axo_core.monitoring.live import LivePanelCallback
 from axo_core.monitoring.meter import STATE_KEY, Meter
 from axo_core.monitoring.progress import ProgressLogCallback
 from axo_core.monitoring.recorder import RunStoreCallback
+from axo_core.monitoring.screen import is_terminal
+from axo_core.monitoring.tracing import TracingCallback
 
 PROGRESS = ("auto", "panel", "bar", "plain", "none")
 
@@ -83,11 +86,20 @@ class MonitoringMixin(Trainer):
                 monitors.enter_context(monitor)
             return super().train(*args, **kwargs)
 
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().evaluation_loop(*args, **kwargs)
+        except BaseException as error:
+            for monitor in self._monitors():
+                if monitor.meter is None:
+                    monitor.failed_outside_training(self.args, error)
+            raise
+
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         if getattr(self, "interrupted", False):
             for monitor in self._monitors():
                 monitor.stopped_by = Interrupted("a signal stopped the run")
-        return super()._finalize_training(*args, **kwargs)
+        return super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def set_initial_training_values(self, *args: Any, **kwargs: Any) -> tuple[int, int, int, int, int, int | None, int]:
         # With no epoch to enter, resuming a run that has reached `max_epochs` trains nothing.
@@ -95,7 +107,7 @@ class MonitoringMixin(Trainer):
         return min(values[0], int(getattr(self.args, "max_epochs", None) or values[0])), *values[1:]
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
-        super()._track_num_input_tokens(inputs)
+        super()._track_num_input_tokens(inputs)  # type: ignore[no-untyped-call]
         if (meter := Meter.of(self.state)) is not None and not meter.is_watching:
             # Segments describe this rank's share of a row, while a plain batch is whole on each rank that shares it.
             meter.copies_of_segments = self.get_tp_size()
@@ -122,10 +134,15 @@ class MonitoringMixin(Trainer):
 
 def _callbacks_for(args: TrainingArguments) -> Iterator[MonitorCallback]:
     progress = getattr(args, "progress", "auto")
+    on_terminal = is_terminal(sys.stdout)
     if progress == "auto":
-        on_terminal = sys.stdout is not None and sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
         progress = "panel" if on_terminal and not args.disable_tqdm else "plain"
     yield FlowCallback(getattr(args, "max_epochs", None))
-    yield ProgressLogCallback("plain" if progress == "panel" else progress)
+    if progress == "panel":
+        yield LivePanelCallback()
+        progress = "brief" if on_terminal else "plain"
+    yield ProgressLogCallback(progress)
     if path := getattr(args, "run_store", None):
         yield RunStoreCallback(path)
+    if getattr(args, "tracing", False):
+        yield TracingCallback()

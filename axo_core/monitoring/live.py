@@ -1,0 +1,104 @@
+"""Feeds a display and a tracker."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from transformers import TrainerState, TrainingArguments
+
+from axo_core.monitoring import memory
+from axo_core.monitoring.callback import MonitorCallback
+from axo_core.monitoring.logs import evaluation_losses, is_training
+from axo_core.monitoring.meter import Meter
+from axo_core.monitoring.panel import PanelDisplay
+from axo_core.monitoring.settings import Settings
+from axo_core.monitoring.text import WarnOnce, numbers_in
+
+# What has a place of its own in the panel, or none. Every other number of a training log is listed below those.
+_PLACED = frozenset(
+    {"loss", "learning_rate", "grad_norm", "epoch", "step", "avg_tgs", "packing_efficiency", "memory(GiB)"}
+    | {"train_speed(s/it)", "num_consume_token", "num_input_tokens_seen", "train_runtime", "train_tokens_per_second"}
+)
+
+
+class Display(Protocol):
+    def start(self, total_steps: int, /) -> object: ...
+    def update(self, *args: Any, **values: Any) -> object: ...
+    def stop(self) -> object: ...
+
+
+class Tracker(Protocol):
+    def log_metrics(self, run_id: str, /, *args: Any, **values: Any) -> object: ...
+
+
+class LivePanelCallback(MonitorCallback):
+    """Shows the run in a panel at the foot of the terminal, or on any other `display`.
+
+    At each training log, `display.update(...)` and `tracker.log_metrics(run_id, ...)` get the keywords `step`, `epoch`,
+    `loss`, `lr`, `grad_norm`, `speed` (tokens a second a device) and `gpu_mem` (text, like `3.1/79.2 GiB`). What was
+    not measured is None. `run_id` defaults to the id that the run store uses.
+    """
+
+    def __init__(
+        self, display: Display | None = None, tracker: Tracker | None = None, run_id: str | None = None
+    ) -> None:
+        self.display, self.tracker, self.run_id = display, tracker, run_id
+        self._panel: PanelDisplay | None = None
+        self._warn = WarnOnce()
+
+    def begin(self, args: TrainingArguments, state: TrainerState, meter: Meter, model: Any) -> None:
+        self._total_memory = memory.total_bytes(args.device) / memory.GIB
+        self._eval_losses: dict[str, float] = {}
+        if self.display is not None:
+            self._shown, self._panel = self.display, None
+        else:
+            self._shown = self._panel = PanelDisplay(Settings(args).name, shared=args.world_size > 1)
+            self._panel.show(step=state.global_step, epoch=state.epoch)
+            for logs in state.log_history:  # a resumed run keeps its trend and its latest evaluation
+                self._detail(self._panel, logs)
+                if is_training(logs):
+                    self._panel.update(loss=logs["loss"])
+        self._guarded(self._shown.start, meter.last_step)
+
+    def step(self, state: TrainerState, meter: Meter) -> None:
+        if self._panel is not None:
+            step, total = state.global_step, meter.last_step
+            self._panel.show(step=step, total_steps=total, epoch=state.epoch, remaining=meter.remaining)
+
+    def record(self, args: TrainingArguments, state: TrainerState, logs: dict[str, Any]) -> None:
+        if self.meter is None:
+            return
+        if self._panel is not None:
+            self._detail(self._panel, logs)
+        if not is_training(logs):
+            return
+        used = logs.get("memory(GiB)")
+        values = {
+            "step": state.global_step,
+            "epoch": state.epoch,
+            "loss": logs["loss"],
+            "lr": logs["learning_rate"],
+            "grad_norm": logs.get("grad_norm"),
+            "speed": logs.get("avg_tgs"),
+            "gpu_mem": None if used is None else f"{used:.1f}/{self._total_memory:.1f} GiB",
+        }
+        self._guarded(self._shown.update, **values)
+        if self.tracker is not None:
+            self._guarded(self.tracker.log_metrics, self.run_id or self.meter.run_id, **values)
+
+    def end(self, error: BaseException | None) -> None:
+        self._guarded(self._shown.stop)
+
+    def _detail(self, panel: PanelDisplay, logs: dict[str, Any]) -> None:
+        numbers = numbers_in(logs)
+        if is_training(logs):
+            metrics = {key: value for key, value in numbers.items() if key not in _PLACED}
+            panel.show(packing_efficiency=numbers.get("packing_efficiency"), metrics=metrics)
+        elif losses := evaluation_losses(numbers):
+            self._eval_losses = self._eval_losses | losses
+            panel.show(eval_losses=self._eval_losses)
+
+    def _guarded(self, call: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+        try:
+            call(*args, **kwargs)
+        except Exception as error:  # on the main rank alone, it would leave the others waiting
+            self._warn(f"{getattr(call, '__qualname__', call)} raised {error!r}. Training goes on.")

@@ -1,0 +1,192 @@
+"""A run as an OpenTelemetry trace, with its numbers also as gauges."""
+
+import dataclasses
+import json
+import re
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
+from time import time_ns
+from typing import TYPE_CHECKING, Any
+
+from transformers import TrainerControl, TrainerState, TrainingArguments
+
+from axo_core.extras import require_extra
+from axo_core.monitoring.callback import MonitorCallback, status_after
+from axo_core.monitoring.meter import Meter
+from axo_core.monitoring.settings import Settings
+from axo_core.monitoring.text import numbers_in
+
+if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
+    from opentelemetry.trace import Span, TracerProvider
+
+_MOST_ATTRIBUTES = 100  # the SDK keeps 128 on a span or an event, and drops the rest
+_PREFIX = re.compile(r"^(eval|test|train)_")
+
+
+class TracingCallback(MonitorCallback):
+    """Emits a `run` span that holds `epoch` spans, which hold `step`, `evaluation`, `save` and `log` spans.
+
+    Only every `step_every`-th step gets a span, and none if it is 0; every log is recorded whatever it is. The
+    providers default to the application's. Nothing here waits for an exporter.
+    """
+
+    def __init__(
+        self,
+        project: str | None = None,
+        run_name: str | None = None,
+        tags: Mapping[str, Any] | Iterable[str] | None = None,
+        *,
+        step_every: int = 1,
+        tracer_provider: "TracerProvider | None" = None,
+        meter_provider: "MeterProvider | None" = None,
+    ) -> None:
+        require_extra("opentelemetry.trace", "tracing", "TracingCallback")
+        from opentelemetry import metrics, trace
+
+        if not isinstance(step_every, int) or step_every < 0:
+            raise ValueError(f"step_every={step_every!r} is not a whole number of steps. 0 turns step spans off.")
+        self.project, self.run_name, self.step_every = project, run_name, step_every
+        self.tags = dict(tags) if isinstance(tags, Mapping) else [tags] if isinstance(tags, str) else list(tags or ())
+        self._api = trace
+        self._tracer = trace.get_tracer("axo_core", tracer_provider=tracer_provider)
+        self._metrics = metrics.get_meter("axo_core", meter_provider=meter_provider)
+        self._gauges: dict[str, Any] = {}
+        self._identity: dict[str, Any] = {}
+        self._open: dict[str, Span] = {}  # by name, outermost first
+        # No event announces an evaluation, a save or a step's data loading: each starts where the last thing ended.
+        self._idle_since = 0
+        self._epoch = self._step = 0
+
+    def begin(self, args: TrainingArguments, state: TrainerState, meter: Meter, model: Any) -> None:
+        settings = self._settings = Settings(args, model, {"tags": self.tags} if self.tags else None)
+        defaults = {field.name: field.default for field in dataclasses.fields(args)}
+        project = self.project or (args.project if args.project != defaults["project"] else "axo")
+        self._identity = {
+            "project": settings.scrub(project),
+            "run_name": settings.scrub(self.run_name or settings.name),
+            "run_id": meter.run_id,
+        }
+        parameters = {key: _attribute(value) for key, value in settings.values.items() if value is not None}
+        parameters = {key: value for key, value in parameters.items() if key not in self._identity}
+        # There are more parameters than a span can hold, so it takes the telling ones and its events take them all.
+        telling = sorted(parameters, key=lambda key: _rank(key, parameters[key], defaults))[:_MOST_ATTRIBUTES]
+        self._open.clear()
+        self._idle_since = time_ns()
+        run = self._start("run", {key: parameters[key] for key in telling} | self._identity)
+        remaining = iter(parameters.items())
+        while chunk := dict(islice(remaining, _MOST_ATTRIBUTES)):
+            run.add_event("parameters", chunk)
+        self._step = state.global_step
+
+    def on_epoch_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if "run" in self._open:
+            # Not at `on_epoch_end`: the epoch's evaluation and save come after that.
+            first = "epoch" not in self._open
+            self._finish("epoch")
+            self._epoch = int(state.epoch or 0) if first else self._epoch + 1
+            self._start("epoch", {"epoch": self._epoch})
+
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        super().on_step_begin(args, state, control, **kwargs)
+        step = state.global_step + 1
+        if "run" in self._open and "step" not in self._open and self.step_every and step % self.step_every == 0:
+            self._start("step", {"step": step})
+
+    def step(self, state: TrainerState, meter: Meter) -> None:
+        self._step = state.global_step
+        self._finish("step")
+
+    def record(self, args: TrainingArguments, state: TrainerState, logs: dict[str, Any]) -> None:
+        numbers = {_PREFIX.sub(r"\1/", key): value for key, value in numbers_in(logs).items()}
+        numbers = {key: value if abs(value) < 2**63 else float(value) for key, value in numbers.items()}
+        numbers["step"] = state.global_step
+        self._tracer.start_span("log", self._context(), attributes=numbers).end()
+        for key, value in numbers.items():
+            if key not in self._gauges:
+                self._gauges[key] = self._metrics.create_gauge(_instrument_name(key))
+            self._gauges[key].set(value, self._identity)
+
+    def on_prediction_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if state.is_world_process_zero and "evaluation" not in self._open:
+            if self.meter is None:
+                self._idle_since = time_ns()
+            self._start("evaluation", {"step": state.global_step} | self._identity)
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        super().on_evaluate(args, state, control, **kwargs)
+        self._finish("evaluation")
+
+    def on_predict(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, metrics: Any, **kwargs: Any
+    ) -> None:
+        super().on_predict(args, state, control, metrics, **kwargs)
+        if state.is_world_process_zero:
+            self.record(args, state, metrics)  # `predict()` logs nothing itself
+        self._finish("evaluation")
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        super().on_save(args, state, control, **kwargs)
+        if "run" in self._open:
+            self._start("save", {"step": state.global_step})
+            self._finish("save")
+
+    def end(self, error: BaseException | None) -> None:
+        self._open["run"].set_attributes({"status": status_after(error), "step": self._step})
+        self._finish_all(error, self._settings.scrub)
+
+    def failed_outside_training(self, args: TrainingArguments, error: BaseException) -> None:
+        if self._open:
+            self._finish_all(error, Settings(args).scrub)
+
+    def _finish_all(self, error: BaseException | None, scrub: Callable[[object], str]) -> None:
+        for name, span in reversed(list(self._open.items())):
+            if error is not None:
+                # Not `record_exception`: a message or a traceback can quote a secret.
+                kind, message = type(error).__name__, scrub(error)
+                stack = scrub("".join(traceback.format_exception(error)))
+                details = {"exception.type": kind, "exception.message": message, "exception.stacktrace": stack}
+                span.add_event("exception", details)
+                span.set_status(self._api.StatusCode.ERROR, f"{kind}: {message}".removesuffix(": "))
+            self._finish(name)
+
+    def _context(self) -> Any:
+        """The innermost open span; with none, whatever span the application is in."""
+        return self._api.set_span_in_context(next(reversed(self._open.values()))) if self._open else None
+
+    def _start(self, name: str, attributes: Mapping[str, Any]) -> "Span":
+        span = self._tracer.start_span(name, self._context(), attributes=attributes, start_time=self._idle_since)
+        self._open[name] = span
+        return span
+
+    def _finish(self, name: str) -> None:
+        self._idle_since = time_ns()
+        if (span := self._open.pop(name, None)) is not None:
+            span.end(self._idle_since)
+
+
+def _rank(key: str, value: Any, defaults: Mapping[str, Any]) -> int:
+    if key in defaults:
+        return 3 if value == defaults[key] else 1
+    if key.startswith(("model/", "peft/")):
+        return 2 if value and key.count("/") == 1 else 4
+    return 0 if key.split("/")[0] == "tags" else 4
+
+
+def _attribute(value: Any) -> Any:
+    """Back ends take scalars and lists of text. Anything else goes as JSON."""
+    if isinstance(value, str | float) or (isinstance(value, int) and abs(value) < 2**63):
+        return value
+    return value if isinstance(value, list) and all(isinstance(item, str) for item in value) else json.dumps(value)
+
+
+def _instrument_name(key: str) -> str:
+    name = re.sub(r"[^A-Za-z0-9_./-]+", "_", key).strip("_")[:250]
+    return name if name[:1].isalpha() else f"axo_{name}"
