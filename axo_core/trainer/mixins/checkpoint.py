@@ -7,7 +7,7 @@ import shutil
 import signal
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from accelerate.utils import gather_object
@@ -102,6 +102,18 @@ class CheckpointMixin(Trainer):
         if not self._staging:
             super()._push_from_checkpoint(checkpoint_folder)
 
+    def _save(self, *args: Any, **kwargs: Any) -> None:
+        # `save_pretrained` writes on rank 0 alone, which would leave the other nodes' checkpoints without weights.
+        if not self.args.should_save or self.is_world_process_zero() or self.is_distributed_loading_by_transformers:
+            super()._save(*args, **kwargs)
+            return
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        vars(model)["should_save_on_this_rank"] = bool
+        try:
+            super()._save(*args, **kwargs)
+        finally:
+            del vars(model)["should_save_on_this_rank"]
+
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         run_dir = Path(self._get_output_dir(trial))
         target = run_dir / f"checkpoint-{self.state.global_step}"
@@ -166,7 +178,7 @@ class CheckpointMixin(Trainer):
         if self.args.enable_jit_checkpoint:
             shield_workers(train_dataloader)
         self._checked_step = self.state.global_step
-        return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        return cast(Any, super())._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if self.args.enable_jit_checkpoint and self.is_in_train:
@@ -177,7 +189,7 @@ class CheckpointMixin(Trainer):
         if self.state.global_step >= self.state.max_steps:  # Resumed at the end, the Trainer would take one more step.
             self.control.should_training_stop = True
         else:
-            super()._run_epoch(*args, **kwargs)
+            cast(Any, super())._run_epoch(*args, **kwargs)
 
     def _maybe_log_save_evaluate(
         self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, epoch: float, *args: Any, **kwargs: Any
@@ -203,11 +215,11 @@ class CheckpointMixin(Trainer):
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         if not self.interrupted:
-            return super()._finalize_training(*args, **kwargs)
+            return cast(Any, super())._finalize_training(*args, **kwargs)
         # The run is not over. The Trainer would load the best model, and might delete the checkpoint just saved.
         best, self.state.best_model_checkpoint = self.state.best_model_checkpoint, None
         try:
-            return super()._finalize_training(*args, **kwargs)
+            return cast(Any, super())._finalize_training(*args, **kwargs)
         finally:
             self.state.best_model_checkpoint = best
 

@@ -4,7 +4,7 @@ import logging
 import pickle
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from accelerate.data_loader import DataLoaderStateMixin
@@ -47,7 +47,7 @@ class RngLoaderMixin(Trainer):
         save_generators(Path(output_dir), self.args.process_index, self._generators, self.args.device)
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
-        prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        prepared = cast(Any, super())._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         self._rng_checkpoint, self._rng_is_current = resume_from_checkpoint, False
         self._rng_step, self._save_at_epoch_end = self.state.global_step, False
         self._unclaimed_states.clear()

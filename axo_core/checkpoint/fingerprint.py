@@ -1,0 +1,68 @@
+"""A fingerprint of a data set's content. It does not depend on file names, caches or how the rows are stored."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+_TOKEN_COLUMNS = ("input_ids", "labels", "rejected_input_ids", "rejected_labels")
+_ROWS_AT_ONCE = 4096
+_ROWS_SAMPLED = 256
+
+
+def fingerprint(dataset: Any) -> dict[str, Any]:
+    """What can be learnt without running the data set's own code, which may be slow, random or count its calls."""
+    found: dict[str, Any] = {"rows": len(dataset)} if hasattr(dataset, "__len__") else {}
+    if not found.get("rows"):
+        return found
+    if isinstance(dataset, datasets.Dataset):
+        table = dataset.with_format("arrow")
+        for name in _TOKEN_COLUMNS:
+            if name in dataset.column_names and _holds_tokens(table[:1][name].type):
+                found[name] = _digest(_arrow_parts(table.select_columns(name), name))
+        if "input_ids" not in found:  # Text or images may be large, so evenly spaced rows stand for them.
+            spaced = table[np.unique(np.linspace(0, len(dataset) - 1, _ROWS_SAMPLED).astype(int)).tolist()]
+            for name in dataset.column_names:
+                found[f"some {name}"] = hashlib.sha256(repr(spaced[name].to_pylist()).encode()).hexdigest()[:32]
+    elif isinstance(dataset, list | tuple) and all(isinstance(row, Mapping) for row in dataset):
+        for name in _TOKEN_COLUMNS:
+            if all(np.ndim(row.get(name)) == 1 for row in dataset):
+                found[name] = _digest(_list_parts(dataset, name))
+    return found
+
+
+def difference(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
+    """How two fingerprints disagree, in words, or None."""
+    for name in saved:
+        if name in now and saved[name] != now[name]:
+            if name == "rows":
+                return f"it had {saved[name]:,} samples and has {now[name]:,}"
+            return f"its {name.removeprefix('some ')} differ"
+    return None
+
+
+def _holds_tokens(kind: Any) -> bool:
+    return hasattr(kind, "value_type") and bool(pa.types.is_integer(kind.value_type))
+
+
+def _arrow_parts(table: Any, name: str) -> Iterator[tuple[Any, Any]]:
+    for part in table.iter(_ROWS_AT_ONCE):
+        lengths, values = pc.list_value_length(part[name]), pc.list_flatten(part[name])
+        yield lengths.fill_null(0).to_numpy(), values.fill_null(0).to_numpy()
+
+
+def _list_parts(rows: Sequence[Any], name: str) -> Iterator[tuple[Any, Any]]:
+    return (([len(row[name])], row[name]) for row in rows)
+
+
+def _digest(parts: Iterator[tuple[Any, Any]]) -> str:
+    """Lengths and values are hashed apart, so that it makes no difference how the rows are cut into parts."""
+    hashes = hashlib.sha256(), hashlib.sha256()
+    for part in parts:
+        for running, numbers in zip(hashes, part, strict=True):
+            running.update(np.asarray(numbers).astype("<i4", order="C", copy=False).data)
+    return hashlib.sha256(hashes[0].digest() + hashes[1].digest()).hexdigest()[:32]

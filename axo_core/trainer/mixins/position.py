@@ -1,0 +1,182 @@
+"""Takes the epoch and the place in it from the checkpoint, where the Trainer would derive them from the step."""
+
+import logging
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from torch.optim.lr_scheduler import LambdaLR
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from axo_core.checkpoint.cursors import Cursor, Rest, cursor_for
+from axo_core.checkpoint.fingerprint import difference, fingerprint
+from axo_core.checkpoint.manifest import TRAINER_STATE
+from axo_core.checkpoint.position import Position
+from axo_core.data.dataset import PackedDataset
+from axo_core.data.stream import PackedStream
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _Epoch:
+    """The epoch in hand. At step `first_step`, `rest.done` of its batches and `share` of its samples were done."""
+
+    number: int
+    rest: Rest
+    first_step: int
+    share: float = 0.0
+    ran_dry: bool = False
+
+
+class DataPositionMixin(Trainer):
+    """Saves which samples of the epoch are done, and continues with the others, also under other settings."""
+
+    _cursor: Cursor | None = None
+    _resuming: str | None = None
+    _resumed_epoch: _Epoch | None = None
+    _data_fingerprint: dict[str, Any] | None = None
+    _is_starting = _total_has_changed = False
+
+    def _inner_training_loop(
+        self, batch_size: Any = None, args: Any = None, resume_from_checkpoint: Any = None, *more: Any, **kwargs: Any
+    ) -> Any:
+        self._resuming, self._is_starting = resume_from_checkpoint, True
+        try:
+            return super()._inner_training_loop(batch_size, args, resume_from_checkpoint, *more, **kwargs)
+        finally:
+            self._is_starting = False
+            self.pop_callback(_CountFromShare)
+
+    def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
+        values = super().set_initial_training_values(args, dataloader)
+        if not self._is_starting:  # Anyone may call this to learn the counts.
+            return values
+        epochs, steps_an_epoch, *middle, max_steps = values
+        self._cursor = cursor_for(dataloader, f"batches of {self._train_batch_size} on {args.world_size} rank(s)")
+        self._resumed_epoch, self._data_fingerprint, self._total_has_changed = None, None, False
+        # DeepSpeed's own sequence parallelism multiplies the batches later, so there the Trainer's count stands.
+        if self.get_sp_size() > 1:
+            self._cursor = None
+        if self._resuming is None or self._cursor is None:
+            return values
+        saved = TrainerState.load_from_json(str(Path(self._resuming, TRAINER_STATE)))
+        if (position := Position.load(Path(self._resuming))) is None:
+            if self._cursor.length() and abs((saved.epoch or 0) * steps_an_epoch - saved.global_step) >= 1:
+                logger.warning(
+                    "%s does not record which samples are done, and its epochs had another length. Some samples will "
+                    "be repeated or left out in this epoch.",
+                    self._resuming,
+                )
+            return values
+        self._resumed_epoch = epoch = self._seek(self._cursor, position, saved)
+        if epoch.rest.length is not None:
+            steps_left = math.ceil((epoch.rest.length - epoch.rest.done) / args.gradient_accumulation_steps)
+            step_at_its_end = saved.global_step + steps_left
+            if args.max_steps > 0:
+                epochs = epoch.number + 1 + max(0, math.ceil((max_steps - step_at_its_end) / steps_an_epoch))
+                epochs = min(epochs, getattr(args, "max_epochs", None) or epochs)
+            else:
+                max_steps = max(saved.global_step, step_at_its_end + max_steps - (epoch.number + 1) * steps_an_epoch)
+        self._total_has_changed = max_steps != saved.max_steps
+        return epochs, steps_an_epoch, *middle, max_steps
+
+    def _seek(self, cursor: Cursor, position: Position, saved: TrainerState) -> _Epoch:
+        step, whole = saved.global_step, Rest(0, cursor.length())
+        if self.args.ignore_data_skip:
+            return _Epoch(position.epoch, whole, step)
+        if change := difference(position.data, self._fingerprint(cursor)):
+            raise ValueError(
+                f"The training data has changed since {self._resuming} was saved: {change}. Put back the data, the "
+                "tokenizer and max_seq_length as they were, or set ignore_data_skip=True to keep the weights and the "
+                "optimizer and start this epoch again on the new data."
+            )
+        if not position.batches and not position.samples:
+            return _Epoch(position.epoch, whole, step)
+        cursor.begin(position.epoch)
+        rest = cursor.seek(position, self.args.gradient_accumulation_steps)
+        if rest.length is not None and rest.length <= rest.done:  # `dataloader_drop_last` leaves out what was left
+            return _Epoch(position.epoch + 1, whole, step)
+        if not rest.planned_anew:
+            return _Epoch(position.epoch, rest, step, position.share)
+        if self.is_world_process_zero():
+            logger.warning(
+                "The batches are not those of %s, so the epoch goes on with its unseen samples in %d new ones.",
+                self._resuming,
+                rest.length,
+            )
+        return _Epoch(position.epoch, rest, step, share=(saved.epoch or 0) % 1)
+
+    def _fingerprint(self, cursor: Cursor) -> dict[str, Any]:
+        if self._data_fingerprint is None:
+            dataset = getattr(cursor.loader, "dataset", None)
+            if isinstance(dataset, PackedDataset):
+                dataset = dataset.dataset
+            self._data_fingerprint = fingerprint(dataset.source if isinstance(dataset, PackedStream) else dataset)
+        return self._data_fingerprint
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        number, done = super()._init_training_state(*args, **kwargs)
+        self._is_starting = False
+        length = self._cursor.length() if self._cursor else None
+        self._epoch_in_hand = epoch = self._resumed_epoch or _Epoch(number, Rest(done, length), self.state.global_step)
+        if epoch.share:
+            self.callback_handler.callbacks.insert(0, _CountFromShare(epoch))
+        return epoch.number, epoch.rest.done
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        scheduler = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
+        if self._total_has_changed and isinstance(scheduler, LambdaLR):
+            # The optimizer came back with the next rate of the old schedule.
+            pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
+            scheduler._last_lr = rates = [rate * factor(scheduler.last_epoch) for rate, factor in pairs]
+            for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if self._cursor is not None:
+            number, accumulation = kwargs["epoch"], self.args.gradient_accumulation_steps
+            self._cursor.begin(number)
+            if number != self._epoch_in_hand.number:
+                self._epoch_in_hand = _Epoch(number, Rest(0, self._cursor.length()), self.state.global_step)
+            elif self._resumed_epoch is not None and (length := self._resumed_epoch.rest.length) is not None:
+                kwargs |= {"steps_in_epoch": length, "num_update_steps_per_epoch": math.ceil(length / accumulation)}
+        cast(Any, super())._run_epoch(*args, **kwargs)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if self._cursor is not None and self._cursor.skip(num_batches):
+            return dataloader
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        batches, items = super().get_batch_samples(*args, **kwargs)
+        if self._cursor is not None and not batches:
+            self._epoch_in_hand.ran_dry = True
+        return batches, items
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        super()._save_optimizer_and_scheduler(output_dir)
+        if self._cursor is None or not self.args.should_save:
+            return
+        epoch = self._epoch_in_hand
+        batches = epoch.rest.done + (self.state.global_step - epoch.first_step) * self.args.gradient_accumulation_steps
+        position = Position(epoch.number, batches, self._fingerprint(self._cursor), share=epoch.share)
+        if epoch.ran_dry or self.control.should_epoch_stop or batches >= (epoch.rest.length or math.inf):
+            position = Position(epoch.number + 1, 0, position.data)
+        elif batches or epoch.share:
+            self._cursor.mark(position)
+        position.save(Path(output_dir))
+
+
+class _CountFromShare(TrainerCallback):
+    """The Trainer takes the new batches of a partly done epoch for all of it, so `state.epoch` would fall back."""
+
+    def __init__(self, epoch: _Epoch) -> None:
+        self.epoch = epoch
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        end = self.epoch.number + 1
+        if state.epoch < end:
+            state.epoch = end - (end - state.epoch) * (1 - self.epoch.share)

@@ -1,0 +1,92 @@
+"""Loaders that pack an `IterableDataset`, or `pretraining` data, on the fly."""
+
+from collections.abc import Callable, Iterator, Sized
+from contextlib import contextmanager
+from typing import Any, cast
+
+import torch
+from accelerate.utils import gather_object
+from torch.utils.data import IterableDataset
+from transformers import Trainer
+
+from axo_core.data.collator import PackedCollator
+from axo_core.data.stream import PackedStream, StreamLoader, StreamSettings
+
+
+class StreamMixin(Trainer):
+    """Provides `_stream_dataloader`, for `get_train_dataloader` and `get_eval_dataloader` to return."""
+
+    _ranks_read_together = False
+
+    def _stream_dataloader(self, dataset: Any, is_eval: bool = False) -> StreamLoader:
+        args = self.args
+        stream = PackedStream(
+            dataset,
+            self._stream_settings(is_eval),
+            self._compare_streams,
+            prefetch_factor=args.dataloader_prefetch_factor,
+            multiprocessing_context=args.dataloader_multiprocessing_context,
+        )
+        # Rows that can be indexed are known to end, so one pass can turn `num_train_epochs` into steps.
+        counted = not is_eval and args.max_steps <= 0 and isinstance(dataset, Sized)
+        bin_collator: Callable[..., Any] | None = getattr(self, "_bin_collator", None)
+        return StreamLoader(
+            stream,
+            length=stream.count() if counted and not isinstance(dataset, IterableDataset) else None,
+            collate_fn=bin_collator(dataset, is_eval) if bin_collator else PackedCollator(),
+            pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
+            generator=torch.Generator(),
+        )
+
+    def _stream_settings(self, is_eval: bool) -> StreamSettings:
+        args = self.args
+
+        def option(name: str, default: Any = None) -> Any:
+            return getattr(args, name, None) or default
+
+        limit, batch_size = option("max_seq_length", 2048), args.eval_batch_size if is_eval else self._train_batch_size
+        bins = batch_size if option("multipack_real_batches") else 1
+        sharing = self.get_cp_size() * self.get_tp_size()
+        return StreamSettings(
+            max_seq_length=limit,
+            capacity=limit * batch_size // bins,
+            bins=bins,
+            strategy=option("excess_length_strategy", "drop"),
+            bin_size=option("sample_packing_bin_size"),
+            buffer_size=option("sample_packing_group_size"),
+            sequential=option("sample_packing_sequentially") or option("curriculum_sampling", False),
+            drop_last=args.dataloader_drop_last and not is_eval,
+            seed=args.seed if args.data_seed is None else args.data_seed,
+            replicas=args.world_size // sharing,
+            replica=args.process_index // sharing,
+            workers=args.dataloader_num_workers,
+        )
+
+    def _compare_streams(self, checksum: int) -> None:
+        if self._ranks_read_together and len(set(gather_object([checksum]))) > 1:
+            raise ValueError(
+                "The stream gives other rows on one rank than on another. The trainer splits it, so pass every rank "
+                "the same one: give its shuffle a seed, and leave out split_dataset_by_node or any split by rank."
+            )
+
+    @contextmanager
+    def _reading_together(self) -> Iterator[None]:
+        """Elsewhere one rank may look at a batch alone, and must not wait for the others."""
+        self._ranks_read_together = True
+        try:
+            yield
+        finally:
+            self._ranks_read_together = False
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        with self._reading_together():
+            return super().get_batch_samples(*args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with self._reading_together():
+            return super().evaluation_loop(*args, **kwargs)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(stream := getattr(self.callback_handler.train_dataloader, "dataset", None), PackedStream):
+            stream.report()
+        return cast(Any, super())._finalize_training(*args, **kwargs)
