@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -45,6 +46,9 @@ class StopRequest:
             self.received = number
             note = f"\n{signal.Signals(number).name}: finishing this step, then saving."
             note += " Ctrl-C again stops at once.\n" if number == signal.SIGINT else "\n"
+            if (write_later := getattr(sys.stderr, "write_later", None)) is not None:
+                write_later(note)  # The live panel is up, and would draw over a direct write.
+                return
             with suppress(OSError):  # Not through logging or sys.stderr, which the interrupted code may be inside.
                 os.write(2, note.encode())
 
