@@ -22,6 +22,8 @@ _HOMES = {
     "SchedulerMixin": "trainer.mixins.scheduler",
     "SchedulerOptions": "trainer.mixins.scheduler",
     "HubMixin": "trainer.mixins.hub",
+    "SequenceParallelMixin": "trainer.mixins.sequence_parallel",
+    "SequenceParallelOptions": "trainer.mixins.sequence_parallel",
     "RngLoaderMixin": "trainer.mixins.rng",
     "CheckpointMixin": "trainer.mixins.checkpoint",
     "MonitoringMixin": "trainer.mixins.monitoring",

@@ -70,7 +70,8 @@ class Segments:
         self.capacity = self.tokens if capacity is None else capacity
         self.blocks = self._blocks()
         self.exchange: Exchange | None = None
-        self.token_columns: list[str] = []  # the batch's keys that are laid out as the tokens
+        self.sample_columns: list[str] = []  # the batch's keys that hold one value a sample
+        self.items_in_step: Tensor | None = None  # what the model's own loss is to be divided by
         self._derived: dict[Hashable, Any] = {}
 
     def _blocks(self) -> list[Block]:
@@ -85,11 +86,12 @@ class Segments:
                 blocks.append(Block(size, ((self.bounds[parent], self.bounds[parent + 1]), own)))
         return blocks
 
-    def shard(self, blocks: list[Block], exchange: Exchange, tokens: int, real_tokens: int, capacity: int) -> "Segments":
+    def shard(
+        self, blocks: list[Block], exchange: Exchange, tokens: int, real_tokens: int, capacity: int
+    ) -> "Segments":
         """The same segments as one rank sees them: it holds `tokens`, and attends over `blocks` inside `exchange`."""
         part = Segments(self.lengths, self.parents, samples=self.samples, real_tokens=real_tokens, capacity=capacity)
         part.blocks, part.exchange, part.tokens = blocks, exchange, tokens
-        part.token_columns = self.token_columns
         return part
 
     def once(self, key: Hashable, derive: Callable[[], T]) -> T:

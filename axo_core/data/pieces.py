@@ -82,7 +82,7 @@ def further_columns(pieces: Sequence[Piece], rows: int, example: Row | None) -> 
             continue
         if any(name not in row for row in sources):
             raise ValueError(f"Some samples have the column {name!r} and others do not.")
-        if all(_follows(row[name], row["input_ids"]) for row in sources):
+        if all(follows_tokens(row[name], row["input_ids"]) for row in sources):
             like = np.asarray(sources[0][name])
             values = np.concatenate([_token_values(piece, name, like) for piece in pieces])
             columns[name] = _tensor(values, sources[0][name]).unflatten(0, (rows, -1))
@@ -106,7 +106,7 @@ def _tensor(array: Any, original: Any) -> torch.Tensor:
     return torch.from_numpy(array).to(torch.get_default_dtype() if python_floats else None)
 
 
-def _follows(values: Any, ids: Any) -> bool:
+def follows_tokens(values: Any, ids: Any) -> bool:
     sized = isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
     return sized and len(values) == len(ids) and not isinstance(values[0], str | dict | None)
 

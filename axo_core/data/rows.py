@@ -34,3 +34,7 @@ def unpadded(row: Mapping[str, Any], prefix: str = "") -> tuple[Ints, Ints, Ints
 def shifted(labels: Ints) -> Ints:
     """Each position's target: the next label."""
     return np.append(labels[1:], IGNORE)
+
+
+def has_target(row: Mapping[str, Any]) -> bool:
+    return bool((unpadded(row)[1][1:] != IGNORE).any())

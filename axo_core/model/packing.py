@@ -1,6 +1,6 @@
 """Puts segment attention on a model, once the probe has shown that it isolates samples there."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -24,7 +24,9 @@ def enable_packing(model: Model) -> Model:
 
 def install_segment_attention(model: nn.Module, branches: bool) -> None:
     """As `enable_packing`. With `branches`, tokens must also be free to sit apart from the rest of their sample."""
-    switch = next((vars(module)["_axo_switch"] for module in model.modules() if "_axo_switch" in vars(module)), None)
+    switch: Any = next(
+        (vars(module)["_axo_switch"] for module in model.modules() if "_axo_switch" in vars(module)), None
+    )
     fresh = switch is None
     try:
         check_architecture(model)
@@ -37,10 +39,11 @@ def install_segment_attention(model: nn.Module, branches: bool) -> None:
         if not isinstance(error, PackingError):
             raise
         raise PackingError(
-            f"{_name(model)} cannot take packed batches: {error}. Train it on padded batches: set "
+            f"{model_name(model)} cannot take packed batches: {error}. Train it on padded batches: set "
             "sample_packing=False and sequence_parallel_degree=1 (train_sampling_strategy='group_by_length' saves "
             "most of the padding)."
         ) from error
+    switch.complete_losses(model)
     vars(switch.models[0])["_axo_switch"] = switch
 
 
@@ -63,5 +66,5 @@ def _probe(model: nn.Module, switch: Switch, branches: bool) -> None:
     switch.adopt(list(call.layers))
 
 
-def _name(model: nn.Module) -> str:
-    return type(model.get_base_model() if hasattr(model, "peft_config") and hasattr(model, "get_base_model") else model).__name__  # type: ignore[operator]
+def model_name(model: Any) -> str:
+    return type(model.get_base_model() if hasattr(model, "get_base_model") else model).__name__

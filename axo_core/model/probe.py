@@ -24,6 +24,7 @@ def untouched(model: nn.Module) -> Iterator[None]:
         try:
             yield
         finally:
+            torch.clear_autocast_cache()  # its casts of the weights have no gradient
             for module, training in modes:
                 module.training = training
 

@@ -14,10 +14,22 @@ from axo_core.attention.varlen import Kernel
 
 NAME = "axo_segments"
 # Arguments that models hand to their attention function and that do not change its result.
-_INERT = frozenset(
-    "position_ids cache_position use_cache output_attentions output_hidden_states output_router_logits return_dict "
-    "num_items_in_batch cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k deterministic logits_to_keep".split()
-)
+_INERT = {
+    "position_ids",
+    "cache_position",
+    "use_cache",
+    "output_attentions",
+    "output_hidden_states",
+    "output_router_logits",
+    "return_dict",
+    "num_items_in_batch",
+    "cu_seq_lens_q",
+    "cu_seq_lens_k",
+    "max_length_q",
+    "max_length_k",
+    "deterministic",
+    "logits_to_keep",
+}
 
 
 class PackingError(ValueError):
@@ -55,7 +67,9 @@ def _reach(*, config: Any, local_size: int | None = None, use_vmap: bool = False
         raise PackingError("it adds a rule of its own to the attention mask, which segment attention does not have")
     if local_size is None:
         return _Reach()
-    is_window, is_chunk = (local_size == getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size"))
+    is_window, is_chunk = (
+        local_size == getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size")
+    )
     if is_window == is_chunk:
         raise PackingError(f"its mask reaches {local_size} tokens, and its config does not say by which rule")
     return _Reach(window=local_size) if is_window else _Reach(chunk=local_size)

@@ -37,6 +37,11 @@ class Switch:
                 self.layers.append(layer)
                 self._hook(layer, self._enter_layer)
 
+    def complete_losses(self, model: nn.Module) -> None:
+        """Have the outermost model, whose hooks run even under PEFT, scale its own loss as the trainer's."""
+        if _supply_loss_inputs not in model._forward_pre_hooks.values():
+            self._handles.append(model.register_forward_pre_hook(_supply_loss_inputs, with_kwargs=True, prepend=True))
+
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
@@ -89,6 +94,17 @@ class Switch:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "last_call": None}
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _supply_loss_inputs(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    segments = kwargs.get("segments")
+    if isinstance(segments, Segments) and "shift_labels" in kwargs:
+        if segments.exchange is not None:  # a model computes no loss without labels, though it prefers shift_labels
+            kwargs = {"labels": kwargs["shift_labels"], **kwargs}
+        if segments.items_in_step is not None:
+            kwargs = {"num_items_in_batch": segments.items_in_step, **kwargs}
+    return args, kwargs
 
 
 def _hides_real_tokens(kwargs: dict[str, Any]) -> bool:

@@ -1,0 +1,135 @@
+"""Makes a model's output layer give its targets' log-probabilities, and not logits, for one call at a time.
+
+The work happens inside the layer's own call, so autocast, DDP, FSDP and ZeRO's gathering of weights all apply.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from axo_kernels.api import project
+
+
+class FusionError(ValueError):
+    """The fused head would not compute what this model's own head does."""
+
+
+@dataclass
+class Request:
+    """What one forward pass is to compute, and then its results. The fields are as in `axo_kernels`."""
+
+    targets: Tensor
+    reduce: bool
+    index: Tensor | None = None
+    values: Tensor | None = None
+    correct: Tensor | None = None
+
+
+class FusedHead:
+    """The state of one output layer. Without a request the layer works as before."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.layer = layer
+        self.softcap: float | None = None
+        self.logit_scale: float | None = None
+        self.request: Request | None = None
+        self._capture: Any = None
+        layer.forward = partial(self._forward, layer.forward)  # type: ignore[method-assign]
+
+    @staticmethod
+    def of(model: nn.Module) -> "FusedHead":
+        """The head of `model`, which is the outermost module below DDP or DeepSpeed."""
+        layer = output_layer(model)
+        if "_axo_head" not in vars(layer):
+            vars(layer)["_axo_head"] = FusedHead(layer)
+        head: FusedHead = vars(layer)["_axo_head"]
+        if head._publish not in model._forward_hooks.values():
+            model.register_forward_hook(head._publish, prepend=True)
+        return head
+
+    @contextmanager
+    def serving(self, request: Request) -> Iterator[None]:
+        hooks = self.layer._forward_hooks
+        if self._capture is None:
+            self._capture = self.layer.register_forward_hook(self._take).id
+        hooks.move_to_end(self._capture)  # type: ignore[attr-defined]  # ZeRO-3's hook must wrap what we take
+        self.request = request
+        try:
+            yield
+        finally:
+            self.request = None
+        if request.values is None:
+            raise FusionError("the model does not call its output layer")
+
+    def _forward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs) if self.request is None else self._project(self.request, args[0])
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _project(self, request: Request, hidden: Tensor) -> Tensor:
+        if request.values is not None or hidden.shape[:-1] != request.targets.shape:
+            raise FusionError("the model does not call its output layer once, on every position")
+        hidden, weight, bias = _as_one_product(self.layer, hidden)
+        values, request.correct = project(
+            hidden.to(weight.device),
+            weight,
+            request.targets,
+            bias=bias,
+            softcap=self.softcap,
+            logit_scale=self.logit_scale,
+            reduce=request.reduce,
+            index=request.index,
+        )
+        return values
+
+    def _take(self, layer: nn.Module, args: Any, values: Tensor) -> Tensor | None:
+        if self.request is None:
+            return None
+        self.request.values = values
+        return values.new_zeros(len(self.request.targets), 0, 1)  # for the model to scale and cap
+
+    def _publish(self, model: nn.Module, args: Any, output: Any) -> None:
+        """Put the result in the model's output, where DDP and FSDP look for the graph."""
+        if self.request is not None and self.request.values is not None:
+            output["logits"] = self.request.values
+
+
+def output_layer(model: Any) -> nn.Module:
+    """The layer that projects onto the vocabulary, if it is one that the fused head can stand in for."""
+    layer: Any = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    if hasattr(layer, "modules_to_save"):  # PEFT trains a copy, and keeps the original for when adapters are off
+        if layer.disable_adapters or not layer.active_adapters or layer.active_adapters[0] not in layer.modules_to_save:
+            layer = layer.original_module
+        else:
+            layer = layer.modules_to_save[layer.active_adapters[0]]
+    base = layer.base_layer if _is_plain_lora(layer) else layer
+    if getattr(type(base), "forward", None) is not nn.Linear.forward or not base.weight.is_floating_point():
+        raise FusionError(f"its output layer is a {type(layer).__module__}.{type(layer).__name__}, not a plain Linear")
+    if base.weight.is_meta or (base is not layer and hasattr(base.weight, "ds_id")):
+        raise FusionError("its output layer's weights are loaded only when that layer runs")
+    assert isinstance(layer, nn.Module)
+    return layer
+
+
+def _is_plain_lora(layer: Any) -> bool:
+    if (type(layer).__module__, type(layer).__name__) != ("peft.tuners.lora.layer", "Linear"):
+        return False
+    return not layer.lora_variant and not any(layer.lora_bias.values()) and not layer.merged
+
+
+def _as_one_product(layer: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The layer as `hidden @ weight.T + bias`. LoRA's W h + B a is [W B] times [h a]."""
+    if not hasattr(layer, "base_layer"):
+        return hidden, layer.weight, layer.bias
+    states, weights = [hidden], [layer.base_layer.weight]
+    for name in () if layer.disable_adapters else layer.active_adapters:
+        if name in layer.lora_A:
+            down = layer.lora_A[name]
+            states.append(down(layer.lora_dropout[name](hidden.to(down.weight.dtype))) * layer.scaling[name])
+            weights.append(layer.lora_B[name].weight)
+    joined = (torch.cat([part.to(parts[0].dtype) for part in parts], -1) for parts in (states, weights))
+    return *joined, layer.base_layer.bias  # type: ignore[return-value]

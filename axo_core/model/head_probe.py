@@ -1,0 +1,85 @@
+"""Checks a model's own loss and logits against the plain cross-entropy that the fused head computes."""
+
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from axo_core.losses.tokens import shift, target_logprobs
+from axo_core.model.head import FusedHead, FusionError, Request
+from axo_core.model.probe import device_of, random_tokens, tolerance, untouched
+
+
+def auxiliary_loss(model: Any, outputs: Any) -> Tensor | None:
+    """A mixture of experts' balancing loss with its coefficient, if the config asks for it."""
+    loss = outputs.get("aux_loss")
+    if not isinstance(loss, Tensor):
+        return None
+    names = ("router_aux_loss_coef", "aux_loss_coef")
+    owners = (model, model.config.get_text_config())
+    return loss * float(next((getattr(o, name) for o in owners for name in names if hasattr(o, name)), 0.0))
+
+
+def has_plain_loss(model: nn.Module) -> bool:
+    """Whether the model's own loss is the next-token cross-entropy, with at most that balancing loss."""
+    ids = _input(model)
+    with untouched(model):
+        outputs = model(input_ids=ids, labels=ids, use_cache=False, return_dict=True)
+    if outputs.get("loss") is None:
+        return True
+    expected = -target_logprobs(outputs["logits"], shift(ids))[:, :-1].mean()
+    if (auxiliary := auxiliary_loss(model, outputs)) is not None:
+        expected = expected + auxiliary.to(expected.device)
+    return bool(
+        (outputs["loss"] - expected).abs() <= (1e-2 if tolerance(model) > 1e-2 else 1e-5) * expected.abs() + 1e-6
+    )
+
+
+def check_fused_head(model: Any) -> None:
+    """Set the head's scale and cap from the config, and raise FusionError unless it then agrees with the model."""
+    head = FusedHead.of(model)
+    config = model.config.get_text_config()
+    ids = _input(model)
+    inputs = {"input_ids": ids, "use_cache": False, "return_dict": True}
+    with untouched(model):
+        head.logit_scale, head.softcap = _transform(model, head, config, inputs)
+        logits = model(**inputs)["logits"]
+        request = Request(shift(ids), reduce=False)
+        with head.serving(request):
+            try:
+                model(**inputs)
+            except (RuntimeError, IndexError) as error:
+                raise FusionError(f"it does more with its logits than scale and cap them ({error})") from error
+    assert request.values is not None
+    error = (request.values - target_logprobs(logits, shift(ids))).abs().max() / logits.float().std().clamp(min=1e-3)
+    if not error <= tolerance(model):
+        raise FusionError("the fused log-probabilities differ from those of its own logits")
+
+
+def _transform(model: nn.Module, head: FusedHead, config: Any, inputs: Any) -> tuple[float | None, float | None]:
+    """What the model does to its output layer's result. Large made-up logits show a cap that real ones would not."""
+    sent: list[Tensor] = []
+
+    def replace(layer: nn.Module, args: Any, logits: Tensor) -> Tensor:
+        sent.append(torch.linspace(-200, 200, logits.shape[-1], device=logits.device).to(logits.dtype))
+        return sent[-1].expand_as(logits).clone()
+
+    with head.layer.register_forward_hook(replace):
+        returned = model(**inputs)["logits"].float()
+    if len(sent) != 1 or returned.shape[-1] != len(sent[0]):
+        raise FusionError("its logits are not those of one call of its output layer")
+    divisor = getattr(config, "logits_scaling", None)
+    scales = [divisor and 1 / divisor, *(getattr(config, key, None) for key in ("logit_scale", "output_multiplier"))]
+    caps = [getattr(config, key, None) for key in ("final_logit_softcapping", "logits_soft_cap")]
+    slack = 4 * max(torch.finfo(sent[0].dtype).eps, 1e-6)
+    # None comes last: it is right where the model applies its scale before the output layer.
+    for scale, cap in product([*filter(None, scales), None], [*filter(None, caps), None]):
+        expected = sent[0].float().to(returned.device) * (scale or 1)
+        if torch.allclose(returned, torch.tanh(expected / cap) * cap if cap else expected, slack, slack):
+            return scale, cap
+    raise FusionError("it changes its logits in a way that its config does not describe")
+
+
+def _input(model: nn.Module) -> Tensor:
+    return torch.tensor([random_tokens(model, 6)], device=device_of(model))

@@ -1,0 +1,116 @@
+"""Runs a causal model on a batch and scores its targets, through the fused head wherever that is right."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from axo_core.losses.tokens import IGNORE, shift, target_logprobs
+from axo_core.model.head import FusedHead, FusionError, Request, output_layer
+from axo_core.model.head_probe import auxiliary_loss, check_fused_head, has_plain_loss
+from axo_core.model.packing import install_segment_attention, model_name
+from axo_core.model.registry import PackingError
+
+# Keys of a batch that serve the loss, or a model without segment attention.
+_NOT_FOR_MODEL = {
+    "labels",
+    "shift_labels",
+    "sample_ids",
+    "pair_roles",
+    "num_items_in_batch",
+    "cu_seq_lens_q",
+    "cu_seq_lens_k",
+    "max_length_q",
+    "max_length_k",
+}
+
+
+class Scores(NamedTuple):
+    """`values` are the targets' log-probabilities, or their negated sum; `correct` counts those that are the argmax."""
+
+    values: Tensor
+    correct: Tensor
+    auxiliary: Tensor | None
+    outputs: Any
+
+
+def is_causal(model: Any) -> bool:
+    """Whether a model predicts the next token from unshifted labels."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if getattr(getattr(base, "config", None), "is_encoder_decoder", False):
+        return False
+    known = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    named = any(cls.__name__ in known or cls.__name__.endswith("ForCausalLM") for cls in type(base).__mro__)
+    return named or getattr(base, "loss_type", None) in ("ForCausalLM", "ForConditionalGeneration")
+
+
+def targets_of(batch: Mapping[str, Any]) -> Tensor:
+    targets: Tensor = batch["shift_labels"] if "shift_labels" in batch else shift(batch["labels"])
+    return targets
+
+
+class Scorer:
+    """What the probes found out about one model. Each runs once, when its answer is first needed."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self._refusals: dict[bool, PackingError | None] = {}
+        self._fusable: dict[nn.Module | None, bool] = {}
+        self._plain_loss: bool | None = None
+
+    def refusal(self, branches: bool) -> PackingError | None:
+        """Install segment attention, or return why the model cannot have it."""
+        if branches not in self._refusals:
+            try:
+                install_segment_attention(self.model, branches)
+                self._refusals[branches] = None
+            except PackingError as error:
+                self._refusals[branches] = error
+        return self._refusals[branches]
+
+    def has_plain_loss(self) -> bool:
+        if self._plain_loss is None:
+            self._plain_loss = has_plain_loss(self.model)
+            if not self._plain_loss:
+                warnings.warn(
+                    f"{model_name(self.model)}'s own loss is not the plain next-token cross-entropy, so it is used as "
+                    "it is, with full logits. It may depend on how samples are split into batches.",
+                    stacklevel=2,
+                )
+        return self._plain_loss
+
+    def can_fuse(self) -> bool:
+        layer = None
+        try:
+            layer = output_layer(self.model)
+            if layer not in self._fusable:
+                check_fused_head(self.model)
+                self._fusable[layer] = True
+        except FusionError as error:
+            if layer not in self._fusable:
+                message = f"{model_name(self.model)} trains on full logits, without the fused loss: {error}."
+                warnings.warn(message, stacklevel=2)
+            self._fusable[layer] = False
+        return self._fusable[layer]
+
+    def score(self, wrapped: nn.Module, batch: Mapping[str, Any], *, reduce: bool, fuse: bool) -> Scores:
+        """Call `wrapped`, which is this model inside whatever distributes or compiles it."""
+        targets = targets_of(batch)
+        inputs = {name: value for name, value in batch.items() if name not in _NOT_FOR_MODEL}
+        inputs = {"use_cache": False, **inputs, "return_dict": True}
+        if fuse and self.can_fuse():
+            # Finding the targets waits for the device, which costs least before the forward pass is queued.
+            request = Request(targets, reduce, index=(targets.flatten() != IGNORE).nonzero()[:, 0])
+            with FusedHead.of(self.model).serving(request):
+                outputs = wrapped(**inputs)
+            assert request.correct is not None
+            # The output's copy has passed through the hooks of DDP, FSDP and ZeRO.
+            values, correct = outputs["logits"], request.correct
+        else:
+            outputs = wrapped(**inputs)
+            logits = outputs["logits"][:, -targets.shape[1] :]  # prompt learning puts virtual tokens in front
+            values, correct = target_logprobs(logits, targets), (logits.argmax(-1) == targets.to(logits.device)).sum()
+            values = -values.sum() if reduce else values
+        return Scores(values.to(targets.device), correct, auxiliary_loss(self.model, outputs), outputs)

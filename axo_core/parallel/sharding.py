@@ -1,0 +1,45 @@
+"""Cuts a packed batch into the parts that the ranks of a group hold."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from axo_core.attention.segments import Segments
+from axo_core.parallel.schemes import AllGather, Ulysses
+
+_FILLS = {"shift_labels": -100, "sample_ids": -1}
+# These describe whole rows. A shard's `labels` could not be shifted, and stock isolation would be wrong on it.
+_WHOLE_ROW_KEYS = ("labels", "attention_mask", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+
+
+def shard_batch(batch: Mapping[str, Any], group: Any, scheme: str) -> dict[str, Any]:
+    """This rank's share of `batch`, as one row. Per-sample columns stay whole."""
+    whole: Segments = batch["segments"]
+    degree, rank = group.size(), group.rank()
+    # Two tokens a rank at least: one would look like a decoding step to a model.
+    padding = max(2, -(-whole.tokens // degree)) * degree - whole.tokens
+    extra = [padding] if padding else []
+    padded = Segments(whole.lengths + extra, whole.parents + [-1] * len(extra), samples=whole.samples)
+    exchange = (Ulysses if scheme == "ulysses" else AllGather)(padded, group)
+
+    def share(name: str, values: Tensor) -> Tensor:
+        flat = values.flatten(0, 1)
+        fill = flat.new_full((padding, *flat.shape[1:]), _FILLS.get(name, 0))
+        return torch.cat([flat, fill])[exchange.places.to(flat.device)].unsqueeze(0)
+
+    shape = batch["input_ids"].shape
+    shard = {
+        # A subclass of the collator may have added columns, which are known by their shape alone.
+        name: share(name, values) if _is_per_token(name, values, shape, whole) else values
+        for name, values in batch.items()
+        if name not in _WHOLE_ROW_KEYS
+    }
+    capacity = whole.capacity // degree + (rank < whole.capacity % degree)
+    real_tokens = int((shard["sample_ids"] >= 0).sum())
+    return {**shard, "segments": padded.shard(exchange.blocks, exchange, len(exchange.places), real_tokens, capacity)}
+
+
+def _is_per_token(name: str, values: Any, shape: torch.Size, segments: Segments) -> bool:
+    return isinstance(values, Tensor) and values.shape[:2] == shape and name not in segments.sample_columns

@@ -1,0 +1,123 @@
+"""AxolotlTrainer's arguments: each mixin's options, and the rules for how they combine."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from typing import Any
+
+from transformers import TrainingArguments
+
+from axo_core.data.excess import check_limit
+from axo_core.parallel.schemes import SCHEMES
+from axo_core.trainer.mixins.loss import LossOptions
+from axo_core.trainer.mixins.monitoring import MonitoringOptions
+from axo_core.trainer.mixins.optimizer import OptimizerOptions
+from axo_core.trainer.mixins.orpo import OrpoOptions
+from axo_core.trainer.mixins.sampling import PackingOptions
+from axo_core.trainer.mixins.scheduler import SchedulerOptions
+from axo_core.trainer.mixins.sequence_parallel import SequenceParallelOptions
+
+_NEED_PACKING = (
+    "multipack_real_batches",
+    "sample_packing_sequentially",
+    "sample_packing_group_size",
+    "sample_packing_bin_size",
+    "sample_packing_effort",
+)
+
+
+@dataclass
+class AxolotlTrainingArguments(
+    PackingOptions,
+    LossOptions,
+    OrpoOptions,
+    SequenceParallelOptions,
+    OptimizerOptions,
+    SchedulerOptions,
+    MonitoringOptions,
+    TrainingArguments,
+):
+    """`TrainingArguments` with the options of every mixin. A contradictory or ineffective combination is an error."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_values()
+        self._check_combinations()
+
+    @property
+    def trains_on_segments(self) -> bool:
+        """Whether training batches are packed ones."""
+        whole_rows = self.orpo_alpha is not None or self.sequence_parallel_degree > 1
+        return self.sample_packing or self.pretraining or whole_rows
+
+    @property
+    def uses_segments(self) -> bool:
+        """Whether training or evaluation batches are packed ones."""
+        return self.trains_on_segments or bool(self.eval_sample_packing)
+
+    def _check_values(self) -> None:
+        check_limit(self.max_seq_length, self.excess_length_strategy)
+        for name in ("sequence_parallel_degree", "sample_packing_group_size", "sample_packing_bin_size"):
+            value = getattr(self, name)
+            unset = value is None and name != "sequence_parallel_degree"
+            if not unset and (isinstance(value, bool) or not isinstance(value, int) or value < 1):
+                raise ValueError(f"{name} must be a whole number, 1 or more; got {value!r}.")
+        for name, choices in (("sample_packing_effort", ("tight", "fast")), ("sequence_parallel_scheme", SCHEMES)):
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {', '.join(choices)}; got {getattr(self, name)!r}.")
+        alpha: Any = self.orpo_alpha
+        if alpha is not None and (not isinstance(alpha, int | float) or not 0 <= alpha < float("inf")):
+            raise ValueError(f"orpo_alpha must be a finite number, 0 or more; got {alpha!r}.")
+
+    def _check_combinations(self) -> None:
+        defaults = {option.name: option.default for option in fields(self)}
+        orpo, split = self.orpo_alpha is not None, self.sequence_parallel_degree > 1
+        packs = self.sample_packing or bool(self.eval_sample_packing) or self.pretraining
+        for names, effective, needs in (
+            (_NEED_PACKING, packs, "sample_packing"),
+            (("excess_length_strategy",), packs or orpo, "sample_packing or orpo_alpha"),
+            (("orpo_nll_on_prompt",), orpo, "orpo_alpha"),
+            (("sequence_parallel_scheme",), split, "a sequence_parallel_degree above 1"),
+        ):
+            if not effective and (idle := [name for name in names if getattr(self, name) != defaults[name]]):
+                raise ValueError(f"{' and '.join(idle)} would have no effect without {needs}.")
+        for first, second, reason in self._clashes():
+            raise ValueError(f"{first} cannot go with {second}: {reason}.")
+
+    def _clashes(self) -> Iterator[tuple[str, str, str]]:
+        orpo, split = self.orpo_alpha is not None, self.sequence_parallel_degree > 1
+        segments = "sample_packing, orpo_alpha or sequence_parallel_degree"
+        sampling = f"train_sampling_strategy={self.train_sampling_strategy!r}"
+        by_length = self.train_sampling_strategy in ("group_by_length", "batch_rebalance")
+        if orpo and self.pretraining:
+            yield "orpo_alpha", "pretraining", "ORPO trains on preference pairs"
+        if orpo and self.label_smoothing_factor:
+            yield "orpo_alpha", "label_smoothing_factor", "ORPO has its own loss"
+        if orpo and self.excess_length_strategy == "split":
+            yield "orpo_alpha", "excess_length_strategy='split'", "a pair cannot be split"
+        if self.fused_loss and self.label_smoothing_factor:
+            yield "fused_loss", "label_smoothing_factor", "smoothing needs the logits"
+        if self.curriculum_sampling and by_length:
+            yield "curriculum_sampling", sampling, "each sets the order"
+        if self.sample_packing and by_length:
+            yield "sample_packing", sampling, "packing leaves no padding to save"
+        if self.trains_on_segments and self.train_sampling_strategy == "batch_rebalance":
+            yield segments, sampling, "that sampler deals samples to ranks by itself"
+        if split and not self.average_tokens_across_devices:
+            yield "sequence_parallel_degree", "average_tokens_across_devices=False", "ranks share a row's targets"
+        if self.trains_on_segments and not self.dataloader_in_order:
+            yield segments, "dataloader_in_order=False", "ranks, and a resumed run, rely on the order"
+        if self.uses_segments and getattr(self.parallelism_config, "non_data_parallel_size", 1) > 1:
+            yield segments, "tensor or context parallelism in parallelism_config", "each deals batches in its own way"
+
+
+def with_all_options(args: TrainingArguments | None) -> AxolotlTrainingArguments:
+    """`args` itself, or for stock arguments a copy that has the defaults of the options that they lack."""
+    if args is None:
+        return AxolotlTrainingArguments(output_dir="tmp_trainer")
+    if isinstance(args, AxolotlTrainingArguments):
+        return args
+    complete = object.__new__(AxolotlTrainingArguments)  # `args` has already set up its devices
+    vars(complete).update(vars(args))
+    complete._check_values()
+    complete._check_combinations()
+    return complete

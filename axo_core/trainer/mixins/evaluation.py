@@ -1,0 +1,87 @@
+"""An evaluation loss that weights every target, or pair, alike, whatever the batch size and the ranks."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from accelerate.utils import recursively_apply
+from torch import Tensor, nn
+from transformers.trainer_utils import EvalLoopOutput
+
+from axo_core.trainer.metric_buffer import MetricBuffer
+from axo_core.trainer.parts import TrainerParts, shadowed
+
+
+class EvaluationMixin(TrainerParts):
+    _eval_loss: MetricBuffer | None = None
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        losses = MetricBuffer()
+        with shadowed(self, _eval_loss=losses, _eval_loader=dataloader):
+            output = super().evaluation_loop(
+                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+            )
+        assert output.metrics is not None
+        output.metrics.update({f"{metric_key_prefix}_{name}": mean for name, mean in losses.drain().items()})
+        return output
+
+    def prediction_step(
+        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        self._check_model(model, inputs)
+        if not self._counts(inputs):
+            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+        rows, fresh = self._fresh_rows(inputs)
+        if fresh < rows:  # a rank with none still runs one, because the others may wait for it in the model
+            inputs = {name: x[: max(fresh, 1)] if _has_rows(x, rows) else x for name, x in inputs.items()}
+        count = torch.as_tensor(self.count_items(inputs), device=self.args.device)
+        divisor = torch.where(count == 0, 1, count)
+        store = self.store_metrics if fresh else lambda *_, **__: None
+        with shadowed(self, store_metrics=store, _get_num_items_in_batch=lambda *_: divisor):
+            if prediction_loss_only:
+                loss, logits, labels = self._loss_alone(model, self._shard(inputs), divisor), None, None
+            else:
+                loss, logits, labels = super().prediction_step(model, inputs, False, ignore_keys)
+        if self._eval_loss is not None and loss is not None and fresh:
+            # The ranks that share a row each hold a part of its sum.
+            degree = self.get_cp_size() if prediction_loss_only and "segments" in inputs else 1
+            whole = loss if self.loss_is_scaled_for_ga is False else loss * degree
+            self._eval_loss.add({"loss": whole}, count / degree)
+        if fresh < rows and not prediction_loss_only:
+            logits, labels = recursively_apply(lambda x: _with_rows(x, rows), (logits, labels))
+        return loss, logits, labels
+
+    def _loss_alone(self, model: nn.Module, inputs: Any, divisor: Tensor) -> Tensor:
+        """The stock step always asks for logits; this one does not, so the loss is fused."""
+        inputs = self._prepare_inputs(inputs)
+        if "segments" in inputs and self.loss_is_scaled_for_ga is not False:
+            inputs["segments"].items_in_step = divisor
+        with torch.no_grad(), self.compute_loss_context_manager():
+            loss: Any = self.compute_loss(model, inputs, num_items_in_batch=divisor)
+        mean: Tensor = loss.detach().mean()
+        return mean
+
+    def _fresh_rows(self, batch: Mapping[str, Any]) -> tuple[int, int]:
+        """The batch's rows, and how many of them are not repeats with which accelerate fills up the last step."""
+        rows = next((len(x) for x in batch.values() if isinstance(x, Tensor) and x.ndim), 1)
+        state = self.accelerator.gradient_state
+        mine = self._eval_loss is not None and state.active_dataloader is vars(self).get("_eval_loader")
+        if self.args.world_size == 1 or not mine or not state.end_of_dataloader or state.remainder <= 0:
+            return rows, rows
+        return rows, min(rows, max(0, state.remainder - self.args.process_index * rows))
+
+
+def _has_rows(values: Any, rows: int) -> bool:
+    return (isinstance(values, list) or getattr(values, "ndim", 0) > 0) and len(values) == rows
+
+
+def _with_rows(x: Tensor, rows: int) -> Tensor:
+    """Ranks gather equal shapes, and the filling is cut off afterwards."""
+    return x if x.ndim == 0 else torch.cat([x, x[:1].expand(max(0, rows - len(x)), *x.shape[1:])])

@@ -1,0 +1,147 @@
+"""Which samples an epoch holds, in what order, and which of them share a row."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import datasets
+from accelerate.utils import gather_object
+from torch.utils.data import SequentialSampler
+from transformers import TrainingArguments
+from transformers.trainer_utils import has_length
+
+from axo_core.data.batching import is_full_shuffle
+from axo_core.data.dataset import get_dataset_lengths
+from axo_core.data.excess import fit_dataset
+from axo_core.data.pairs import is_pair
+from axo_core.data.rows import has_target
+from axo_core.packing import MultipackBatchSampler
+from axo_core.trainer.parts import TrainerParts, shadowed
+
+
+def _option(default: Any, text: str) -> Any:
+    return field(default=default, metadata={"help": text})
+
+
+@dataclass
+class PackingOptions:
+    sample_packing: bool = _option(False, "Pack training samples into rows, with no padding.")
+    eval_sample_packing: bool | None = _option(None, "Pack evaluation samples. Unset, it follows sample_packing.")
+    max_seq_length: int = _option(2048, "The longest sample, where packing or ORPO is on.")
+    multipack_real_batches: bool = _option(
+        False, "Make batch-size rows of max_seq_length tokens, and not one row of batch size × max_seq_length."
+    )
+    sample_packing_sequentially: bool = _option(False, "Fill rows in the order drawn, which packs less tightly.")
+    sample_packing_group_size: int | None = _option(None, "Pack within windows of this many samples.")
+    sample_packing_bin_size: int | None = _option(None, "The most samples in a row.")
+    sample_packing_effort: str = _option("tight", "`tight` finds the fewest rows; `fast` plans sooner.")
+    sample_packing_efficiency: float | None = _option(None, "Accepted, and without effect: step counts are exact.")
+    curriculum_sampling: bool = _option(False, "Keep the data set's order, packed or not.")
+    pretraining: bool = _option(False, "Rows arrive packed, with positions that restart, or as a stream.")
+    excess_length_strategy: str = _option("drop", "For samples over max_seq_length: drop, truncate, split or raise.")
+
+
+class SamplingMixin(TrainerParts):
+    """The hooks here return the order for the whole job. `_prepare_dataloader` seeds and shards it."""
+
+    # The hooks' signatures are fixed, so these say what the loader that is being built is for.
+    _samples_evaluation = False
+    _wants_logits = False
+
+    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+        dataset = self.train_dataset if train_dataset is None else train_dataset
+        if not has_length(dataset) or self.args.pretraining:
+            return None
+        order = SequentialSampler(dataset) if self.args.curriculum_sampling else super()._get_train_sampler(dataset)
+        return self._create_multipack_sampler(order, dataset) if self._packs(is_eval=False) else order
+
+    def _get_eval_sampler(self, eval_dataset: Any = None) -> Any:
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        if not has_length(dataset):
+            return None
+        if self._packs(is_eval=True):
+            with shadowed(self, _samples_evaluation=True):
+                return self._create_multipack_sampler(SequentialSampler(dataset), dataset)
+        return super()._get_eval_sampler(dataset) or SequentialSampler(dataset)
+
+    def _get_bench_sampler(self, bench_dataset: Any) -> Any:
+        return SequentialSampler(bench_dataset) if has_length(bench_dataset) else None
+
+    def _create_multipack_sampler(self, base_sampler: Any, dataset: Any) -> MultipackBatchSampler:
+        """Pack the samples that `base_sampler` draws from `dataset`."""
+        args = self.args
+        is_eval = self._samples_evaluation
+        size = self._create_dataloader_params(is_eval)["batch_size"]
+        capacity = args.max_seq_length * (1 if args.multipack_real_batches else size)
+        lengths = get_dataset_lengths(dataset)
+        if args.orpo_alpha is not None:
+            lengths = lengths.clip(max=capacity)  # a pair longer than a row then has one to itself
+        keeps_order = not is_eval and (args.curriculum_sampling or args.train_sampling_strategy == "sequential")
+        return MultipackBatchSampler(
+            None if is_full_shuffle(base_sampler, len(lengths)) else base_sampler,
+            lengths=lengths,
+            batch_max_len=capacity,
+            batch_size=size if args.multipack_real_batches else 1,
+            bin_size=args.sample_packing_bin_size,
+            group_size=args.sample_packing_group_size,
+            sequential=args.sample_packing_sequentially or (keeps_order and args.sample_packing_group_size is None),
+            drop_last=args.dataloader_drop_last and not is_eval,
+            effort=args.sample_packing_effort,
+            seed=args.seed if args.data_seed is None else args.data_seed,
+            packing_efficiency_estimate=args.sample_packing_efficiency,
+        )
+
+    def _packs(self, is_eval: bool) -> bool:
+        if not is_eval:
+            return bool(self.args.sample_packing)
+        packs = self.args.sample_packing if self.args.eval_sample_packing is None else self.args.eval_sample_packing
+        return bool(packs) and not self._wants_logits
+
+    def _fitted(self, dataset: Any, is_eval: bool) -> Any:
+        """`dataset` checked, and with `excess_length_strategy` applied where packing or ORPO is on."""
+        args, name = self.args, "eval_dataset" if is_eval else "train_dataset"
+        if not has_length(dataset):
+            return dataset
+        if len(dataset) == 0:
+            raise ValueError(f"{name} is empty.")
+        if not args.uses_segments:
+            return dataset
+        pairs = args.orpo_alpha is not None
+        if is_pair(dataset[0]) != pairs:
+            raise ValueError(
+                f"orpo_alpha is set, but {name} has no `rejected_input_ids`. Prepare preference pairs with "
+                "axo_core.prepare_dataset, or leave orpo_alpha out."
+                if pairs
+                else f"{name} holds preference pairs, but orpo_alpha is not set. Set it, for example to 0.1."
+            )
+        too_long = get_dataset_lengths(dataset).max() > args.max_seq_length
+        if too_long and (args.sample_packing or pairs or (is_eval and args.eval_sample_packing)):
+            table = dataset if isinstance(dataset, datasets.Dataset) else _as_table(dataset)
+            fitted = fit_dataset(table, args.max_seq_length, args.excess_length_strategy)
+            dataset = dataset if fitted is table else fitted
+        if not any(has_target(dataset[index]) for index in range(len(dataset))):
+            raise ValueError(
+                f"{name} has no trainable token: in every sample, all labels after the first token are -100. "
+                "Check the labels, or the `train_on` option of prepare_dataset."
+            )
+        return dataset
+
+    def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
+        """Fix the epochs' length before the Trainer reads it, once, and check that all ranks dealt alike."""
+        sampler = getattr(dataloader, "batch_sampler", None)
+        if sampler is not None and hasattr(sampler, "hold_length"):
+            steps = math.ceil(len(sampler) / args.gradient_accumulation_steps)
+            sampler.hold_length(
+                max(1, math.ceil(args.max_steps / steps if args.max_steps > 0 else args.num_train_epochs))
+            )
+            if args.world_size > 1 and len(set(prints := gather_object([sampler.fingerprint()]))) > 1:
+                others = [rank for rank, theirs in enumerate(prints) if theirs != prints[0]]
+                raise ValueError(
+                    f"Ranks {others[:8]} planned other batches than rank 0. Every rank needs the same data set, seed, "
+                    "arguments and version of axo-core, and a sampler that draws the same indices."
+                )
+        return super().set_initial_training_values(args, dataloader)
+
+
+def _as_table(dataset: Any) -> datasets.Dataset:
+    return datasets.Dataset.from_list([dict(dataset[index]) for index in range(len(dataset))])

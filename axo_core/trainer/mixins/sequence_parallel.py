@@ -1,0 +1,79 @@
+"""Sequence parallelism: consecutive ranks load the same rows, and each runs the model on its share of their tokens."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Trainer
+
+from axo_core.parallel.collectives import all_sum
+from axo_core.parallel.groups import sequence_group
+from axo_core.parallel.schemes import choose_scheme
+from axo_core.parallel.sharding import shard_batch
+
+
+@dataclass
+class SequenceParallelOptions:
+    sequence_parallel_degree: int = field(default=1, metadata={"help": "Consecutive ranks that share each row."})
+    sequence_parallel_scheme: str = field(
+        default="auto",
+        metadata={"help": "`ulysses` deals heads to ranks, `allgather` gathers keys; `auto` moves the fewest bytes."},
+    )
+
+
+class SequenceParallelMixin(Trainer):
+    """Shards each packed batch after its items are counted. It needs AxolotlTrainer's loaders and loss."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        degree = self._sequence_degree
+        if degree == 1:
+            return
+        if not hasattr(self, "token_logprobs"):
+            raise ValueError("sequence_parallel_degree needs packed batches. Subclass AxolotlTrainer to use it.")
+        if self.args.world_size % degree:
+            raise ValueError(
+                f"sequence_parallel_degree={degree} does not divide the {self.args.world_size} rank(s) of this job. "
+                f"Launch a multiple of {degree}, as in: torchrun --nproc-per-node {degree} ..."
+            )
+        if self.compute_loss_func is not None:
+            raise ValueError(
+                "compute_loss_func shifts labels itself, which it cannot do on the part of a row that "
+                "sequence_parallel_degree leaves a rank. Override compute_loss and use inputs['shift_labels']."
+            )
+        model: Any = self.model
+        config = model.config.get_text_config()
+        heads = config.num_attention_heads
+        scheme = getattr(self.args, "sequence_parallel_scheme", "auto")
+        self._sequence_scheme = choose_scheme(
+            scheme, degree, heads, getattr(config, "num_key_value_heads", None) or heads
+        )
+        self._sequence_group = sequence_group(degree)
+
+    @property
+    def _sequence_degree(self) -> int:
+        return getattr(self.args, "sequence_parallel_degree", 1)
+
+    def get_cp_size(self) -> int:
+        return self._sequence_degree if self._sequence_degree > 1 else super().get_cp_size()
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
+    ) -> tuple[list[Any], Tensor | int | None]:
+        batches, items = super().get_batch_samples(epoch_iterator, num_batches, device)
+        if self._sequence_degree > 1 and any("segments" not in batch for batch in batches):
+            raise ValueError(
+                "sequence_parallel_degree needs packed batches. Build the loader with _prepare_dataloader."
+            )
+        return [self._shard(batch) for batch in batches], items
+
+    def _shard(self, batch: Any) -> Any:
+        if self._sequence_degree == 1 or "segments" not in batch:
+            return batch
+        return shard_batch(batch, self._sequence_group, self._sequence_scheme)
+
+    def _sum_over_row(self, values: Tensor) -> Tensor:
+        """Sum, differentiably, over the ranks that share this rank's rows."""
+        return values if self._sequence_degree == 1 else all_sum(values, self._sequence_group)

@@ -1,0 +1,77 @@
+"""AxolotlTrainer: Hugging Face's Trainer with every mixin."""
+
+from typing import Any
+
+from axo_core.model.packing import model_name
+from axo_core.model.scoring import is_causal
+from axo_core.trainer.arguments import AxolotlTrainingArguments, with_all_options
+from axo_core.trainer.mixins.checkpoint import CheckpointMixin
+from axo_core.trainer.mixins.collation import CollationMixin
+from axo_core.trainer.mixins.evaluation import EvaluationMixin
+from axo_core.trainer.mixins.hub import HubMixin
+from axo_core.trainer.mixins.loaders import LoaderMixin
+from axo_core.trainer.mixins.loss import LossMixin
+from axo_core.trainer.mixins.metrics import MetricsMixin
+from axo_core.trainer.mixins.monitoring import MonitoringMixin
+from axo_core.trainer.mixins.optimizer import OptimizerMixin
+from axo_core.trainer.mixins.orpo import OrpoMixin
+from axo_core.trainer.mixins.rng import RngLoaderMixin
+from axo_core.trainer.mixins.sampling import SamplingMixin
+from axo_core.trainer.mixins.scheduler import SchedulerMixin
+from axo_core.trainer.mixins.sequence_parallel import SequenceParallelMixin
+
+
+class AxolotlTrainer(
+    # A mixin that adds keys to a log comes before MonitoringMixin, which writes the log out.
+    MetricsMixin,
+    SchedulerMixin,
+    OptimizerMixin,
+    MonitoringMixin,
+    CheckpointMixin,
+    RngLoaderMixin,
+    HubMixin,
+    SequenceParallelMixin,
+    EvaluationMixin,
+    OrpoMixin,
+    LossMixin,
+    LoaderMixin,
+    SamplingMixin,
+    CollationMixin,
+):
+    """A Trainer that packs samples, fuses the loss and trains ORPO, with the same result in any layout.
+
+    It takes the stock Trainer's arguments, and the keywords `eval_data_collator`, `bench_data_collator` and
+    `dataset_tags`. docs/subclassing.md lists the hooks.
+    """
+
+    args: AxolotlTrainingArguments
+
+    def __init__(self, model: Any = None, args: Any = None, *rest: Any, **kwargs: Any) -> None:
+        args = with_all_options(args)
+        if args.uses_segments and args.n_gpu > 1 and not getattr(model, "hf_device_map", None):
+            raise ValueError(
+                f"Packed batches cannot be split by DataParallel, which plain `python` uses on {args.n_gpu} GPUs. "
+                f"Launch with `torchrun --nproc-per-node {args.n_gpu} your_script.py` (or `torchrun --nproc-per-node "
+                f"{args.n_gpu} -m axo_core train config.yaml`), or choose one GPU with CUDA_VISIBLE_DEVICES=0."
+            )
+        super().__init__(model, args, *rest, **kwargs)
+        self._check_setup()
+        # Sharded weights can run only once their engine has started, so those are probed at the first step.
+        if not (self.is_deepspeed_enabled or self.is_fsdp_enabled):
+            self._check_model(self.model)
+
+    def _check_setup(self) -> None:
+        args = self.args
+        if (args.uses_segments or args.fused_loss) and not is_causal(self.model):
+            raise ValueError(
+                "sample_packing, orpo_alpha, fused_loss and sequence_parallel_degree need a causal language model, "
+                f"and {model_name(self.model)} is not one."
+            )
+        if self.compute_loss_func is not None and (args.orpo_alpha is not None or args.fused_loss):
+            option = "fused_loss" if args.orpo_alpha is None else "orpo_alpha"
+            raise ValueError(f"compute_loss_func cannot go with {option}, which computes the loss in its own way.")
+        if args.orpo_alpha is not None and args.sequence_parallel_degree > 1 and self._orpo_is_padded():
+            raise ValueError(
+                "This trainer overrides one of ORPO's helpers for padded logits, which need whole rows, so it cannot "
+                "go with sequence_parallel_degree. Override orpo_compute_loss instead."
+            )
