@@ -52,9 +52,11 @@ class ProgressLogCallback(MonitorCallback):
         self._write(args, logfile.append, logs | (self.meter.texts() if self.meter else {}), state.global_step)
         if self.style == "none" or (self.style == "brief" and not (is_evaluation(logs) or is_summary(logs))):
             return
-        line = self._line(state, logs).encode(sys.stdout.encoding or "utf-8", "backslashreplace")
+        self._close_val_bar()
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        line = self._line(state, logs).encode(encoding, "backslashreplace").decode(encoding)
         try:
-            (tqdm.write if self.style == "bar" else print)(line.decode(sys.stdout.encoding or "utf-8"))
+            (tqdm.write if self.style == "bar" else print)(line)
             sys.stdout.flush()
         except OSError as error:  # the terminal or the pipe's reader has gone, which is no reason to lose the run
             self.style = "none"

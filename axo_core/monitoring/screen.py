@@ -44,6 +44,7 @@ class Screen:
     def start(self) -> None:
         if not is_terminal(self._out) or self._console.legacy_windows:
             return  # only the last frame is printed
+        self._redraw()
         _swap_streams(lambda stream: _Above(stream, self) if is_terminal(stream) else stream)
         self._thread.start()
 
@@ -78,16 +79,16 @@ class Screen:
 
     def _keep_drawing(self) -> None:
         with suppress(OSError, ValueError):  # the terminal has gone
-            while True:
+            while not self._stopping.wait(REDRAW_SECONDS):
                 with self._lock:
-                    if self._stopping.is_set():
-                        return
-                    if self.stale:
+                    if self.stale and not self._stopping.is_set():
                         self._redraw()
-                self._stopping.wait(REDRAW_SECONDS)
 
     def _redraw(self) -> None:
         self.stale = False
+        with suppress(OSError, ValueError, AttributeError):  # Rich would ask standard input, which may lead elsewhere
+            columns, rows = os.get_terminal_size(self._out.fileno())
+            self._console.size = columns or 80, rows or 25
         with self._console.capture() as captured:
             self._console.print(self._frame(self._console.width))
         # A frame as tall as the terminal would scroll out of the cursor's reach.

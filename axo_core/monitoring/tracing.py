@@ -107,6 +107,7 @@ class TracingCallback(MonitorCallback):
         numbers = {key: value if abs(value) < 2**63 else float(value) for key, value in numbers.items()}
         numbers["step"] = state.global_step
         self._tracer.start_span("log", self._context(), attributes=numbers).end()
+        self._idle_since = time_ns()
         for key, value in numbers.items():
             if key not in self._gauges:
                 self._gauges[key] = self._metrics.create_gauge(_instrument_name(key))
@@ -188,5 +189,5 @@ def _attribute(value: Any) -> Any:
 
 
 def _instrument_name(key: str) -> str:
-    name = re.sub(r"[^A-Za-z0-9_./-]+", "_", key).strip("_")[:250]
+    name = re.sub(r"[^A-Za-z0-9_./-]+", "_", key).strip("_")[:250].lower()
     return name if name[:1].isalpha() else f"axo_{name}"

@@ -120,7 +120,7 @@ def test_logs_are_recorded_with_their_step_even_where_steps_are_sampled(traced, 
     gauges = traced.reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
     values = {gauge.name: gauge.data.data_points[0].value for gauge in gauges}
     assert (values["num_consume_token"], values["step"]) == (35, 7)
-    assert {"memory_GiB", "train_speed_s/it", "eval/loss"} <= values.keys()
+    assert {"memory_gib", "train/speed_s/it", "eval/loss"} <= values.keys()
 
 
 @pytest.mark.parametrize(
