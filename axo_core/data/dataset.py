@@ -41,6 +41,10 @@ class PackedDataset(torch.utils.data.Dataset[Any]):
         return Bin(self.dataset[i] for i in index)
 
 
+def is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__")
+
+
 def get_dataset_lengths(dataset: Any) -> NDArray[np.int64]:
     """The tokens that each sample takes in a row: its `length`, else the size of its token columns.
 

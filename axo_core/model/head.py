@@ -39,7 +39,7 @@ class FusedHead:
         self.logit_scale: float | None = None
         self.request: Request | None = None
         self._capture: Any = None
-        layer.forward = partial(self._forward, layer.forward)  # type: ignore[method-assign]
+        layer.forward = partial(self._forward, layer.forward)
 
     @staticmethod
     def of(model: nn.Module) -> "FusedHead":
@@ -106,7 +106,8 @@ def output_layer(model: Any) -> nn.Module:
             layer = layer.original_module
         else:
             layer = layer.modules_to_save[layer.active_adapters[0]]
-    base = layer.base_layer if _is_plain_lora(layer) else layer
+    layer = getattr(layer, "token_adapter", layer)  # PEFT trains some rows, such as those of added tokens
+    base = layer.base_layer if _is_plain_lora(layer) or hasattr(layer, "trainable_tokens_delta") else layer
     if getattr(type(base), "forward", None) is not nn.Linear.forward or not base.weight.is_floating_point():
         raise FusionError(f"its output layer is a {type(layer).__module__}.{type(layer).__name__}, not a plain Linear")
     if base.weight.is_meta or (base is not layer and hasattr(base.weight, "ds_id")):
@@ -125,6 +126,9 @@ def _as_one_product(layer: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor 
     """The layer as `hidden @ weight.T + bias`. LoRA's W h + B a is [W B] times [h a]."""
     if not hasattr(layer, "base_layer"):
         return hidden, layer.weight, layer.bias
+    if hasattr(layer, "trainable_tokens_delta"):
+        active = () if layer.disable_adapters else layer.active_adapters
+        return hidden, layer.get_merged_weights(active), layer.base_layer.bias
     states, weights = [hidden], [layer.base_layer.weight]
     for name in () if layer.disable_adapters else layer.active_adapters:
         if name in layer.lora_A:

@@ -52,8 +52,8 @@ def check_fused_head(model: Any) -> None:
             except (RuntimeError, IndexError) as error:
                 raise FusionError(f"it does more with its logits than scale and cap them ({error})") from error
     assert request.values is not None
-    error = (request.values - target_logprobs(logits, shift(ids))).abs().max() / logits.float().std().clamp(min=1e-3)
-    if not error <= tolerance(model):
+    gap = (request.values - target_logprobs(logits, shift(ids))).abs().max() / logits.float().std().clamp(min=1e-3)
+    if not gap <= tolerance(model):
         raise FusionError("the fused log-probabilities differ from those of its own logits")
 
 

@@ -18,6 +18,7 @@ class MetricBuffer:
         for name, value in metrics.items():
             value = _scalar(name, value)
             # A mean over nothing is NaN, and comes with the weight 0.
+            weighted: float | Tensor
             if isinstance(weight, Tensor):
                 weighted = torch.where(weight == 0, 0.0, weight * value)
             else:

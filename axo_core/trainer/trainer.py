@@ -15,10 +15,12 @@ from axo_core.trainer.mixins.metrics import MetricsMixin
 from axo_core.trainer.mixins.monitoring import MonitoringMixin
 from axo_core.trainer.mixins.optimizer import OptimizerMixin
 from axo_core.trainer.mixins.orpo import OrpoMixin
+from axo_core.trainer.mixins.position import DataPositionMixin
 from axo_core.trainer.mixins.rng import RngLoaderMixin
 from axo_core.trainer.mixins.sampling import SamplingMixin
 from axo_core.trainer.mixins.scheduler import SchedulerMixin
 from axo_core.trainer.mixins.sequence_parallel import SequenceParallelMixin
+from axo_core.trainer.mixins.stream import StreamMixin
 
 
 class AxolotlTrainer(
@@ -29,6 +31,8 @@ class AxolotlTrainer(
     MonitoringMixin,
     CheckpointMixin,
     RngLoaderMixin,
+    DataPositionMixin,
+    StreamMixin,
     HubMixin,
     SequenceParallelMixin,
     EvaluationMixin,

@@ -44,6 +44,7 @@ class EvaluationMixin(TrainerParts):
         count = torch.as_tensor(self.count_items(inputs), device=self.args.device)
         divisor = torch.where(count == 0, 1, count)
         store = self.store_metrics if fresh else lambda *_, **__: None
+        loss: Tensor | None
         with shadowed(self, store_metrics=store, _get_num_items_in_batch=lambda *_: divisor):
             if prediction_loss_only:
                 loss, logits, labels = self._loss_alone(model, self._shard(inputs), divisor), None, None

@@ -6,12 +6,12 @@ from functools import cached_property, partial
 from typing import Any
 
 import datasets
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 from transformers.trainer_pt_utils import BatchRebalanceSampler, LengthGroupedSampler
-from transformers.trainer_utils import has_length, seed_worker
+from transformers.trainer_utils import seed_worker
 
 from axo_core.data import batching
-from axo_core.data.dataset import PackedDataset
+from axo_core.data.dataset import PackedDataset, is_stream
 from axo_core.data.loader import EpochLoader
 from axo_core.data.wrappers import WithCapacity
 from axo_core.packing import MultipackBatchSampler
@@ -26,7 +26,7 @@ class LoaderMixin(TrainerParts):
         if self.train_dataset is None:
             raise ValueError("Training needs a train_dataset.")
         self.train_dataset = dataset = self._fitted(self.train_dataset, is_eval=False)
-        if self.args.pretraining or (_is_stream(dataset) and self._is_segmented(is_eval=False)):
+        if self.args.pretraining or (is_stream(dataset) and self._is_segmented(is_eval=False)):
             return self._stream_dataloader(dataset, False)
         return self._prepare_dataloader(dataset, _sampler_from(self._get_train_sampler, dataset), is_eval=False)
 
@@ -67,7 +67,7 @@ class LoaderMixin(TrainerParts):
         return {}
 
     def _evaluation_loader(self, dataset: Any) -> Any:
-        if _is_stream(dataset) and self._is_segmented(is_eval=True):
+        if is_stream(dataset) and self._is_segmented(is_eval=True):
             return self._stream_dataloader(dataset, True)
         return self._prepare_dataloader(dataset, _sampler_from(self._get_eval_sampler, dataset), is_eval=True)
 
@@ -102,7 +102,7 @@ class LoaderMixin(TrainerParts):
         if not self._is_segmented(is_eval) and not isinstance(sampler, MultipackBatchSampler):
             dataset, options["collate_fn"] = self._kept_columns(dataset, self._padded_collator(options["collate_fn"]))
             return self._padded_loader(dataset, sampler, options, drop_last)
-        if _is_stream(dataset):
+        if is_stream(dataset):
             return self._stream_dataloader(dataset, is_eval)
 
         size = options.pop("batch_size")
@@ -140,7 +140,7 @@ class LoaderMixin(TrainerParts):
 
     def _padded_loader(self, dataset: Any, sampler: Any, options: dict[str, Any], drop_last: bool) -> Any:
         """The stock Trainer's loader, but for samplers that it would seed or shard wrongly."""
-        if _is_stream(dataset):
+        if is_stream(dataset):
             return self.accelerator.prepare(DataLoader(dataset, **options))
         sharded = isinstance(sampler, BatchRebalanceSampler) or batching.is_sharded(sampler)
         custom = sampler is not None and not sharded and type(sampler) not in _STOCK_SAMPLERS
@@ -172,12 +172,8 @@ class LoaderMixin(TrainerParts):
         return int(self.args.seed if self.args.data_seed is None else self.args.data_seed)
 
 
-def _is_stream(dataset: Any) -> bool:
-    return isinstance(dataset, IterableDataset) or not has_length(dataset)
-
-
 def _sampler_from(hook: Callable[..., Any], dataset: Any) -> Any:
     """Call a sampler hook, which a subclass may have written without the data set argument."""
-    if _is_stream(dataset):
+    if is_stream(dataset):
         return None
     return hook(dataset) if inspect.signature(hook).parameters else hook()

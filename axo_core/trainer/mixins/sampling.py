@@ -8,10 +8,9 @@ import datasets
 from accelerate.utils import gather_object
 from torch.utils.data import SequentialSampler
 from transformers import TrainingArguments
-from transformers.trainer_utils import has_length
 
 from axo_core.data.batching import is_full_shuffle
-from axo_core.data.dataset import get_dataset_lengths
+from axo_core.data.dataset import get_dataset_lengths, is_stream
 from axo_core.data.excess import fit_dataset
 from axo_core.data.pairs import is_pair
 from axo_core.data.rows import has_target
@@ -50,14 +49,14 @@ class SamplingMixin(TrainerParts):
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
         dataset = self.train_dataset if train_dataset is None else train_dataset
-        if not has_length(dataset) or self.args.pretraining:
+        if is_stream(dataset) or self.args.pretraining:
             return None
         order = SequentialSampler(dataset) if self.args.curriculum_sampling else super()._get_train_sampler(dataset)
         return self._create_multipack_sampler(order, dataset) if self._packs(is_eval=False) else order
 
     def _get_eval_sampler(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
-        if not has_length(dataset):
+        if is_stream(dataset):
             return None
         if self._packs(is_eval=True):
             with shadowed(self, _samples_evaluation=True):
@@ -65,7 +64,7 @@ class SamplingMixin(TrainerParts):
         return super()._get_eval_sampler(dataset) or SequentialSampler(dataset)
 
     def _get_bench_sampler(self, bench_dataset: Any) -> Any:
-        return SequentialSampler(bench_dataset) if has_length(bench_dataset) else None
+        return None if is_stream(bench_dataset) else SequentialSampler(bench_dataset)
 
     def _create_multipack_sampler(self, base_sampler: Any, dataset: Any) -> MultipackBatchSampler:
         """Pack the samples that `base_sampler` draws from `dataset`."""
@@ -100,7 +99,7 @@ class SamplingMixin(TrainerParts):
     def _fitted(self, dataset: Any, is_eval: bool) -> Any:
         """`dataset` checked, and with `excess_length_strategy` applied where packing or ORPO is on."""
         args, name = self.args, "eval_dataset" if is_eval else "train_dataset"
-        if not has_length(dataset):
+        if is_stream(dataset):
             return dataset
         if len(dataset) == 0:
             raise ValueError(f"{name} is empty.")
