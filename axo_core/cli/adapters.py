@@ -34,8 +34,8 @@ def read_adapter_config(adapter: str) -> Any:
         config = PeftConfig.from_pretrained(adapter)
     except (ValueError, TypeError, KeyError) as error:
         raise ValueError(f"{folder / 'adapter_config.json'} is not an adapter's config: {error}") from None
-    if config.is_prompt_learning:
-        raise ValueError(f"{adapter} is a prompt-learning adapter, which changes no weights. LoRA is needed.")
+    if config.peft_type is None or config.is_prompt_learning:
+        raise ValueError(f"{folder / 'adapter_config.json'} is not an adapter's config of a kind that changes weights.")
     return config
 
 

@@ -12,6 +12,8 @@ def load_data(
     data: DataOptions, args: TrainingArguments, tokenizer: PreTrainedTokenizerBase, strategy: str | None
 ) -> tuple[Any, Any]:
     """The training set, and the evaluation set, a dict of them, or None. An unset `strategy` follows the data."""
+    declared = getattr(args, "excess_length_strategy", "drop")  # a subclass may have its own default
+    strategy = strategy or (None if declared == "drop" else declared)
 
     def prepare(key: str, sources: Sources | None) -> Any:
         dataset = prepare_dataset(

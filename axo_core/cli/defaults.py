@@ -28,6 +28,8 @@ def make_arguments(args_cls: type[TrainingArguments], given: dict[str, Any], dat
     settings = defaults | given
     if str(settings.get("run_store")).lower() in ("none", "false", "no", "off"):
         settings["run_store"] = None
+    if not settings.get("sample_packing") and settings.get("orpo_alpha") is None:
+        settings.pop("excess_length_strategy", None)  # the trainer would call it idle, but data preparation applies it
     if "gradient_checkpointing" in settings and "activation_checkpointing" not in settings:
         settings["activation_checkpointing"] = settings.pop("gradient_checkpointing")
     try:

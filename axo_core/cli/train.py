@@ -65,6 +65,8 @@ def _train(
     _help_if_asked(list(argv), groups)
     if vars(args_cls).get("__annotations__") and "__dataclass_fields__" not in vars(args_cls):
         raise ValueError(f"{args_cls.__name__} needs the @dataclass decorator, or its fields cannot be set.")
+    if "<locals>" in args_cls.__qualname__:
+        raise ValueError(f"Define {args_cls.__name__} outside any function, or no checkpoint can pickle it.")
     given = read_settings(argv, list(groups.values()))
     options: ModelOptions = build(ModelOptions, given)
     options.refuse_ineffective(given)

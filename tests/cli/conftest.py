@@ -28,3 +28,23 @@ def _private_cache(tmp_path_factory, monkeypatch):
     cache = tmp_path_factory.getbasetemp() / "datasets-cache"
     monkeypatch.setenv("HF_DATASETS_CACHE", str(cache))
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", cache)
+
+
+@pytest.fixture(scope="session")
+def flags(base, chat):
+    """The flags of a short packed run of the tiny model, and more."""
+
+    def flags(output_dir, *more, model=base):
+        words = ["--dataset", chat, "--output_dir", output_dir, "--learning_rate", "1e-2", "--max_steps", 4]
+        words += ["--sample_packing", "--max_seq_length", 128, "--per_device_train_batch_size", 1]
+        return [*map(str, [*words, *(["--model_name_or_path", model] if model else []), *more])]
+
+    return flags
+
+
+def files_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def eval_losses(trainer):
+    return [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
