@@ -1,9 +1,11 @@
 import os
+import tempfile
 
 # Set before torch and transformers load: tests run two at a time, and need no network.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_DATASETS_CACHE"] = (_datasets_cache := tempfile.TemporaryDirectory(prefix="axo-tests-")).name
 
 import pytest
 
@@ -19,3 +21,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _private_data_folder(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.getbasetemp() / "xdg-data"))
+
+
+@pytest.fixture
+def quick_collection(monkeypatch):
+    """The Trainer collects garbage as it starts, which takes longer than a tiny training."""
+    monkeypatch.setattr("gc.collect", lambda *args: 0)
