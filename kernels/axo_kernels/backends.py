@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from axo_kernels.chunked import Plan
-from axo_kernels.rows import RowKernel, torch_rows
+from axo_kernels.rows import RowKernel, new_logits, torch_rows
 
 
 def plan_for(backend: str, hidden: Tensor, weight: Tensor, scale: float, softcap: float | None) -> Plan:
@@ -67,7 +67,7 @@ def _compare_with_torch(
     targets = torch.tensor([0, words - 1, words // 2, int(logits[3].argmax())], device=device)
     # Large enough that float16 holds the gradient of every word.
     for weights in (None, 2**13 * torch.tensor([1.0, -2.0, 0.5, 3.0], device=device, dtype=torch.float32)):
-        found, expected = logits.clone(), logits.clone()
+        found, expected = new_logits(4, words, dtype, device).copy_(logits), logits.clone()
         results = kernel(found, targets, weights, 0.75, softcap), torch_rows(expected, targets, weights, 0.75, softcap)
         torch.testing.assert_close(*results, atol=1e-4, rtol=1e-5)
         torch.testing.assert_close(found, expected, atol=0.02, rtol=max(1e-3, 2 * torch.finfo(dtype).eps))

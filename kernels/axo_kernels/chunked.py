@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from axo_kernels.products import product_into
-from axo_kernels.rows import RowKernel
+from axo_kernels.rows import RowKernel, new_logits
 
 CHUNK_BYTES = 384 * 2**20
 # A CPU's products reach their full rate by this many rows, and a larger chunk only costs page faults.
@@ -141,7 +141,7 @@ def _sweep(
         weights, factor = weights / largest * _FLOAT16_PEAK, largest * (plan.scale / _FLOAT16_PEAK)
 
     size = _chunk_rows(count, words, plan.dtype, hidden.is_cpu and not keep) if kept is None else len(kept)
-    buffer = hidden.new_empty((size, words), dtype=plan.dtype) if kept is None else kept
+    buffer = new_logits(size, words, plan.dtype, hidden.device) if kept is None else kept
     parts = [slice(start, start + size) for start in range(0, count, size)]
     if keep:
         parts.reverse()  # end on a full chunk, the one that the backward pass starts with

@@ -5,17 +5,22 @@ from functools import cache
 import torch
 from torch import Tensor
 
-_WIDENED_ELEMENTS = 2**23
+_SLICE_ELEMENTS = 2**23
+# For a small output, a CPU's BLAS adds the terms to it one by one. Over a whole vocabulary that is off by 4e-5
+# in float32, so partial sums are formed apart.
+_LONGEST_SUM = 2048
 
 
 def product_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool = False) -> None:
     """Set `out` [m, n] to `left` [m, k] @ `right` [k, n], or add the product to it."""
-    if left.dtype == out.dtype:
+    if out.is_cpu:
+        _sliced_product_into(out, left, right, add)
+    elif left.dtype == out.dtype:
         out.addmm_(left, right, beta=int(add))
     elif has_mixed_product(out.device, left.dtype):
         torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(add), out=out)
     else:
-        _widened_product_into(out, left, right, add)
+        _sliced_product_into(out, left, right, add)
 
 
 @cache
@@ -30,14 +35,17 @@ def has_mixed_product(device: torch.device, dtype: torch.dtype) -> bool:
     return bool((out == 2**20 + 1).all())  # no half-precision type holds this number
 
 
-def _widened_product_into(out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
-    """Widen the operands in slices along the longer side of `left`, the vocabulary, to bound the copies."""
+def _sliced_product_into(out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
+    """Work in slices of the longer side of `left`, the vocabulary, so that widened copies stay small."""
     m, k = left.shape
-    step = max(1, _WIDENED_ELEMENTS // max(min(m, k), right.shape[1]))
+    step = max(1, _SLICE_ELEMENTS // max(min(m, k), right.shape[1]))
     if m >= k:
         right = right.to(out.dtype)
         for rows, part in zip(out.split(step), left.split(step), strict=True):
             rows.addmm_(part.to(out.dtype), right, beta=int(add))
     else:
-        for i, (a, b) in enumerate(zip(left.split(step, dim=1), right.split(step), strict=True)):
-            out.addmm_(a.to(out.dtype), b.to(out.dtype), beta=int(add or i > 0))
+        step = min(step, _LONGEST_SUM)
+        if not add:
+            out.zero_()
+        for a, b in zip(left.split(step, dim=1), right.split(step), strict=True):
+            out += a.to(out.dtype) @ b.to(out.dtype)

@@ -16,10 +16,20 @@ class RowKernel(Protocol):
     ) -> tuple[Tensor, Tensor]:
         """Return each row's target log-probability, and whether the target is the row's argmax.
 
-        `logits` [rows, words] is contiguous, and neither scaled nor capped yet. With `weights` [rows] it is
-        overwritten by the gradient of -sum(weights * logprobs) with respect to `scale * logits`; without,
+        `logits` [rows, words] has contiguous rows, and is neither scaled nor capped yet. With `weights` [rows]
+        it is overwritten by the gradient of -sum(weights * logprobs) with respect to `scale * logits`; without,
         it is left as it is.
         """
+
+
+def new_logits(rows: int, words: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An empty [rows, words] buffer whose rows start an odd number of cache lines apart.
+
+    Vocabularies are often a multiple of 1,024, which maps a whole column to one cache set and slows a CPU's
+    products. An odd vocabulary leaves a GPU's rows unaligned.
+    """
+    line = (64 if device.type == "cpu" else 128) // dtype.itemsize
+    return torch.empty((rows, (-(-words // line) | 1) * line), dtype=dtype, device=device)[:, :words]
 
 
 def torch_rows(

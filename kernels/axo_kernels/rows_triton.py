@@ -25,6 +25,7 @@ def triton_rows(
             hits,
             float(scale),
             float(softcap or 1),
+            STRIDE=logits.stride(0),
             CAPPED=softcap is not None,
             GRADIENT=weights is not None,
             **launch_shape(words),
@@ -70,13 +71,14 @@ def row_kernel(
     hits,
     scale,
     softcap,
+    STRIDE: tl.constexpr,
     CAPPED: tl.constexpr,
     GRADIENT: tl.constexpr,
     WORDS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
-    logits += row * WORDS
+    logits += row * STRIDE
     target = tl.load(targets + row)
     # The host may not have checked the targets. One outside the vocabulary gives NaN, never a stray read.
     valid = (target >= 0) & (target < WORDS)

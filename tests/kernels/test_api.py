@@ -25,9 +25,9 @@ def test_any_input_may_be_frozen(small_chunks, reduce, trained):
 
 
 @both_forms
-@pytest.mark.parametrize("spread", [0.1, 5.0])
-def test_a_large_vocabulary_stays_within_1e_5(reduce, spread):
-    assert_exact(make_case((24,), width=16, words=128_256, spread=spread), reduce)
+@pytest.mark.parametrize(("rows", "spread"), [(24, 0.1), (24, 5.0), (8, 4.0)])
+def test_a_large_vocabulary_stays_within_1e_5(reduce, rows, spread):
+    assert_exact(make_case((rows,), width=8, words=128_256, spread=spread), reduce)
 
 
 @pytest.mark.parametrize(("shape", "words"), [((1,), 2), ((3, 2, 5), 256), ((1100,), 257), ((9,), 512)])

@@ -19,7 +19,7 @@ def half_products(monkeypatch):
 
     def use(dtype):
         monkeypatch.setattr(api, "plan_for", lambda *call: chunked.Plan(torch_rows, dtype, *call[-2:]))
-        monkeypatch.setattr(products, "_WIDENED_ELEMENTS", 4000)
+        monkeypatch.setattr(products, "_SLICE_ELEMENTS", 4000)
 
     return use
 
@@ -103,7 +103,7 @@ def test_the_least_products_and_never_more_than_a_chunk_of_logits(small_chunks, 
             values.sum().backward()
     assert not correct.requires_grad
     assert meter.work == rows * 4 * 701
-    assert meter.largest <= 7 * 701
+    assert meter.largest < 8 * 701
 
 
 @pytest.mark.parametrize("wrap", ["compile", "checkpoint", "reentrant"])

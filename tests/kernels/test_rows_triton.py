@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from axo_kernels import linear_logprobs
+from axo_kernels.rows import new_logits
 from tests.launch import launch
 
 triton = pytest.importorskip("triton")
@@ -30,9 +31,10 @@ def test_the_device_tests_pass_in_the_interpreter():
 )
 def test_it_compiles(monkeypatch, tmp_path, capability, dtype, words, capped, gradient):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    constants = launch_shape(words) | {"CAPPED": capped, "GRADIENT": gradient}
+    stride = new_logits(2, words, torch.bfloat16, torch.device("meta")).stride(0)
+    constants = launch_shape(words) | {"STRIDE": stride, "CAPPED": capped, "GRADIENT": gradient}
     options = {"num_warps": constants.pop("num_warps")}
-    types = [f"*{dtype}", "*i64", "*fp32", "*fp32", "*i32", "fp32", "fp32", *["constexpr"] * 4]
+    types = [f"*{dtype}", "*i64", "*fp32", "*fp32", "*i32", "fp32", "fp32", *["constexpr"] * 5]
     aligned = {(i,): [["tt.divisibility", 16]] for i in range(5)}
     source = ASTSource(row_kernel, dict(zip(row_kernel.arg_names, types, strict=True)), constants, aligned)
     built = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options).asm
