@@ -58,7 +58,10 @@ def _load(entry: Path) -> tuple[datasets.Dataset, Summary] | None:
         rows = datasets.Dataset.from_file(str(entry / "rows.arrow"))
     except (OSError, ValueError):
         return None
-    summary = Summary(**{name: Counter(value) if isinstance(value, dict) else value for name, value in stored.items()})
+    fields: dict[str, Any] = {
+        name: Counter(value) if isinstance(value, dict) else value for name, value in stored.items()
+    }
+    summary = Summary(**fields)
     return (rows, summary) if len(rows) == count else None
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
+from unicodedata import normalize
 
 from axo_core.data.text import excerpt
 
@@ -53,7 +54,7 @@ _SHAPES = (
     ("preference", ("chosen", "rejected"), ("input", *_CONTEXT)),
     ("messages", ("messages",), ("completion", *_CONTEXT)),
     ("prompt and completion", ("prompt", "completion"), ("input", *_CONTEXT)),
-    ("prompt and completion", ("input", "completion"), _CONTEXT),
+    ("input and output", ("input", "completion"), _CONTEXT),
     ("text", ("text",), ()),
 )
 _EXAMPLE = 'columns={"prompt": "my_question", "completion": "my_answer"}'
@@ -61,7 +62,8 @@ _EXAMPLE = 'columns={"prompt": "my_question", "completion": "my_answer"}'
 
 def plain_name(name: object) -> str:
     """A column, key or role name without its case, stray spaces and invisible characters."""
-    return re.sub(r"[\s_-]+", "_", re.sub("[\ufeff\u200b]", "", str(name)).strip()).lower()
+    visible = re.sub("[\ufeff\u200b]", "", normalize("NFKC", str(name)))
+    return re.sub(r"[\s_-]+", "_", visible.strip()).lower()
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Turns a batch of records into rows of tokens and labels, with one call to the tokenizer."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,12 +12,14 @@ from transformers import PreTrainedTokenizerBase
 from axo_core.data.columns import Columns, plain_name
 from axo_core.data.excess import count_targets, fit_row, row_length
 from axo_core.data.jsonfile import check_limits
+from axo_core.data.rows import IGNORE
 from axo_core.data.shapes import EMPTY_RESPONSE, Chat, Side, read_sides
-from axo_core.data.spans import Rendered, render_chat
+from axo_core.data.spans import Rendered
+from axo_core.data.stencil import Labeller
 from axo_core.data.summary import Summary, UnusableRow
 from axo_core.data.template import ADVICE, Template, any_of, resolve_template, start_ids
 from axo_core.data.text import excerpt
-from axo_core.data.tokenised import IGNORE, Row, Tokens, common_length, first_label, pair_row, read_tokens
+from axo_core.data.tokenised import Row, Tokens, common_length, first_label, pair_row, read_tokens
 
 _BATCH_ROWS = 256
 _BATCH_CHARACTERS = 1 << 20
@@ -49,7 +52,7 @@ class Encoder:
         self.tokenizer, self.columns, self.chat_template = tokenizer, columns, chat_template
         self.train_on, self.max_seq_length, self.strategy = train_on, max_seq_length, strategy
         self.summary = Summary()
-        self._templates: dict[bool, Template] = {}
+        self._labellers: dict[bool, Labeller] = {}
         self._start = start_ids(tokenizer)
         self._special = any_of(token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
         self._first: tuple[str, set[str]] | None = None
@@ -80,11 +83,14 @@ class Encoder:
         rows = []
         for draft in drafts:
             try:
-                rows += self._fit(draft, draft.row or self._label(draft, [next(sequences) for _ in draft.sides]))
+                row = draft.row or self._label(draft, [next(sequences) for _ in draft.sides])
+                self._check(row, draft.where)
             except UnusableRow as reason:
                 self.summary.drop(str(reason), draft.where)
             except ValueError as error:
                 raise ValueError(f"{draft.where}: {error}") from None
+            else:
+                rows += self._fit(draft, row)
         return rows
 
     def _draft(self, where: str, record: Any) -> _Draft:
@@ -114,7 +120,7 @@ class Encoder:
                     draft.kept[name] = [item for item, keep in zip(value, real, strict=True) if keep]
             return draft
         sides = read_sides(layout.shape, fields)
-        if spelled := self._spelled(sides):
+        if spelled := _spelled(sides, self._special):
             self.summary.note(f"the data spells {spelled}, which is read as that special token", where)
         draft.documents = isinstance(sides[0], str)
         draft.sides = [self._render(side) for side in sides]
@@ -122,21 +128,17 @@ class Encoder:
             self.summary.note("the chat template leaves out the reasoning of earlier turns", where)
         return draft
 
-    def _spelled(self, value: Any) -> str | None:
-        """The first special token that the data spells."""
-        if isinstance(value, str):
-            match = self._special.search(value)
-            return match.group() if match else None
-        if isinstance(value, Chat):
-            value = (value.messages, value.tools)
-        elif isinstance(value, dict):
-            value = list(value.values())
-        return next(filter(None, map(self._spelled, value)), None) if isinstance(value, list | tuple) else None
-
     def _render(self, side: Side) -> Rendered:
-        rendered = (
-            Rendered(side, []) if isinstance(side, str) else render_chat(self._template(side), side, self.train_on)
-        )
+        rendered = Rendered(side, []) if isinstance(side, str) else self._labeller(side).render(side)
+        if isinstance(side, Chat) and getattr(self.tokenizer, "sanitize_control_tokens", False):
+            # Such a tokenizer escapes control tokens in the data, and then gives no offsets to label by.
+            template = self._labeller(side).template
+            if _spelled(side, template.added):
+                escaped = self.tokenizer.apply_chat_template(
+                    side.messages, tools=side.tools, chat_template=template.text, return_dict=False
+                )
+                if escaped != self.tokenizer.encode(rendered.text, add_special_tokens=False):
+                    raise UnusableRow("the data spells a control token, which this tokenizer is set to escape")
         try:
             rendered.text.encode()
         except UnicodeEncodeError as error:
@@ -146,16 +148,16 @@ class Encoder:
             ) from None
         return rendered
 
-    def _template(self, chat: Chat) -> Template:
+    def _labeller(self, chat: Chat) -> Labeller:
         tools = bool(chat.tools)
-        if tools not in self._templates:
+        if tools not in self._labellers:
             template = Template(self.tokenizer, resolve_template(self.tokenizer, self.chat_template, tools=tools))
             if self.chat_template is None and not self.tokenizer.chat_template:
                 self.summary.remark('the tokenizer has no chat template, so the "plain" format was used')
             if not template.ends_with_token:
                 self.summary.remark("the chat template ends an answer with no special token to stop generation at")
-            self._templates[tools] = template
-        return self._templates[tools]
+            self._labellers[tools] = Labeller(template, self.train_on)
+        return self._labellers[tools]
 
     def _tokenise(self, texts: list[str]) -> Iterator[tuple[Tokens, Any]]:
         """Each text's ids, and its encoding if the tokenizer tracks offsets."""
@@ -187,10 +189,8 @@ class Encoder:
             prompt = prompt if prompt > len(self._start) else 0
         else:
             prompt = min(prompt, *map(first_label, labels))
-            for side, (tokens, encoding), targets in zip(draft.sides, sequences, labels, strict=True):
-                if prompt < first_label(targets) < len(targets):  # noqa: SIM102
-                    if prompt < self._covering(side.text, tokens, encoding, side.prompt_end, len(side.text)).start:
-                        raise ValueError(f"the chat template renders the prompt differently on the two sides. {ADVICE}")
+            if len({side.text[: side.prompt_end] for side in draft.sides}) > 1:
+                raise ValueError(f"the chat template renders the prompt differently on the two sides. {ADVICE}")
         return pair_row(ids[0], labels[0], ids[1], labels[1], prompt)
 
     def _document(self, ids: Tokens) -> Tokens:
@@ -216,13 +216,15 @@ class Encoder:
                 first += 1  # the header's last token, which swallowed the white space after it
         return slice(first, bisect_left(positions, end, key=lambda i: encoding.token_to_chars(i)[0]))
 
-    def _fit(self, draft: _Draft, row: Row) -> list[Row]:
+    def _check(self, row: Row, where: str) -> None:
         if not count_targets(row):
             raise UnusableRow("there is no trainable token")
-        self._first = self._first or (draft.where, set(row))
+        self._first = self._first or (where, set(row))
         if different := set(row) ^ self._first[1]:
             what = "preference pairs" if "rejected_labels" in different else "rows with position_ids"
             raise ValueError(f"{what} are mixed with other rows (compare {self._first[0]}). Prepare them apart.")
+
+    def _fit(self, draft: _Draft, row: Row) -> list[Row]:
         strategy = self.strategy or ("split" if draft.shape == "text" else "drop")
         rows = fit_row({**draft.kept, **row}, self.max_seq_length, strategy, self.summary, draft.where)
         for piece in rows:
@@ -232,3 +234,16 @@ class Encoder:
             self.summary.tokens += piece["length"]
             self.summary.trained_tokens += count_targets(piece) + count_targets(piece, "rejected_")
         return rows
+
+
+def _spelled(value: Any, tokens: re.Pattern[str]) -> str | None:
+    """The first of these tokens that the data spells."""
+    if isinstance(value, str):
+        match = tokens.search(value)
+        return match.group() if match else None
+    if isinstance(value, Chat):
+        value = (value.messages, value.tools)
+    elif isinstance(value, dict):
+        value = list(value.values())
+    found = (_spelled(item, tokens) for item in value) if isinstance(value, list | tuple) else ()
+    return next(filter(None, found), None)

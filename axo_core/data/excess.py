@@ -1,6 +1,6 @@
 """What happens to a sample that is longer than the limit."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from numbers import Integral
 from typing import Any
@@ -11,12 +11,14 @@ from datasets import Dataset
 from numpy.typing import NDArray
 
 from axo_core.data.cache import cached_dataset
+from axo_core.data.rows import IGNORE
 from axo_core.data.sources import dataset_digest
 from axo_core.data.summary import Summary
-from axo_core.data.tokenised import IGNORE, Row, first_label
+from axo_core.data.tokenised import Row, first_label
 
 STRATEGIES = ("drop", "truncate", "split", "raise")
 _SIDES = ("input_ids", "rejected_input_ids")
+_MASKS = ("attention_mask", "rejected_attention_mask")
 _TITLE = "the data set"
 
 
@@ -34,11 +36,12 @@ def fit_dataset(dataset: Dataset, max_seq_length: int, strategy: str) -> Dataset
     too_long = np.flatnonzero(lengths.max(axis=0, initial=0) > max_seq_length)
     if not len(too_long):
         return dataset
-    if strategy == "raise":
+    padded = any(0 in row.get(mask, ()) for row in _masks(dataset, too_long) for mask in _MASKS)
+    if strategy == "raise" and not padded:
         first = too_long[0]
         raise ValueError(f"sample {first} {_refusal(lengths[:, first].max(), max_seq_length, len(too_long))}")
     summary = Summary(read=len(dataset))
-    if strategy == "drop":
+    if strategy == "drop" and not padded:
         for index in too_long:
             summary.drop(_reason(max_seq_length), f"sample {index}", int(lengths[:, index].sum()))
         summary.require_samples(_TITLE)
@@ -61,17 +64,19 @@ def fit_dataset(dataset: Dataset, max_seq_length: int, strategy: str) -> Dataset
 
 def fit_row(row: Row, max_seq_length: int, strategy: str, summary: Summary, where: str) -> list[Row]:
     """What is left of one tokenised row: itself, its start, its pieces or nothing. `summary` counts the loss."""
+    if any(len(row.get(side, ())) > max_seq_length for side in _SIDES):
+        row = _unpadded(row)
     sizes = [len(row[side]) for side in _SIDES if side in row]
     if max(sizes) <= max_seq_length:
         return [row]
     reason = _reason(max_seq_length)
     if strategy == "raise":
-        raise ValueError(f"the sample {_refusal(max(sizes), max_seq_length)}")
+        raise ValueError(f"{where} {_refusal(max(sizes), max_seq_length)}")
     if strategy == "drop":
         summary.drop(reason, where, sum(sizes))
         return []
     if strategy == "split" and len(sizes) == 2:
-        raise ValueError('A preference pair cannot be split. Set excess_length_strategy to "truncate" or "drop".')
+        raise ValueError(f'{where} is a preference pair, which cannot be split. Choose "truncate" or "drop" instead.')
     starts = range(0, sizes[0], max_seq_length) if strategy == "split" else [0]
     pieces = [piece for start in starts if _teaches(piece := _slice(row, start, start + max_seq_length))]
     lost = sum(sizes) - sum(len(piece[side]) for piece in pieces for side in _SIDES if side in piece)
@@ -110,12 +115,9 @@ def _teaches(row: Row) -> bool:
 
 def _slice(row: Row, start: int, stop: int) -> Row:
     """These tokens of each side, and of every column that has one value a token."""
-    piece = dict(row)
-    for name, value in row.items():
-        size = len(row.get("rejected_input_ids" if name.startswith("rejected_") else "input_ids", ()))
-        listed = isinstance(value, list | tuple) or getattr(value, "ndim", 0)
-        if listed and (len(value) == size or name == "prompt_attention_mask"):
-            piece[name] = value[start:stop]
+    piece = {**row, **{name: row[name][start:stop] for name in _per_token(row)}}
+    if "prompt_attention_mask" in row:
+        piece["prompt_attention_mask"] = row["prompt_attention_mask"][start:stop]
     if start and "position_ids" in piece:  # the sample that the cut runs through starts again at 0
         positions = np.array(piece["position_ids"], dtype=np.int32)
         restarts = np.flatnonzero(positions == 0)
@@ -124,6 +126,36 @@ def _slice(row: Row, start: int, stop: int) -> Row:
     if "length" in piece:
         piece["length"] = row_length(piece)
     return piece
+
+
+def _unpadded(row: Row) -> Row:
+    """Padding does not count towards the limit."""
+    bare = dict(row)
+    for name in _per_token(row):
+        mask = row.get(_MASKS[name.startswith("rejected_")])
+        if mask is not None and name != "prompt_attention_mask":
+            bare[name] = [value for value, real in zip(row[name], mask, strict=True) if real]
+    if "length" in bare:
+        bare["length"] = row_length(bare)
+    return bare
+
+
+def _per_token(row: Row) -> list[str]:
+    return [
+        name
+        for name, value in row.items()
+        if (isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0)
+        and len(value) == len(row.get(_SIDES[name.startswith("rejected_")], ()))
+    ]
+
+
+def _masks(dataset: Dataset, indices: NDArray[np.intp]) -> Iterable[Row]:
+    rows: Iterable[Row] = ()
+    if dataset.format["type"] == "custom":
+        rows = dataset.select(indices, keep_in_memory=True)
+    elif masks := [mask for mask in _MASKS if mask in dataset.column_names]:
+        rows = dataset.with_format(None, columns=masks).select(indices, keep_in_memory=True)
+    return rows
 
 
 def _side_lengths(dataset: Dataset) -> NDArray[np.int64]:

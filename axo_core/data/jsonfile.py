@@ -119,6 +119,8 @@ def _syntax_message(error: json.JSONDecodeError, name: str, line: int, start: in
         cause = "Write a backslash as \\\\."
     elif found.startswith(("'", "“", "”", "‘")):
         cause = 'JSON needs straight double quotes (").'
+    elif found.startswith("```"):
+        cause = "Remove the Markdown fence around the data."
     elif found.startswith(("//", "/*", "#")):
         cause = "JSON has no comments: remove this one."
     elif found.startswith(("}", "]")) and text[start:at].rstrip().endswith(","):

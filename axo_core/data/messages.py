@@ -68,7 +68,7 @@ def as_structure(value: Any, what: str) -> Any:
 
 def as_turns(value: Any, role: str, what: str) -> list[Message]:
     """Turns, or one turn, or the bare text of a turn in `role`."""
-    if isinstance(value, Mapping | list | tuple) or getattr(value, "ndim", 0):
+    if isinstance(value, Mapping | list | tuple) or getattr(value, "ndim", 0) > 0:
         return read_messages(value, what)
     if isinstance(value, str) and _TURNS_AS_TEXT.match(value):
         try:

@@ -39,8 +39,8 @@ def prepare_dataset(
     """Tokenise and label data for training, and print what became of its rows. docs/data.md has the details.
 
     Args:
-        source: a file, folder, glob or Hub name (`name:config@split`), a `Dataset`, a list of records, or a list of
-            any of these. An `IterableDataset` is tokenised as it is read.
+        source: a file, folder, glob or Hub name (`owner/name:config@split`), a `Dataset`, a list of records, or a
+            list of any of these. An `IterableDataset` is tokenised as it is read.
         tokenizer: the model's tokenizer. It is not changed.
         max_seq_length: the most tokens in a sample, or in each side of a pair.
         train_on: "assistant" for every assistant turn, "last" for the last one, or "all" for every token.

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from axo_core.data.messages import REASONING_KEYS, Message, as_structure, as_text, as_turns, read_messages, read_tools
@@ -9,13 +10,14 @@ from axo_core.data.summary import UnusableRow
 from axo_core.data.text import excerpt
 
 IDENTICAL = "the chosen and the rejected response are identical"
+EMPTY_PROMPT = "the prompt is empty"
 EMPTY_RESPONSE = "a response is empty"
 
 
 @dataclass
 class Chat:
     messages: list[Message]
-    tools: list[dict[str, Any]] | None = None
+    tools: list[Any] | None = None
     prompt_turns: int = 0  # turns that are context only, even the assistant's
 
 
@@ -42,6 +44,9 @@ def read_sides(shape: str, fields: Mapping[str, Any]) -> tuple[Side, ...]:
         # The earlier exchanges in `history` are a conversation to learn; those in a prompt are not.
         prompt_turns = 0 if "history" in fields else len(prompt)
     _require_answers(messages[prompt_turns:])
+    opening = list(takewhile(lambda message: message["role"] != "assistant", messages))
+    if opening and all(map(_is_empty, opening)):
+        raise UnusableRow(EMPTY_PROMPT)
     return (Chat(messages, read_tools(fields.get("tools")), prompt_turns),)
 
 
@@ -71,8 +76,8 @@ def _pair(fields: Mapping[str, Any]) -> tuple[Side, Side]:
         return str(fields["chosen"]), str(fields["rejected"])
     else:
         raise ValueError('the pair has no prompt. Name its column, as in columns={"prompt": "my_question"}.')
-    if not prompt:
-        raise UnusableRow("the prompt is empty")
+    if all(map(_is_empty, prompt)):
+        raise UnusableRow(EMPTY_PROMPT)
     _require_answers(chosen)
     _require_answers(rejected)
     prompt, tools = _context(fields, prompt), read_tools(fields.get("tools"))
@@ -89,7 +94,7 @@ def _prompt(fields: Mapping[str, Any]) -> list[Message]:
         last = turns[-1]["content"]
         turns[-1]["content"] = f"{last}\n\n{extra}" if last.strip() else extra
     if all(map(_is_empty, turns)):
-        raise UnusableRow("the prompt is empty")
+        raise UnusableRow(EMPTY_PROMPT)
     return turns
 
 

@@ -21,8 +21,9 @@ from axo_core.data.files import DATA_SUFFIXES, Records, arrow_record, file_recor
 from axo_core.data.summary import Summary
 from axo_core.data.text import excerpt
 
-_HUB_NAME = re.compile(r"(?P<path>\w[\w.-]*(/\w[\w.-]*)?)(:(?P<name>[^@/]+))?(@(?P<split>.+))?")
+_HUB_NAME = re.compile(r"(?P<path>\w[\w.-]*/\w[\w.-]*)(:(?P<name>[^@/]+))?(@(?P<split>.+))?")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|notice|changelog|dataset_infos?)(\..*)?", re.IGNORECASE)
+_FILE_SUFFIXES = (*DATA_SUFFIXES, ".arrow", ".xls", ".xlsx", ".zip", ".zst")
 _HELD_OUT = {"test", "val", "valid", "validation", "eval", "dev"}
 
 
@@ -81,7 +82,7 @@ def _named(text: str) -> list[Source]:
     if folder and os.path.isdir(folder):
         return _folder(Path(folder), split)
     hub = _HUB_NAME.fullmatch(text)
-    if hub and suffix_of(Path(hub["path"])) not in DATA_SUFFIXES:
+    if hub and suffix_of(Path(hub["path"])) not in _FILE_SUFFIXES and not os.path.isdir(text.partition("/")[0]):
         return [_dataset(_from_hub(text, **hub.groupdict()), text)]
     if re.search(r"[*?\[]", text):
         matches = sorted(glob.glob(str(path), recursive=True))
@@ -90,7 +91,8 @@ def _named(text: str) -> list[Source]:
         if not matches:
             raise FileNotFoundError(f"No file matches {excerpt(text, 200)} (from {Path.cwd()}).")
         return [_file(file) for file in files] or [found for match in matches for found in _named(match)]
-    raise FileNotFoundError(f"The data file {excerpt(text, 200)} does not exist (from {Path.cwd()}).{_nearby(path)}")
+    hint = _nearby(path) or ("" if path.suffix else " A data set on the Hub is named as owner/name.")
+    raise FileNotFoundError(f"The data file {excerpt(text, 200)} does not exist (from {Path.cwd()}).{hint}")
 
 
 def _nearby(path: Path) -> str:
@@ -104,8 +106,8 @@ def _from_hub(text: str, path: str, name: str | None, split: str | None) -> data
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         kind = FileNotFoundError if isinstance(error, OSError) else ValueError
         raise kind(
-            f"{text!r} is not a file or a folder here.{_nearby(Path(text))} Nor could it be loaded from the Hub, where "
-            f"the form is name:config@split: {error}"
+            f"{text!r} is not a file or a folder here. Nor could it be loaded from the Hub, where the form is "
+            f"owner/name:config@split: {error}"
         ) from error
 
 

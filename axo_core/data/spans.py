@@ -1,4 +1,4 @@
-"""Renders a conversation, and finds the characters that the assistant wrote. When unsure, it refuses."""
+"""Finds the characters of a rendered conversation that the assistant wrote. When unsure, it refuses."""
 
 import json
 import re
@@ -11,6 +11,8 @@ from axo_core.data.template import ADVICE, Template, any_of, shared_start
 
 Span = tuple[int, int]
 _SPACE = re.compile(r"\s*")
+_OPEN_TAG = re.compile(r"<[^<>\s]*\Z")
+_EMPTY_THOUGHT = re.compile(r"\s*(<think>)?\s*</think>\s*")
 
 
 @dataclass
@@ -21,11 +23,11 @@ class Rendered:
     lost_reasoning: bool = False
 
 
-def render_chat(template: Template, chat: Chat, train_on: str) -> Rendered:
+def render_chat(template: Template, chat: Chat, text: str, train_on: str) -> Rendered:
+    """The trained spans of `text`, which is what the template renders for `chat`."""
     messages = chat.messages
     answers = [i for i in range(chat.prompt_turns, len(messages)) if messages[i]["role"] == "assistant"]
     trained = [i for i in answers if UNTRAINED not in messages[i]]
-    text = template.render(messages, chat.tools)
     for tight, assistant_only in ((False, False), (True, False), (True, True)):
         marked = Marked(messages, chat.tools, text, tight, assistant_only)
         unmarked, places = marked.locate(template.render(marked.messages, marked.tools))
@@ -78,7 +80,10 @@ class _Turns:
         content = message["content"]
         if "tool_calls" not in message and len(ranks) == 1 and self.text[start:end].strip() == content.strip():
             return start, self._end_of_text(turn, end, ceiling)
-        start = self._start_of_turn(turn, floor, start)
+        first_piece, start = start, self._start_of_turn(turn, floor, start)
+        filler = _EMPTY_THOUGHT.match(self.text, start, first_piece)
+        if filler and not _EMPTY_THOUGHT.match(content):  # the template's own, as before a plain answer
+            start = filler.end()
         if "tool_calls" not in message and content.rpartition("</think>")[2].strip():
             return start, self._end_of_text(turn, end, ceiling)
         end = self._end_of_turn(turn, end, ceiling)
@@ -108,7 +113,8 @@ class _Turns:
         leeway = 0 if self.exact_prompt else max(len(self.template.generation_prompt) - 1, 0)
         if at + shared < floor or len(tail[shared:].rstrip()) > leeway:
             raise self._unsure(turn, "starts")
-        return at + shared
+        cut_tag = _OPEN_TAG.search(tail, 0, shared) if shared < len(tail) else None  # <think> against <tool_call>
+        return at + (cut_tag.start() if cut_tag else shared)
 
     def _end_of_turn(self, turn: int, last_piece: int, ceiling: int) -> int:
         """For a turn that ends in a tool call, which some templates close with a token of its own."""
@@ -121,7 +127,7 @@ class _Turns:
         own = tail.rstrip()
         if closer and closer.start() <= at + shared_start(tail, self.text[at:ceiling]):
             return closer.end()
-        if own and self.text.startswith(own, at, ceiling):
+        if self.text.startswith(own, at, ceiling):
             return at + len(own)
         raise self._unsure(turn, "ends")
 

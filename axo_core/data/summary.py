@@ -52,17 +52,17 @@ class Summary:
     def __str__(self) -> str:
         dropped = self.drops.total()
         lines = [
-            f"{_rows(self.read)} read, {self.read - dropped:,} kept, {self.cuts.total():,} cut, {dropped:,} dropped"
+            f"{_count(self.read)} read, {self.read - dropped:,} kept, {self.cuts.total():,} cut, {dropped:,} dropped"
         ]
         if self.tokens:
-            shapes = ", ".join(self.shapes)
+            shapes = ", ".join(f"{n:,} {name}" if len(self.shapes) > 1 else name for name, n in self.shapes.items())
             lines.append(
-                f"{self.samples:,} samples ({shapes}), {self.tokens:,} tokens, {self.trained_tokens:,} trained"
+                f"{_count(self.samples, 'sample')} ({shapes}), {self.tokens:,} tokens, {self.trained_tokens:,} trained"
             )
         for verb, counts in (("cut", self.cuts), ("dropped", self.drops), ("note on", self.notes)):
             for reason, count in counts.items():
                 lost = f"{self.lost_tokens[reason]:,} tokens lost; " if self.lost_tokens[reason] else ""
-                lines.append(f"{verb} {_rows(count)}: {reason} ({lost}first: {self.first[reason]})")
+                lines.append(f"{verb} {_count(count)}: {reason} ({lost}first: {self.first[reason]})")
         lines += [f"note: {text}" for text in self.remarks]
         return "\n  ".join(map(printable, lines))
 
@@ -81,5 +81,5 @@ class Summary:
             raise ValueError(f"No row of {title} is left with a trainable token: {self}\n{advice}")
 
 
-def _rows(count: int) -> str:
-    return "1 row" if count == 1 else f"{count:,} rows"
+def _count(count: int, noun: str = "row") -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -70,8 +70,8 @@ def table_records(file: TextIO, name: str, header: Header, summary: Summary) -> 
                 continue
         if len(cells) < width or any(cell.strip() for cell in cells[width:]):
             raise ValueError(
-                f"{name}, line {line}: the row has {len(cells)} cells, but the header on line {header.line} names "
-                f"{width}. Put double quotes around a cell that holds {header.delimiter!r} or a line break, "
+                f"{name}, line {line}: the header on line {header.line} names {width} columns, but this row has "
+                f"{len(cells)}. Put double quotes around a cell that holds {header.delimiter!r} or a line break, "
                 "and remove lines that are not data."
             )
         yield line, dict(zip(names[:width], map(Cell, cells), strict=False))

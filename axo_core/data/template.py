@@ -1,9 +1,10 @@
 """Chooses the chat template, renders with it, and finds out how it ends the assistant's turns."""
 
+import json
 import os
 import re
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -71,8 +72,8 @@ def resolve_template(
 
 def stop_token_id(tokenizer: PreTrainedTokenizerBase, template: str) -> int | None:
     """The token that ends the assistant's last turn, so the one that generation should stop at."""
-    ending = Template(tokenizer, template).last_ending
-    ids = tokenizer.encode(ending, add_special_tokens=False)
+    probed = Template(tokenizer, template)
+    ids = tokenizer.encode(probed.last_ending or probed.inner_ending, add_special_tokens=False)
     stop: int | None = ids[-1] if ids and ids[-1] in tokenizer.added_tokens_decoder else tokenizer.eos_token_id
     return stop
 
@@ -91,6 +92,15 @@ def any_of(words: Iterable[str]) -> re.Pattern[str]:
 def shared_start(a: str, b: str) -> int:
     """How many characters two texts start with in common."""
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+def _with_string_arguments(message: Message) -> Message:
+    calls = [
+        {**call, "function": {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
+        for call in message.get("tool_calls", ())
+        for function in [call["function"]]
+    ]
+    return {**message, "tool_calls": calls} if calls else message
 
 
 class Template:
@@ -115,19 +125,29 @@ class Template:
         self.inner_ending, self.last_ending = self._ending(between), self._ending(tail)
         self.ends_with_token = bool(self.last_ending)
         closer = "".join(self.added.findall(self.inner_ending)[-1:])
-        if closer in opening and closer not in rest and closer != tokenizer.eos_token:
+        openers = [token for token in self.added.findall(opening) if token != tokenizer.bos_token]
+        opens = closer in openers[:1] or (closer in openers and closer not in rest)
+        if opens and self.last_ending and closer not in tail and closer != tokenizer.eos_token:
             self.inner_ending = ""  # that token opens the user's turn
         if self.inner_ending and self.last_ending.startswith(self.inner_ending):
             self.last_ending = self.inner_ending  # the rest closes the document
-        if not self.last_ending:  # an ending spelled in ordinary tokens
+        if not self.last_ending and tail.strip():  # an ending spelled in ordinary tokens
             self.last_ending = tail.strip()
             self.inner_ending = self.last_ending if between.lstrip().startswith(self.last_ending) else ""
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
+        apply = partial(
+            self.tokenizer.apply_chat_template,
+            tools=tools,
+            chat_template=self.text,
+            add_generation_prompt=prompt,
+            tokenize=False,
+        )
         try:
-            text = self.tokenizer.apply_chat_template(
-                messages, tools=tools, chat_template=self.text, add_generation_prompt=prompt, tokenize=False
-            )
+            try:
+                text = apply(messages)
+            except TypeError:  # some templates join a call's arguments to other text, so they need OpenAI's string
+                text = apply([_with_string_arguments(message) for message in messages])
         except Exception as error:  # a template is a program, and can raise anything
             raise ValueError(f"the chat template failed: {error}. {ADVICE}") from error
         assert isinstance(text, str)

@@ -31,7 +31,7 @@ _UTF8_SEQUENCE = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|
 # What Western text does not look like in Windows-1252: an undefined byte, a whole word of accented letters (Cyrillic,
 # Greek, Chinese), or a stray symbol or capital inside a word (the Mac, DOS and Central European code pages).
 _NOT_WESTERN = re.compile(
-    rb"[\x81\x8d\x8f\x90\x9d]|[\xc0-\xff]{4}|[\x81-\x84][\x40-\xfc][\x81-\x84]"
+    rb"[\x00\x81\x8d\x8f\x90\x9d]|[\xc0-\xff]{4}|[\x81-\x84][\x40-\xfc][\x81-\x84]"
     rb"|[a-z][\x82-\x84\x86-\x8c\x8e\x98\x9b\x9f\xa1-\xa8\xb3\xb9\xbf-\xd6\xd8-\xde][a-z]|[a-z]{2}[\x82\x8e]"
 )
 
@@ -86,9 +86,7 @@ def _encoding(raw: IO[bytes], path: Path) -> str:
     even, odd = head[::2].count(0), head[1::2].count(0)
     if declared is None and max(even, odd) > len(head) / 8 and min(even, odd) < max(even, odd) / 4:
         declared = "utf-16-le" if odd > even else "utf-16-be"
-    if declared is None and b"\0" in head.rstrip(b"\0"):
-        raise ValueError(f"{path} is not a text file: it has zero bytes. Save it as UTF-8.")
-    line = _first_undecodable_line(raw, declared or "utf-8")
+    line = _first_undecodable_line(raw, declared or "utf-8", path)
     if line is None:
         return declared or "utf-8"
     if declared:
@@ -98,20 +96,26 @@ def _encoding(raw: IO[bytes], path: Path) -> str:
         if _NOT_WESTERN.search(block) or _UTF8_SEQUENCE.search(block):
             raise ValueError(
                 f"{path}, line {line}: this line is not UTF-8, and the file does not read as Windows-1252 either. "
-                "It is in another encoding, or mixes two. Save it as UTF-8."
+                "It is in another encoding, mixes two, or is not text. Save it as UTF-8."
             )
     return "cp1252"
 
 
-def _first_undecodable_line(raw: IO[bytes], encoding: str) -> int | None:
+def _first_undecodable_line(raw: IO[bytes], encoding: str, path: Path) -> int | None:
     raw.seek(0)
     decoder = codecs.getincrementaldecoder(encoding)()
     line = 1
     while True:
         block = raw.read(_BLOCK)
         try:
-            line += decoder.decode(block, final=not block).count("\n")
+            text = decoder.decode(block, final=not block)
         except UnicodeDecodeError as error:
             return line + error.object[: error.start].count(b"\n")
+        if "\0" in text:
+            line += text.count("\n", 0, text.index("\0"))
+            raise ValueError(
+                f"{path}, line {line}: there is a zero byte, so the file is damaged or not text. Remove it."
+            )
+        line += text.count("\n")
         if not block:
             return None
