@@ -18,3 +18,22 @@ def quick_bound(problem: Problem) -> int:
     alone = np.searchsorted(sizes, capacity - sizes[:short], "right")
     by_tokens = samples[-1] - samples[alone] - (tokens[:short] - tokens[alone]) // capacity
     return int(max(by_count.max(), by_tokens.max(initial=0)))
+
+
+def rounding_bound(problem: Problem) -> int:
+    """The best of Carlier, Clautiaux and Moukrim's dual feasible functions, which count whole steps of a bin.
+
+    They see, for instance, that samples just over a quarter of the capacity waste nearly a quarter.
+    """
+    sizes, capacity = problem.sizes, problem.capacity
+    half, over = np.searchsorted(2 * sizes, [capacity, capacity + 1])
+    steps = {capacity // parts + 1 for parts in range(2, 33)} | set(sizes[:: len(sizes) // 16 + 1].tolist())
+    best = 0
+    for step in steps:
+        if 2 * step <= capacity:
+            whole = capacity // step
+            values = 2 * (sizes // step)
+            values[half:over] = whole
+            values[over:] = 2 * (whole - (capacity - sizes[over:]) // step)
+            best = max(best, -(-int(values @ problem.counts) // (2 * whole)))
+    return best

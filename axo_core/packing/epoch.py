@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from axo_core.packing.balance import balance
 from axo_core.packing.compiled import Indices, Lengths
 from axo_core.packing.deal import deal, derive_seed, histogram, next_fit
 from axo_core.packing.plan import Plan, Problem
@@ -101,17 +102,27 @@ class Epoch:
             return step * ranks + min(spare, step * ranks * (self.settings.batch_size - 1))
         return min(step * ranks, max(self.bins - (self.steps - step), min(step, self.bins)))
 
-    def batch(self, step: int, rank: int) -> Batch:
-        indices, offsets, owners = self.share(step)
-        edges = offsets[owners[rank] : owners[rank + 1] + 1].tolist()
-        return [indices[start:stop].tolist() for start, stop in pairwise(edges)] or [[]]
+    def batches(self, step: int, ranks: range) -> list[Batch]:
+        """What these ranks train on in a step."""
+        settings, first, last = self.settings, self.first_bin(step), self.first_bin(step + 1)
+        edges = self.offsets[first : last + 1]
+        samples = self.indices[edges[0] : edges[-1]]
+        if settings.num_replicas == 1:
+            flat = samples.tolist()
+            return [[flat[start:stop] for start, stop in pairwise((edges - edges[0]).tolist())] or [[]]]
+        each, extra = divmod(last - first, settings.num_replicas)
+        everyone = np.arange(settings.num_replicas + 1)
+        owners, offsets = everyone * each + np.minimum(everyone, extra), (edges - edges[0]).astype(np.int64)
+        numbers = [range(owners[rank], owners[rank + 1]) for rank in ranks]
+        if settings.sequential or not each:
+            return [[samples[offsets[n] : offsets[n + 1]].tolist() for n in own] or [[]] for own in numbers]
+        windows = edges[:-1].astype(np.int64) // min(settings.group_size or len(self.indices), len(self.indices))
+        lengths = self.lengths[samples].astype(np.int64)
+        members, widths = balance(lengths, offsets, owners, windows, settings.batch_max_len, settings.bin_size)
+        return [[samples[members[n, : widths[n]]].tolist() for n in own] for own in numbers]
 
-    def share(self, step: int) -> tuple[Indices, Indices, list[int]]:
-        """A step's indices and bin offsets, and which bins each rank takes: `owners[rank]` to `owners[rank + 1]`."""
-        first, last = self.first_bin(step), self.first_bin(step + 1)
-        each, extra = divmod(last - first, self.settings.num_replicas)
-        owners = [rank * each + min(rank, extra) for rank in range(self.settings.num_replicas + 1)]
-        return self.indices, self.offsets[first : last + 1], owners
+    def batch(self, step: int, rank: int) -> Batch:
+        return self.batches(step, range(rank, rank + 1))[0]
 
     @cached_property
     def digest(self) -> str:

@@ -1,8 +1,10 @@
-"""Best-fit decreasing on the histogram.
+"""Best-fit and worst-fit decreasing on the histogram.
 
 Equal bins move as one group, so the cost follows the number of distinct lengths, not of samples or tokens.
 A group's content is a chain of nodes, each some copies of one length on top of a parent node.
 """
+
+from collections.abc import Callable
 
 import numpy as np
 
@@ -15,14 +17,30 @@ _PARENT, _SIZE, _COPIES = range(3)  # the columns of a node
 
 def best_fit(problem: Problem) -> Plan:
     """Each sample, longest first, goes to the fullest bin that can take it."""
-    nodes = 8 * len(problem.sizes) + 8
+    return _run(_best_fit, problem, 1 << 62)
+
+
+def worst_fit(problem: Problem, bins: int) -> Plan:
+    """Each sample, longest first, goes to the emptiest of `bins` bins, so all get a like mix of long and short.
+
+    Samples that find no room are left out.
+    """
+    return _run(_worst_fit, problem, bins)
+
+
+def complete(problem: Problem, plan: Plan) -> Plan:
+    """`plan`, and further bins for the samples that it leaves out."""
+    return plan + best_fit(problem.with_counts(problem.counts - plan.counts(problem.sizes)))
+
+
+def _run(method: Callable[..., int], problem: Problem, bins: int) -> Plan:
+    groups = np.empty((2 * len(problem.sizes) + 1, 4), np.int64)  # a length splits at most two groups
+    heap, stack = np.empty((2, len(groups)), np.int64)
+    nodes = 4 * len(groups)
     while True:
-        groups = np.empty((2 * len(problem.sizes) + 1, 4), np.int64)
+        groups[0] = problem.capacity, bins, 0, -1
         chains = np.empty((nodes, 3), np.int64)
-        heap, stack = np.empty((2, len(groups)), np.int64)
-        used = _best_fit(
-            problem.sizes, problem.counts, problem.capacity, problem.max_items, groups, chains, heap, stack
-        )
+        used = method(problem.sizes, problem.counts, problem.max_items, groups, chains, heap, stack)
         if used >= 0:
             return _as_plan(groups[:used], chains)
         nodes *= 4
@@ -92,15 +110,12 @@ def _add(groups: Ints, group: int, chains: Ints, node: int, size: int, copies: i
 
 
 @compiled
-def _best_fit(
-    sizes: Ints, counts: Ints, capacity: int, max_items: int, groups: Ints, chains: Ints, heap: Ints, stack: Ints
-) -> int:
+def _best_fit(sizes: Ints, counts: Ints, max_items: int, groups: Ints, chains: Ints, heap: Ints, stack: Ints) -> int:
     """Returns the number of groups, or -1 if `chains` is too short.
 
     Groups too full for the current length wait in the heap. As lengths fall they come out roomiest first, so
     the stack they join always has the best fit on top. At its bottom is an endless group of empty bins.
     """
-    groups[0, _ROOM], groups[0, _BINS], groups[0, _ITEMS], groups[0, _NODE] = capacity, 1 << 62, 0, -1
     stack[0] = 0
     used = depth = np.int64(1)
     waiting = nodes = np.int64(0)
@@ -130,5 +145,32 @@ def _best_fit(
                 stack[depth] = group
                 depth += 1
             else:
+                waiting = _push(heap, waiting, groups[group, _ROOM], group)
+    return int(used)
+
+
+@compiled
+def _worst_fit(sizes: Ints, counts: Ints, max_items: int, groups: Ints, chains: Ints, heap: Ints, _: Ints) -> int:
+    """Returns the number of groups, or -1 if `chains` is too short."""
+    heap[0] = groups[0, _ROOM] << 32
+    used = waiting = one = np.int64(1)
+    nodes = np.int64(0)
+    for kind in range(len(sizes) - 1, -1, -1):
+        size, left = sizes[kind], counts[kind]
+        while left > 0 and waiting > 0 and heap[0] >> 32 >= size:
+            if nodes == len(chains):
+                return -1
+            group = heap[0] & 0xFFFFFFFF
+            if left < groups[group, _BINS]:
+                _split(groups, group, used, left)
+                group = used
+                used += 1
+            else:
+                waiting -= 1
+                _pop(heap, waiting)
+            _add(groups, group, chains, nodes, size, one)
+            nodes += 1
+            left -= groups[group, _BINS]
+            if groups[group, _ITEMS] < max_items:
                 waiting = _push(heap, waiting, groups[group, _ROOM], group)
     return int(used)

@@ -1,10 +1,26 @@
-"""Chooses which lengths share a bin."""
+"""Chooses which lengths share a bin. The answer depends on the histogram alone."""
+
+import numpy as np
 
 from axo_core.packing.bounds import quick_bound
 from axo_core.packing.fit import best_fit
 from axo_core.packing.plan import Plan, Problem
+from axo_core.packing.tight import tighten
+
+_WORK = 2_000_000_000
+_WORK_PER_PAIR = 20_000  # so a small problem whose optimum cannot be proved is given up soon
+_LEAST_WORK = 300_000  # below this, setting the methods up costs more than running them
 
 
 def make_plan(problem: Problem, effort: str, share: float = 1.0) -> tuple[Plan, int]:
-    """A plan, and a number of bins that no plan can beat."""
-    return best_fit(problem), quick_bound(problem)
+    """A plan, and a number of bins that no plan can beat. One of several problems gets its `share` of the work."""
+    unit = int(np.gcd.reduce(problem.sizes))
+    if unit > 1:  # lengths padded to a multiple cannot use the rest of the capacity
+        reduced = Problem(problem.sizes // unit, problem.counts, problem.capacity // unit, problem.max_items)
+        plan, bound = make_plan(reduced, effort, share)
+        return Plan(plan.repeats, plan.starts, plan.slots * unit), bound
+    plan, bound = best_fit(problem), quick_bound(problem)
+    work = min(int(_WORK * share), _WORK_PER_PAIR * max(problem.samples, 16) ** 2)
+    if effort == "fast" or work < _LEAST_WORK:
+        return plan, bound
+    return tighten(problem, plan, bound, work)
