@@ -2,32 +2,44 @@
 
 Samples move only within the step. So its loss and gradients are what they would be unbalanced, and the same as on
 one process with the same number of bins a step.
+
+Full bins can trade only subsets of equal tokens. Listing the 1,024 subsets of ten samples on each side, in order
+of tokens, finds the hundreds of such trades among a million in one pass.
 """
 
 import numpy as np
 
 from axo_core.packing.compiled import Floats, Indices, Ints, compiled, helper
 
-_TOLERANCE = 1 / 4096  # of a rank's mean cost
-_ROUNDS = 48
-_WINDOW = 16  # samples of a bin considered for one trade
-_SUBSETS = 1 + _WINDOW * (_WINDOW + 1) // 2
-_SPARE = 8  # samples that a bin can hold beyond the step's widest
+_TEAM = 32  # ranks that trade with each other, so that a rank's effort does not grow with the job
+_TOLERANCE = 1 / 1024  # of a rank's mean cost
+_ROUNDS = 32
+_WINDOW = 10  # samples of a bin considered for one trade
+_SPARE = 16  # samples that a bin can hold beyond the step's widest
 _WIDTH, _ROOM = range(2)  # what is known of a bin
+_TOKENS, _COST, _ITEMS, _MASK = range(4)  # and of a subset
 
 
 def balance(
-    lengths: Ints, offsets: Ints, owners: Ints, groups: Ints, capacity: int, max_items: int | None
-) -> tuple[Indices, Ints]:
-    """Trade samples between bins. Returns each bin's places in `lengths`, padded to one width, and their number.
+    lengths: Ints, offsets: Ints, owners: Ints, windows: Ints, capacity: int, max_items: int | None, ranks: range
+) -> list[list[Indices]]:
+    """The bins of these ranks after trading, as places in `lengths`.
 
-    Rank r has the bins `owners[r]` to `owners[r + 1]`. Bins trade only within their group, and none is left empty.
+    Before it, rank r has the bins `owners[r]` to `owners[r + 1]`. Bins trade only within their window.
     """
-    widest = int((offsets[1:] - offsets[:-1]).max())
-    members = np.empty((len(groups), min(widest + _SPARE, max_items or capacity)), np.int32)
-    facts = np.empty((len(groups), 2), np.int64)
-    _balance(lengths, offsets, owners, groups, capacity, members, facts)
-    return members, facts[:, _WIDTH]
+    everyone = len(owners) - 1
+    teams = -(-everyone // _TEAM)
+    seats = np.arange(everyone)
+    if teams > 1:  # deal the batches to the teams back and forth in order of cost, which makes teams alike
+        costs = np.add.reduceat(lengths * lengths >> 4, offsets[owners[:-1]])
+        lap, place = np.divmod(seats, teams)
+        turned = (lap % 2 == 1) & (lap < everyone // teams)
+        seats[lap * teams + np.where(turned, teams - 1 - place, place)] = np.argsort(-costs, kind="stable")
+    widest = min(int((offsets[1:] - offsets[:-1]).max()) + _SPARE, max_items or capacity)
+    members, facts = np.empty((len(windows), widest), np.int32), np.empty((len(windows), 2), np.int64)
+    for team in {rank % teams for rank in ranks}:
+        _balance(lengths, offsets, owners, windows, seats[team::teams].copy(), capacity, members, facts)
+    return [[members[n, : facts[n, _WIDTH]] for n in range(*owners[seats[rank] :][:2])] for rank in ranks]
 
 
 @helper
@@ -39,101 +51,122 @@ def _cost(lengths: Ints, members: Indices, facts: Ints, number: int) -> float:
 
 
 @helper
-def _list_subsets(lengths: Ints, row: Indices, width: int, salt: int, table: Floats) -> int:
-    """Fill in tokens, cost, and two slots (or -1) for each subset of up to two samples in a window of a bin."""
-    seen, count = min(width, _WINDOW), 0
-    for slot in range(seen if width > seen else 0):
+def _list_subsets(lengths: Ints, row: Indices, width: int, salt: int, subsets: Ints) -> int:
+    """Bring a random window of varied lengths to the front of `row`, and list its subsets. Returns how many."""
+    for field in range(4):
+        subsets[0, field] = 0
+    count, seen = 1, 0
+    for slot in range(width):
         salt = (salt * 48271 + 11) % 2147483647
         other = slot + salt % (width - slot)
         row[slot], row[other] = row[other], row[slot]
-    for high in range(-1, seen):
-        for low in range(-1, max(high, 0)):
-            a, b = lengths[row[high]] if high >= 0 else 0, lengths[row[low]] if low >= 0 else 0
-            table[0, count], table[1, count], table[2, count], table[3, count] = a + b, a * a + b * b, high, low
-            count += 1
+        size, alike = lengths[row[slot]], 0
+        for earlier in range(seen):
+            alike += lengths[row[earlier]] == size
+        if alike >= 2 and width - slot > _WINDOW - seen:
+            continue
+        row[seen], row[slot] = row[slot], row[seen]
+        old = new = count - 1
+        while new >= 0:  # merge from the back, in place
+            out = old + new + 1
+            if subsets[old, _TOKENS] >= subsets[new, _TOKENS] + size:
+                for field in range(4):
+                    subsets[out, field] = subsets[old, field]
+                old -= 1
+            else:
+                subsets[out, _TOKENS] = subsets[new, _TOKENS] + size
+                subsets[out, _COST] = subsets[new, _COST] + size * size
+                subsets[out, _ITEMS] = subsets[new, _ITEMS] + 1
+                subsets[out, _MASK] = subsets[new, _MASK] | 1 << seen
+                new -= 1
+        count, seen = 2 * count, seen + 1
+        if seen == _WINDOW:
+            break
     return count
 
 
 @helper
 def _trade(
-    lengths: Ints, members: Indices, facts: Ints, heavy: int, light: int, gap: float, salt: int, tables: Floats
+    lengths: Ints, members: Indices, facts: Ints, heavy: int, light: int, gap: float, salt: int, tables: Ints
 ) -> float:
-    """Make the trade between two bins that best closes `gap`, and return the cost that moved."""
+    """Make the trade between two bins that best closes `gap` and empties neither. Returns the cost that moved."""
     ours, theirs = tables[0], tables[1]
     given = _list_subsets(lengths, members[heavy], facts[heavy, _WIDTH], salt, ours)
     taken = _list_subsets(lengths, members[light], facts[light, _WIDTH], salt + 1, theirs)
-    best, best_give, best_take = gap, 0, 0
-    middle, reach = (facts[light, _ROOM] - facts[heavy, _ROOM]) / 2, (facts[light, _ROOM] + facts[heavy, _ROOM]) / 2
+    best, best_give, best_take, low, high = gap, 0, 0, 0, 0
     for give in range(1, given):
-        tokens, rest = ours[0, give] - middle, gap - 2 * ours[1, give]
-        for take in range(taken):
-            if (abs(tokens - theirs[0, take]) <= reach) & (abs(rest + 2 * theirs[1, take]) < best):
-                more = 1 + (ours[3, give] >= 0) - (theirs[2, take] >= 0) - (theirs[3, take] >= 0)
+        while low < taken and theirs[low, _TOKENS] < ours[give, _TOKENS] - facts[light, _ROOM]:
+            low += 1
+        while high < taken and theirs[high, _TOKENS] <= ours[give, _TOKENS] + facts[heavy, _ROOM]:
+            high += 1
+        for take in range(low, high, 1 + ((high - low) * given >> 14)):
+            miss = abs(gap - 2.0 * (ours[give, _COST] - theirs[take, _COST]))
+            if miss < best:
+                more = ours[give, _ITEMS] - theirs[take, _ITEMS]
                 widths = facts[heavy, _WIDTH] - more, facts[light, _WIDTH] + more
                 if 0 < widths[0] <= members.shape[1] and 0 < widths[1] <= members.shape[1]:
-                    best, best_give, best_take = abs(rest + 2 * theirs[1, take]), give, take
-    for side in range(4):  # take the samples out, the higher slot first, and keep them in the tables
-        number, table, subset = (heavy, ours, best_give) if side < 2 else (light, theirs, best_take)
-        slot = int(table[2 + side % 2, subset])
-        if slot >= 0:
-            facts[number, _WIDTH] -= 1
-            facts[number, _ROOM] += lengths[members[number, slot]]
-            table[2 + side % 2, subset] = members[number, slot]
-            members[number, slot] = members[number, facts[number, _WIDTH]]
-    for side in range(4):
-        number, table, subset = (light, ours, best_give) if side < 2 else (heavy, theirs, best_take)
-        sample = int(table[2 + side % 2, subset])
-        if sample >= 0:
-            members[number, facts[number, _WIDTH]] = sample
-            facts[number, _WIDTH] += 1
-            facts[number, _ROOM] -= lengths[sample]
-    return float(ours[1, best_give] - theirs[1, best_take])
+                    best, best_give, best_take = miss, give, take
+    moved = ours[best_give, _COST] - theirs[best_take, _COST]
+    masks = ours[best_give, _MASK], theirs[best_take, _MASK]
+    for side in range(2):  # the traded samples wait in the tables, which have served
+        number = light if side else heavy
+        for slot in range(_WINDOW - 1, -1, -1):
+            if masks[side] >> slot & 1:
+                facts[number, _WIDTH] -= 1
+                facts[number, _ROOM] += lengths[members[number, slot]]
+                tables[side, slot, 0] = members[number, slot]
+                members[number, slot] = members[number, facts[number, _WIDTH]]
+    for side in range(2):
+        number = heavy if side else light
+        for slot in range(_WINDOW):
+            if masks[side] >> slot & 1:
+                members[number, facts[number, _WIDTH]] = tables[side, slot, 0]
+                facts[number, _WIDTH] += 1
+                facts[number, _ROOM] -= lengths[tables[side, slot, 0]]
+    return float(moved)
 
 
 @helper
-def _sort(order: Ints, costs: Floats) -> None:
-    step = len(order)
-    while step > 1:  # Shell's sort: numba's own takes seconds to compile
-        step = step // 3 + 1 if step > 2 else 1
-        for place in range(step, len(order)):
-            rank, hole = order[place], place
-            while hole >= step and costs[order[hole - step]] > costs[rank]:
-                order[hole] = order[hole - step]
-                hole -= step
-            order[hole] = rank
+def _sort(team: Ints, costs: Floats) -> None:
+    for place in range(1, len(team)):
+        rank, hole = team[place], place
+        while hole > 0 and costs[team[hole - 1]] > costs[rank]:
+            team[hole] = team[hole - 1]
+            hole -= 1
+        team[hole] = rank
 
 
 @compiled
 def _balance(
-    lengths: Ints, offsets: Ints, owners: Ints, groups: Ints, capacity: int, members: Indices, facts: Ints
+    lengths: Ints, offsets: Ints, owners: Ints, windows: Ints, team: Ints, capacity: int, members: Indices, facts: Ints
 ) -> None:
-    ranks, mean = len(owners) - 1, 0.0
-    costs, order, tables = np.empty(ranks), np.empty(ranks, np.int64), np.empty((2, 4, _SUBSETS))
-    for rank in range(ranks):
-        order[rank], costs[rank] = rank, 0.0
+    costs, tables = np.empty(len(owners), np.float64), np.empty((2, 1 << _WINDOW, 4), np.int64)
+    tolerance, samples = 0.0, 0
+    for rank in team:
+        costs[rank] = 0.0
         for number in range(owners[rank], owners[rank + 1]):
             facts[number, _WIDTH], facts[number, _ROOM] = offsets[number + 1] - offsets[number], capacity
             for place in range(offsets[number], offsets[number + 1]):
                 members[number, place - offsets[number]] = place
                 facts[number, _ROOM] -= lengths[place]
             costs[rank] += _cost(lengths, members, facts, number)
-        mean += costs[rank] / ranks
-    idle, salt, half = 0, np.int64(0), ranks // 2
+            samples += facts[number, _WIDTH]
+        tolerance += costs[rank] / len(team) * _TOLERANCE
+    idle, salt, half = 0, np.int64(0), len(team) // 2
     for turn in range(_ROUNDS):
-        _sort(order, costs)
-        if costs[order[-1]] - costs[order[0]] <= mean * _TOLERANCE or idle > min(half, 8):
+        _sort(team, costs)
+        if costs[team[-1]] - costs[team[0]] <= tolerance or idle > min(half, 3):
             break
         idle += 1
-        for pair in range(half):  # a heavy rank meets its opposite, and on odd turns any other light one
-            heavy = order[ranks - 1 - pair]
-            light = order[(pair + turn % 2 * (turn // 2 + 1) * (1 + half // 16)) % (ranks - half)]
-            for attempt in range(2 * (owners[heavy + 1] - owners[heavy]) + offsets[-1] // ranks // _WINDOW):
+        for pair in range(half):  # a heavy rank meets its opposite, and on odd turns another light one
+            heavy, light = team[-1 - pair], team[(pair + turn % 2 * (turn // 2 + 1)) % (len(team) - half)]
+            for attempt in range(owners[heavy + 1] - owners[heavy] + min(samples // len(team) // 32, 16)):
                 gap, salt = costs[heavy] - costs[light], salt + 2
-                if gap <= mean * _TOLERANCE / 2:
+                if gap <= tolerance:
                     break
                 ours = owners[heavy] + attempt % (owners[heavy + 1] - owners[heavy])
                 theirs = owners[light] + (attempt + turn) % (owners[light + 1] - owners[light])
-                if groups[ours] != groups[theirs]:
+                if windows[ours] != windows[theirs]:
                     continue
                 moved = _cost(lengths, members, facts, ours) - _cost(lengths, members, facts, theirs)
                 if gap / 16 < moved < gap * 15 / 16:  # swapping the bins whole helps

@@ -113,13 +113,13 @@ class Epoch:
         each, extra = divmod(last - first, settings.num_replicas)
         everyone = np.arange(settings.num_replicas + 1)
         owners, offsets = everyone * each + np.minimum(everyone, extra), (edges - edges[0]).astype(np.int64)
-        numbers = [range(owners[rank], owners[rank + 1]) for rank in ranks]
         if settings.sequential or not each:
-            return [[samples[offsets[n] : offsets[n + 1]].tolist() for n in own] or [[]] for own in numbers]
+            edges_of = [offsets[owners[rank] : owners[rank + 1] + 1] for rank in ranks]
+            return [[samples[start:stop].tolist() for start, stop in pairwise(own)] or [[]] for own in edges_of]
         windows = edges[:-1].astype(np.int64) // min(settings.group_size or len(self.indices), len(self.indices))
         lengths = self.lengths[samples].astype(np.int64)
-        members, widths = balance(lengths, offsets, owners, windows, settings.batch_max_len, settings.bin_size)
-        return [[samples[members[n, : widths[n]]].tolist() for n in own] for own in numbers]
+        traded = balance(lengths, offsets, owners, windows, settings.batch_max_len, settings.bin_size, ranks)
+        return [[samples[places].tolist() for places in own] for own in traded]
 
     def batch(self, step: int, rank: int) -> Batch:
         return self.batches(step, range(rank, rank + 1))[0]
