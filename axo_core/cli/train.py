@@ -96,6 +96,8 @@ def _train(
         processing_class=tokenizer,
         callbacks=list(callbacks),
     )
+    if hasattr(trainer, "record_settings"):
+        trainer.record_settings(vars(data) | vars(options))
     if options.use_peft:
         base = str(options.model_name_or_path), options.model_revision
         if checkpoint:

@@ -2,7 +2,8 @@
 
 import atexit
 import sys
-from types import TracebackType
+from collections.abc import Mapping
+from types import MappingProxyType, TracebackType
 from typing import Any, Self
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -27,6 +28,7 @@ class MonitorCallback(TrainerCallback):
 
     meter: Meter | None = None  # None outside `train()`
     stopped_by: BaseException | None = None  # what to report at a regular end that a signal brought forward
+    settings: Mapping[str, Any] = MappingProxyType({})  # what describes the run, beside its arguments and its model
     _watches_model = True
     _writes = False
 

@@ -60,7 +60,7 @@ class TracingCallback(MonitorCallback):
         self._epoch = self._step = 0
 
     def begin(self, args: TrainingArguments, state: TrainerState, meter: Meter, model: Any) -> None:
-        settings = self._settings = Settings(args, model, {"tags": self.tags} if self.tags else None)
+        settings = self._settings = Settings(args, model, {**self.settings, "tags": self.tags or None})
         defaults = {field.name: field.default for field in dataclasses.fields(args)}
         project = self.project or (args.project if args.project != defaults["project"] else "axo")
         self._identity = {
@@ -178,7 +178,7 @@ def _rank(key: str, value: Any, defaults: Mapping[str, Any]) -> int:
         return 3 if value == defaults[key] else 1
     if key.startswith(("model/", "peft/")):
         return 2 if value and key.count("/") == 1 else 4
-    return 0 if key.split("/")[0] == "tags" else 4
+    return 0 if key.split("/")[0] in ("tags", "dataset") else 4
 
 
 def _attribute(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -79,6 +79,11 @@ class MonitoringMixin(Trainer):
 
     def _monitors(self) -> list[MonitorCallback]:
         return [callback for callback in self.callback_handler.callbacks if isinstance(callback, MonitorCallback)]
+
+    def record_settings(self, settings: Mapping[str, Any]) -> None:
+        """Have the run store and the trace hold these too, such as the data set's name. Call it before `train()`."""
+        for monitor in self._monitors():
+            monitor.settings = {**monitor.settings, **settings}
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         with ExitStack() as monitors:
