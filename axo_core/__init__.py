@@ -34,6 +34,7 @@ _HOMES = {
     "LivePanelCallback": "monitoring.live",
     "RunStoreCallback": "monitoring.recorder",
     "TracingCallback": "monitoring.tracing",
+    "MultipleChoiceCallback": "trainer.bench",
     "main": "cli.train",
 }
 
