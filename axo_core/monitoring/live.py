@@ -89,11 +89,10 @@ class LivePanelCallback(MonitorCallback):
         self._guarded(self._shown.stop)
 
     def _detail(self, panel: PanelDisplay, logs: dict[str, Any]) -> None:
-        numbers = numbers_in(logs)
         if is_training(logs):
-            metrics = {key: value for key, value in numbers.items() if key not in _PLACED}
-            panel.show(packing_efficiency=numbers.get("packing_efficiency"), metrics=metrics)
-        elif losses := evaluation_losses(numbers):
+            metrics = numbers_in({key: value for key, value in logs.items() if key not in _PLACED})
+            panel.show(packing_efficiency=logs.get("packing_efficiency"), metrics=metrics)
+        elif losses := evaluation_losses(numbers_in(logs)):
             self._eval_losses = self._eval_losses | losses
             panel.show(eval_losses=self._eval_losses)
 

@@ -6,29 +6,25 @@ import os
 from collections.abc import Iterable, Mapping
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from axo_core.monitoring.logs import is_evaluation, is_summary
 from axo_core.monitoring.text import as_number
 
 FILE_NAME = "logging.jsonl"
 FORMAT_VERSION = 1
+_ENCODER = json.JSONEncoder(allow_nan=False)
 
 
-def append(path: Path, logs: Mapping[str, Any], step: int) -> None:
-    """Add a line. The file is opened anew each time, so that it survives a kill and may be moved or followed."""
-    line = _line(logs, step)
-    try:
-        file = path.open("a+b")
-    except FileNotFoundError:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("a+b")
-    with file:
-        if file.tell():
-            file.seek(-1, os.SEEK_END)
-            if file.read(1) != b"\n":  # a kill cut the last line short
-                line = b"\n" + line
-        file.write(line)
+def open_to_append(path: Path) -> BinaryIO:
+    """The file, unbuffered so that each line survives a kill."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    file = path.open("a+b", buffering=0)
+    if file.tell():
+        file.seek(-1, os.SEEK_END)
+        if file.read(1) != b"\n":  # a kill cut the last line short
+            file.write(b"\n")
+    return file
 
 
 def start(path: Path) -> None:
@@ -52,7 +48,7 @@ def resume(path: Path, step: int, history: Iterable[Mapping[str, Any]], evaluate
     records = sorted([*kept, *missing], key=lambda record: record["step"])
     path.parent.mkdir(parents=True, exist_ok=True)
     staged = path.with_name(f".{path.name}.new")
-    staged.write_bytes(b"".join(_line(record, record["step"]) for record in records))
+    staged.write_bytes(b"".join(line_for(record, record["step"]) for record in records))
     staged.replace(path)
 
 
@@ -75,11 +71,15 @@ def read(path: Path) -> list[dict[str, Any]]:
     return records
 
 
-def _line(logs: Mapping[str, Any], step: int) -> bytes:
-    record = {"step": step, **_strict(logs)}
+def line_for(logs: Mapping[str, Any], step: int) -> bytes:
+    record = {"step": step, **logs}
     record["step"] = step
     record.setdefault("format_version", FORMAT_VERSION)
-    return json.dumps(record, allow_nan=False).encode() + b"\n"
+    try:
+        text = _ENCODER.encode(record)
+    except (TypeError, ValueError):
+        text = _ENCODER.encode(_strict(record))
+    return text.encode() + b"\n"
 
 
 def _strict(value: Any) -> Any:

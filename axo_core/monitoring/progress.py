@@ -2,9 +2,9 @@
 
 import sys
 import time
-from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from tqdm import tqdm
 from transformers import TrainerControl, TrainerState, TrainingArguments
@@ -33,13 +33,17 @@ class ProgressLogCallback(MonitorCallback):
         self.style = style
         self._train_bar: Any = None
         self._val_bar: Any = None
+        self._file: BinaryIO | None = None
         self._warn = WarnOnce()
 
     def begin(self, args: TrainingArguments, state: TrainerState, meter: Meter, model: Any) -> None:
-        if state.global_step:
-            self._write(args, logfile.resume, state.global_step, state.log_history, args.eval_on_start)
-        else:
-            self._write(args, logfile.start)
+        try:
+            if state.global_step:
+                logfile.resume(_path(args), state.global_step, state.log_history, args.eval_on_start)
+            else:
+                logfile.start(_path(args))
+        except OSError as error:
+            self._cannot_write(args, error)
         if self.style == "bar":
             self._train_bar = tqdm(desc="Train", total=meter.last_step, initial=state.global_step, dynamic_ncols=True)
 
@@ -49,7 +53,7 @@ class ProgressLogCallback(MonitorCallback):
             self._train_bar.update(state.global_step - self._train_bar.n)
 
     def record(self, args: TrainingArguments, state: TrainerState, logs: dict[str, Any]) -> None:
-        self._write(args, logfile.append, logs | (self.meter.texts() if self.meter else {}), state.global_step)
+        self._append(args, logfile.line_for(logs | (self.meter.texts() if self.meter else {}), state.global_step))
         if self.style == "none" or (self.style == "brief" and not (is_evaluation(logs) or is_summary(logs))):
             return
         self._close_val_bar()
@@ -63,6 +67,7 @@ class ProgressLogCallback(MonitorCallback):
             self._warn(f"Progress can no longer be shown ({error}). Training goes on.")
 
     def end(self, error: BaseException | None) -> None:
+        self._close_file()
         self._close_val_bar()
         if self._train_bar is not None:
             self._train_bar.close()
@@ -92,12 +97,24 @@ class ProgressLogCallback(MonitorCallback):
             self._val_bar.close()
             self._val_bar = None
 
-    def _write(self, args: TrainingArguments, action: Callable[..., None], *rest: Any) -> None:
-        path = Path(args.output_dir or ".", logfile.FILE_NAME)
+    def _append(self, args: TrainingArguments, line: bytes) -> None:
         try:
-            action(path, *rest)
+            self._file = self._file or logfile.open_to_append(_path(args))
+            self._file.write(line)
         except OSError as error:
-            self._warn(f"Cannot write {path} ({error}). Training goes on; checkpoints still hold the logs.")
+            self._cannot_write(args, error)
+        if self.meter is None:
+            self._close_file()
+
+    def _cannot_write(self, args: TrainingArguments, error: OSError) -> None:
+        self._close_file()
+        self._warn(f"Cannot write {_path(args)} ({error}). Training goes on; checkpoints still hold the logs.")
+
+    def _close_file(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            with suppress(OSError):
+                file.close()
 
     def _line(self, state: TrainerState, logs: dict[str, Any]) -> str:
         kind = "Train" if is_training(logs) else "Val" if is_evaluation(logs) else "End" if is_summary(logs) else "Log"
@@ -111,6 +128,10 @@ class ProgressLogCallback(MonitorCallback):
             parts.append(duration(elapsed) + ("" if remaining is None else f" of {duration(elapsed + remaining)}"))
         values = [f"{printable(key)}={_shown(value)}" for key, value in logs.items() if key != "total_flos"]
         return " ".join([*parts, "|", *values])
+
+
+def _path(args: TrainingArguments) -> Path:
+    return Path(args.output_dir or ".", logfile.FILE_NAME)
 
 
 def _shown(value: Any) -> str:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
@@ -12,12 +11,13 @@ logger = logging.getLogger("axo_core.monitoring")
 
 def printable(text: object) -> str:
     """`text` on one line, with its control characters spelled out so that it cannot drive a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+    shown = str(text)
+    return shown if shown.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in shown)
 
 
 def encodable(text: str) -> str:
     """`text` without the lone surrogates that an undecodable file name leaves, and that UTF-8 refuses."""
-    return text.encode("utf-8", "backslashreplace").decode()
+    return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
 
 
 def duration(seconds: float) -> str:
@@ -25,7 +25,7 @@ def duration(seconds: float) -> str:
     minutes, second = divmod(round(seconds), 60)
     hours, minute = divmod(minutes, 60)
     day, hour = divmod(hours, 24)
-    return re.sub(r"^(0[dhm] )+", "", f"{day}d {hour}h {minute}m {second}s")
+    return f"{day}d " * (day > 0) + f"{hour}h " * (hours > 0) + f"{minute}m " * (minutes > 0) + f"{second}s"
 
 
 def number(value: float | None) -> str:

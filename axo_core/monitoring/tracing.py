@@ -5,6 +5,7 @@ import json
 import re
 import traceback
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from itertools import islice
 from time import time_ns
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from axo_core.extras import require_extra
 from axo_core.monitoring.callback import MonitorCallback, status_after
+from axo_core.monitoring.logs import is_training
 from axo_core.monitoring.meter import Meter
 from axo_core.monitoring.settings import Settings
 from axo_core.monitoring.text import numbers_in
@@ -22,14 +24,14 @@ if TYPE_CHECKING:
     from opentelemetry.trace import Span, TracerProvider
 
 _MOST_ATTRIBUTES = 100  # the SDK keeps 128 on a span or an event, and drops the rest
-_PREFIX = re.compile(r"^(eval|test|train)_")
+_GAUGE_NANOSECONDS = 10**9  # a gauge exports only its last value, so setting it more often than this buys nothing
 
 
 class TracingCallback(MonitorCallback):
-    """Emits a `run` span that holds `epoch` spans, which hold `step`, `evaluation`, `save` and `log` spans.
+    """Emits a `run` span that holds `epoch` spans, which hold `step`, `evaluation` and `save` spans.
 
-    Only every `step_every`-th step gets a span, and none if it is 0; every log is recorded whatever it is. The
-    providers default to the application's. Nothing here waits for an exporter.
+    Only every `step_every`-th step gets a span, and none if it is 0. A log's numbers go on the span of its step or
+    its evaluation, or on a `log` span where there is none. The providers default to the application's.
     """
 
     def __init__(
@@ -53,7 +55,10 @@ class TracingCallback(MonitorCallback):
         self._tracer = trace.get_tracer("axo_core", tracer_provider=tracer_provider)
         self._metrics = metrics.get_meter("axo_core", meter_provider=meter_provider)
         self._gauges: dict[str, Any] = {}
+        self._readings: dict[str, float] = {}  # not yet on their gauges
+        self._gauges_due = 0
         self._identity: dict[str, Any] = {}
+        self._ended_step: tuple[Span, int] | None = None  # held back, with its end, in case its log follows
         self._open: dict[str, Span] = {}  # by name, outermost first
         # No event announces an evaluation, a save or a step's data loading: each starts where the last thing ended.
         self._idle_since = 0
@@ -94,24 +99,43 @@ class TracingCallback(MonitorCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         super().on_step_begin(args, state, control, **kwargs)
+        self._release_step()
         step = state.global_step + 1
         if "run" in self._open and "step" not in self._open and self.step_every and step % self.step_every == 0:
             self._start("step", {"step": step})
 
     def step(self, state: TrainerState, meter: Meter) -> None:
-        self._step = state.global_step
-        self._finish("step")
+        self._step, self._idle_since = state.global_step, time_ns()
+        if (span := self._open.pop("step", None)) is not None:
+            self._ended_step = span, self._idle_since
 
     def record(self, args: TrainingArguments, state: TrainerState, logs: dict[str, Any]) -> None:
-        numbers = {_PREFIX.sub(r"\1/", key): value for key, value in numbers_in(logs).items()}
-        numbers = {key: value if abs(value) < 2**63 else float(value) for key, value in numbers.items()}
+        numbers = {_renamed(key): n if abs(n) < 2**63 else float(n) for key, n in numbers_in(logs).items()}
         numbers["step"] = state.global_step
-        self._tracer.start_span("log", self._context(), attributes=numbers).end()
+        training = is_training(logs)
+        if training and self._ended_step is not None:
+            self._ended_step[0].set_attributes(numbers)
+            self._release_step()
+        elif "evaluation" in self._open:
+            self._open["evaluation"].set_attributes(numbers)
+        else:
+            self._tracer.start_span("log", self._context(), attributes=numbers).end()
         self._idle_since = time_ns()
-        for key, value in numbers.items():
+        self._readings |= numbers
+        if not training or self._idle_since >= self._gauges_due:
+            self._set_gauges()
+
+    def _set_gauges(self) -> None:
+        for key, value in self._readings.items():
             if key not in self._gauges:
                 self._gauges[key] = self._metrics.create_gauge(_instrument_name(key))
             self._gauges[key].set(value, self._identity)
+        self._readings, self._gauges_due = {}, time_ns() + _GAUGE_NANOSECONDS
+
+    def _release_step(self) -> None:
+        if self._ended_step is not None:
+            (span, end), self._ended_step = self._ended_step, None
+            span.end(end)
 
     def on_prediction_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -140,6 +164,8 @@ class TracingCallback(MonitorCallback):
             self._finish("save")
 
     def end(self, error: BaseException | None) -> None:
+        self._release_step()
+        self._set_gauges()
         self._open["run"].set_attributes({"status": status_after(error), "step": self._step})
         self._finish_all(error, self._settings.scrub)
 
@@ -171,6 +197,11 @@ class TracingCallback(MonitorCallback):
         self._idle_since = time_ns()
         if (span := self._open.pop(name, None)) is not None:
             span.end(self._idle_since)
+
+
+@lru_cache(maxsize=1024)
+def _renamed(key: str) -> str:
+    return re.sub(r"^(eval|test|train)_", r"\1/", key)
 
 
 def _rank(key: str, value: Any, defaults: Mapping[str, Any]) -> int:

@@ -83,7 +83,6 @@ def test_spans_nest_as_the_run_does(traced, tmp_path):
     assert [(span.name, span.attributes["step"]) for span in children(spans, epochs[0])] == [
         ("step", 1),
         ("step", 2),
-        ("log", 2),
         ("evaluation", 2),
         ("save", 2),
     ]
@@ -111,7 +110,8 @@ def test_logs_are_recorded_with_their_step_even_where_steps_are_sampled(traced, 
     trainer.log({"my_eval_score": 1, "eval_train_gap": 2, "note": "text"})
     assert [span.attributes["step"] for span in traced.spans("step")] == [3, 6]
     assert traced.spans("run")[0].attributes["tags"] == ("a", "b")
-    logs = [dict(span.attributes) for span in traced.spans("log")]
+    logs = [dict(span.attributes) for span in traced.spans() if span.name != "run"]
+    assert [span.attributes["step"] for span in traced.spans("log") if "loss" in span.attributes] == [1, 2, 4, 5, 7]
     assert [(entry["step"], entry["num_consume_token"]) for entry in logs if "loss" in entry] == [
         (step, 5 * step) for step in range(1, 8)
     ]
@@ -153,7 +153,7 @@ def test_evaluate_alone_is_a_trace_of_its_own(traced, tmp_path):
     loss = trainer.evaluate()["eval_loss"]
     failed, passed = traced.spans("evaluation")
     assert (failed.status.is_ok, passed.status.is_ok, passed.parent) == (False, True, None)
-    assert children(traced.spans(), passed)[0].attributes["eval/loss"] == loss
+    assert passed.attributes["eval/loss"] == loss
 
 
 def test_spans_arrive_through_the_otlp_exporter(receiver, tmp_path):
@@ -163,7 +163,7 @@ def test_spans_arrive_through_the_otlp_exporter(receiver, tmp_path):
     make(tmp_path, callbacks=[callback], eval_strategy="epoch", save_strategy="epoch").train()
     provider.shutdown()
     names = sorted(span.name for span in received_spans(receiver))
-    assert names == ["epoch", "evaluation", *["log"] * 6, "run", "save", *["step"] * 4]
+    assert names == ["epoch", "evaluation", "log", "run", "save", *["step"] * 4]
 
 
 PROGRAM = """
