@@ -68,8 +68,8 @@ def main() -> None:
         f"\nThe token ids are equal. Beside {peer}: {ratios['seconds']:.1f}x as fast, {ratios['cpu']:.1f}x in CPU time."
     )
     print(
-        f"Ten times the rows: {large['seconds'] / ours['seconds']:.1f}x the time, {large['cpu'] / ours['cpu']:.1f}x the "
-        f"CPU time, {large['memory'] - ours['memory']:+.0f} MiB."
+        f"Ten times the rows: {large['seconds'] / ours['seconds']:.1f}x the time, "
+        f"{large['cpu'] / ours['cpu']:.1f}x the CPU time, {large['memory'] - ours['memory']:+.0f} MiB."
     )
 
 

@@ -189,7 +189,8 @@ class Encoder:
             prompt = prompt if prompt > len(self._start) else 0
         else:
             prompt = min(prompt, *map(first_label, labels))
-            if len({side.text[: side.prompt_end] for side in draft.sides}) > 1:
+            prompts = (side.text[: side.prompt_end].rstrip() for side in draft.sides)
+            if not all(side.text.startswith(text) for text in prompts for side in draft.sides):
                 raise ValueError(f"the chat template renders the prompt differently on the two sides. {ADVICE}")
         return pair_row(ids[0], labels[0], ids[1], labels[1], prompt)
 

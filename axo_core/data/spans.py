@@ -64,6 +64,9 @@ class _Turns:
     def __init__(self, template: Template, marked: Marked, text: str, places: Places, exact_prompt: bool) -> None:
         self.template, self.marked, self.text, self.places = template, marked, text, places
         self.exact_prompt = exact_prompt
+        # A long tool-using conversation repeats a few joints between turns. Each is rendered once, not once a turn.
+        self.headers: dict[str, int] = {}  # the text between two turns' data -> where the later turn starts in it
+        self.joints: dict[str, int] = {}  # an end-of-turn token and the text after it -> the token's length
         order = sorted(places, key=places.__getitem__)
         self.ordered = [places[number] for number in order]
         self.ranks: dict[int, list[int]] = {}
@@ -107,6 +110,9 @@ class _Turns:
 
     def _start_of_turn(self, turn: int, floor: int, first_piece: int) -> int:
         """Where the prompt that asks for this turn ends. Tags such as <tool_call> come after it, and are trained."""
+        between = self.text[floor:first_piece]
+        if between in self.headers:
+            return floor + self.headers[between]
         at, tail = self._tail(turn, prompt=True)
         shared = shared_start(tail, self.text[at:first_piece])
         # A generation prompt may run on (into <think>, say) where the finished turn does not.
@@ -114,10 +120,24 @@ class _Turns:
         if at + shared < floor or len(tail[shared:].rstrip()) > leeway:
             raise self._unsure(turn, "starts")
         cut_tag = _OPEN_TAG.search(tail, 0, shared) if shared < len(tail) else None  # <think> against <tool_call>
-        return at + (cut_tag.start() if cut_tag else shared)
+        self.headers[between] = at + (cut_tag.start() if cut_tag else shared) - floor
+        return floor + self.headers[between]
 
     def _end_of_turn(self, turn: int, last_piece: int, ceiling: int) -> int:
         """For a turn that ends in a tool call, which some templates close with a token of its own."""
+        following = self.ranks.get(turn + 1)
+        if not following or self.ordered[following[0]][0] != ceiling:
+            return self._rendered_end(turn, last_piece, ceiling)
+        for joint, size in self.joints.items():
+            if self.text.endswith(joint, last_piece, ceiling):
+                return ceiling - len(joint) + size
+        end = self._rendered_end(turn, last_piece, ceiling)
+        token = "".join(self.template.added.findall(self.text, last_piece, end)[-1:])
+        if token and self.text.endswith(token, last_piece, end):
+            self.joints[token + self.text[end:ceiling]] = len(token)
+        return end
+
+    def _rendered_end(self, turn: int, last_piece: int, ceiling: int) -> int:
         at, tail = self._tail(turn + 1, prompt=False)
         if at != last_piece:
             raise self._unsure(turn, "ends")

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from axo_core.data.text import printable
 
+_MOST_LINES = 20  # of each kind: a folder of a thousand files can have a note for each
+
 
 class UnusableRow(Exception):
     """A well-formed row that holds nothing to learn. It is dropped, and counted under the exception's text."""
@@ -60,10 +62,12 @@ class Summary:
                 f"{_count(self.samples, 'sample')} ({shapes}), {self.tokens:,} tokens, {self.trained_tokens:,} trained"
             )
         for verb, counts in (("cut", self.cuts), ("dropped", self.drops), ("note on", self.notes)):
-            for reason, count in counts.items():
+            for reason, count in counts.most_common(_MOST_LINES):
                 lost = f"{self.lost_tokens[reason]:,} tokens lost; " if self.lost_tokens[reason] else ""
                 lines.append(f"{verb} {_count(count)}: {reason} ({lost}first: {self.first[reason]})")
-        lines += [f"note: {text}" for text in self.remarks]
+        lines += [f"note: {text}" for text in self.remarks[:_MOST_LINES]]
+        if hidden := sum(max(len(notes) - _MOST_LINES, 0) for notes in (self.notes, self.remarks)):
+            lines.append(f"and {_count(hidden, 'more note')}")
         return "\n  ".join(map(printable, lines))
 
     def report(self, title: str) -> None:

@@ -114,6 +114,19 @@ def test_a_call_is_trained_whole_where_the_generation_prompt_opens_a_thought():
     assert trained(tokenizer, row) == [CALLED + "<|im_end|>"] * 2
 
 
+def test_renderings_are_one_a_row_and_do_not_grow_with_turns(monkeypatch):
+    tokenizer, calls = merging_tokenizer(chat_template=BARE["tools"]), []
+    apply = tokenizer.apply_chat_template
+    monkeypatch.setattr(tokenizer, "apply_chat_template", lambda *a, **k: calls.append(a) or apply(*a, **k))
+    prepare_dataset([{"messages": turns(f"q{i}", "a")} for i in range(100)], tokenizer)
+    assert 100 < len(calls) < 110
+    calls.clear()
+    steps = [{"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "content": "blue"}] * 100
+    row = prepared(turns("q") + steps, tokenizer, max_seq_length=20_000)
+    assert trained(tokenizer, row) == [CALLED + "<|eom|>"] * 100
+    assert len(calls) < 12
+
+
 def test_a_template_that_wants_arguments_as_a_string_gets_them():
     template = BARE["tools"].replace("call.function | tojson", "call.function.name + call.function.arguments")
     tokenizer = merging_tokenizer(chat_template=template)

@@ -5,6 +5,7 @@ import pickle
 from itertools import count, islice
 
 import datasets
+import pandas
 import pytest
 import torch
 from datasets import Dataset, DatasetDict, IterableDataset
@@ -58,6 +59,11 @@ def test_held_out_files_are_not_trained_by_accident():
     with pytest.raises(ValueError, match="d@train"):
         texts("d")
     assert (texts("d@train"), texts("d@test"), texts("d/**")) == (["a"], ["b"], ["b", "a"])
+
+
+def test_a_data_frame_with_missing_values():
+    frame = pandas.DataFrame({"text": pandas.array(["a", None, "NA"], dtype="string")})
+    assert texts(frame) == ["a", "NA"]
 
 
 def test_saved_data_sets():
