@@ -14,8 +14,11 @@ _ROWS_AT_ONCE = 4096
 _ROWS_SAMPLED = 256
 
 
-def fingerprint(dataset: Any) -> dict[str, Any]:
-    """What can be learnt without running the data set's own code, which may be slow, random or count its calls."""
+def fingerprint(dataset: Any, lengths: Any = None) -> dict[str, Any]:
+    """What can be learnt without running the data set's own code, which may be slow or random.
+
+    `lengths` are the samples', if they are known. They serve where the tokens cannot be read.
+    """
     found: dict[str, Any] = {"rows": len(dataset)} if hasattr(dataset, "__len__") else {}
     if not found.get("rows"):
         return found
@@ -32,6 +35,8 @@ def fingerprint(dataset: Any) -> dict[str, Any]:
         for name in _TOKEN_COLUMNS:
             if all(np.ndim(row.get(name)) == 1 for row in dataset):
                 found[name] = _digest(_list_parts(dataset, name))
+    if lengths is not None and "input_ids" not in found:
+        found["lengths"] = _digest(iter([(lengths, ())]))
     return found
 
 
@@ -41,7 +46,7 @@ def difference(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
         if name in now and saved[name] != now[name]:
             if name == "rows":
                 return f"it had {saved[name]:,} samples and has {now[name]:,}"
-            return f"its {name.removeprefix('some ')} differ"
+            return f"the samples differ in their {name.removeprefix('some ')}"
     return None
 
 

@@ -11,6 +11,7 @@ import torch
 from axo_core.checkpoint.records import DamagedCheckpointError, read_record, write_record
 
 Generator: TypeAlias = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
+States: TypeAlias = dict[str, dict[str, Any]]
 
 # The stock Trainer's own file covers the other accelerators.
 _OTHER_DEVICES = ("mps", "xpu")
@@ -26,23 +27,43 @@ def check_generator(name: str, generator: object) -> None:
         )
 
 
-def save_generators(folder: Path, rank: int, generators: Mapping[str, Generator], device: torch.device) -> None:
+def save_generators(
+    folder: Path, rank: int, generators: Mapping[str, Generator], device: torch.device, read_ahead: States | None
+) -> None:
     content: dict[str, Any] = {"generators": {name: _state_of(generator) for name, generator in generators.items()}}
+    if read_ahead is not None:
+        content["read_ahead"] = read_ahead
     if device.type in _OTHER_DEVICES:
         content[device.type] = torch.get_device_module(device).get_rng_state(device).tolist()
-    if generators or device.type in _OTHER_DEVICES:
+    if generators or len(content) > 1:
         write_record(folder / f"generators_{rank}.json", content)
 
 
-def load_generators(folder: Path, rank: int, device: torch.device) -> dict[str, Any]:
-    """Restore the device's generator, and return the named states for `restore`."""
+def load_generators(folder: Path, rank: int, device: torch.device) -> tuple[dict[str, Any], States | None]:
+    """Restore the device's generator. Returns the named states for `restore`, and the `read_ahead` that was saved."""
     path = folder / f"generators_{rank}.json"
     if not path.exists():
-        return {}
+        return {}, None
     content = read_record(path, generators=dict)
     if device.type in content:
         torch.get_device_module(device).set_rng_state(torch.tensor(content[device.type], dtype=torch.uint8), device)
-    return dict(content["generators"])
+    return content["generators"], content.get("read_ahead")
+
+
+def host_states(generators: Mapping[str, Generator]) -> States:
+    """The states of the global generators that loading a batch may draw from, and of the named ones."""
+    groups = {"global": _host_generators(), "named": generators}
+    return {key: {name: _state_of(generator) for name, generator in group.items()} for key, group in groups.items()}
+
+
+def restore_host_states(generators: Mapping[str, Generator], states: States) -> None:
+    for key, group in (("global", _host_generators()), ("named", generators)):
+        for name in group.keys() & states[key].keys():
+            restore(name, group[name], states[key][name])
+
+
+def _host_generators() -> Mapping[str, Any]:
+    return {"python": random, "numpy": np.random.mtrand._rand, "torch": torch.default_generator}
 
 
 def restore(name: str, generator: Generator, state: Any) -> None:

@@ -17,6 +17,7 @@ _FIELDS: dict[str, Any] = {
     "epoch": int,
     "batches": int,
     "data": dict,
+    "planned_steps": int,
     "layout": str,
     "share": int | float,
     "stream": dict | None,
@@ -30,6 +31,7 @@ class Position:
     epoch: int
     batches: int = 0
     data: dict[str, Any] = field(default_factory=dict)
+    planned_steps: int = 0
     layout: str = ""
     share: float = 0.0
     stream: dict[str, Any] | None = None

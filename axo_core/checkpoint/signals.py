@@ -56,6 +56,8 @@ class StopRequest:
 def shield_workers(loader: Any) -> None:
     """Let a loader's workers outlive a signal to the whole job, so that the step in hand still gets its batches."""
     loader = getattr(loader, "base_dataloader", loader)
+    if (options := getattr(getattr(loader, "dataset", None), "loader_options", None)) is not None:
+        options["worker_init_fn"] = _ShieldedInit(None)  # a packed stream starts its own readers
     if hasattr(loader, "worker_init_fn") and not isinstance(loader.worker_init_fn, _ShieldedInit):
         loader.worker_init_fn = _ShieldedInit(loader.worker_init_fn)
 

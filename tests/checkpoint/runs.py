@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 
 import torch
+from torch.utils.data import IterableDataset
 from transformers import DataCollatorForSeq2Seq, Trainer, TrainerCallback, TrainingArguments
 
-from axo_core import CheckpointMixin, RngLoaderMixin
+from axo_core import AxolotlTrainer, AxolotlTrainingArguments, CheckpointMixin, RngLoaderMixin
 from tests.tiny import tiny_model, tiny_tokenizer, token_rows
 
 LENGTHS = [5, 9, 3, 12, 7, 4, 11, 6, 8, 10]
@@ -33,6 +34,38 @@ def stock_trainer(output_dir, cls=Resumable, data=None, callbacks=None, **option
     )
 
 
+def axolotl_trainer(output_dir, data=None, model=None, cls=AxolotlTrainer, callbacks=None, **options):
+    """By default it packs twenty rows into batches of 24 tokens."""
+    packing = {"sample_packing": True, "max_seq_length": 12, "num_train_epochs": 2, "progress": "none"}
+    return cls(
+        model=model or small_model(),
+        args=AxolotlTrainingArguments(str(output_dir), **{**USUAL, **packing, **options}),
+        train_dataset=numbered(LENGTHS * 2) if data is None else data,
+        eval_dataset=None if "orpo_alpha" in options else token_rows([4, 6], seed=1),
+        callbacks=callbacks,
+    )
+
+
+def numbered(lengths):
+    """Sample n is the token n + 3, repeated."""
+    return [dict.fromkeys(("input_ids", "labels"), [n + 3] * length) for n, length in enumerate(lengths)]
+
+
+def samples_of(records):
+    """The numbered samples that these ranks trained on, in the order of the steps."""
+    steps = sorted(step for record in records for step in record.batches.items())
+    rows = (row for _, batches in steps for batch in batches for row in batch)
+    return [token - 3 for row in rows for token in dict.fromkeys(row) if token >= 3]
+
+
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
 class At(TrainerCallback):
     """Calls `action()` as step `step` begins."""
 
@@ -49,6 +82,7 @@ class Record:
     batches: dict = field(default_factory=dict)  # step -> the token rows of each micro-batch
     logs: dict = field(default_factory=dict)  # step -> rate, loss and token counts
     weights: dict = field(default_factory=dict)
+    epochs: list = field(default_factory=list)  # `state.epoch` at each step
     steps: int = 0
     interrupted: bool = False
 
@@ -66,6 +100,7 @@ def train(trainer, resume=None):
     for entry in trainer.state.log_history:
         if "loss" in entry:
             record.logs[entry["step"]] = {key: entry[key] for key in kept if key in entry}
+            record.epochs.append(entry["epoch"])
     record.weights = {name: _whole(weight).tolist() for name, weight in trainer.model.named_parameters()}
     record.steps, record.interrupted = trainer.state.global_step, getattr(trainer, "interrupted", False)
     return record
@@ -83,7 +118,7 @@ def assert_continues(resumed, unbroken, after):
     """`resumed` took exactly the steps after `after`, and each was the unbroken run's."""
     assert resumed.batches == {step: batch for step, batch in unbroken.batches.items() if step > after}
     assert resumed.logs == unbroken.logs
-    assert resumed.steps == unbroken.steps
+    assert (resumed.steps, resumed.epochs) == (unbroken.steps, unbroken.epochs)
     assert [name for name in unbroken.weights if resumed.weights[name] != unbroken.weights[name]] == []
 
 

@@ -24,9 +24,12 @@ def test_it_does_not_depend_on_how_the_rows_are_stored(tmp_path):
     ("rows", "said"),
     [
         (ROWS[:-1], "it had 5,000 samples and has 4,999"),
-        ([*ROWS[:-2], ROWS[-1], ROWS[-2]], "its input_ids differ"),
-        ([*ROWS[:-1], ROWS[-1] | {"labels": [-100, -100]}], "its labels differ"),
-        ([ROWS[0] | {"input_ids": [0, 1, 1]}, ROWS[1] | {"input_ids": [2, 3]}, *ROWS[2:]], "its input_ids differ"),
+        ([*ROWS[:-2], ROWS[-1], ROWS[-2]], "the samples differ in their input_ids"),
+        ([*ROWS[:-1], ROWS[-1] | {"labels": [-100, -100]}], "the samples differ in their labels"),
+        (
+            [ROWS[0] | {"input_ids": [0, 1, 1]}, ROWS[1] | {"input_ids": [2, 3]}, *ROWS[2:]],
+            "the samples differ in their input_ids",
+        ),
     ],
     ids=["fewer", "order", "one label", "a boundary"],
 )
@@ -36,4 +39,4 @@ def test_any_change_of_tokens_shows(store, rows, said):
 
 def test_data_without_tokens():
     texts = [fingerprint(Dataset.from_dict({"prompt": ["a", last]})) for last in "bbc"]
-    assert [difference(texts[0], other) for other in texts[1:]] == [None, "its prompt differ"]
+    assert [difference(texts[0], other) for other in texts[1:]] == [None, "the samples differ in their prompt"]

@@ -10,13 +10,13 @@ import pytest
 
 from axo_core.checkpoint import folders, manifest, newest_whole
 from tests.checkpoint.jobs import attempt, fork
-from tests.checkpoint.runs import At, assert_continues, names, stock_trainer, train
+from tests.checkpoint.runs import At, assert_continues, axolotl_trainer, names, train
 
 OPTIONS = {"max_steps": 4, "save_steps": 1, "save_total_limit": 1}
 
 
 def build(output_dir, **options):
-    return stock_trainer(output_dir, **{**OPTIONS, **options})
+    return axolotl_trainer(output_dir, **{**OPTIONS, **options})
 
 
 def run(output_dir, **options):

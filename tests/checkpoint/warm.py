@@ -1,9 +1,22 @@
-"""What the parent of the forked jobs imports."""
+"""What the parent of the forked jobs does once: it trains a step, which loads all that is imported on first use."""
 
 import gc
+import os
+import tempfile
+from contextlib import suppress
 
-import tests.checkpoint.runs
-import tests.tiny
+from accelerate.state import AcceleratorState, GradientState
 
-tests.tiny.tiny_model()
+from tests.checkpoint.runs import axolotl_trainer
+
+os.environ["DS_ACCELERATOR"] = "cpu"
+with suppress(ImportError):
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would take minutes to compile.
+
+with tempfile.TemporaryDirectory() as folder:
+    axolotl_trainer(folder, max_steps=1).train()
+AcceleratorState._reset_state(reset_partial_state=True)
+GradientState._reset_state()
 gc.freeze()  # The Trainer collects garbage as it starts; in a fork that would copy every page.

@@ -20,6 +20,7 @@ from axo_core.checkpoint import folders
 from axo_core.checkpoint.manifest import MANIFEST, TRAINER_STATE, has_optimizer, seal, verify
 from axo_core.checkpoint.records import DamagedCheckpointError
 from axo_core.checkpoint.signals import StopRequest, shield_workers
+from axo_core.trainer.parts import shadowed
 
 logger = logging.getLogger(__name__)
 
@@ -108,11 +109,8 @@ class CheckpointMixin(Trainer):
             super()._save(*args, **kwargs)
             return
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        vars(model)["should_save_on_this_rank"] = bool
-        try:
+        with shadowed(model, should_save_on_this_rank=lambda is_main_process: is_main_process):
             super()._save(*args, **kwargs)
-        finally:
-            del vars(model)["should_save_on_this_rank"]
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         run_dir = Path(self._get_output_dir(trial))
@@ -142,11 +140,8 @@ class CheckpointMixin(Trainer):
             if my_turn:
                 folders.tidy(target.parent)
             self.accelerator.wait_for_everyone()
-        self._staging = True
-        try:
+        with shadowed(self, _staging=True):
             super()._save_checkpoint(model, trial)
-        finally:
-            self._staging = False
         self._mend_best_path(target)
         self.accelerator.wait_for_everyone()
         if first:
@@ -200,7 +195,7 @@ class CheckpointMixin(Trainer):
         if self.interrupted:  # An epoch left in the middle gets none of what its end would bring.
             control.should_log = control.should_evaluate = control.should_save = False
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, epoch, *args, **kwargs)
-        epoch_is_ending = after_step and self.state.epoch == epoch + 1
+        epoch_is_ending = after_step and (self.state.epoch == epoch + 1 or self.control.should_epoch_stop)
         if self.control.should_training_stop or epoch_is_ending or not self._any_rank_was_signalled():
             return
         self.interrupted = self.control.should_training_stop = True
@@ -214,14 +209,9 @@ class CheckpointMixin(Trainer):
         return bool(self.accelerator.reduce(torch.tensor(self._stop_request.received, device=self.args.device)))
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.interrupted:
+        # An interrupted run is not over. The Trainer would load the best model, and might delete the last checkpoint.
+        with shadowed(self.state, best_model_checkpoint=None) if self.interrupted else nullcontext():
             return cast(Any, super())._finalize_training(*args, **kwargs)
-        # The run is not over. The Trainer would load the best model, and might delete the checkpoint just saved.
-        best, self.state.best_model_checkpoint = self.state.best_model_checkpoint, None
-        try:
-            return cast(Any, super())._finalize_training(*args, **kwargs)
-        finally:
-            self.state.best_model_checkpoint = best
 
 
 def _failed_save(target: Path, error: BaseException) -> OSError:

@@ -27,7 +27,6 @@ class _Epoch:
     rest: Rest
     first_step: int
     share: float = 0.0
-    ran_dry: bool = False
 
 
 class DataPositionMixin(Trainer):
@@ -54,6 +53,7 @@ class DataPositionMixin(Trainer):
         if not self._is_starting:  # Anyone may call this to learn the counts.
             return values
         epochs, steps_an_epoch, *middle, max_steps = values
+        self._planned_steps = max_steps
         self._cursor = cursor_for(dataloader, f"batches of {self._train_batch_size} on {args.world_size} rank(s)")
         self._resumed_epoch, self._data_fingerprint, self._total_has_changed = None, None, False
         # DeepSpeed's own sequence parallelism multiplies the batches later, so there the Trainer's count stands.
@@ -79,6 +79,8 @@ class DataPositionMixin(Trainer):
                 epochs = min(epochs, getattr(args, "max_epochs", None) or epochs)
             else:
                 max_steps = max(saved.global_step, step_at_its_end + max_steps - (epoch.number + 1) * steps_an_epoch)
+                if position.planned_steps == self._planned_steps and not epoch.rest.planned_anew:
+                    max_steps = max(max_steps, saved.max_steps)  # An epoch that a callback cut left the total alone.
         self._total_has_changed = max_steps != saved.max_steps
         return epochs, steps_an_epoch, *middle, max_steps
 
@@ -113,7 +115,12 @@ class DataPositionMixin(Trainer):
             dataset = getattr(cursor.loader, "dataset", None)
             if isinstance(dataset, PackedDataset):
                 dataset = dataset.dataset
-            self._data_fingerprint = fingerprint(dataset.source if isinstance(dataset, PackedStream) else dataset)
+            elif isinstance(dataset, PackedStream):
+                dataset = dataset.source
+            # A sampler's lengths of pairs are capped at a row, so they change with the batch size.
+            pairs = getattr(self.args, "orpo_alpha", None) is not None
+            lengths = None if pairs else getattr(getattr(cursor.loader, "batch_sampler", None), "_lengths", None)
+            self._data_fingerprint = fingerprint(dataset, lengths)
         return self._data_fingerprint
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
@@ -152,8 +159,8 @@ class DataPositionMixin(Trainer):
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         batches, items = super().get_batch_samples(*args, **kwargs)
-        if self._cursor is not None and not batches:
-            self._epoch_in_hand.ran_dry = True
+        if not batches:  # The Trainer would go on asking a stream that has run out, up to `max_steps` times.
+            self.control.should_epoch_stop = True
         return batches, items
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
@@ -162,11 +169,11 @@ class DataPositionMixin(Trainer):
             return
         epoch = self._epoch_in_hand
         batches = epoch.rest.done + (self.state.global_step - epoch.first_step) * self.args.gradient_accumulation_steps
-        position = Position(epoch.number, batches, self._fingerprint(self._cursor), share=epoch.share)
-        if epoch.ran_dry or self.control.should_epoch_stop or batches >= (epoch.rest.length or math.inf):
-            position = Position(epoch.number + 1, 0, position.data)
-        elif batches or epoch.share:
-            self._cursor.mark(position)
+        position = Position(epoch.number + 1, 0, self._fingerprint(self._cursor), self._planned_steps)
+        if not (self.control.should_epoch_stop or batches >= (epoch.rest.length or math.inf)):
+            position.epoch, position.batches, position.share = epoch.number, batches, epoch.share
+            if batches or epoch.share:
+                self._cursor.mark(position)
         position.save(Path(output_dir))
 
 

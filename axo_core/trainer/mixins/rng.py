@@ -10,7 +10,8 @@ import torch
 from accelerate.data_loader import DataLoaderStateMixin
 from transformers import Trainer, TrainerCallback
 
-from axo_core.checkpoint.generators import Generator, check_generator, load_generators, restore, save_generators
+from axo_core.checkpoint.generators import Generator, States, check_generator, load_generators, restore, save_generators
+from axo_core.checkpoint.read_ahead import ReadAhead
 from axo_core.checkpoint.records import DamagedCheckpointError
 
 logger = logging.getLogger(__name__)
@@ -21,6 +22,7 @@ class RngLoaderMixin(Trainer):
 
     _rng_checkpoint: str | None = None  # the checkpoint being resumed, until its first step has its state
     _rng_is_current = False  # restored earlier than the Trainer asks for it
+    _read_ahead: ReadAhead | None = None
     _rng_step = -1
     _save_at_epoch_end = False
 
@@ -44,17 +46,27 @@ class RngLoaderMixin(Trainer):
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
-        save_generators(Path(output_dir), self.args.process_index, self._generators, self.args.device)
+        read_ahead = self._read_ahead.before_last_batch if self._read_ahead else None
+        save_generators(Path(output_dir), self.args.process_index, self._generators, self.args.device, read_ahead)
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
         prepared = cast(Any, super())._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         self._rng_checkpoint, self._rng_is_current = resume_from_checkpoint, False
         self._rng_step, self._save_at_epoch_end = self.state.global_step, False
         self._unclaimed_states.clear()
+        self._read_ahead = ReadAhead.install(train_dataloader, self._generators)
         self.pop_callback(_RestoreBeforeEpoch)
         if resume_from_checkpoint is not None:
             self.callback_handler.callbacks.insert(0, _RestoreBeforeEpoch(self))
         return prepared
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        resumed = super().get_resumed_dataloader(dataloader, num_batches)
+        if self._read_ahead is not None and self._rng_checkpoint is not None:
+            before = self._restore_generators(self._rng_checkpoint, warn=False)
+            if before is not None and self._read_ahead.replay(resumed, before):
+                self._rng_checkpoint, self._rng_is_current = None, True
+        return resumed
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         if self._rng_checkpoint is not None:
@@ -66,6 +78,8 @@ class RngLoaderMixin(Trainer):
             self._rng_is_current &= not isinstance(loader, DataLoaderStateMixin)
             if self._rng_is_current:
                 self._restore_generators(self._rng_checkpoint, warn=False)
+        if self._read_ahead is not None:
+            self._read_ahead.note()
         return super().get_batch_samples(epoch_iterator, num_batches, device)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
@@ -73,7 +87,8 @@ class RngLoaderMixin(Trainer):
             self._restore_generators(checkpoint, warn=self._rng_checkpoint is None)
         self._rng_checkpoint, self._rng_is_current = None, False
 
-    def _restore_generators(self, checkpoint: str, warn: bool) -> None:
+    def _restore_generators(self, checkpoint: str, warn: bool) -> States | None:
+        """Returns the states from before the batch that the loader had read ahead, if that batch drew."""
         rank, folder = self.args.process_index, Path(checkpoint)
         path = folder / (f"rng_state_{rank}.pth" if self.args.world_size > 1 else "rng_state.pth")
         try:
@@ -83,7 +98,7 @@ class RngLoaderMixin(Trainer):
                 f"{path} is corrupt, or holds something other than random states, and was not loaded. "
                 "Resume from another checkpoint."
             ) from error
-        states = load_generators(folder, rank, self.args.device)
+        states, read_ahead = load_generators(folder, rank, self.args.device)
         missing = [] if path.exists() else [f"rank {rank} ({path.name})"]
         for name, generator in self._generators.items():
             if name in states:
@@ -97,6 +112,7 @@ class RngLoaderMixin(Trainer):
                 checkpoint,
                 " or ".join(missing),
             )
+        return read_ahead
 
     def _maybe_log_save_evaluate(
         self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, epoch: float, *args: Any, **kwargs: Any
@@ -107,7 +123,7 @@ class RngLoaderMixin(Trainer):
         if not after_step:
             self.control.should_save |= self._save_at_epoch_end
             self._save_at_epoch_end = False
-        elif self.state.epoch == epoch + 1 and self.args.save_strategy != "best":
+        elif (self.state.epoch == epoch + 1 or self.control.should_epoch_stop) and self.args.save_strategy != "best":
             self._save_at_epoch_end, self.control.should_save = self.control.should_save, False
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, epoch, *args, **kwargs)
 

@@ -1,7 +1,8 @@
 """Loaders that pack an `IterableDataset`, or `pretraining` data, on the fly."""
 
-from collections.abc import Callable, Iterator, Sized
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Sized
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -11,18 +12,23 @@ from transformers import Trainer
 
 from axo_core.data.collator import PackedCollator
 from axo_core.data.stream import PackedStream, StreamLoader, StreamSettings
+from axo_core.data.wrappers import WithCapacity
+from axo_core.trainer.parts import shadowed
+
+_NO_LIMIT = sys.maxsize
 
 
 class StreamMixin(Trainer):
     """Provides `_stream_dataloader`, for `get_train_dataloader` and `get_eval_dataloader` to return."""
 
-    _ranks_read_together = False
+    _ranks_read_together = False  # Elsewhere one rank may look at a batch alone, and must not wait for the others.
 
     def _stream_dataloader(self, dataset: Any, is_eval: bool = False) -> StreamLoader:
         args = self.args
+        settings = self._stream_settings(is_eval)
         stream = PackedStream(
             dataset,
-            self._stream_settings(is_eval),
+            settings,
             self._compare_streams,
             prefetch_factor=args.dataloader_prefetch_factor,
             multiprocessing_context=args.dataloader_multiprocessing_context,
@@ -30,10 +36,12 @@ class StreamMixin(Trainer):
         # Rows that can be indexed are known to end, so one pass can turn `num_train_epochs` into steps.
         counted = not is_eval and args.max_steps <= 0 and isinstance(dataset, Sized)
         bin_collator: Callable[..., Any] | None = getattr(self, "_bin_collator", None)
+        collator = bin_collator(dataset, is_eval) if bin_collator else PackedCollator()
+        capacity = settings.capacity * settings.bins
         return StreamLoader(
             stream,
             length=stream.count() if counted and not isinstance(dataset, IterableDataset) else None,
-            collate_fn=bin_collator(dataset, is_eval) if bin_collator else PackedCollator(),
+            collate_fn=collator if capacity == _NO_LIMIT else WithCapacity(collator, capacity),
             pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
             generator=torch.Generator(),
         )
@@ -47,7 +55,7 @@ class StreamMixin(Trainer):
         limit, batch_size = option("max_seq_length", 2048), args.eval_batch_size if is_eval else self._train_batch_size
         bins = batch_size if option("multipack_real_batches") else 1
         sharing = self.get_cp_size() * self.get_tp_size()
-        return StreamSettings(
+        settings = StreamSettings(
             max_seq_length=limit,
             capacity=limit * batch_size // bins,
             bins=bins,
@@ -61,6 +69,15 @@ class StreamMixin(Trainer):
             replica=args.process_index // sharing,
             workers=args.dataloader_num_workers,
         )
+        packs = getattr(args, "sample_packing", True) or option("pretraining")
+        if is_eval and getattr(args, "eval_sample_packing", None) is not None:
+            packs = option("eval_sample_packing")
+        if packs:
+            return settings
+        # ORPO or sequence parallelism alone: a batch is the next `batch_size` samples, and only ORPO limits them.
+        limit = _NO_LIMIT if getattr(args, "orpo_alpha", None) is None else limit
+        unpacked: dict[str, Any] = {"bins": 1, "bin_size": batch_size, "buffer_size": None, "sequential": True}
+        return replace(settings, max_seq_length=limit, capacity=_NO_LIMIT, **unpacked)
 
     def _compare_streams(self, checksum: int) -> None:
         if self._ranks_read_together and len(set(gather_object([checksum]))) > 1:
@@ -69,21 +86,12 @@ class StreamMixin(Trainer):
                 "the same one: give its shuffle a seed, and leave out split_dataset_by_node or any split by rank."
             )
 
-    @contextmanager
-    def _reading_together(self) -> Iterator[None]:
-        """Elsewhere one rank may look at a batch alone, and must not wait for the others."""
-        self._ranks_read_together = True
-        try:
-            yield
-        finally:
-            self._ranks_read_together = False
-
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        with self._reading_together():
+        with shadowed(self, _ranks_read_together=True):
             return super().get_batch_samples(*args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        with self._reading_together():
+        with shadowed(self, _ranks_read_together=True):
             return super().evaluation_loop(*args, **kwargs)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:

@@ -10,6 +10,8 @@ from transformers import Trainer, TrainerCallback
 from axo_core import RngLoaderMixin
 from tests.checkpoint.runs import assert_continues, stock_trainer, train
 
+pytestmark = pytest.mark.usefixtures("quick_collection")
+
 
 class Drawing(RngLoaderMixin, Trainer):
     """Draws from every kind of generator in each step, and from the global ones between epochs."""
@@ -67,6 +69,29 @@ def test_a_collator_draws_the_same_under_a_loader_with_its_own_generator(tmp_pat
     whole = train(stock_trainer(tmp_path, RandomCollator, max_steps=4))
     resumed = train(stock_trainer(tmp_path, RandomCollator, max_steps=4), str(tmp_path / "checkpoint-2"))
     assert_continues(resumed, whole, after=2)
+
+
+class Masks:
+    def __init__(self):
+        self.own = np.random.default_rng(0)
+
+    def __call__(self, rows):
+        ids = torch.randint(3, 100, (len(rows), 6)) + random.randrange(50) + self.own.integers(50)
+        return dict.fromkeys(("input_ids", "labels"), ids + np.random.randint(50))
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_a_collator_draws_the_same_under_the_stock_loader_which_reads_a_batch_ahead(tmp_path, accumulation):
+    def run(cls, step=None):
+        trainer = stock_trainer(tmp_path, cls, max_steps=6, gradient_accumulation_steps=accumulation)
+        trainer.data_collator = Masks()
+        if cls is not Trainer:
+            trainer.register_generator("masks", trainer.data_collator.own)
+        return train(trainer, step and str(tmp_path / f"checkpoint-{step}"))
+
+    stock, alone = run(Trainer), type("Alone", (RngLoaderMixin, Trainer), {})
+    for step in range(6):  # Each run rewrites the checkpoints that the next ones start from.
+        assert_continues(run(alone, step or None), stock, after=step)
 
 
 def test_missing_state_is_reported_once(tmp_path, caplog):
