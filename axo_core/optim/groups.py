@@ -95,7 +95,7 @@ def split_groups(groups: Iterable[dict[str, Any]], assigned: dict[Tensor, Rate])
 
 def _dotted_names(model: nn.Module) -> dict[Tensor, list[str]]:
     """Every name of each trainable parameter (a tied one has several), with a dot at both ends."""
-    names = defaultdict(list)
+    names: dict[Tensor, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if parameter.requires_grad:
             names[parameter].append("." + "".join(f"{part}." for part in name.split(".") if part not in _WRAPPERS))

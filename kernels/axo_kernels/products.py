@@ -27,12 +27,13 @@ def product_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool = False)
 def has_mixed_product(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether `device` can add a product of `dtype` operands to a float32 matrix in place. Recent GPUs can."""
     operand = torch.full((16, 16), 256.0, device=device, dtype=dtype)
-    out = torch.ones((16, 16), device=device, dtype=torch.float32)
+    out = torch.full((16, 16), torch.nan, device=device, dtype=torch.float32)
     try:
-        torch.addmm(out, operand.T, operand, out_dtype=out.dtype, out=out)
+        torch.addmm(out, operand, operand, out_dtype=out.dtype, beta=0, out=out)
+        torch.addmm(out.add_(1), operand.T, operand, out_dtype=out.dtype, beta=1, out=out)
     except RuntimeError:
         return False
-    return bool((out == 2**20 + 1).all())  # no half-precision type holds this number
+    return bool((out == 2**21 + 1).all())  # no half-precision type holds this number
 
 
 def _sliced_product_into(out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:

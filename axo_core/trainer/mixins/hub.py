@@ -35,7 +35,8 @@ class HubMixin(Trainer):
         datasets = _merged(given.pop("dataset_tags", None), self.dataset_tags)
         if datasets and "dataset_tags" in names:
             given["dataset_tags"] = datasets
-        super().create_model_card(**given | {"tags": list(tags)})
+        given["tags"] = list(tags)
+        super().create_model_card(**given)
         if self.is_world_process_zero():
             _complete_card(Path(str(self.args.output_dir), "README.md"), tags=tags, datasets=datasets)
 
