@@ -17,6 +17,10 @@ from axo_core.packing.epoch import Batch, BinMaker, Epoch, Settings
 MAX_REPLICAS = 2**20
 
 
+class NoBatchError(ValueError):
+    """`drop_last` would drop every sample."""
+
+
 class MultipackBatchSampler:
     """Yields one rank's batches: each a list of bins, and each bin a list of sample indices.
 
@@ -242,7 +246,7 @@ class MultipackBatchSampler:
             if self._excluded is None:
                 steps = max(steps, self._held_steps)
                 if bins and not steps:
-                    raise ValueError(
+                    raise NoBatchError(
                         f"drop_last leaves no batch: the samples fill {bins:,} bin(s), and one step takes batch_size="
                         f"{self.batch_size} on each of {self.num_replicas} rank(s). Turn drop_last off, or lower "
                         "the batch size or the tokens in a bin."

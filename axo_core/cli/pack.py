@@ -1,0 +1,103 @@
+"""`axo pack`: a data set's lengths, what each limit would cut, and the steps with and without packing."""
+
+import dataclasses
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any
+
+_HELP = """\
+usage: axo pack DATA... --model_name_or_path MODEL [--key value ...]
+       axo pack CONFIG.yaml [--key value ...]
+
+Tokenises the data as `axo train` would, and reports its lengths, what each max_seq_length would cut, and the steps
+and efficiency of an epoch, packed against padded. Only the model's tokenizer is loaded.
+
+  --show N                          print the first N samples, with the trained tokens marked
+  --capacities N ...                the values of max_seq_length to compare (default: powers of two)
+  --ranks N                         the data-parallel processes of the job (default: 1)
+
+Every option of `axo train` is accepted. These change the report:
+
+  --max_seq_length  --excess_length_strategy  --train_on  --columns  --chat_template  --eval_fraction
+  --per_device_train_batch_size  --gradient_accumulation_steps  --multipack_real_batches  --dataloader_drop_last
+  --sample_packing_bin_size  --sample_packing_group_size  --sample_packing_sequentially  --sample_packing_effort
+  --curriculum_sampling"""
+_NO_LIMIT = 2**31 - 1
+
+
+@dataclasses.dataclass
+class ReportOptions:
+    show: int = 0
+    capacities: list[int] | None = None
+    ranks: int = 1
+
+
+def run(argv: Sequence[str]) -> int:
+    if {"-h", "--help"} & set(argv):
+        print(_HELP)
+        return 0
+    if not argv:
+        raise ValueError("Give the data and --model_name_or_path, or a config. `axo pack --help` lists the options.")
+    # Imported here, so that --help does not wait for torch.
+    from axo_core.cli import pack_report
+    from axo_core.cli.adapters import adopt_adapter
+    from axo_core.cli.loading import locate
+    from axo_core.cli.options import DataOptions, ModelOptions
+    from axo_core.cli.settings import build, read_settings
+    from axo_core.cli.vocabulary import load_tokenizer
+    from axo_core.data.prepare import prepare_dataset, split_for_evaluation
+    from axo_core.trainer.arguments import AxolotlTrainingArguments
+
+    loose = list(takewhile(lambda word: not word.startswith("--"), argv))
+    sources = [word for word in loose if not word.lower().endswith((".yaml", ".yml"))]
+    words = [word for word in loose if word not in sources] + list(argv[len(loose) :])
+    given = read_settings(words, [DataOptions, ModelOptions, AxolotlTrainingArguments, ReportOptions])
+    if sources:
+        given["dataset"] = sources
+    elif not given.get("dataset"):
+        raise ValueError("No data is named. Put it first, as in: axo pack DATA --model_name_or_path MODEL")
+    data: DataOptions = build(DataOptions, given)
+    options: ModelOptions = build(ModelOptions, given)
+    report: ReportOptions = build(ReportOptions, given)
+    # The arguments are not built: that would ask for the devices which the job will have, and this machine may not.
+    args = {field.name: field.default for field in dataclasses.fields(AxolotlTrainingArguments)} | given
+    job = pack_report.Job(args, report.ranks)
+    _check(report)
+    if options.adapter_path:
+        adopt_adapter(options, given)
+    options.model_name_or_path = locate(str(options.model_name_or_path))
+    tokenizer, _ = load_tokenizer(options)
+
+    def prepare(limit: int) -> Any:
+        return prepare_dataset(
+            data.dataset,
+            tokenizer,
+            max_seq_length=limit,
+            train_on=data.train_on,
+            excess_length_strategy=given.get("excess_length_strategy"),
+            columns=data.columns,
+            keep_columns=data.keep_columns or (),
+            chat_template=data.chat_template,
+        )
+
+    whole = prepare(_NO_LIMIT)
+    lengths = pack_report.Lengths(whole)
+    is_text = data.train_on != "all" and all(-100 not in labels[1:] for labels in whole[:64]["labels"])
+    strategy = given.get("excess_length_strategy") or ("split" if is_text else "drop")
+    print(pack_report.histogram(lengths), end="\n\n")
+    print(pack_report.capacities(lengths, job, report.capacities, strategy), end="\n\n", flush=True)
+
+    dataset = whole if lengths.sides.max() <= job.limit else prepare(job.limit)
+    if data.eval_fraction:
+        dataset = split_for_evaluation(dataset, data.eval_fraction, job.seed)[0]
+    print(pack_report.verdict(pack_report.Lengths(dataset), job))
+    for index in range(min(report.show, len(dataset))):
+        print(f"\n{pack_report.sample(index, dataset[index], tokenizer)}")
+    return 0
+
+
+def _check(report: ReportOptions) -> None:
+    if report.show < 0:
+        raise ValueError(f"--show is {report.show}, but cannot be negative.")
+    if any(capacity < 2 for capacity in report.capacities or ()):
+        raise ValueError("--capacities takes numbers of tokens, each 2 or more.")

@@ -1,0 +1,162 @@
+"""The text that `axo pack` prints."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from axo_core.cli.errors import printable
+from axo_core.data.dataset import get_dataset_lengths
+from axo_core.data.rows import IGNORE
+from axo_core.packing import MultipackBatchSampler
+from axo_core.packing.checks import MAX_CAPACITY, checked_effort, whole_number
+from axo_core.packing.compiled import Ints
+from axo_core.packing.sampler import NoBatchError
+
+_BARS, _BAR_WIDTH = 12, 40
+
+
+class Lengths:
+    """`total` is what each sample takes in a row; `sides` [sides, samples] is what max_seq_length limits."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.total = get_dataset_lengths(dataset)
+        self.sides = self.total[None]
+        if "rejected_input_ids" in dataset.column_names:
+            table = dataset.with_format("arrow")[:]
+            names = ("input_ids", "rejected_input_ids")
+            self.sides = np.stack([pc.list_value_length(table[name]).to_numpy() for name in names]).astype(np.int64)
+
+    def limited(self, limit: int, strategy: str) -> tuple[Ints, Ints]:
+        """`total` and `sides` of what a limit leaves, without knowing which pieces have no target."""
+        if strategy == "split" and len(self.sides) == 1:
+            rests = self.total % limit
+            pieces = np.concatenate([np.full(int((self.total // limit).sum()), limit), rests[rests > 1]])
+            return pieces, pieces[None]
+        if strategy == "truncate":
+            sides = np.minimum(self.sides, limit)
+            total = self.total - (self.sides - sides).sum(axis=0)
+            return np.maximum(total, sides.max(axis=0)), sides
+        kept = self.sides.max(axis=0) <= limit
+        return self.total[kept], self.sides[:, kept]
+
+
+class Job:
+    """The training arguments that decide an epoch's steps."""
+
+    def __init__(self, args: Mapping[str, Any], ranks: int) -> None:
+        self.args, self.ranks = args, whole_number("--ranks", ranks)
+        self.limit = whole_number("max_seq_length", args["max_seq_length"], 2, MAX_CAPACITY)
+        self.batch = whole_number("per_device_train_batch_size", args["per_device_train_batch_size"])
+        self.accumulation = whole_number("gradient_accumulation_steps", args["gradient_accumulation_steps"])
+        self.effort = checked_effort(args["sample_packing_effort"])
+        self.seed: int = args["seed"] if args["data_seed"] is None else args["data_seed"]
+        self.keeps_order = args["curriculum_sampling"] or args["train_sampling_strategy"] == "sequential"
+
+    def packed(self, lengths: Ints, limit: int) -> tuple[int, float]:
+        """An epoch's optimizer steps, and its real tokens over the capacity of its rows."""
+        args, rows = self.args, self.batch if self.args["multipack_real_batches"] else 1
+        capacity, group_size = limit * self.batch // rows, args["sample_packing_group_size"]
+        sampler = MultipackBatchSampler(
+            range(len(lengths)) if self.keeps_order else None,
+            lengths=lengths.clip(max=capacity),  # a pair longer than a row has one to itself
+            batch_max_len=capacity,
+            batch_size=rows,
+            bin_size=args["sample_packing_bin_size"],
+            group_size=group_size,
+            sequential=args["sample_packing_sequentially"] or (self.keeps_order and group_size is None),
+            effort=self.effort,
+            seed=self.seed,
+            num_replicas=self.ranks,
+            drop_last=args["dataloader_drop_last"],
+        )
+        try:
+            return -(-len(sampler) // self.accumulation), sampler.efficiency()
+        except NoBatchError:
+            return 0, 0.0
+
+    def padded(self, sides: Ints) -> tuple[int, float]:
+        """The same for random batches, each padded to its longest sample."""
+        samples, width = sides.shape[1], self.batch * self.ranks
+        order = np.arange(samples) if self.keeps_order else np.random.default_rng(0).permutation(samples)
+        firsts = np.arange(0, samples, self.batch)
+        slots = np.maximum.reduceat(sides.max(axis=0)[order], firsts) @ np.diff(firsts, append=samples) * len(sides)
+        batches = samples // width if self.args["dataloader_drop_last"] else -(-samples // width)
+        return -(-batches // self.accumulation), float(sides.sum() / slots)
+
+
+def histogram(lengths: Lengths) -> str:
+    values = lengths.sides.max(axis=0)
+    low, median, p90, p99, high = np.percentile(values, [0, 50, 90, 99, 100], method="inverted_cdf").astype(int)
+    what = "pairs, by their longer side" if len(lengths.sides) > 1 else "samples"
+    lines = [
+        f"Lengths of {len(values):,} {what}: "
+        f"shortest {low:,}, median {median:,}, 90% {p90:,}, 99% {p99:,}, longest {high:,}"
+    ]
+    # A few very long samples share the last bar, and do not squeeze the rest into the first.
+    width = 1 << int((p99 - low) // _BARS).bit_length()
+    edges = list(range((low - 1) // width * width, p99 + width, width))
+    edges += [high] if high > edges[-1] else []
+    counts = np.bincount(np.searchsorted(edges, values) - 1, minlength=len(edges) - 1)
+    digits = len(f"{edges[-1]:,}")
+    for start, stop, count in zip(edges, edges[1:], counts, strict=False):
+        bar = "#" * -(-_BAR_WIDTH * count // counts.max())
+        lines.append(f"  {start + 1:>{digits},} - {stop:>{digits},}  {bar:<{_BAR_WIDTH}} {count:,}")
+    return "\n".join(lines)
+
+
+def capacities(lengths: Lengths, job: Job, limits: Sequence[int] | None, strategy: str) -> str:
+    longest = lengths.sides.max(axis=0)
+    strategy = "drop" if strategy == "raise" or (strategy == "split" and len(lengths.sides) > 1) else strategy
+    if not limits:
+        first, last = (max(1, int(size - 1).bit_length()) for size in (np.median(longest), longest.max()))
+        limits = [1 << power for power in {*range(first, min(last, first + 5)), last}]
+    rows = [
+        ["max_seq_length", "samples over", "tokens lost", "packed steps", "efficiency", "padded steps", "efficiency"]
+    ]
+    for limit in sorted({*limits, job.limit}):
+        total, sides = lengths.limited(limit, strategy)
+        over, lost = int((longest > limit).sum()), int(lengths.sides.sum() - sides.sum())
+        row = [f"{limit:,}", f"{over:,} ({over / len(longest):.1%})", f"{lost:,} ({lost / lengths.sides.sum():.1%})"]
+        for steps, efficiency in (job.packed(total, limit), job.padded(sides)) if len(total) else [(0, 0.0)] * 2:
+            row += [f"{steps:,}", f"{efficiency:.1%}"]
+        rows.append(row)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    title = (
+        f"One epoch with excess_length_strategy={strategy}, batch size {job.batch}, "
+        f"accumulation {job.accumulation} and {job.ranks} rank(s):"
+    )
+    return "\n".join([title, *("".join(map(str.rjust, row, [width + 2 for width in widths])) for row in rows)])
+
+
+def verdict(lengths: Lengths, job: Job) -> str:
+    (packed, full), (padded, real) = job.packed(lengths.total, job.limit), job.padded(lengths.sides)
+    return (
+        f"At max_seq_length={job.limit}, training has {len(lengths.total):,} samples: "
+        f"{packed:,} steps an epoch packed ({full:.1%} full), against {padded:,} padded ({real:.1%} real tokens)."
+    )
+
+
+def sample(index: int, row: Mapping[str, Any], tokenizer: Any) -> str:
+    """A sample's text, with its trained tokens in colour on a terminal and in double brackets elsewhere."""
+    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    opening, closing = ("\x1b[1;32m", "\x1b[0m") if coloured else ("[[", "]]")
+    sides = {" (chosen)": "", " (rejected)": "rejected_"} if "rejected_input_ids" in row else {"": ""}
+    parts = []
+    for name, prefix in sides.items():
+        ids = row[f"{prefix}input_ids"]
+        trained = [False] + [label != IGNORE for label in row[f"{prefix}labels"][1:]]  # nothing predicts the first
+        text, done, end = "", "", 0
+        for is_trained, run in groupby(trained):
+            # Decoding from the start keeps the spaces and characters that depend on the token before.
+            end += len(list(run))
+            so_far = tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
+            so_far = so_far.rstrip("\ufffd") if end < len(ids) else so_far
+            piece, done = printable(so_far[len(done) :]), so_far
+            text += f"{opening}{piece}{closing}" if is_trained else piece
+        parts.append(f"Sample {index}{name}: {len(ids):,} tokens, {sum(trained):,} {opening}trained{closing}\n{text}")
+    return "\n".join(parts)
