@@ -26,6 +26,7 @@ _HOMES = {
     "SequenceParallelOptions": "trainer.mixins.sequence_parallel",
     "RngLoaderMixin": "trainer.mixins.rng",
     "CheckpointMixin": "trainer.mixins.checkpoint",
+    "DataPositionMixin": "trainer.mixins.position",
     "MonitoringMixin": "trainer.mixins.monitoring",
     "MonitoringOptions": "trainer.mixins.monitoring",
     "ThroughputCallback": "monitoring.callback",
