@@ -1,6 +1,7 @@
 """The description of a packed batch that attention works from."""
 
 from collections.abc import Callable, Hashable, Sequence
+from copy import copy
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
@@ -86,13 +87,11 @@ class Segments:
                 blocks.append(Block(size, ((self.bounds[parent], self.bounds[parent + 1]), own)))
         return blocks
 
-    def shard(
-        self, blocks: list[Block], exchange: Exchange, tokens: int, real_tokens: int, capacity: int
-    ) -> "Segments":
-        """The same segments as one rank sees them: it holds `tokens`, and attends over `blocks` inside `exchange`."""
-        part = Segments(self.lengths, self.parents, samples=self.samples, real_tokens=real_tokens, capacity=capacity)
-        part.blocks, part.exchange, part.tokens = blocks, exchange, tokens
-        return part
+    def relaid(self, blocks: list[Block], tokens: int, exchange: Exchange | None = None) -> "Segments":
+        """The same samples for a model that is given `tokens` tokens, and attends over `blocks` inside `exchange`."""
+        other = copy(self)
+        other.blocks, other.tokens, other.exchange, other._derived = blocks, tokens, exchange, {}
+        return other
 
     def once(self, key: Hashable, derive: Callable[[], T]) -> T:
         """`derive()`, computed by the first layer that asks for `key` and shared with the others."""

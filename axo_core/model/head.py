@@ -21,11 +21,18 @@ class FusionError(ValueError):
 
 @dataclass
 class Request:
-    """What one forward pass is to compute, and then its results. The fields are as in `axo_kernels`."""
+    """What one forward pass is to compute, and then its results.
+
+    Attributes:
+        targets: [targets], none of them -100.
+        places: [targets], the flat position that predicts each, among the `tokens` that the model is given.
+        reduce: whether `values` is the negated sum of the log-probabilities, and not each of them.
+    """
 
     targets: Tensor
+    places: Tensor
+    tokens: int
     reduce: bool
-    index: Tensor | None = None
     values: Tensor | None = None
     correct: Tensor | None = None
 
@@ -71,8 +78,9 @@ class FusedHead:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _project(self, request: Request, hidden: Tensor) -> Tensor:
-        if request.values is not None or hidden.shape[:-1] != request.targets.shape:
+        if request.values is not None or hidden.shape[:-1].numel() != request.tokens:
             raise FusionError("the model does not call its output layer once, on every position")
+        hidden = hidden.flatten(0, -2).index_select(0, request.places.to(hidden.device))
         hidden, weight, bias = _as_one_product(self.layer, hidden)
         values, request.correct = project(
             hidden.to(weight.device),
@@ -82,7 +90,7 @@ class FusedHead:
             softcap=self.softcap,
             logit_scale=self.logit_scale,
             reduce=request.reduce,
-            index=request.index,
+            index=torch.arange(len(hidden), device=weight.device),
         )
         return values
 
@@ -90,7 +98,7 @@ class FusedHead:
         if self.request is None:
             return None
         self.request.values = values
-        return values.new_zeros(len(self.request.targets), 0, 1)  # for the model to scale and cap
+        return values.new_zeros(1, 0, 1)  # for the model to scale and cap
 
     def _publish(self, model: nn.Module, args: Any, output: Any) -> None:
         """Put the result in the model's output, where DDP and FSDP look for the graph."""

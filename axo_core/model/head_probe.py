@@ -32,7 +32,8 @@ def has_plain_loss(model: nn.Module) -> bool:
     if (auxiliary := auxiliary_loss(model, outputs)) is not None:
         expected = expected + auxiliary.to(expected.device)
     return bool(
-        (outputs["loss"] - expected).abs() <= (1e-2 if tolerance(model) > 1e-2 else 1e-5) * expected.abs() + 1e-6
+        (outputs["loss"] - expected).abs()
+        <= (1e-2 if tolerance(model, outputs["logits"]) > 1e-2 else 1e-5) * expected.abs() + 1e-6
     )
 
 
@@ -45,15 +46,17 @@ def check_fused_head(model: Any) -> None:
     with untouched(model):
         head.logit_scale, head.softcap = _transform(model, head, config, inputs)
         logits = model(**inputs)["logits"]
-        request = Request(shift(ids), reduce=False)
+        request = Request(ids[0, 1:], torch.arange(ids.numel() - 1), ids.numel(), reduce=False)
         with head.serving(request):
             try:
                 model(**inputs)
             except (RuntimeError, IndexError) as error:
                 raise FusionError(f"it does more with its logits than scale and cap them ({error})") from error
     assert request.values is not None
-    gap = (request.values - target_logprobs(logits, shift(ids))).abs().max() / logits.float().std().clamp(min=1e-3)
-    if not gap <= tolerance(model):
+    gap = (request.values - target_logprobs(logits[0, :-1], ids[0, 1:])).abs().max() / logits.float().std().clamp(
+        min=1e-3
+    )
+    if not gap <= tolerance(model, logits):
         raise FusionError("the fused log-probabilities differ from those of its own logits")
 
 

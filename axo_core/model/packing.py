@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from axo_core.model.limits import check_architecture
-from axo_core.model.probe import isolation_errors, tolerance, untouched
+from axo_core.model.probe import isolation_errors, untouched
 from axo_core.model.registry import PackingError
 from axo_core.model.switch import Switch
 
@@ -54,12 +54,12 @@ def _probe(model: nn.Module, switch: Switch, branches: bool) -> None:
     call = switch.last_call
     if call is None or not call.layers:
         raise PackingError("it has no attention that goes through transformers' registry")
-    if sample_error > tolerance(model):
+    if sample_error > 1:
         raise PackingError(
-            f"a packed sample's logits differ from its logits alone by {sample_error:.1%}, so something other than "
+            "a packed sample's logits differ from its logits alone, so something other than "
             "attention, such as a convolution or a recurrent layer, carries information along the row"
         )
-    if branches and branch_error > tolerance(model):
+    if branches and branch_error > 1:
         raise PackingError("it takes a token's position from its place in the row, not from position_ids")
     if stray := [layer for layer in call.layers if not hasattr(layer, "config")]:
         raise PackingError(f"its {type(stray[0]).__name__} has no config that names its attention")

@@ -19,7 +19,11 @@ def untouched(model: nn.Module) -> Iterator[None]:
     """Run `model` without dropout or gradients, and leave its modes and the random state as they were."""
     modes = [(module, module.training) for module in model.modules()]
     device = device_of(model)
-    with torch.no_grad(), torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+    with (
+        torch.no_grad(),
+        torch.compiler.set_stance("force_eager"),
+        torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
+    ):
         model.eval()
         try:
             yield
@@ -40,14 +44,15 @@ def random_tokens(model: Any, count: int) -> list[int]:
     return torch.randint(words // 4, words, (count,), generator=torch.Generator().manual_seed(count)).tolist()
 
 
-def tolerance(model: nn.Module) -> float:
-    """The relative error that two ways of computing the same logits may show in this model's arithmetic."""
-    device = device_of(model).type
-    coarse = any(p.dtype not in (torch.float32, torch.float64) for p in model.parameters())
-    # accelerate applies mixed precision by wrapping `forward`.
-    if coarse or torch.is_autocast_enabled(device) or any("_original_forward" in vars(m) for m in model.modules()):
+def tolerance(model: nn.Module, outputs: Tensor) -> float:
+    """The relative error that two ways of computing these `outputs` may show in this model's arithmetic."""
+    if any(type(module).__name__ in ("Float8Linear", "Linear8bitLt") for module in model.modules()):
+        return 0.35  # their scales come from the whole row
+    # Mixed precision may hand back float32 outputs, but their values give it away.
+    rounded = any(torch.equal(outputs.to(half).to(outputs.dtype), outputs) for half in (torch.bfloat16, torch.float16))
+    if rounded or any(p.dtype not in (torch.float32, torch.float64) for p in model.parameters()):
         return 0.15
-    return 1e-3 if device == "cpu" else 1e-2  # TF32
+    return 1e-3 if outputs.is_cpu else 1e-2  # TF32
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:
@@ -66,7 +71,7 @@ def outputs_alone(model: nn.Module, ids: list[int]) -> Tensor:
 
 
 def isolation_errors(model: nn.Module) -> tuple[float, float]:
-    """How far a packed sample is from itself alone, and how far a prompt's second child is."""
+    """How far a packed sample is from itself alone, and how far a prompt's second child is, in tolerances."""
     first, prompt, chosen, rejected = (random_tokens(model, count) for count in (9, 3, 4, 5))
     pairs = [
         {"input_ids": first, "rejected_input_ids": first, "prompt_attention_mask": [1] * 8},
@@ -79,7 +84,8 @@ def isolation_errors(model: nn.Module) -> tuple[float, float]:
         packed = _per_token(model(**send_to_device({key: batch[key] for key in _MODEL_KEYS}, device)))
     except (TypeError, AttributeError) as error:
         raise PackingError(f"its attention does not go through transformers' registry alone ({error})") from error
-    return relative_error(packed[-13:-6], expected[0]), relative_error(packed[-6:], expected[1])
+    allowed = tolerance(model, packed)
+    return relative_error(packed[-13:-6], expected[0]) / allowed, relative_error(packed[-6:], expected[1]) / allowed
 
 
 def _per_token(output: Any) -> Tensor:

@@ -4,9 +4,11 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from axo_core.attention.condense import condense
 from axo_core.losses.tokens import IGNORE, shift, target_logprobs
 from axo_core.model.head import FusedHead, FusionError, Request, output_layer
 from axo_core.model.head_probe import auxiliary_loss, check_fused_head, has_plain_loss
@@ -101,16 +103,41 @@ class Scorer:
         inputs = {name: value for name, value in batch.items() if name not in _NOT_FOR_MODEL}
         inputs = {"use_cache": False, **inputs, "return_dict": True}
         if fuse and self.can_fuse():
-            # Finding the targets waits for the device, which costs least before the forward pass is queued.
-            request = Request(targets, reduce, index=(targets.flatten() != IGNORE).nonzero()[:, 0])
-            with FusedHead.of(self.model).serving(request):
-                outputs = wrapped(**inputs)
-            assert request.correct is not None
-            # The output's copy has passed through the hooks of DDP, FSDP and ZeRO.
-            values, correct = outputs["logits"], request.correct
-        else:
+            return self._fused(wrapped, inputs, targets, reduce)
+        outputs = wrapped(**inputs)
+        logits = outputs["logits"][:, -targets.shape[1] :]  # prompt learning puts virtual tokens in front
+        values = target_logprobs(logits, targets).to(targets.device)
+        correct = (logits.argmax(-1).to(targets.device) == targets).sum()
+        return Scores(-values.sum() if reduce else values, correct, auxiliary_loss(self.model, outputs), outputs)
+
+    def _fused(self, wrapped: nn.Module, inputs: dict[str, Any], targets: Tensor, reduce: bool) -> Scores:
+        # This waits for the device, which costs least now, before the forward pass is queued.
+        needed = (targets.flatten() != IGNORE).cpu()
+        index = needed.nonzero()[:, 0].to(targets.device)
+        request = Request(targets.flatten()[index], index, targets.numel(), reduce)
+        if self._may_condense(inputs):
+            ids, positions = (inputs[name].flatten() for name in ("input_ids", "position_ids"))
+            if short := condense(inputs["segments"], ids.cpu().numpy(), positions.cpu().numpy(), needed.numpy()):
+                kept = torch.from_numpy(short.tokens).to(ids.device)
+                inputs |= {
+                    "input_ids": ids[None, kept],
+                    "position_ids": positions[None, kept],
+                    "segments": short.segments,
+                }
+                request.places, request.tokens = torch.from_numpy(short.places).to(ids.device), len(kept)
+        with FusedHead.of(self.model).serving(request):
             outputs = wrapped(**inputs)
-            logits = outputs["logits"][:, -targets.shape[1] :]  # prompt learning puts virtual tokens in front
-            values, correct = target_logprobs(logits, targets), (logits.argmax(-1) == targets.to(logits.device)).sum()
-            values = -values.sum() if reduce else values
-        return Scores(values.to(targets.device), correct, auxiliary_loss(self.model, outputs), outputs)
+        values = outputs["logits"].to(targets.device)  # this copy has passed through the hooks of DDP, FSDP and ZeRO
+        if not reduce:
+            values = values.new_zeros(targets.numel()).index_copy(0, index, values).view(targets.shape)
+        assert request.correct is not None
+        return Scores(values, request.correct, auxiliary_loss(self.model, outputs), outputs)
+
+    def _may_condense(self, inputs: dict[str, Any]) -> bool:
+        """Whether a token's hidden state depends on nothing but the ids and positions up to it."""
+        if "segments" not in inputs or inputs["segments"].exchange is not None or self.refusal(branches=True):
+            return False
+        model: Any = self.model
+        balances_experts = getattr(model.config.get_text_config(), "output_router_logits", False)
+        further = inputs.keys() - {"input_ids", "position_ids", "segments", "use_cache", "return_dict"}
+        return not balances_experts and further <= set(inputs["segments"].sample_columns)

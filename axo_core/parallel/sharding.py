@@ -36,9 +36,10 @@ def shard_batch(batch: Mapping[str, Any], group: Any, scheme: str) -> dict[str, 
         for name, values in batch.items()
         if name not in _WHOLE_ROW_KEYS
     }
-    capacity = whole.capacity // degree + (rank < whole.capacity % degree)
-    real_tokens = int((shard["sample_ids"] >= 0).sum())
-    return {**shard, "segments": padded.shard(exchange.blocks, exchange, len(exchange.places), real_tokens, capacity)}
+    part = padded.relaid(exchange.blocks, len(exchange.places), exchange)
+    part.capacity = whole.capacity // degree + (rank < whole.capacity % degree)
+    part.real_tokens = int((shard["sample_ids"] >= 0).sum())
+    return {**shard, "segments": part}
 
 
 def _is_per_token(name: str, values: Any, shape: torch.Size, segments: Segments) -> bool:

@@ -8,6 +8,7 @@ from transformers import TrainingArguments
 
 from axo_core.data.excess import check_limit
 from axo_core.parallel.schemes import SCHEMES
+from axo_core.trainer.mixins.accelerator import AcceleratorOptions
 from axo_core.trainer.mixins.loss import LossOptions
 from axo_core.trainer.mixins.monitoring import MonitoringOptions
 from axo_core.trainer.mixins.optimizer import OptimizerOptions
@@ -31,6 +32,7 @@ class AxolotlTrainingArguments(
     LossOptions,
     OrpoOptions,
     SequenceParallelOptions,
+    AcceleratorOptions,
     OptimizerOptions,
     SchedulerOptions,
     MonitoringOptions,
@@ -88,6 +90,8 @@ class AxolotlTrainingArguments(
         segments = "sample_packing, orpo_alpha or sequence_parallel_degree"
         sampling = f"train_sampling_strategy={self.train_sampling_strategy!r}"
         by_length = self.train_sampling_strategy in ("group_by_length", "batch_rebalance")
+        if self.fp8 and self.fp16:
+            yield "fp8", "fp16", "what is not float8 runs in bfloat16"
         if orpo and self.pretraining:
             yield "orpo_alpha", "pretraining", "ORPO trains on preference pairs"
         if orpo and self.label_smoothing_factor:

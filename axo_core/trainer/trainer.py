@@ -5,6 +5,7 @@ from typing import Any
 from axo_core.model.packing import model_name
 from axo_core.model.scoring import is_causal
 from axo_core.trainer.arguments import AxolotlTrainingArguments, with_all_options
+from axo_core.trainer.mixins.accelerator import AcceleratorMixin
 from axo_core.trainer.mixins.checkpoint import CheckpointMixin
 from axo_core.trainer.mixins.collation import CollationMixin
 from axo_core.trainer.mixins.evaluation import EvaluationMixin
@@ -34,6 +35,7 @@ class AxolotlTrainer(
     DataPositionMixin,
     StreamMixin,
     HubMixin,
+    AcceleratorMixin,
     SequenceParallelMixin,
     EvaluationMixin,
     OrpoMixin,

@@ -125,7 +125,9 @@ class LossMixin(TrainerParts):
             if refusal is not None and (not pairs or split or self.args.sample_packing):
                 raise refusal
             if self._fuses and refusal is None and not (self.label_smoother or self.compute_loss_func):
-                _ = (pairs or scorer.has_plain_loss()) and scorer.can_fuse()  # probe now, outside any step
+                # The other probes run now too, so that all ranks make these passes together, outside any step.
+                if (pairs or scorer.has_plain_loss()) and scorer.can_fuse():
+                    scorer.refusal(branches=True)
             if split and not pairs and not scorer.has_plain_loss():
                 raise ValueError("sequence_parallel_degree needs a model whose loss is the plain cross-entropy.")
 

@@ -31,6 +31,13 @@ class MetricsMixin(Trainer):
             logs.update(self._drain("eval", "eval_"))
         super().log(logs, start_time)
 
+    def _inner_training_loop(self, batch_size: Any = None, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super()._inner_training_loop(batch_size, *args, **kwargs)
+        finally:  # what a failed attempt stored is no part of the next
+            for buffer in self._metric_buffers.values():
+                buffer.clear()
+
     def evaluation_loop(
         self,
         dataloader: Any,

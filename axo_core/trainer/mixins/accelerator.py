@@ -1,0 +1,66 @@
+"""Further settings for the Accelerator, and float8 training through them."""
+
+import warnings
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import Trainer
+
+from axo_core.extras import require_extra
+
+
+@dataclass
+class AcceleratorOptions:
+    fp8: bool = field(default=False, metadata={"help": "Multiply in float8, through torchao. Use with torch_compile."})
+
+
+class AcceleratorMixin(Trainer):
+    def additional_accelerator_args(self, fp8: bool | None = None, **kwargs: Any) -> dict[str, Any]:
+        """Keywords for `Accelerator`. A `kwargs_handlers` entry replaces the Trainer's handler of the same type only."""
+        if not fp8:
+            return {}
+        require_extra("torchao", "fp8", "fp8")
+        from accelerate.utils import AORecipeKwargs
+        from torchao.float8 import Float8LinearConfig
+
+        # A packed row has any number of tokens, and float8 products need multiples of 16.
+        recipe = AORecipeKwargs(Float8LinearConfig(pad_inner_dim=True), partial(_takes_float8, self))
+        return {"mixed_precision": "fp8", "kwargs_handlers": [recipe]}
+
+    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
+        stock = super()._build_accelerator_args(**kwargs)
+        fp8 = getattr(self.args, "fp8", False)
+        further = self.additional_accelerator_args(fp8=fp8) or {}
+        handlers = {type(h): h for settings in (stock, further) for h in settings.get("kwargs_handlers") or ()}
+        emulated = any(getattr(getattr(handler, "config", None), "emulate", False) for handler in handlers.values())
+        if fp8 and not emulated and not _has_float8(self.args.device):
+            raise ValueError(
+                f"fp8 needs a GPU of compute capability 8.9 or higher (Ada, Hopper or later), but this run is on "
+                f"{self.args.device}. Use bf16 instead."
+            )
+        return {**stock, **further, "kwargs_handlers": list(handlers.values())}
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        running = str(self.accelerator.distributed_type.value)
+        for option, engine in (("deepspeed", "DEEPSPEED"), ("fsdp", "FSDP")):
+            if getattr(self.args, option) and running != engine:  # accelerate says nothing
+                warnings.warn(
+                    f"`{option}` has no effect: accelerate runs this job as {running}, and shards nothing. It needs a "
+                    "launcher such as torchrun, use_cpu=False and, for FSDP, GPUs.",
+                    stacklevel=2,
+                )
+
+
+def _has_float8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def _takes_float8(trainer: Any, layer: nn.Module, name: str) -> bool:
+    """Plain linear layers of a size that the kernels take, but for adapters, routers and the output layer."""
+    head = trainer.model.get_output_embeddings()
+    precise = "lora_" in name or name.endswith((".gate", ".router")) or (head is not None and layer in head.modules())
+    return type(layer) is nn.Linear and layer.in_features % 16 == 0 and layer.out_features % 16 == 0 and not precise

@@ -1,0 +1,91 @@
+"""The trainers that `training_throughput.py` compares, each at its fastest: no checkpointing, logging or saving."""
+
+import torch
+from datasets import Dataset
+from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
+
+
+def common(job):
+    cuda = torch.cuda.is_available()
+    return {
+        "output_dir": job["folder"],
+        "use_cpu": not cuda,
+        "bf16": cuda,
+        "activation_checkpointing": False,
+        "num_train_epochs": 1,
+        "learning_rate": 1e-5,
+        "report_to": "none",
+        "save_strategy": "no",
+        "logging_strategy": "no",
+        "disable_tqdm": True,
+        "dataloader_pin_memory": cuda,
+    }
+
+
+def batches(job, grouped):
+    strategy = "group_by_length" if grouped else "sequential"  # the samples come shuffled
+    return {"per_device_train_batch_size": job["batch_size"], "train_sampling_strategy": strategy}
+
+
+def stock(model, tokenizer, data, job, grouped=False):
+    args = TrainingArguments(**common(job), **batches(job, grouped))
+    return Trainer(model, args, DataCollatorForSeq2Seq(tokenizer), data)
+
+
+def trl_sft(model, tokenizer, data, job, grouped=False, rows=0):
+    from trl import SFTConfig, SFTTrainer
+
+    layout = {"max_length": None, **batches(job, grouped)}
+    if rows:
+        length = -(-job["step_tokens"] // rows)
+        layout = {"packing": True, "max_length": max(length, job["longest"]), "per_device_train_batch_size": rows}
+    return SFTTrainer(model, SFTConfig(**common(job), **layout), train_dataset=data, processing_class=tokenizer)
+
+
+def trl_orpo(model, tokenizer, data, job):
+    from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+
+    class OnTokens(ORPOTrainer):
+        """TRL's trainer on the very tokens that the others get."""
+
+        def tokenize_row(self, row, *_, **__):
+            sides = {"chosen": "", "rejected": "rejected_"}
+            made = {
+                f"{side}_{name}": row[key + name] for side, key in sides.items() for name in ("input_ids", "labels")
+            }
+            return made | {f"{side}_attention_mask": [1] * len(made[f"{side}_input_ids"]) for side in sides}
+
+    data = Dataset.from_list([{**row, "prompt": "p", "chosen": "c", "rejected": "r"} for row in data])
+    args = ORPOConfig(**common(job), **batches(job, False), beta=0.1, remove_unused_columns=False)
+    trainer = OnTokens(model=model, args=args, train_dataset=data, processing_class=tokenizer)
+    trainer.train_dataset = trainer.train_dataset.remove_columns(["input_ids", "labels"])
+    return trainer
+
+
+def axo(model, tokenizer, data, job, **options):
+    from axo_core import AxolotlTrainer, AxolotlTrainingArguments
+
+    if job["task"] == "orpo":
+        layout = {"orpo_alpha": 0.1, **batches(job, False)}
+    else:
+        layout = {"sample_packing": True, "max_seq_length": job["step_tokens"], "per_device_train_batch_size": 1}
+    args = AxolotlTrainingArguments(**common(job), **layout, **options, progress="none")
+    return AxolotlTrainer(model, args, train_dataset=data, processing_class=tokenizer)
+
+
+CONTENDERS = {
+    "sft": {
+        "axo": (axo, {}),
+        "stock-padded": (stock, {}),
+        "stock-grouped": (stock, {"grouped": True}),
+        "trl-padded": (trl_sft, {}),
+        "trl-grouped": (trl_sft, {"grouped": True}),
+        "trl-packed": (trl_sft, {"rows": 1}),
+        "trl-packed-short": (trl_sft, {"rows": 4}),  # shorter rows make its dense attention mask cheaper
+    },
+    "orpo": {"axo": (axo, {}), "trl": (trl_orpo, {})},
+}
+ON_REQUEST = {
+    "axo-compiled": (axo, {"torch_compile": True}),
+    "axo-fp8": (axo, {"torch_compile": True, "fp8": True}),
+}

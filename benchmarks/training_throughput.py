@@ -1,0 +1,212 @@
+"""Real tokens a second and peak memory of AxolotlTrainer, the stock Trainer and TRL, on the same samples.
+
+    python benchmarks/training_throughput.py --data gsm8k_train.jsonl
+    python benchmarks/training_throughput.py --task orpo --data sharegpt_dpo_en_demo.json
+    python benchmarks/training_throughput.py --model llama-1b     # random weights and tokens; nothing is downloaded
+
+Each contender runs in a fresh process: a warm-up, then one timed epoch over the same samples in the same number of
+steps. The order reverses from round to round, and a ratio is the median of the rounds' ratios. Of 200 seeded draws of
+the samples, the one whose padding is closest to the whole data set's is used. Memory is the process's peak resident
+set on a CPU, and the peak reserved memory on CUDA.
+"""
+
+import argparse
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import numpy as np
+import torch
+from datasets import Dataset
+from tokenizers import Tokenizer, models
+from training_contenders import CONTENDERS, ON_REQUEST
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast, TrainerCallback
+
+FROM_CONFIG = {
+    "llama-1b": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256},
+    "llama-tiny": {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 512},
+}
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def load_tokenizer(name):
+    if name not in FROM_CONFIG:
+        return AutoTokenizer.from_pretrained(name)
+    core = Tokenizer(models.WordLevel({"<pad>": 0, "<end>": 1}, "<pad>"))
+    return PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<end>")
+
+
+def load_model(name):
+    if name not in FROM_CONFIG:
+        return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    config = LlamaConfig(**FROM_CONFIG[name], num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True)
+    with torch.device(DEVICE):
+        return AutoModelForCausalLM.from_config(config)
+
+
+def read_rows(options):
+    if options.data:
+        from axo_core import prepare_dataset
+
+        data = prepare_dataset(options.data, load_tokenizer(options.model), max_seq_length=options.max_seq_length)
+        return data.remove_columns("length").to_list()
+    rng, rows = np.random.default_rng(0), []
+    for sizes in np.clip(rng.lognormal(4.6, 0.45, (4000, 3)), 4, options.max_seq_length // 2).astype(int):
+        prompt, *responses = (rng.integers(2, 512, size).tolist() for size in sizes)
+        sides = dict(zip(("", "rejected_") if options.task == "orpo" else ("",), responses, strict=False))
+        rows.append({f"{side}input_ids": prompt + response for side, response in sides.items()})
+        rows[-1] |= {f"{side}labels": [-100] * len(prompt) + response for side, response in sides.items()}
+    return rows
+
+
+def real_tokens(row):
+    """A pair's prompt counts once."""
+    return len(row["input_ids"]) + sum(label != -100 for label in row.get("rejected_labels", ()))
+
+
+def typical_draw(rows, batch_size, steps):
+    real = np.array([real_tokens(row) for row in rows])
+    longest = np.array([max(len(row["input_ids"]), len(row.get("rejected_input_ids", ()))) for row in rows])
+    rng = np.random.default_rng(0)
+    draws = [rng.choice(len(rows), (steps, batch_size), replace=False) for _ in range(200)]
+    sizes = np.array([(longest[draw].max(1).sum(), real[draw].sum()) for draw in draws])
+    return [rows[index] for index in draws[np.abs(sizes / sizes.mean(0) - 1).sum(1).argmin()].flatten()]
+
+
+def now():
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+class Stopwatch(TrainerCallback):
+    def on_epoch_begin(self, *_, **__):
+        self.start = now()
+
+    def on_step_end(self, *_, **__):
+        self.end = now()
+
+
+def measure(job, name):
+    """Run one contender in this process."""
+    build, settings = (CONTENDERS[job["task"]] | ON_REQUEST)[name]
+    model, tokenizer = load_model(job["model"]), load_tokenizer(job["model"])
+    trainer = build(model, tokenizer, Dataset.from_list(job["rows"]), job, **settings)
+    watch, data = Stopwatch(), trainer.train_dataset
+    trainer.add_callback(watch)
+    # On CUDA a whole epoch is cheap, and compilation needs it. On a CPU one sample wakes the code and the optimizer.
+    trainer.train_dataset = data if DEVICE == "cuda" else data.select([0])
+    trainer.train()
+    trainer.train_dataset = data
+    positions, loading = [], []
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, __: positions.append(ids[0].numel()))
+    fetch = trainer.get_batch_samples
+
+    def timed_fetch(*args):
+        start = time.perf_counter()
+        batches = fetch(*args)
+        loading.append(time.perf_counter() - start)
+        return batches
+
+    trainer.get_batch_samples = timed_fetch
+    trainer.train()
+    peak = torch.cuda.max_memory_reserved() if DEVICE == "cuda" else resource.getrusage(resource.RUSAGE_SELF)[2] * 1024
+    head, body = model.get_output_embeddings().weight.numel(), model.num_parameters(exclude_embeddings=True)
+    targets = sum(label != -100 for row in job["rows"] for key in row if key.endswith("labels") for label in row[key])
+    return {
+        "seconds": watch.end - watch.start,
+        "steps": trainer.state.global_step,
+        "GiB": peak / 2**30,
+        "positions": sum(positions),
+        "loading": sum(loading),
+        "operations": 6 * (body * job["tokens"] + head * targets),
+    }
+
+
+def matrix_rate():
+    """The most floating-point operations a second that a large product reaches here."""
+    size, dtype = (8192, torch.bfloat16) if DEVICE == "cuda" else (2048, torch.float32)
+    matrix, best = torch.randn(size, size, dtype=dtype, device=DEVICE), 0.0
+    for _ in range(6):
+        start = now()
+        matrix @ matrix
+        best = max(best, 2 * size**3 / (now() - start))
+    return best
+
+
+def report(job, results, rate):
+    def median(name, value):
+        return statistics.median(value(run, ours) for run, ours in zip(results[name], results["axo"], strict=True))
+
+    columns = {
+        "steps": lambda run, _: run["steps"],
+        "tokens/s": lambda run, _: job["tokens"] / run["seconds"],
+        "samples/s": lambda run, _: len(job["rows"]) / run["seconds"],
+        "axo is ×": lambda run, ours: run["seconds"] / ours["seconds"],
+        "peak GiB": lambda run, _: run["GiB"],
+        "axo takes ×": lambda run, ours: ours["GiB"] / run["GiB"],
+        "% matrix rate": lambda run, _: 100 * run["operations"] / run["seconds"] / rate,
+        "positions/token": lambda run, _: run["positions"] / job["tokens"],
+        "% loading": lambda run, _: 100 * run["loading"] / run["seconds"],
+    }
+    table = {name: {title: median(name, value) for title, value in columns.items()} for name in results}
+    print(f"\n{len(job['rows'])} samples, {job['tokens']:,} real tokens, {rate / 1e9:,.0f} GFLOP/s matrix rate")
+    print(f"{'':17}" + "".join(f"{title:>{len(title) + 3}}" for title in columns))
+    for name, row in table.items():
+        print(f"{name:17}" + "".join(f"{value:>{len(title) + 3}.2f}" for title, value in row.items()))
+    return table
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--task", choices=CONTENDERS, default="sft")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help=f"or one of {[*FROM_CONFIG]}")
+    parser.add_argument("--data", help="anything that prepare_dataset reads; by default, seeded random tokens")
+    parser.add_argument("--max-seq-length", type=int, default=768, help="longer samples are left out")
+    parser.add_argument("--batch-size", type=int, help="samples a step (default: 9, about 2,000 tokens; 4 pairs)")
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--against", nargs="+", help=f"contenders besides axo; also {', '.join(ON_REQUEST)}")
+    parser.add_argument("--json", type=Path, help="write the table and every run here")
+    parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.worker:
+        print("\n" + json.dumps(measure(json.loads(Path(options.worker[0]).read_text()), options.worker[1])))
+        return
+    names = list(dict.fromkeys(["axo", *(options.against or CONTENDERS[options.task])]))
+    if unknown := set(names) - {*CONTENDERS[options.task], *ON_REQUEST}:
+        parser.error(f"unknown contenders {sorted(unknown)}; choose from {[*CONTENDERS[options.task], *ON_REQUEST]}")
+
+    batch_size = options.batch_size or (4 if options.task == "orpo" else 9)
+    rows = typical_draw(read_rows(options), batch_size, options.steps)
+    tokens = sum(map(real_tokens, rows))
+    results = {name: [] for name in names}
+    with tempfile.TemporaryDirectory() as folder:
+        job = {"task": options.task, "model": options.model, "rows": rows, "tokens": tokens, "folder": folder}
+        # The slack lets every packer fit the samples into as many steps as the padded trainers take.
+        job |= {"batch_size": batch_size, "step_tokens": int(tokens / options.steps * 1.05)}
+        job["longest"] = max(len(row["input_ids"]) for row in rows)
+        Path(folder, "job.json").write_text(json.dumps(job))
+        for number in range(options.rounds):
+            for name in names[:: -1 if number % 2 else 1]:
+                command = [sys.executable, __file__, "--worker", str(Path(folder, "job.json")), name]
+                done = subprocess.run(command, capture_output=True, text=True)
+                if done.returncode:
+                    sys.exit(f"{name} failed:\n{done.stderr[-3000:]}")
+                results[name].append(json.loads(done.stdout.splitlines()[-1]))
+                print(f"round {number + 1}, {name}: {results[name][-1]}", flush=True)
+    table = report(job, results, matrix_rate())
+    if options.json:
+        options.json.write_text(json.dumps({"table": table, "runs": results}, indent=1))
+
+
+if __name__ == "__main__":
+    main()
