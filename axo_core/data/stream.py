@@ -4,6 +4,7 @@ Every replica reads and packs the whole stream, and collates only its own bins. 
 replicas end together without a message, and one small state resumes the stream under any number of them.
 """
 
+import struct
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -165,10 +166,14 @@ class _Feed:
         return [row for _, row in self.buffer.take()] if self.buffer.items else []
 
     def _count(self, row: Row, keep: bool) -> None:
-        ids = np.asarray(row["input_ids"], "<i4")
+        ids = row["input_ids"]
+        try:  # struct converts a list faster than numpy does
+            tokens = struct.pack(f"<{len(ids)}i", *ids) if isinstance(ids, list) else np.asarray(ids, "<i4").tobytes()
+        except (struct.error, TypeError, ValueError):
+            raise ValueError(f"Sample {self.read} of the stream has `input_ids` that are not whole numbers.") from None
         if keep:
             self.buffer.add((self.read, row), pair_length(row) if is_pair(row) else _real_tokens(row))
-        self.checksum = zlib.crc32(ids.tobytes() + len(ids).to_bytes(8, "little"), self.checksum)
+        self.checksum = zlib.crc32(tokens + len(ids).to_bytes(8, "little"), self.checksum)
         self.read += 1
 
 

@@ -132,6 +132,7 @@ def test_drop_last_leaves_out_only_a_step_that_lacks_bins():
     ("rows", "options", "message"),
     [
         ([{"text": "a"}], {}, "row 0 of the stream has the columns text.*Tokenise"),
+        ([{"input_ids": [1, None]}], {}, "not whole numbers"),
         (["a"], {}, "is not a mapping"),
         ([{"input_ids": [[1, 2]]}], {}, "holds a batch"),
         ([{"input_ids": [1] * 2}, {"input_ids": [1] * 20}], {"strategy": "raise"}, "row 1 of the stream.*20 tokens"),

@@ -8,8 +8,7 @@ from datasets import Dataset
 from torch.utils.data import DataLoader, WeightedRandomSampler
 from transformers import Trainer, TrainerCallback
 
-from axo_core import AxolotlTrainer, MultipackBatchSampler
-from axo_core.trainer.mixins.position import DataPositionMixin
+from axo_core import AxolotlTrainer, DataPositionMixin, MultipackBatchSampler
 from tests.checkpoint.jobs import fork
 from tests.checkpoint.runs import (
     LENGTHS,
