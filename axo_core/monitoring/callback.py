@@ -75,10 +75,11 @@ class MonitorCallback(TrainerCallback):
             meter = Meter(args, state)
             if self._watches_model and kwargs.get("model") is not None:
                 meter.watch(kwargs["model"])
-        self.meter, self.stopped_by, self._writes = meter, None, state.is_world_process_zero
+        self.meter, self.stopped_by, self._writes = meter, None, False
         atexit.register(self._abandon)
-        if self._writes:
+        if state.is_world_process_zero:
             self.begin(args, state, meter, kwargs.get("model"))
+            self._writes = True  # only now, so that `end` never meets a `begin` that was cut short
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any

@@ -24,9 +24,9 @@ def is_evaluation(logs: Mapping[str, Any]) -> bool:
 def evaluation_losses(logs: Mapping[str, Any]) -> dict[str, Any]:
     """The loss of each evaluation set in `logs`, by the set's name; a lone set's name is empty."""
     # Every evaluation logs its runtime under its prefix, which tells a set's loss from a metric like `nll_loss`.
-    prefixes = [key.removesuffix("_runtime") for key in map(str, logs) if key.endswith("_runtime")] or ["eval"]
+    prefixes = [key.removesuffix("_runtime") for key in map(str, logs) if key.endswith("_runtime")]
     return {
         prefix.removeprefix("eval").lstrip("_"): logs[f"{prefix}_loss"]
-        for prefix in prefixes
+        for prefix in ["eval", *prefixes]
         if prefix.startswith("eval") and f"{prefix}_loss" in logs
     }

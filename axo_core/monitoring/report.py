@@ -28,7 +28,7 @@ def print_list(rows: Sequence[tuple[Run, Latest]], total: int) -> None:
     table = _table("id", "name", "status", "steps", "loss", "eval loss", "started", "time")
     for run, latest in rows:
         evaluated = next((value for key, value in latest.items() if key != "loss"), None)
-        cells = (_steps(run), number(latest.get("loss")), number(evaluated), _date(run.started), _length(run))
+        cells = (_steps(run), number(latest.get("loss")), number(evaluated), _date(run.started), duration(run.seconds))
         table.add_row(_text(run.id[:8]), _text(run.name), _status(run), *map(_text, cells))
     # The id is what the next command needs, so the name gives way first and then the last columns.
     for column in table.columns:
@@ -43,7 +43,7 @@ def print_run(run: Run, latest: Latest, curves: Mapping[str, Curve], every_setti
     facts = _table("run", run.id)
     facts.add_row("name", _text(run.name))
     facts.add_row("status", _status(run) + _text(f" ({run.error})" if run.error else ""))
-    for label, value in (("steps", _steps(run)), ("started", _date(run.started)), ("time", _length(run))):
+    for label, value in (("steps", _steps(run)), ("started", _date(run.started)), ("time", duration(run.seconds))):
         facts.add_row(label, _text(value))
     facts.add_row("output_dir", _text(run.output_dir))
     metrics = _rows(("metric", "latest"), ((key, number(value)) for key, value in latest.items()))
@@ -61,7 +61,7 @@ def print_comparison(
     table.add_row("name", *(_text(run.name) for run in runs))
     table.add_row("status", *map(_status, runs))
     table.add_row("steps", *(_text(_steps(run)) for run in runs))
-    table.add_row("time", *(_text(_length(run)) for run in runs), end_section=True)
+    table.add_row("time", *(_text(duration(run.seconds)) for run in runs), end_section=True)
     table.add_row()
     table.add_row(Text("settings that differ" if differing else "no setting differs", "bold"))
     for name, values in differing.items():
@@ -125,7 +125,3 @@ def _steps(run: Run) -> str:
 
 def _date(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))
-
-
-def _length(run: Run) -> str:
-    return duration(max(run.updated - run.started, 0))

@@ -13,13 +13,14 @@ from axo_core.monitoring.text import as_number, encodable
 
 HIDDEN = "<hidden>"
 _SECRET_WORDS = (
-    r"token|secrets?|passwords?|passwd|pwd|passphrase|credentials?|auth|authorization|cookies?|signature|sig|webhook"
+    r"(?:api|access|auth)[-_]tokens?|secrets?|passwords?|passwd|pwd|passphrase|credentials?|auth|authorization|cookies?|signature|sig|webhook"
     r"|dsn|apikey|(?:api|access|private|account|license|subscription|wandb)[-_]keys?"
 )
-_SECRET_NAME = re.compile(rf"(?:^|[^a-z0-9])(?:{_SECRET_WORDS})(?:$|[^a-z0-9])|(?:^|_)key$")
-# In this field a token is mostly a piece of text.
+_SECRET_NAME = re.compile(rf"(?:^|[^a-z0-9])(?:{_SECRET_WORDS})(?:$|[^a-z0-9])|(?:^|[^a-z0-9])(?:key|token)$")
+# In this field a token is often a piece of text, and a key a column's name.
 _VOCABULARY = re.compile(
-    r"(?:^|_)(?:bos|eos|pad|unk|sep|cls|mask|start|end|stop|image|video|per)_token|token_i(?:d|nd)"
+    r"(?:^|_)(?:(?:bos|eos|eot|pad|unk|sep|cls|mask|start|end|stop|image|video|per)_token"
+    r"|(?:text|prompt|response|messages|label|column|field|sort|metric)_key)$"
 )
 _SECRET_TEXT = re.compile(
     r"(?<=://)[^/\s]+(?=@)"  # user:password in a URL

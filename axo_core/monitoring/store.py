@@ -27,7 +27,7 @@ _SCHEMA = (
     """CREATE TABLE runs (
         id TEXT PRIMARY KEY, name TEXT NOT NULL, status TEXT NOT NULL, error TEXT, output_dir TEXT NOT NULL,
         step INTEGER NOT NULL, max_steps INTEGER NOT NULL, started REAL NOT NULL, updated REAL NOT NULL,
-        host TEXT NOT NULL, pid INTEGER NOT NULL, settings TEXT NOT NULL)""",
+        host TEXT NOT NULL, pid INTEGER NOT NULL, settings TEXT NOT NULL, seconds REAL NOT NULL)""",
     """CREATE TABLE metrics (
         run_id TEXT NOT NULL REFERENCES runs ON DELETE CASCADE, key TEXT NOT NULL, step INTEGER NOT NULL, value,
         PRIMARY KEY (run_id, key, step)) WITHOUT ROWID""",
@@ -57,6 +57,7 @@ class Run:
     max_steps: int
     started: float
     updated: float
+    seconds: float  # spent running, without the waits before resumes
     settings: dict[str, Any]
 
 
@@ -118,9 +119,9 @@ class RunStore:
         """Add a run of this process's. A run that exists is continued from `step`, and loses its later metrics."""
         now = time.time()
         self._db.execute(
-            """INSERT INTO runs VALUES (?1, ?2, 'running', NULL, ?3, ?4, ?5, ?6, ?6, ?7, ?8, ?9) ON CONFLICT DO UPDATE
-            SET name = ?2, status = 'running', error = NULL, output_dir = ?3, step = ?4, max_steps = ?5, updated = ?6,
-            host = ?7, pid = ?8, settings = ?9""",
+            """INSERT INTO runs VALUES (?1, ?2, 'running', NULL, ?3, ?4, ?5, ?6, ?6, ?7, ?8, ?9, 0)
+            ON CONFLICT (id) DO UPDATE SET name = ?2, status = 'running', error = NULL, output_dir = ?3, step = ?4,
+            max_steps = ?5, updated = ?6, host = ?7, pid = ?8, settings = ?9""",
             (run_id, name, output_dir, step, max_steps, now, _host(), os.getpid(), json.dumps(settings)),
         )
         self._db.execute("DELETE FROM metrics WHERE run_id = ? AND step > ?", (run_id, step))
@@ -140,7 +141,8 @@ class RunStore:
     def update(self, run_id: str, step: int, status: str = "running", error: str | None = None) -> None:
         """Note how far the run has come, and that its process lives."""
         self._db.execute(
-            "UPDATE runs SET step = ?, status = ?, error = ?, updated = ? WHERE id = ?",
+            """UPDATE runs SET step = ?1, status = ?2, error = ?3, seconds = seconds + max(?4 - updated, 0),
+            updated = ?4 WHERE id = ?5""",
             (step, status, error, time.time(), run_id),
         )
 
@@ -191,7 +193,7 @@ def _run(row: sqlite3.Row) -> Run:
     fields = dict(zip(row.keys(), row, strict=True))
     host, pid = fields.pop("host"), fields.pop("pid")
     if fields["status"] == "running" and not _is_alive(host, pid, fields["updated"]):
-        fields.update(status="killed", error="The process ended without a word.")
+        fields.update(status="killed", error="the process has vanished")
     return Run(**fields | {"settings": json.loads(fields["settings"])})
 
 

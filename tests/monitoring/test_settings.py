@@ -25,7 +25,7 @@ def settings(tmp_path, model=None, **options):
     return Settings(Extended(str(tmp_path), use_cpu=True, **options), model)
 
 
-NAMES = "token hf_token use_auth_token apiKey WANDB_API_KEY aws_secret_access_key db-password Authorization key"
+NAMES = "token hf_token use_auth_token apiKey WANDB_API_KEY aws_secret_access_key db-password Authorization openai_key"
 
 
 @pytest.mark.parametrize(
@@ -62,6 +62,7 @@ def test_ordinary_settings_are_kept(tmp_path):
         "num_key_value_heads": 2,
         "author": "x",
     }
+    kept |= {"token_dropout": 0.1, "text_key": "content"}
     model = get_peft_model(tiny_model(), LoraConfig(r=4, target_modules=["v_proj", "q_proj"]))
     values = settings(tmp_path, model, anything=kept, max_grad_norm=float("inf")).values
     assert {key: values[f"anything/{key}"] for key in kept} == kept

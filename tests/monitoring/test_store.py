@@ -92,11 +92,14 @@ def test_a_resume_continues_its_run_also_in_a_moved_folder(tmp_path, path):
     with pytest.raises(RuntimeError):
         make(tmp_path / "a", run_store=path, callbacks=[At(6, RuntimeError())], **SAVING).train()
     (tmp_path / "a").rename(tmp_path / "b")
+    with closing(sqlite3.connect(path)) as db, db:
+        db.execute("UPDATE runs SET started = started - 86400, updated = updated - 80000, seconds = 6400")
     (before,) = runs_in(path)
     make(tmp_path / "b", run_store=path, max_steps=3, **SAVING).train(str(tmp_path / "b" / "checkpoint-2"))
     (run,) = runs_in(path)
     assert (run.id, run.started, run.status, run.error) == (before.id, before.started, "completed", None)
     assert curve(path, run) == [(1, 10), (2, 20), (3, 30)]
+    assert 6400 <= run.seconds < 80000
 
 
 def test_a_resume_into_another_folder_leaves_the_first_run_alone(tmp_path, path):
@@ -190,7 +193,7 @@ def test_a_silent_run(change, status, path):
     assert runs_in(path)[0].status == status
 
 
-def test_deleting_a_live_run_or_the_store_does_not_disturb_training(tmp_path, path, caplog):
+def test_a_run_that_was_deleted_is_not_brought_back(tmp_path, path, caplog):
     trainer = make(tmp_path, run_store=path)
     trainer.train()
     shutil.rmtree(path.parent)
