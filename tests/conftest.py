@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -27,3 +28,9 @@ def _private_data_folder(tmp_path_factory, monkeypatch):
 def quick_collection(monkeypatch):
     """The Trainer collects garbage as it starts, which takes longer than a tiny training."""
     monkeypatch.setattr("gc.collect", lambda *args: 0)
+
+
+@pytest.fixture(autouse=True)
+def _cheap_collections():
+    """Each `train()` collects garbage, which outlasts a tiny training unless the imported objects are exempt."""
+    gc.freeze()
