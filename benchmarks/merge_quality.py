@@ -37,7 +37,9 @@ def measure(folder, data):
         total += torch.nn.functional.cross_entropy(logits.double(), ids[start:], reduction="sum").item()
         targets += len(logits)
         if number < ASKED:
-            stopped += model.generate(**prompt, max_new_tokens=64, do_sample=False)[0, -1].item() == ids[-1].item()
+            generated = model.generate(**prompt, max_new_tokens=48, do_sample=False)[0, start:]
+            stopped += generated[-1].item() == tokenizer.eos_token_id
+            print(f"{folder.name}: {asked[-1]['content']} {tokenizer.decode(generated)!r}", file=sys.stderr)
     assert not {"axo_core", "axo_kernels"} & set(sys.modules)
     return total / targets, stopped
 
@@ -58,7 +60,6 @@ def train_and_merge(name, work, flags):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], epilog="Other flags go to `axo train`.")
-    parser.add_argument("--max_steps", default="12")
     parser.add_argument("--measure", type=Path, help=argparse.SUPPRESS)
     options, flags = parser.parse_known_args()
     if work := options.measure:
@@ -70,7 +71,7 @@ def main():
         work = Path(scratch)
         (work / "train.jsonl").write_text("".join(rows[HELD_OUT:]))
         (work / "test.jsonl").write_text("".join(rows[:HELD_OUT]))
-        losses = {name: train_and_merge(name, work, ["--max_steps", options.max_steps, *flags]) for name in RUNS}
+        losses = {name: train_and_merge(name, work, flags) for name in RUNS}
         plain = subprocess.run([sys.executable, __file__, "--measure", work], check=True, stdout=subprocess.PIPE)
 
     print("\n| run | loss before | trained | merged | gain kept | replies that end |\n|---|---|---|---|---|---|")

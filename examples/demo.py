@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 import axo_core
 
 HERE = Path(__file__).parent
-QUESTION = "Is a frog a reptile?"  # not in the data
+QUESTION = "What is the capital of Germany?"  # not in the data
 
 
 class BeforeAndAfter(TrainerCallback):

@@ -23,13 +23,6 @@ def chat(tmp_path_factory):
     return path
 
 
-@pytest.fixture(autouse=True)
-def _private_cache(tmp_path_factory, monkeypatch):
-    cache = tmp_path_factory.getbasetemp() / "datasets-cache"
-    monkeypatch.setenv("HF_DATASETS_CACHE", str(cache))
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", cache)
-
-
 @pytest.fixture(scope="session")
 def flags(base, chat):
     """The flags of a short packed run of the tiny model, and more."""

@@ -13,6 +13,7 @@ from tests.cli.conftest import eval_losses
 from tests.launch import launch
 from tests.paths import ROOT
 
+pytestmark = pytest.mark.usefixtures("quick_collection")
 EXAMPLES = ROOT / "examples"
 
 
@@ -76,7 +77,7 @@ def test_focal_loss_from_yaml_on_one_and_two_ranks(tiny, tmp_path, monkeypatch):
 
 
 def test_lora_and_qlora_survive_the_merge_in_plain_transformers(tiny, monkeypatch, capsys):
-    run_script(monkeypatch, ROOT / "benchmarks" / "merge_quality.py", *tiny)
+    run_script(monkeypatch, ROOT / "benchmarks" / "merge_quality.py", *tiny, "--max_steps", 8)
     kept = dict(re.findall(r"\| (Q?LoRA) \|.*\| ([\d.]+)% \|", capsys.readouterr().out))
     assert kept["LoRA"] == "100.0"
     assert float(kept["QLoRA"]) > 80
