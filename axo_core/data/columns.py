@@ -83,6 +83,8 @@ class Columns:
         self.keep = (keep,) if isinstance(keep, str) else tuple(keep or ())
         self.mapping: dict[str, str] = {}
         for field, column in (mapping or {}).items():
+            if not isinstance(column, str):
+                raise ValueError(f"columns must give one name for {field!r}, as in {_EXAMPLE}; got {excerpt(column)}.")
             if plain_name(field) not in _FIELD_OF and plain_name(column) in _FIELD_OF:
                 field, column = column, field  # written as a renaming, which can mean only one thing
             if plain_name(field) not in _FIELD_OF:
@@ -122,6 +124,8 @@ class Columns:
                 kept = {name: _find(name, names, "keep_columns") for name in self.keep}
                 used = {*fields.values(), *kept.values()}
                 return Layout(shape, fields, kept, tuple(name for name in names if name not in used))
+        if {"role", "from"} & set(map(plain_name, names)):
+            raise ValueError('this is a single turn. Give each conversation one record, as {"messages": [...]}.')
         raise ValueError(
             f"the columns {excerpt(list(names), 200)} match no known shape. Expected messages, prompt and completion, "
             "question and answer, instruction and output, chosen and rejected, text, or input_ids. "

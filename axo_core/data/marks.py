@@ -13,7 +13,7 @@ from typing import Any
 from axo_core.data.messages import REASONING_KEYS, Message
 
 TOOLS = -1  # the turn that tool definitions belong to
-_THOUGHT = re.compile(r"(\s*(?:<think>)?)(.*?)(</think>)(.*)", re.DOTALL)
+_THOUGHT = re.compile(r"(\s*+(?:<think>)?)(.*?)(</think>)(.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Any
 
 from axo_core.data.columns import plain_name
 from axo_core.data.jsonfile import TypedNumber, parse_json
+from axo_core.data.tables import Cell
 from axo_core.data.text import excerpt
 
 Message = dict[str, Any]
@@ -23,7 +24,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
-_TURNS_AS_TEXT = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value)["']\s*:""")
+_TURNS_AS_TEXT = re.compile(r"""\s*+\[?\s*+\{\s*["'](role|from|content|value)["']\s*:""")
 _key = lru_cache(maxsize=1024)(plain_name)
 
 
@@ -69,8 +70,11 @@ def as_structure(value: Any, what: str) -> Any:
 def as_turns(value: Any, role: str, what: str) -> list[Message]:
     """Turns, or one turn, or the bare text of a turn in `role`."""
     if isinstance(value, Mapping | list | tuple) or getattr(value, "ndim", 0) > 0:
+        first = value if isinstance(value, Mapping) else next(iter(value), {"role": role})
+        if not isinstance(first, Mapping) or not {"role", "from"} & set(map(_key, first)):
+            raise ValueError(f"the {what} must be text or turns, but is {excerpt(value)}. Write it as one string.")
         return read_messages(value, what)
-    if isinstance(value, str) and _TURNS_AS_TEXT.match(value):
+    if isinstance(value, Cell) and _TURNS_AS_TEXT.match(value):
         try:
             return read_messages(value, what)
         except ValueError:

@@ -101,7 +101,8 @@ def _prompt(fields: Mapping[str, Any]) -> list[Message]:
 def _context(fields: Mapping[str, Any], messages: list[Message]) -> list[Message]:
     """`messages` after the record's system prompt and history."""
     earlier: list[Message] = []
-    for exchange in as_structure(fields.get("history"), "history") or []:
+    history = as_structure(fields.get("history"), "history") or []
+    for exchange in history if isinstance(history, list | tuple) else [history]:
         if isinstance(exchange, Mapping):
             earlier += read_messages(exchange, "history")
         elif isinstance(exchange, list | tuple) and len(exchange) == 2:

@@ -12,7 +12,7 @@ from axo_core.data.template import ADVICE, Template, any_of, shared_start
 Span = tuple[int, int]
 _SPACE = re.compile(r"\s*")
 _OPEN_TAG = re.compile(r"<[^<>\s]*\Z")
-_EMPTY_THOUGHT = re.compile(r"\s*(<think>)?\s*</think>\s*")
+_EMPTY_THOUGHT = re.compile(r"\s*+(<think>)?\s*+</think>\s*")
 
 
 @dataclass

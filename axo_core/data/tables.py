@@ -56,6 +56,12 @@ def table_records(file: TextIO, name: str, header: Header, summary: Summary) -> 
         raise ValueError(f"{name}, line {header.line}: two columns are named {twice!r}. Rename one.")
     width = max((i for i, cell in enumerate(header.names, 1) if cell.strip()), default=0)
     if header.line > 1:
+        above = [line.split(header.delimiter) for line in islice(_lines(file, name), header.line - 1)]
+        if len(above) > 1 and width > 1 and all(len(cells) == width and all(map(str.strip, cells)) for cells in above):
+            raise ValueError(
+                f"{name}, line {header.line}: this looks like the header, but the lines above it look like data. "
+                "Remove them, or name the columns of line 1 with the columns option."
+            )
         summary.remark(f"{name}: the header is on line {header.line}, and the lines above it were skipped")
     # The csv module has one limit for the whole process, and its default is smaller than a long document.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
@@ -88,12 +94,19 @@ def _has_shape(header: Header, columns: Columns) -> bool:
 def _quotes_are_syntax(file: TextIO, name: str, header: Header) -> bool:
     """Spreadsheets quote a TSV's cells; scripts that join with tabs do not, and then a quote is just text."""
     try:
-        for _ in _rows(file, name, header, quoted=True):
-            pass
+        rows = _rows(file, name, header, quoted=True)
+        spanning = [line for line, cells in rows if any("\n" in cell for cell in cells)]
     except ValueError:
         file.seek(0)
         # A doubled quote at the edge of a cell is a spreadsheet's work, so that file is broken rather than unquoted.
         return any(re.search(r'(^|\t)"[^\t]*""', line) for line in _lines(file, name))
+    file.seek(0)
+    lines = filter(str.strip, islice(_lines(file, name), header.line, None))
+    if spanning and len(header.names) > 1 and all(line.count("\t") == len(header.names) - 1 for line in lines):
+        raise ValueError(
+            f"{name}, line {spanning[0]}: a quote here either opens a cell of several lines, or is text and each "
+            "line is a row. Save the data as CSV or JSON Lines."
+        )
     return True
 
 

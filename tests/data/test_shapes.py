@@ -39,6 +39,11 @@ def test_every_shape_gives_the_same_row(record):
     assert trained(TOKENIZER, row) == ["a" + END]
 
 
+def test_an_answer_that_looks_like_a_turn_is_text():
+    answer = json.dumps(turns("x")[0])
+    assert trained(TOKENIZER, one({"question": "q", "answer": answer})) == [answer + END]
+
+
 def test_system_and_history_columns():
     row = one({"system": "s", "history": [["a", "b"]], "instruction": "c", "output": "d"})
     assert row == one({"messages": [{"role": "system", "content": "s"}, *turns(*"abcd")]})
@@ -107,13 +112,14 @@ def test_the_three_ways_to_write_a_tool_call_agree():
         ({"question": "q", "answer": "a", "response": "b"}, "'answer' and 'response' could each be the completion"),
         ({"prompt": "q", "chosen": "a", "output": "a"}, "needs both"),
         ({"prompt": "q", "completion": "a", "label": False}, "bad one"),
-        ({"question": "q", "answer": ["a", "b"]}, "turn 1 of the completion"),
+        ({"question": "q", "answer": ["a", "b"]}, "completion must be text or turns"),
         ({"messages": [{"role": "narrator", "content": "a"}]}, "role 'narrator'"),
         ({"messages": [{"role": "user", "contnet": "a"}]}, "no 'content'.*contnet"),
         ({"messages": turns([{"type": "image_url", "image_url": {}}], "a")}, "not text"),
         ({"messages": [{"role": "assistant", "function_call": {"name": "f", "arguments": "{a"}}]}, "must be JSON"),
         ({"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}, "0 or 1"),
         ({"messages": turns("q", "a"), "tools": ["look"]}, "must be JSON"),
+        ({"history": 5, "prompt": "q", "output": "a"}, "history must hold"),
         ({"text": "cut \ud83d"}, "half of a character"),
         ({"prompt": "q", "chosen": "a", "rejected": "b"}, "pairs are mixed with other rows"),
         ({"chosen": turns("q", "a"), "rejected": turns("r", "b")}, "must share its prompt"),
