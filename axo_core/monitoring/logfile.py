@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from axo_core.monitoring.logs import is_evaluation, is_summary
-from axo_core.monitoring.text import as_number
+from axo_core.monitoring.text import as_number, logger
 
 FILE_NAME = "logging.jsonl"
 FORMAT_VERSION = 1
@@ -29,9 +29,9 @@ def open_to_append(path: Path) -> BinaryIO:
 
 def start(path: Path) -> None:
     """Before a new run, move an earlier run's log aside, to `logging.1.jsonl` or the next free number."""
-    if any(record["step"] > 0 for record in read(path)):
-        names = (path.with_name(f"{path.stem}.{n}{path.suffix}") for n in count(1))
-        path.rename(next(name for name in names if not name.exists()))
+    records, foreign = read(path)
+    if foreign or any(record["step"] > 0 for record in records):
+        _move_aside(path)
 
 
 def resume(path: Path, step: int, history: Iterable[Mapping[str, Any]], evaluates_again: bool) -> None:
@@ -42,7 +42,10 @@ def resume(path: Path, step: int, history: Iterable[Mapping[str, Any]], evaluate
             return False
         return bool(record["step"] <= step) and not is_summary(record)
 
-    kept = [record for record in read(path) if stays(record)]
+    found, foreign = read(path)
+    if foreign:
+        logger.warning("%s has lines that are not log records. It is kept as %s.", path, _move_aside(path).name)
+    kept = [record for record in found if stays(record)]
     present = {record["step"] for record in kept}
     missing = [record for record in history if "step" in record and record["step"] not in present and stays(record)]
     records = sorted([*kept, *missing], key=lambda record: record["step"])
@@ -52,23 +55,32 @@ def resume(path: Path, step: int, history: Iterable[Mapping[str, Any]], evaluate
     staged.replace(path)
 
 
-def read(path: Path) -> list[dict[str, Any]]:
-    """The file's records. A line that is none, as a kill can leave at the end, is skipped."""
+def read(path: Path) -> tuple[list[dict[str, Any]], bool]:
+    """The file's records, and whether it holds anything else. A last line that a kill cut short does not count."""
     try:
         content = path.read_bytes()
     except FileNotFoundError:
-        return []
+        return [], False
     # An editor or a shell may have saved it again, with a byte order mark or as UTF-16.
     text = content.decode(json.detect_encoding(content), errors="replace")
-    records = []
-    for line in text.replace("\r", "\n").split("\n"):
-        try:
-            record = json.loads(line)
-        except ValueError:
-            continue
-        if isinstance(record, dict) and isinstance(record.get("step"), int | float):
-            records.append(record)
-    return records
+    lines = text.replace("\r", "\n").split("\n")
+    *whole, last = map(_record, lines)
+    foreign = any(record is None and line.strip() for record, line in zip(whole, lines, strict=False))
+    foreign |= last is None and lines[-1][:1] not in ("", "{")
+    return [record for record in (*whole, last) if record is not None], foreign
+
+
+def _record(line: str) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return None
+    return record if isinstance(record, dict) and isinstance(record.get("step"), int | float) else None
+
+
+def _move_aside(path: Path) -> Path:
+    names = (path.with_name(f"{path.stem}.{n}{path.suffix}") for n in count(1))
+    return path.rename(next(name for name in names if not name.exists()))
 
 
 def line_for(logs: Mapping[str, Any], step: int) -> bytes:

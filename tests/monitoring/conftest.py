@@ -14,3 +14,8 @@ def clock(monkeypatch):
 def _no_full_collection(monkeypatch):
     # Each `train()` starts with a full garbage collection, which takes far longer than these runs.
     monkeypatch.setattr("gc.collect", lambda *args: 0)
+
+
+@pytest.fixture(autouse=True)
+def _patient_store(monkeypatch):
+    monkeypatch.setattr("axo_core.monitoring.recorder.PATIENCE_SECONDS", 60)  # a busy disk must not fail a test

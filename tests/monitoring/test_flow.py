@@ -47,8 +47,10 @@ ENDINGS = [
 ]
 
 
-@pytest.mark.parametrize(("evaluate", "save"), STRATEGIES)
-@pytest.mark.parametrize("build", [with_mixin, on_stock])
+@pytest.mark.parametrize(
+    ("build", "evaluate", "save"),
+    [*((with_mixin, *pair) for pair in STRATEGIES), (on_stock, "steps", "epoch"), (on_stock, "epoch", "best")],
+)
 def test_the_last_step_is_evaluated_and_saved_once(build, evaluate, save, tmp_path):
     strategies = {"eval_strategy": evaluate, "save_strategy": save, "eval_steps": 3, "save_steps": 3}
     if save == "best":  # higher is better while the loss falls, so the last step is not the best

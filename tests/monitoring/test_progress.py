@@ -116,7 +116,16 @@ def test_version_1_is_what_is_written_and_can_be_resumed(tmp_path):
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])
 def test_a_log_that_an_editor_saved_again_is_read(encoding, newline, tmp_path):
     (tmp_path / "log").write_text(FIXTURE.read_text() + "\n\n", encoding, newline=newline)
-    assert logfile.read(tmp_path / "log") == logged(FIXTURE.parent, FIXTURE.name)
+    assert logfile.read(tmp_path / "log") == (logged(FIXTURE.parent, FIXTURE.name), False)
+
+
+@pytest.mark.parametrize("content", ['[{"step": 1}]', '{"step": "1"}\n', '{"step": 1},\n{"step": 2}'])
+def test_a_resume_keeps_a_log_that_it_cannot_read(content, tmp_path, caplog):
+    (tmp_path / "logging.jsonl").write_text(content)
+    logfile.resume(tmp_path / "logging.jsonl", 1, [{"step": 1, "loss": 2.0}], False)
+    assert (tmp_path / "logging.1.jsonl").read_text() == content
+    assert steps_of(tmp_path, "loss") == [1]
+    assert "kept as logging.1.jsonl" in caplog.text
 
 
 def test_tensorboard_gets_the_numbers_and_no_text(tmp_path, clock):
