@@ -58,6 +58,7 @@ class Scorer:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
+        self.checked = False  # by the trainer, against its arguments
         self._refusals: dict[bool, PackingError | None] = {}
         self._fusable: dict[nn.Module | None, bool] = {}
         self._plain_loss: bool | None = None

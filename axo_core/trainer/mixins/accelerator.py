@@ -19,7 +19,7 @@ class AcceleratorOptions:
 
 class AcceleratorMixin(Trainer):
     def additional_accelerator_args(self, fp8: bool | None = None, **kwargs: Any) -> dict[str, Any]:
-        """Keywords for `Accelerator`. A `kwargs_handlers` entry replaces the Trainer's handler of the same type only."""
+        """Keywords for `Accelerator`. A handler in `kwargs_handlers` replaces only the Trainer's of its type."""
         if not fp8:
             return {}
         require_extra("torchao", "fp8", "fp8")

@@ -1,5 +1,6 @@
 """Every loss is a local sum over the step's global count, so the layout of a step never changes its gradient."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -118,18 +119,22 @@ class LossMixin(TrainerParts):
 
     def _check_model(self, model: nn.Module, batch: Any = None) -> None:
         """Put segment attention on the model if it is to get packed batches, or raise why it cannot have it."""
-        if self.args.uses_segments or (isinstance(batch, Mapping) and "segments" in batch):
-            pairs, split = self.args.orpo_alpha is not None, self.get_cp_size() > 1
-            scorer = self._scorer(model)
-            refusal = scorer.refusal(branches=pairs or split)
-            if refusal is not None and (not pairs or split or self.args.sample_packing):
+        scorer = self._scorer(model)
+        if scorer.checked or not (self.args.uses_segments or (isinstance(batch, Mapping) and "segments" in batch)):
+            return
+        pairs, split = self.args.orpo_alpha is not None, self.get_cp_size() > 1
+        if refusal := scorer.refusal(branches=pairs or split):
+            if not pairs or split or self.args.sample_packing:
                 raise refusal
-            if self._fuses and refusal is None and not (self.label_smoother or self.compute_loss_func):
-                # The other probes run now too, so that all ranks make these passes together, outside any step.
-                if (pairs or scorer.has_plain_loss()) and scorer.can_fuse():
-                    scorer.refusal(branches=True)
-            if split and not pairs and not scorer.has_plain_loss():
+            warnings.warn(f"ORPO runs this model on padded batches, because {refusal.__cause__}.", stacklevel=2)
+        elif not (self.label_smoother or self.compute_loss_func):
+            # The other probes run now too, so that all ranks make these passes together, outside any step.
+            plain = pairs or scorer.has_plain_loss()
+            if split and not plain:
                 raise ValueError("sequence_parallel_degree needs a model whose loss is the plain cross-entropy.")
+            if plain and self._fuses and scorer.can_fuse():
+                scorer.refusal(branches=True)
+        scorer.checked = True
 
     def _score(self, model: nn.Module, batch: Mapping[str, Any], reduce: bool, logits: bool = False) -> Scores:
         scorer = self._scorer(model)
