@@ -6,6 +6,7 @@ import pickle
 import socket
 import tempfile
 import traceback
+from importlib import import_module
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -59,6 +60,7 @@ def _read(report):
 
 
 def _main(function, args, kwargs, environment, report):
+    import_module("tests.checkpoint.warm")  # already done, unless pytest was started in another folder
     os.setsid()  # so that a test can signal the rank and its loader workers, and nothing else
     os.environ.update(environment)
     multiprocessing.set_start_method("fork", force=True)

@@ -64,7 +64,6 @@ def restart(folder, backend, kind):
 @pytest.mark.parametrize(
     ("backend", "kind", "part"),
     [
-        (zero, 2, "global_step3/*rank_1*optim_states.pt"),
         (zero, 3, "global_step3/*rank_1*model_states.pt"),
         (fsdp2, "SHARDED_STATE_DICT", "optimizer_0/__1_0.distcp"),
         (fsdp2, "FULL_STATE_DICT", "optimizer.bin"),

@@ -10,7 +10,7 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-from axo_core import CheckpointMixin, RngLoaderMixin
+from axo_core import CheckpointMixin, DataPositionMixin, RngLoaderMixin
 from axo_core.checkpoint import newest_whole
 from tests.checkpoint.runs import (
     USUAL,
@@ -167,7 +167,7 @@ def trl_trainer(base, mixin, output_dir):
     return cls(small_model(), train_dataset=Dataset.from_list(rows), processing_class=tiny_tokenizer(), **parts)
 
 
-@pytest.mark.parametrize("mixin", [CheckpointMixin, RngLoaderMixin])
+@pytest.mark.parametrize("mixin", [CheckpointMixin, RngLoaderMixin, DataPositionMixin])
 @pytest.mark.parametrize("base", [Trainer, SFTTrainer, DPOTrainer])
 def test_each_mixin_works_alone(tmp_path, base, mixin):
     def build():
@@ -177,12 +177,14 @@ def test_each_mixin_works_alone(tmp_path, base, mixin):
 
     whole = train(build())
     assert (tmp_path / "checkpoint-3" / "manifest.json").exists() == (mixin is CheckpointMixin)
+    assert (tmp_path / "checkpoint-3" / "data_position.json").exists() == (mixin is DataPositionMixin)
     for step in (2, 1):
         assert_continues(train(build(), str(tmp_path / f"checkpoint-{step}")), whole, after=step)
 
 
 HOOKS = {
     "_get_output_dir": "trial",
+    "_save": "output_dir state_dict",
     "_save_checkpoint": "model trial",
     "_push_from_checkpoint": "checkpoint_folder",
     "_save_rng_state": "output_dir",
