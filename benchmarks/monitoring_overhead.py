@@ -8,6 +8,7 @@ include the threads that draw, store and export; the contenders alternate, and t
 """
 
 import argparse
+import gc
 import multiprocessing
 import os
 import statistics
@@ -109,8 +110,8 @@ def frame_ms():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     torch.set_num_threads(1)
     server, (reading_end, writing_end) = HTTPServer(("127.0.0.1", 0), Accept), os.openpty()
@@ -122,6 +123,7 @@ def main():
     configure_from_environment()
 
     names = ["silent", "stock, bar", "stock, bar and tensorboard", "axo, panel and log file", "axo, everything on"]
+    gc.freeze()  # or a full collection of the imported modules lands on whichever contender is running
     times = {(name, every): [] for every in (1, 10) for name in names}
     with open(writing_end, "w", closefd=False) as terminal, redirect_stdout(terminal), redirect_stderr(terminal):
         for name in names:

@@ -30,7 +30,8 @@ class Meter:
     """Measures one call of `train()`. Several callbacks may report the same event; it is counted once."""
 
     def __init__(self, args: TrainingArguments, state: TrainerState) -> None:
-        self._args, self._state = args, state
+        self._state, self._device, self._ranks = state, args.device, args.world_size
+        self._devices = args.world_size * max(args.n_gpu, 1)
         self._kept = _carried_over(args, state)
         self._first_step = self._step = self._settled_step = state.global_step
         self._first_tokens = self._kept["tokens"]
@@ -85,7 +86,7 @@ class Meter:
         if hasattr(segments, "real_tokens"):
             self._batches.append((segments.real_tokens, segments.capacity, 0))
         elif isinstance(mask, torch.Tensor) and mask.ndim == 2:
-            self._batches.append((0, 0, torch.count_nonzero(mask).to(self._args.device, non_blocking=True)))
+            self._batches.append((0, 0, torch.count_nonzero(mask).to(self._device, non_blocking=True)))
         elif isinstance(ids, torch.Tensor):
             self._batches.append((0, 0, ids.numel()))
 
@@ -112,7 +113,7 @@ class Meter:
         """Add up the finished steps over all ranks, and put the total into the state. Every rank must call this."""
         if self._settled_step == self._step:
             return
-        mine = [*map(int, self._unsettled), memory.peak_bytes(self._args.device)]
+        mine = [*map(int, self._unsettled), memory.peak_bytes(self._device)]
         in_segments, capacity, in_rows, peaks = zip(*self._gather(mine), strict=True)
         packed = sum(in_segments) // self.copies_of_segments
         self._kept["tokens"] += packed + sum(in_rows) // self.copies_of_rows
@@ -123,9 +124,9 @@ class Meter:
         self._settled_step, self._settled_seconds = self._step, self._training_seconds
 
     def _gather(self, values: list[int]) -> list[list[int]]:
-        if self._args.world_size == 1 or not dist.is_initialized():
+        if self._ranks == 1 or not dist.is_initialized():
             return [values]
-        mine = torch.tensor(values, dtype=torch.int64, device=self._args.device)
+        mine = torch.tensor(values, dtype=torch.int64, device=self._device)
         everyone = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
         dist.all_gather(everyone, mine)
         return torch.stack(everyone).tolist()
@@ -150,8 +151,7 @@ class Meter:
         if tokens := self._kept["tokens"]:
             found["num_consume_token"] = tokens
             if self._settled_seconds > 0:
-                devices = self._args.world_size * max(self._args.n_gpu, 1)
-                found["avg_tgs"] = (tokens - self._first_tokens) / self._settled_seconds / devices
+                found["avg_tgs"] = (tokens - self._first_tokens) / self._settled_seconds / self._devices
         if self._kept["capacity"]:
             found["packing_efficiency"] = self._kept["packed_tokens"] / self._kept["capacity"]
         if (pace := self.seconds_per_step) is not None:

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.monitoring.rig import Clock
+from tests.monitoring.rig import Clock, make
 
 
 @pytest.fixture
@@ -19,3 +19,9 @@ def _no_full_collection(monkeypatch):
 @pytest.fixture(autouse=True)
 def _patient_store(monkeypatch):
     monkeypatch.setattr("axo_core.monitoring.recorder.PATIENCE_SECONDS", 60)  # a busy disk must not fail a test
+
+
+@pytest.fixture(scope="package", autouse=True)
+def _first_use(tmp_path_factory):
+    # Libraries print notices when they are first used, and these tests compare whole outputs.
+    make(tmp_path_factory.mktemp("first-use"), [1], progress="none").train()
