@@ -71,7 +71,7 @@ class Segments:
         self.capacity = self.tokens if capacity is None else capacity
         self.blocks = self._blocks()
         self.exchange: Exchange | None = None
-        self.sample_columns: list[str] = []  # the batch's keys that hold one value a sample
+        self.columns: dict[str, bool] = {}  # the batch's further columns, and whether each is laid out as the tokens
         self.items_in_step: Tensor | None = None  # what the model's own loss is to be divided by
         self._derived: dict[Hashable, Any] = {}
 

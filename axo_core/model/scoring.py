@@ -14,6 +14,7 @@ from axo_core.model.head import FusedHead, FusionError, Request, output_layer
 from axo_core.model.head_probe import auxiliary_loss, check_fused_head, has_plain_loss
 from axo_core.model.packing import install_segment_attention, model_name
 from axo_core.model.registry import PackingError
+from axo_core.model.switch import without_unread_columns
 
 # Keys of a batch that serve the loss, or a model without segment attention.
 _NOT_FOR_MODEL = {
@@ -140,5 +141,5 @@ class Scorer:
             return False
         model: Any = self.model
         balances_experts = getattr(model.config.get_text_config(), "output_router_logits", False)
-        further = inputs.keys() - {"input_ids", "position_ids", "segments", "use_cache", "return_dict"}
-        return not balances_experts and further <= set(inputs["segments"].sample_columns)
+        read = without_unread_columns(model, inputs).keys()
+        return not balances_experts and read == {"input_ids", "position_ids", "segments", "use_cache", "return_dict"}

@@ -4,6 +4,8 @@ At all other times its config names its original attention, so padded batches, c
 touched. Attention layers switch for themselves too, because activation checkpointing reruns them outside the model.
 """
 
+import inspect
+from functools import cache
 from typing import Any
 
 import torch
@@ -99,12 +101,26 @@ class Switch:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _supply_loss_inputs(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     segments = kwargs.get("segments")
-    if isinstance(segments, Segments) and "shift_labels" in kwargs:
+    if not isinstance(segments, Segments):
+        return args, kwargs
+    kwargs = without_unread_columns(model, kwargs)
+    if "shift_labels" in kwargs:
         if segments.exchange is not None:  # a model computes no loss without labels, though it prefers shift_labels
             kwargs = {"labels": kwargs["shift_labels"], **kwargs}
         if segments.items_in_step is not None:
             kwargs = {"num_items_in_batch": segments.items_in_step, **kwargs}
     return args, kwargs
+
+
+def without_unread_columns(model: Any, batch: dict[str, Any]) -> dict[str, Any]:
+    """A model hands unknown keywords down to its attention and its loss, where a column named `source` would clash."""
+    named = _parameters(type(model.get_base_model() if hasattr(model, "get_base_model") else model))
+    return {key: value for key, value in batch.items() if key in named or key not in batch["segments"].columns}
+
+
+@cache
+def _parameters(cls: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(cls.forward).parameters) | {"token_type_ids"}
 
 
 def _hides_real_tokens(kwargs: dict[str, Any]) -> bool:

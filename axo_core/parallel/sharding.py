@@ -43,4 +43,4 @@ def shard_batch(batch: Mapping[str, Any], group: Any, scheme: str) -> dict[str, 
 
 
 def _is_per_token(name: str, values: Any, shape: torch.Size, segments: Segments) -> bool:
-    return isinstance(values, Tensor) and values.shape[:2] == shape and name not in segments.sample_columns
+    return isinstance(values, Tensor) and values.shape[:2] == shape and segments.columns.get(name, True)

@@ -36,7 +36,7 @@ def assert_same(found, expected, inputs, tolerance=1e-5):
     mine = [found, *torch.autograd.grad((found * upstream).sum(), inputs)]
     theirs = [expected, *torch.autograd.grad((expected * upstream).sum(), inputs)]
     for a, b in zip(mine, theirs, strict=True):
-        assert (a.double() - b.double()).norm() <= tolerance * b.double().norm() + 1e-6
+        assert (a.double() - b.double()).norm() <= tolerance * max(b.double().norm(), 1)  # a lone key's gradient is 0
 
 
 @pytest.mark.filterwarnings("error")

@@ -22,10 +22,12 @@ class Launch:
         self.result = launch(
             ranks, "-m", "tests.parallel.worker", folder, folder / "jobs.json", timeout=1100, check=False
         )
+        self.output = self.result.stdout[-9000:]
+        (folder / "output.txt").write_text(self.result.stdout)
         self._facts = json.loads((folder / "facts.json").read_text()) if (folder / "facts.json").exists() else {}
 
     def facts(self, job):
-        assert name_of(job) in self._facts, self.result.stdout[-6000:]
+        assert name_of(job) in self._facts, self.output
         return self._facts[name_of(job)]
 
     def check(self, job):
@@ -45,7 +47,7 @@ class Launch:
 
     def check_failure_ended_it(self):
         assert self.result.returncode != 0
-        assert "the failure that ends this job" in self.result.stdout, self.result.stdout[-6000:]
+        assert "the failure that ends this job" in self.result.stdout, self.output
 
 
 def name_of(job):

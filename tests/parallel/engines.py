@@ -35,7 +35,7 @@ def engine(name):
             config["zero_optimization"] |= {"reduce_bucket_size": 10_000, "allgather_bucket_size": 10_000}
             if name == "zero3":  # or weights this small would stay whole on every rank
                 config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
-            yield {"deepspeed": config, "use_cpu": False}
+            yield {"deepspeed": config}
             unset_hf_deepspeed_config()
     AcceleratorState._reset_state(reset_partial_state=True)
 

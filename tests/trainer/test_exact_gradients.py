@@ -136,7 +136,8 @@ class Weighted(AxolotlTrainer):
 @pytest.mark.parametrize("cls", [OwnLoss, OwnLossWithCount, FromLogits])
 @pytest.mark.parametrize("model", [tiny_model, lambda: tiny_model("gpt2"), lambda: with_lora(tiny_model())])
 def test_a_subclass_that_calls_the_model_is_exact(tmp_path, cls, model):
-    check_step(tmp_path, model(), cls=cls, **LAYOUTS["accumulated"])
+    rows = [{**row, "source": "web", "scaling": 2.0} for row in ROWS]  # names that the model's insides use too
+    check_step(tmp_path, model(), rows, cls=cls, **LAYOUTS["accumulated"], remove_unused_columns=False)
 
 
 @pytest.mark.parametrize("layout", ["accumulated", "real batches", "logits", "padded"])

@@ -1,4 +1,4 @@
-"""Each hook, when overridden, changes a real run. Sampler, loss and ORPO hooks have further tests beside their topic."""
+"""Each hook, when overridden, changes a real run. Some have further tests beside their topic."""
 
 import inspect
 

@@ -28,7 +28,7 @@ def error_of_a_step(folder, task, device, shape=(), **options):
     alone = reference.reference_copy(model)
     options = {**PACKED, **objective, "gradient_accumulation_steps": 4, "use_cpu": device == "cpu", **options}
     trainer = make_trainer(folder, model, rows, **options)
-    found = {name.removeprefix("_orig_mod."): gradient for name, gradient in one_step(trainer)[0].items()}
+    found = one_step(trainer)[0]
     return reference.relative_error(found, reference.gradients(alone, loss(alone, rows))), trainer
 
 
@@ -107,5 +107,5 @@ def test_changing_batches_cause_a_bounded_number_of_compilations(tmp_path, monke
             trainer.train()
         runs.append(recorder.steps)
     assert len(counts) > 14
-    assert 0 < counts[3] == counts[-1] <= 24, counts
+    assert 0 < counts[3] == counts[-1] <= 10, counts
     assert all(reference.relative_error(found, expected) < 1e-5 for expected, found in zip(*runs, strict=True))

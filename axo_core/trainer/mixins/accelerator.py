@@ -1,15 +1,17 @@
-"""Further settings for the Accelerator, and float8 training through them."""
+"""Further settings for the Accelerator, and float8 and compilation through them."""
 
 import warnings
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
+from accelerate.utils import AORecipeKwargs, TorchDynamoPlugin
 from torch import nn
 from transformers import Trainer
 
 from axo_core.extras import require_extra
+from axo_core.model.compiled import compile_layers, decoder_layers
 
 
 @dataclass
@@ -23,7 +25,6 @@ class AcceleratorMixin(Trainer):
         if not fp8:
             return {}
         require_extra("torchao", "fp8", "fp8")
-        from accelerate.utils import AORecipeKwargs
         from torchao.float8 import Float8LinearConfig
 
         # A packed row has any number of tokens, and float8 products need multiples of 16.
@@ -41,7 +42,19 @@ class AcceleratorMixin(Trainer):
                 f"fp8 needs a GPU of compute capability 8.9 or higher (Ada, Hopper or later), but this run is on "
                 f"{self.args.device}. Use bf16 instead."
             )
+        if self._compiles_layers():
+            stock["dynamo_plugin"] = TorchDynamoPlugin(backend="no")
         return {**stock, **further, "kwargs_handlers": list(handlers.values())}
+
+    def _compiles_layers(self) -> bool:
+        packed = getattr(self.args, "trains_on_segments", False)
+        return bool(self.args.torch_compile and packed and self.model is not None and decoder_layers(self.model))
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        prepared = cast(Any, super())._prepare_for_training(*args, **kwargs)
+        if self._compiles_layers():
+            compile_layers(prepared[0], backend=self.args.torch_compile_backend, mode=self.args.torch_compile_mode)
+        return prepared
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
@@ -50,7 +63,7 @@ class AcceleratorMixin(Trainer):
             if getattr(self.args, option) and running != engine:  # accelerate says nothing
                 warnings.warn(
                     f"`{option}` has no effect: accelerate runs this job as {running}, and shards nothing. It needs a "
-                    "launcher such as torchrun, use_cpu=False and, for FSDP, GPUs.",
+                    "launcher such as torchrun and, for FSDP, GPUs.",
                     stacklevel=2,
                 )
 

@@ -166,9 +166,10 @@ def _has_targets(batch: Mapping[str, Any]) -> bool:
 
 
 def _without_extras(inputs: Any) -> Any:
+    """A batch of our collators' making without what no model reads: `sample_ids`, and columns of text."""
     if not isinstance(inputs, Mapping) or "sample_ids" not in inputs:
         return inputs
-    return {name: value for name, value in inputs.items() if name != "sample_ids"}
+    return {name: value for name, value in inputs.items() if name != "sample_ids" and not isinstance(value, list)}
 
 
 def _times(factor: int, compute_loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
