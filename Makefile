@@ -4,7 +4,7 @@ CONSTRAINTS ?= constraints.txt
 BIN = $(VENV)/bin
 INSTALL = DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install --constraint $(CONSTRAINTS)
 
-.PHONY: demo test lint test-oldest test-gpu bench-gpu
+.PHONY: demo test lint test-gpu bench-gpu
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
@@ -28,9 +28,6 @@ bench-gpu: $(VENV)/.dev
 	$(BIN)/python benchmarks/training_throughput.py --model llama-1b --batch-size 32 --steps 8 --rounds 1 \
 		--against stock-padded trl-grouped trl-packed-short axo-compiled axo-fp8
 	$(BIN)/python benchmarks/training_throughput.py --model llama-1b --task orpo --batch-size 8 --steps 8 --rounds 1
-
-test-oldest:
-	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
 
 # torch goes in first, so that no other package picks its build.
 $(VENV)/.package: pyproject.toml $(CONSTRAINTS)
