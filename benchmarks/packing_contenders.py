@@ -83,7 +83,7 @@ def first_fit(lengths, capacity):
 def trl(lengths, capacity):
     """`trl.pack_dataset` over the whole data set at once, which is tighter than its default batches of 1,000.
 
-    It packs tokens and not lengths, so each sample is given as that many nulls, which cost no memory.
+    It packs tokens and not lengths, so each sample is given as that many nulls, the cheapest tokens there are.
     """
     import datasets
     import pyarrow as pa
@@ -197,7 +197,7 @@ def _table_lengths(text, path):
     for number, line in enumerate(lines, 1):
         if not line.strip(" \t\xa0,;|\"'"):
             continue
-        if columns is None and not line.strip().isdecimal():
+        if columns is None and not re.fullmatch(r"[-+\d\s.,;\"']+", line):
             delimiter = max(",;\t|", key=line.count)
             names = [name.strip().lower() for name in next(csv.reader([line], delimiter=delimiter))]
             wanted = "length" if "length" in names else ".*tokens"

@@ -6,6 +6,7 @@
 A bin is one row of `capacity` tokens; under padding and grouping, one batch that fits in as many. A step's lag is
 √(max − min over ranks of Σ length²), and `slowest` is the slowest rank's Σ length² over the mean. Contenders
 without a sampler of their own are shuffled and dealt to the ranks. Times are warm: compilation is not counted.
+TRL's time includes moving the tokens, which its interface cannot leave out.
 """
 
 import argparse
@@ -22,7 +23,8 @@ from axo_core.extras import require_extra
 from axo_core.packing.checks import MAX_CAPACITY, checked_lengths, whole_number
 
 BALANCED_STEPS = 200
-PYTHON_SAMPLES = 2_000_000  # beyond this, the contenders that loop in Python would take many minutes
+FIRST_FIT_SAMPLES = 2_000_000  # it loops in Python
+TRL_TOKENS = 400_000_000  # it makes an index of 8 bytes for every token
 
 
 def compare(name, lengths, capacity, ranks, contenders):
@@ -31,8 +33,11 @@ def compare(name, lengths, capacity, ranks, contenders):
     print(f"  {'':<16}{'bins':>12}{'gap':>10}{'efficiency':>12}{'seconds':>10}{'lag':>9}{'slowest':>9}")
     results = {}
     for contender, run in contenders.items():
-        if contender in ("first fit", "TRL") and len(lengths) > PYTHON_SAMPLES:
-            print(f"  {contender:<16}left out above {PYTHON_SAMPLES:,} samples")
+        if contender == "first fit" and len(lengths) > FIRST_FIT_SAMPLES:
+            print(f"  {contender:<16}left out above {FIRST_FIT_SAMPLES:,} samples")
+            continue
+        if contender == "TRL" and lengths.sum() > TRL_TOKENS:
+            print(f"  {contender:<16}left out above {TRL_TOKENS:,} tokens")
             continue
         rows = run(lengths, capacity)
         loads = np.add.reduceat(rows.lengths, np.cumsum(rows.samples) - rows.samples)

@@ -1,5 +1,6 @@
 """One epoch: the drawn samples packed into bins, and the bins laid out as steps over the ranks."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -107,13 +108,10 @@ class Epoch:
         settings, first, last = self.settings, self.first_bin(step), self.first_bin(step + 1)
         edges = self.offsets[first : last + 1]
         samples = self.indices[edges[0] : edges[-1]]
-        if settings.num_replicas == 1:
-            flat = samples.tolist()
-            return [[flat[start:stop] for start, stop in pairwise((edges - edges[0]).tolist())] or [[]]]
         each, extra = divmod(last - first, settings.num_replicas)
         everyone = np.arange(settings.num_replicas + 1)
         owners, offsets = everyone * each + np.minimum(everyone, extra), (edges - edges[0]).astype(np.int64)
-        if settings.sequential or not each:
+        if settings.sequential or settings.num_replicas == 1 or not each:
             edges_of = [offsets[owners[rank] : owners[rank + 1] + 1] for rank in ranks]
             return [[samples[start:stop].tolist() for start, stop in pairwise(own)] or [[]] for own in edges_of]
         windows = edges[:-1].astype(np.int64) // min(settings.group_size or len(self.indices), len(self.indices))
@@ -121,8 +119,14 @@ class Epoch:
         traded = balance(lengths, offsets, owners, windows, settings.batch_max_len, settings.bin_size, ranks)
         return [[samples[places].tolist() for places in own] for own in traded]
 
-    def batch(self, step: int, rank: int) -> Batch:
-        return self.batches(step, range(rank, rank + 1))[0]
+    def rank_batches(self, rank: int, start: int) -> Iterator[Batch]:
+        """One rank's batches from step `start` on."""
+        if self.settings.num_replicas > 1:
+            yield from (self.batches(step, range(rank, rank + 1))[0] for step in range(start, self.steps))
+            return
+        indices, offsets = self.indices.data, self.offsets.data  # slicing these is many times faster than arrays
+        for first, last in pairwise(map(self.first_bin, range(start, self.steps + 1))):
+            yield [indices[offsets[n] : offsets[n + 1]].tolist() for n in range(first, last)] or [[]]
 
     @cached_property
     def digest(self) -> str:

@@ -30,7 +30,7 @@ def worst_fit(problem: Problem, bins: int) -> Plan:
 
 def complete(problem: Problem, plan: Plan) -> Plan:
     """`plan`, and further bins for the samples that it leaves out."""
-    return plan + best_fit(problem.with_counts(problem.counts - plan.counts(problem.sizes)))
+    return plan + best_fit(problem.without(plan))
 
 
 def _run(method: Callable[..., int], problem: Problem, bins: int) -> Plan:

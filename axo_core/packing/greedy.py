@@ -51,7 +51,8 @@ def _cross_section(sizes: Ints, counts: Ints, longest: int, room: int, turn: int
     for kind in range(longest + 1):
         samples += counts[kind]
         tokens += counts[kind] * sizes[kind]
-    stride, room = max(tokens / max(room, 1), 1.0), room - 5 * tokens // max(2 * samples, 1)
+    mean = tokens // max(samples, 1)
+    stride, room = max(tokens / max(room - 3 * mean, 1), 1.0), room - 2 * mean
     due, width = stride * (turn * 0.6180339887 - int(turn * 0.6180339887)), 0
     for kind in range(longest, -1, -1):
         due += counts[kind]

@@ -35,6 +35,9 @@ class Problem:
     def with_counts(self, counts: Ints) -> "Problem":
         return Problem(self.sizes[counts > 0], counts[counts > 0], self.capacity, self.max_items)
 
+    def without(self, plan: "Plan") -> "Problem":
+        return self.with_counts(self.counts - plan.counts(self.sizes))
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:

@@ -5,11 +5,11 @@ import numpy as np
 from axo_core.packing.bounds import quick_bound
 from axo_core.packing.fit import best_fit
 from axo_core.packing.plan import Plan, Problem
-from axo_core.packing.tight import tighten
+from axo_core.packing.tight import tighten, tighten_briefly
 
 _WORK = 2_000_000_000
 _WORK_PER_PAIR = 20_000  # so a small problem whose optimum cannot be proved is given up soon
-_LEAST_WORK = 300_000  # below this, setting the methods up costs more than running them
+_MANY_WINDOWS = 40  # from here, setting up the searches for each window would cost more than all the work
 
 
 def make_plan(problem: Problem, effort: str, share: float = 1.0) -> tuple[Plan, int]:
@@ -20,7 +20,8 @@ def make_plan(problem: Problem, effort: str, share: float = 1.0) -> tuple[Plan, 
         plan, bound = make_plan(reduced, effort, share)
         return Plan(plan.repeats, plan.starts, plan.slots * unit), bound
     plan, bound = best_fit(problem), quick_bound(problem)
-    work = min(int(_WORK * share), _WORK_PER_PAIR * max(problem.samples, 16) ** 2)
-    if effort == "fast" or work < _LEAST_WORK:
+    if effort == "fast":
         return plan, bound
-    return tighten(problem, plan, bound, work)
+    if share * _MANY_WINDOWS < 1:
+        return tighten_briefly(problem, plan, bound), bound
+    return tighten(problem, plan, bound, min(int(_WORK * share), _WORK_PER_PAIR * max(problem.samples, 16) ** 2))

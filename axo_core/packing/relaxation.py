@@ -1,9 +1,11 @@
 """The linear relaxation: a proved lower bound, and a plan for all but a few samples."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from axo_core.packing import coarse, simplex
-from axo_core.packing.compiled import Ints
+from axo_core.packing.compiled import Floats, Ints
 from axo_core.packing.plan import Plan, Problem, running_total
 
 _SCALE = 2**30
@@ -37,12 +39,18 @@ def _table_rows(problem: Problem) -> int:
     return problem.max_items if binding else 1
 
 
-def relax(problem: Problem, work: int, enough: int) -> tuple[Plan, int]:
-    """Solve the relaxation until `work` is spent, or until more cannot change the whole number of bins.
+@dataclass(frozen=True)
+class Relaxed:
+    """A slot of these plans may be longer than the sample that it is meant for."""
 
-    `enough` is a known bound. Returns the whole part of the solution (its slots may be longer than the samples
-    that they are meant for), and a lower bound.
-    """
+    whole: Plan  # the solution, rounded down
+    likely: Plan  # with some of the larger fractions rounded up, and never empty
+    bound: int
+    work_left: int
+
+
+def relax(problem: Problem, work: int, enough: int) -> Relaxed:
+    """Solve the relaxation until `work` is spent, or until it is clear that the known bound `enough` is its value."""
     sizes, counts, kinds = problem.sizes, problem.counts, len(problem.sizes)
     widest = min(_WIDEST, problem.max_items, problem.capacity // int(sizes[0]))
     basis_widths = np.minimum(problem.capacity // sizes, widest)
@@ -76,9 +84,25 @@ def relax(problem: Problem, work: int, enough: int) -> tuple[Plan, int]:
         work -= simplex.pivot(inverse, amounts, prices, basis, basis_widths, patterns[:total], widths[:total])
         if np.array_equal(before, prices):
             break
-    repeats = np.where(basis_widths > 0, np.minimum(amounts + 1e-6, problem.samples), 0).astype(np.int64)
+    amounts = np.where(basis_widths > 0, np.minimum(amounts + 1e-6, problem.samples), 0)
     slots = sizes[basis[np.arange(widest) < basis_widths[:, None]]]
-    return Plan(repeats, running_total(basis_widths), slots).with_repeats(repeats), bound
+    floor = Plan(amounts.astype(np.int64), running_total(basis_widths), slots)
+    likely = _rounded_up(problem, floor, amounts - floor.repeats)
+    return Relaxed(floor.with_repeats(floor.repeats), floor.with_repeats(likely), bound, work)
+
+
+def _rounded_up(problem: Problem, floor: Plan, fractions: Floats) -> Ints:
+    """Repeats with one more of each pattern whose fraction is large, while there are samples for it."""
+    repeats, left = floor.repeats.copy(), problem.counts - floor.counts(problem.sizes)
+    kinds, order = np.searchsorted(problem.sizes, floor.slots), np.argsort(-fractions, kind="stable")
+    for pattern in order[fractions[order] >= min(0.75, fractions.max())]:
+        needed = np.bincount(kinds[floor.starts[pattern] : floor.starts[pattern + 1]], minlength=len(left))
+        if needed.any() and (needed <= np.maximum(left, 0)).all():
+            repeats[pattern] += 1
+            left -= needed
+    if not repeats.any():
+        repeats[order[0]] = 1
+    return repeats
 
 
 def _some(kinds: Ints, turn: int) -> Ints:

@@ -100,10 +100,10 @@ class MultipackBatchSampler:
             self._start_epoch(self._epoch + 1)  # the last pass took every batch, and did not ask for another
         epoch = self._current()
         self._position, self._skip = self._skip, 0
-        for step in range(self._position, epoch.steps):
+        for position, batch in enumerate(epoch.rank_batches(self.rank, self._position), self._position + 1):
             if self._dealt is epoch:
-                self._position = step + 1
-            yield epoch.batch(step, self.rank)
+                self._position = position
+            yield batch
         if not self._epoch_is_set and self._dealt is epoch:
             self._start_epoch(self._epoch + 1)
 
@@ -117,8 +117,7 @@ class MultipackBatchSampler:
 
     def generate_batches(self, set_stats: bool = False) -> list[Batch]:
         """This rank's batches of the whole epoch. It moves no position; `set_stats` has no effect."""
-        epoch = self._current()
-        return [epoch.batch(step, self.rank) for step in range(epoch.steps)]
+        return list(self._current().rank_batches(self.rank, 0))
 
     def efficiency(self) -> float:
         """The epoch's real tokens over the capacity of its bins, on all ranks."""

@@ -31,6 +31,13 @@ def tighten(problem: Problem, plan: Plan, bound: int, work: int) -> tuple[Plan, 
     return best.plan, best.bound
 
 
+def tighten_briefly(problem: Problem, plan: Plan, bound: int) -> Plan:
+    """The better of `plan` and what the greedy methods make, in work proportional to the samples."""
+    best = _Best(problem, plan, bound, 10_000 * problem.samples)
+    best.run(best.fill, best.spread)
+    return best.plan
+
+
 class _Best:
     """The best plan and the best bound so far, and the stages that may better them."""
 
@@ -87,17 +94,26 @@ class _Best:
             return
         rounded, unit = solvable(problem, up=True)
         simple = quick_bound(rounded)
-        whole, bound = relax(rounded, self.work * 3 // 4, simple)
-        self.waste_is_forced = bound > simple
+        relaxed = relax(rounded, self.work * 3 // 4, simple)
+        self.waste_is_forced = relaxed.bound > simple
         if rounded is problem:
-            self.bound = max(self.bound, bound)
-        # A slot that is a whole bin keeps the tokens that the unit does not divide.
-        slots = np.where(whole.slots == rounded.capacity, problem.capacity, whole.slots * unit)
-        plan = coarse.seat(problem, Plan(whole.repeats, whole.starts, slots))
-        left = problem.with_counts(problem.counts - plan.counts(problem.sizes))
+            self.bound = max(self.bound, relaxed.bound)
+        plan = _seated(problem, relaxed.whole, unit)
+        left = problem.without(plan)
         rest = _Best(left, best_fit(left), max(quick_bound(left), self.bound - plan.bins), self.work // 2)
-        rest.run(rest.fill, rest.spread, rest.quick_search)
+        rest.run(rest.fill, rest.spread, rest.quick_search, rest.dive)
         self.keep(self._search(plan + rest.plan, self.work // 4, self.work // 32))
+
+    def dive(self) -> None:
+        """Fix the bins that the relaxation is surest of, and solve it again for the rest, until none is left."""
+        left, work = self.problem, self.work
+        plan = self.plan.with_repeats(np.zeros_like(self.plan.repeats))
+        while left.samples and work > 0:
+            rounded, unit = solvable(left, up=True)
+            relaxed = relax(rounded, work, quick_bound(rounded))
+            fixed = _seated(left, relaxed.likely, unit)
+            plan, left, work = plan + fixed, left.without(fixed), relaxed.work_left - 1_000_000
+        self.keep(complete(self.problem, plan))
 
     def thin(self) -> None:
         """Solve a small problem with the same shape, and repeat its plan. That can waste `factor` bins."""
@@ -113,7 +129,7 @@ class _Best:
     def prove(self) -> None:
         """Shorter samples never need more bins, so a bound for lengths rounded down holds for the real ones."""
         if self.waste_is_forced and not is_solvable(self.problem):
-            self.bound = max(self.bound, relax(solvable(self.problem, up=False)[0], self.work // 2, self.bound)[1])
+            self.bound = max(self.bound, relax(solvable(self.problem, up=False)[0], self.work // 2, self.bound).bound)
 
     def _worst_fit(self) -> Plan | None:
         problem = self.problem
@@ -153,3 +169,10 @@ class _Best:
         rest = (available - chosen)[order]
         chosen[order] += np.diff(running_total(rest) // (int(rest @ widths[order]) * 2 // _SEARCH_SAMPLES + 1))
         return chosen
+
+
+def _seated(problem: Problem, plan: Plan, unit: int) -> Plan:
+    """The problem's samples in a plan whose slots are counted in units."""
+    # A slot that is a whole bin keeps the tokens that the unit does not divide.
+    slots = np.where(plan.slots == problem.capacity // unit, problem.capacity, plan.slots * unit)
+    return coarse.seat(problem, Plan(plan.repeats, plan.starts, slots))
