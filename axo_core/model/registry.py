@@ -10,7 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from axo_core.attention.dispatch import segment_attention
 from axo_core.attention.rules import Rule
 from axo_core.attention.segments import Segments
-from axo_core.attention.varlen import Kernel
+from axo_core.attention.varlen import TORCH_KERNEL, Kernel
 
 NAME = "axo_segments"
 # Arguments that models hand to their attention function and that do not change its result.
@@ -101,7 +101,9 @@ def _attention(
         raise PackingError(f"its {layer} is not causal")
     if unknown := sorted(k for k, v in others.items() if v is not None and k not in _INERT and k not in segments.given):
         raise PackingError(f"its {layer} passes {', '.join(unknown)}, which segment attention does not implement")
-    reach = _Reach(window=sliding_window) if attention_mask is None else attention_mask
+    # Flash-attention takes its window from this argument, and the others from the mask.
+    by_argument = attention_mask is None or (sliding_window and segments.kernel is not TORCH_KERNEL)
+    reach = _Reach(window=sliding_window) if by_argument else attention_mask
     if not isinstance(reach, _Reach):
         raise PackingError(f"its {layer} is given a mask of the model's own making")
     rows, _, tokens, _ = query.shape

@@ -52,8 +52,14 @@ class Switch:
         self._handles.append(module.register_forward_pre_hook(enter, with_kwargs=True))
         self._handles.append(module.register_forward_hook(self._leave, always_call=True))
 
+    def _enter_model(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        positions = kwargs.get("position_ids")
+        if "segments" in kwargs or self._active or (positions is not None and positions.shape[-1] > 1):
+            return self._enter_packed(model, args, kwargs)
+        return None  # a decoding step, which `generate` may compile, passes without a break in its graph
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _enter_model(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def _enter_packed(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         segments = kwargs.get("segments")
         if not isinstance(segments, PackedCall):
             self._restore(lambda _: True)  # Ctrl-C skips the hooks that would have done it
@@ -98,7 +104,6 @@ class Switch:
         return {**self.__dict__, "last_call": None}
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _supply_loss_inputs(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     segments = kwargs.get("segments")
     if not isinstance(segments, Segments):

@@ -53,14 +53,7 @@ class AxolotlTrainer(
     args: AxolotlTrainingArguments
 
     def __init__(self, model: Any = None, args: Any = None, *rest: Any, **kwargs: Any) -> None:
-        args = with_all_options(args)
-        if args.uses_segments and args.n_gpu > 1 and not getattr(model, "hf_device_map", None):
-            raise ValueError(
-                f"Packed batches cannot be split by DataParallel, which plain `python` uses on {args.n_gpu} GPUs. "
-                f"Launch with `torchrun --nproc-per-node {args.n_gpu} your_script.py` (or `torchrun --nproc-per-node "
-                f"{args.n_gpu} -m axo_core train config.yaml`), or choose one GPU with CUDA_VISIBLE_DEVICES=0."
-            )
-        super().__init__(model, args, *rest, **kwargs)
+        super().__init__(model, with_all_options(args), *rest, **kwargs)
         self._check_setup()
         # Sharded weights can run only once their engine has started, so those are probed at the first step.
         if not (self.is_deepspeed_enabled or self.is_fsdp_enabled):
@@ -68,6 +61,12 @@ class AxolotlTrainer(
 
     def _check_setup(self) -> None:
         args = self.args
+        if args.uses_segments and args.n_gpu > 1 and not getattr(self.model, "is_quantized", False):
+            raise ValueError(
+                f"Packed batches cannot be split by DataParallel, which plain `python` uses on {args.n_gpu} GPUs. "
+                f"Launch with `torchrun --nproc-per-node {args.n_gpu} your_script.py` (or `torchrun --nproc-per-node "
+                f"{args.n_gpu} -m axo_core train config.yaml`), or choose one GPU with CUDA_VISIBLE_DEVICES=0."
+            )
         if (args.uses_segments or args.fused_loss) and not is_causal(self.model):
             raise ValueError(
                 "sample_packing, orpo_alpha, fused_loss and sequence_parallel_degree need a causal language model, "

@@ -112,7 +112,7 @@ class LossMixin(TrainerParts):
         while type(model).__name__ in _WRAPPERS:
             model = getattr(model, _WRAPPERS[type(model).__name__])
         if model not in self._scorers:
-            if self.model_init is not None:
+            if self.model_init is not None and model is self.model:
                 self._scorers.clear()  # each run has a new model, and the old one should be freed
             self._scorers[model] = Scorer(model)
         return self._scorers[model]

@@ -1,0 +1,49 @@
+"""Programs are written against these names and parameters. A change here may only add to them."""
+
+import inspect
+from dataclasses import fields, is_dataclass
+
+import axo_core
+import axo_kernels
+from tests.paths import ROOT
+
+METHODS = {
+    "MultipackBatchSampler": "set_epoch generate_batches efficiency state_dict load_state_dict",
+    "AxolotlTrainer": """
+        _create_multipack_sampler _get_train_sampler _get_eval_sampler _get_bench_sampler _create_dataloader_params
+        _prepare_dataloader get_train_dataloader get_eval_dataloader get_bench_dataloader compute_loss count_items
+        token_logprobs store_metrics log register_generator additional_accelerator_args orpo_compute_loss
+        orpo_concatenate_inputs orpo_compute_custom_loss orpo_compute_logps
+    """,
+}
+
+
+def described(name, thing):
+    if name.endswith("Mixin"):
+        return [name]
+    if is_dataclass(thing) and name != "Packing":
+        own = fields(thing)
+        if name == "AxolotlTrainingArguments":
+            own = [option for base in thing.__bases__[:-1] for option in fields(base)]
+        return [f"{name}.{option.name} = {option.default!r}" for option in own]
+    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(thing).parameters.values()]
+    return [f"{name}{inspect.Signature(parameters)}"]
+
+
+def surface():
+    lines = []
+    for package in (axo_core, axo_kernels):
+        for name in package.__all__:
+            thing = getattr(package, name)
+            lines += described(name, thing)
+            for method in METHODS.get(name, "").split():
+                lines += described(f"{name}.{method}", getattr(thing, method))
+    return lines
+
+
+def test_names_and_signatures():
+    assert surface() == (ROOT / "tests" / "public_api.txt").read_text().splitlines()
+
+
+def test_every_lazy_name_is_exported():
+    assert sorted(axo_core._HOMES) == sorted(axo_core.__all__)
