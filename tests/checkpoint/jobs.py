@@ -46,6 +46,17 @@ def attempt(function, *args, ranks=1, nodes=1, **kwargs):
         return [(job.exitcode, _read(report)) for job, report in zip(jobs, reports, strict=True)]
 
 
+def signal_this_rank(number):
+    """As a terminal or torchrun does: from outside, and to the loader's workers too, which must outlive it."""
+    workers, group = multiprocessing.active_children(), os.getpgrp()
+    if (sender := os.fork()) == 0:
+        os.setsid()
+        os.killpg(group, number)
+        os._exit(0)
+    os.waitpid(sender, 0)
+    assert not wait([worker.sentinel for worker in workers], timeout=0.3)
+
+
 def _environment(rank, ranks, nodes, port):
     if ranks == 1:
         return {}

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from axo_core.checkpoint import folders, manifest, newest_whole
-from tests.checkpoint.jobs import attempt, fork
+from tests.checkpoint.jobs import attempt, fork, signal_this_rank
 from tests.checkpoint.runs import At, assert_continues, axolotl_trainer, names, train
 
 OPTIONS = {"max_steps": 4, "save_steps": 1, "save_total_limit": 1}
@@ -145,7 +145,7 @@ def test_a_full_disk_is_a_clear_error_and_the_checkpoint_before_still_serves(tmp
 def run_until_signalled(output_dir, numbers, rank=0, step=2, **options):
     def send():
         for number in numbers:
-            os.killpg(0, number)  # as a terminal and torchrun do: the loader's workers get it too
+            signal_this_rank(number)
 
     before = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
     trainer = build(output_dir, enable_jit_checkpoint=True, **options)

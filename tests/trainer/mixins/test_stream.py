@@ -4,7 +4,7 @@ import signal
 import pytest
 from datasets import Dataset
 
-from tests.checkpoint.jobs import fork
+from tests.checkpoint.jobs import fork, signal_this_rank
 from tests.checkpoint.runs import LENGTHS, At, Stream, assert_continues, axolotl_trainer, numbered, samples_of, train
 from tests.tiny import pair_rows
 
@@ -93,7 +93,7 @@ def test_two_ranks_share_a_stream_end_together_and_resume_on_two_or_one(tmp_path
 
 
 def signalled(folder):
-    stop = At(2, lambda: os.killpg(0, signal.SIGTERM))
+    stop = At(2, lambda: signal_this_rank(signal.SIGTERM))
     options = {"dataloader_num_workers": 1, "sample_packing_group_size": 4, "enable_jit_checkpoint": True}
     return run(folder, data=Stream(ROWS * 20), callbacks=[stop], **options)
 
