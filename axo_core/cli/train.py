@@ -72,6 +72,12 @@ def _train(
     options.refuse_ineffective(given)
     data: DataOptions = build(DataOptions, given)
     args = make_arguments(args_cls, given, data)
+    if args.n_gpu > 1 and (getattr(args, "uses_segments", False) or options.quantised):
+        raise ValueError(
+            f"Packing, ORPO and quantised models need one process for each of the {args.n_gpu} GPUs. Launch with "
+            f"`torchrun --nproc-per-node {args.n_gpu} -m axo_core train ...` (or with your script in place of "
+            "`-m axo_core train`), or choose one GPU with CUDA_VISIBLE_DEVICES=0."
+        )
     output = str(args.output_dir)
     checkpoint = checkpoint_to_resume(output, args.resume_from_checkpoint)
     if getattr(args, "tracing", False):

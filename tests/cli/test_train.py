@@ -280,3 +280,9 @@ def test_without_packing_long_samples_follow_the_strategy_too(flags, tmp_path, m
     trainer = main(argv=flags(tmp_path, "--no_sample_packing", "--max_seq_length", 34, "--max_steps", 1, *more))
     assert len(trainer.train_dataset) == rows
     assert max(trainer.train_dataset["length"]) == 34
+
+
+def test_several_gpus_without_a_launcher_get_the_command(flags, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(AxolotlTrainingArguments, "n_gpu", 4)
+    assert run(["train", *flags(tmp_path, model="./never-read")]) == 2
+    assert "torchrun --nproc-per-node 4 -m axo_core train" in capsys.readouterr().err
