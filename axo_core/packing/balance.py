@@ -9,7 +9,7 @@ of tokens, finds the hundreds of such trades among a million in one pass.
 
 import numpy as np
 
-from axo_core.packing.compiled import Floats, Indices, Ints, compiled, helper
+from axo_core.packing.compiled import Floats, Indices, Ints, compiled, helper, int64
 
 _TEAM = 32  # ranks that trade with each other, so that a rank's effort does not grow with the job
 _TOLERANCE = 1 / 1024  # of a rank's mean cost
@@ -152,7 +152,7 @@ def _balance(
             costs[rank] += _cost(lengths, members, facts, number)
             samples += facts[number, _WIDTH]
         tolerance += costs[rank] / len(team) * _TOLERANCE
-    idle, salt, half = 0, np.int64(0), len(team) // 2
+    idle, salt, half = 0, int64(0), len(team) // 2
     for turn in range(_ROUNDS):
         _sort(team, costs)
         if costs[team[-1]] - costs[team[0]] <= tolerance or idle > min(half, 3):

@@ -136,7 +136,7 @@ def _number(item: Any, name: str, place: int) -> float:
         item = item.as_py()
     elif getattr(item, "ndim", None) == 0:
         item = item.item()
-    if isinstance(item, bool) or not isinstance(item, Real) or abs(item) >= 2**1000:
+    if isinstance(item, bool) or not isinstance(item, Real) or (isinstance(item, int) and abs(item) >= 2**1000):
         raise _not_whole(item, name, place)
     return float(item)
 

@@ -12,6 +12,9 @@ Floats = NDArray[np.float64]
 Indices = NDArray[np.int32]
 Lengths = NDArray[np.unsignedinteger[Any]]
 
+# numba compiles a helper a second time for an argument that starts as a literal; `int64(0)` is not one.
+int64 = cast(Callable[[int], int], np.int64)
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # No fastmath and no threads: every machine must compute the same plan.
@@ -31,4 +34,5 @@ def compiled(function: _Function) -> _Function:
 
 def helper(function: _Function) -> _Function:
     """Compile a function that only compiled code calls. It is cached inside its callers."""
-    return cast(_Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+    options = _OPTIONS | {"no_cpython_wrapper": True}
+    return cast(_Function, numba.njit(**options)(function))

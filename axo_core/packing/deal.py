@@ -22,6 +22,7 @@ def derive_seed(*parts: int | str) -> int:
 
 def histogram(lengths: Lengths, capacity: int, max_items: int | None) -> Problem:
     longest = int(lengths.max(initial=0))
+    sizes: NDArray[Any]
     if _is_sparse(longest, len(lengths)):
         sizes, counts = np.unique(lengths, return_counts=True)
     else:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from axo_core.packing.compiled import Ints, compiled, helper
+from axo_core.packing.compiled import Ints, compiled, helper, int64
 from axo_core.packing.plan import Plan, Problem
 
 _ROOM, _BINS, _ITEMS, _NODE = range(4)  # the columns of a group
@@ -117,8 +117,8 @@ def _best_fit(sizes: Ints, counts: Ints, max_items: int, groups: Ints, chains: I
     the stack they join always has the best fit on top. At its bottom is an endless group of empty bins.
     """
     stack[0] = 0
-    used = depth = np.int64(1)
-    waiting = nodes = np.int64(0)
+    used = depth = int64(1)
+    waiting = nodes = int64(0)
     for kind in range(len(sizes) - 1, -1, -1):
         size, left = sizes[kind], counts[kind]
         while waiting > 0 and heap[0] >> 32 >= size:
@@ -153,8 +153,8 @@ def _best_fit(sizes: Ints, counts: Ints, max_items: int, groups: Ints, chains: I
 def _worst_fit(sizes: Ints, counts: Ints, max_items: int, groups: Ints, chains: Ints, heap: Ints, _: Ints) -> int:
     """Returns the number of groups, or -1 if `chains` is too short."""
     heap[0] = groups[0, _ROOM] << 32
-    used = waiting = one = np.int64(1)
-    nodes = np.int64(0)
+    used = waiting = one = int64(1)
+    nodes = int64(0)
     for kind in range(len(sizes) - 1, -1, -1):
         size, left = sizes[kind], counts[kind]
         while left > 0 and waiting > 0 and heap[0] >> 32 >= size:

@@ -6,7 +6,7 @@ optimal in milliseconds, whatever the number of samples.
 
 import numpy as np
 
-from axo_core.packing.compiled import Ints, compiled, helper
+from axo_core.packing.compiled import Ints, compiled, helper, int64
 from axo_core.packing.plan import Plan, Problem
 
 _MOST_SLOTS = 1 << 21
@@ -77,7 +77,7 @@ def _fill(
     slots: Ints,
     work: int,
 ) -> int:
-    patterns = end = shortest = np.int64(0)
+    patterns = end = shortest = int64(0)
     longest = len(sizes) - 1
     while work > 0:
         while longest >= 0 and counts[longest] == 0:

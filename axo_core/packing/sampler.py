@@ -40,6 +40,12 @@ class MultipackBatchSampler:
         packing_efficiency_estimate: has no effect, because counts are exact.
     """
 
+    _epoch: int
+    _excluded: Indices | None  # sorted
+    _dealt: Epoch | None
+    _skip: int  # where the next pass starts
+    _position: int  # the batches of this epoch that were yielded or skipped
+
     def __init__(
         self,
         sampler: Iterable[int] | None = None,
@@ -210,8 +216,7 @@ class MultipackBatchSampler:
     def _start_epoch(self, epoch: int) -> None:
         self._epoch = epoch
         self._draws = {number: draw for number, draw in self._draws.items() if self._draws_are_held or number == epoch}
-        self._excluded: Indices | None = None
-        self._dealt: Epoch | None = None
+        self._excluded = self._dealt = None
         self._skip = self._position = 0
 
     def _draw_is_fixed(self) -> bool:

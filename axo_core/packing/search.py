@@ -7,7 +7,7 @@ samples that have waited long. The search ends when the pool fits in two bins.
 
 import numpy as np
 
-from axo_core.packing.compiled import Ints, compiled, helper
+from axo_core.packing.compiled import Ints, compiled, helper, int64
 from axo_core.packing.plan import Plan, Problem, running_total
 
 _OFFERS = 256  # subsets of the pool on offer at once
@@ -49,7 +49,7 @@ def improve(problem: Problem, plan: Plan, target: int, work: int, patience: int)
         if left < 0:
             failures += 1
             continue
-        bins, kinds, failures, last_saved = others, moved, failures // 2, work
+        bins, kinds, failures, last_saved = others[others[:, _WIDTH] > 0], moved, failures // 2, work
         for side in filter(len, (pool[:left], pool[left : left + right])):
             limit = min(len(side) + _SPARE, max_items)
             bins = np.vstack([bins, [len(kinds), len(side), limit, capacity - sizes[side].sum()]])
@@ -79,7 +79,7 @@ def _list_offers(sizes: Ints, waited: Ints, pool: Ints, waiting: int, capacity: 
     """List subsets of the pool's first samples by tokens. Returns how many subsets, and of how many samples."""
     for row in range(4):
         offers[row, 0] = 0
-    count, place = np.int64(1), np.int64(0)
+    count, place = int64(1), int64(0)
     while place < min(waiting, 32):
         size, grown = sizes[pool[place]], count
         while grown > 0 and offers[_TOKENS, grown - 1] + size > capacity:
@@ -158,7 +158,7 @@ def _trade(
     """Trade until the pool fits in two bins. Returns the samples in each (-1 if work ran out) and the work left."""
     state = work % 2147483647
     number = state % max(len(bins), 1)
-    idle = count = listed = np.int64(0)
+    idle = count = listed = int64(0)
     excess = -2 * capacity
     for place in range(waiting):
         excess += sizes[pool[place]]

@@ -10,7 +10,7 @@ prices rising with length, which saves most of the pivots.
 import numpy as np
 from numpy.typing import NDArray
 
-from axo_core.packing.compiled import Floats, Indices, Ints, compiled, helper
+from axo_core.packing.compiled import Floats, Indices, Ints, compiled, helper, int64
 
 _TOLERANCE = 1e-9
 
@@ -104,7 +104,7 @@ def pivot(
         work += rows * (widths[column] + 4) // 4
     floor = 0.0
     for _ in range(len(widths)):
-        entering, steepest, gain = np.int64(-1), floor, 0.0
+        entering, steepest, gain = int64(-1), floor, 0.0
         for column in range(len(widths)):
             kind = patterns[column, 0]
             value = -1.0 if widths[column] else prices[kind - 1] - prices[kind]
