@@ -71,7 +71,9 @@ def _call_torch(query: Tensor, key: Tensor, value: Tensor, offsets: Offsets, rul
     from torch.nn.attention.varlen import varlen_attn
 
     output = varlen_attn(
-        *(x.contiguous() for x in (query, key, value)),
+        query.contiguous(),
+        key.contiguous(),
+        value.contiguous(),
         offsets.queries,
         offsets.keys,
         offsets.most_queries,

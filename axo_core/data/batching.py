@@ -45,7 +45,7 @@ def _seeded(sampler: Any, seed: int) -> Iterator[None]:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
-    for owner in (sampler, getattr(sampler, "sampler", None)):
+    for owner in (sampler, getattr(sampler, "sampler", sampler)):
         if isinstance(owner, RandomSampler) or isinstance(getattr(owner, "generator", None), torch.Generator):
             owner.generator = torch.Generator().manual_seed(seed)  # as accelerate does, so the order is the stock one
     try:
@@ -87,7 +87,7 @@ def for_whole_job(sampler: Any) -> Any:
 
 
 def for_replica(
-    sampler: MultipackBatchSampler, seed: int, replicas: int, rank: int, changes: dict[str, int]
+    sampler: MultipackBatchSampler, seed: int, replicas: int, rank: int, changes: dict[str, Any]
 ) -> MultipackBatchSampler:
     """This replica's share of a packing sampler, which may be a subclass's, with `changes` to its arguments."""
     if sampler.num_replicas > 1 and (sampler.num_replicas, sampler.rank) != (replicas, rank):
@@ -118,8 +118,9 @@ class ShardedBatchSampler:
     def __init__(self, order: SeededOrder, batch_size: int, drop_last: bool, num_replicas: int, rank: int) -> None:
         self.order, self.batch_size, self.drop_last = order, batch_size, drop_last
         self.num_replicas, self.rank = num_replicas, rank
-        self._held_steps = 0
-        self._start_epoch(0)
+        self.epoch = self._skip = self._held_steps = 0
+        self._excluded: Counter[int] = Counter()
+        self._dealt: list[Batch] | None = None
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.epoch:
@@ -157,9 +158,7 @@ class ShardedBatchSampler:
         return hashlib.sha256(repr((self.num_replicas, self._batches())).encode()).hexdigest()
 
     def _start_epoch(self, epoch: int) -> None:
-        self.epoch, self._skip = epoch, 0
-        self._excluded: Counter[int] = Counter()
-        self._dealt: list[Batch] | None = None
+        self.epoch, self._skip, self._excluded, self._dealt = epoch, 0, Counter(), None
 
     def _batches(self) -> list[Batch]:
         if self._dealt is None:

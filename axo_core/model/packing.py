@@ -7,7 +7,7 @@ from torch import nn
 from axo_core.model.limits import check_architecture
 from axo_core.model.probe import isolation_errors, untouched
 from axo_core.model.registry import PackingError
-from axo_core.model.switch import Switch
+from axo_core.model.switch import Switch, base_model
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -67,4 +67,4 @@ def _probe(model: nn.Module, switch: Switch, branches: bool) -> None:
 
 
 def model_name(model: Any) -> str:
-    return type(model.get_base_model() if hasattr(model, "get_base_model") else model).__name__
+    return type(base_model(model)).__name__

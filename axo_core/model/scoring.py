@@ -14,7 +14,7 @@ from axo_core.model.head import FusedHead, FusionError, Request, output_layer
 from axo_core.model.head_probe import auxiliary_loss, check_fused_head, has_plain_loss
 from axo_core.model.packing import install_segment_attention, model_name
 from axo_core.model.registry import PackingError
-from axo_core.model.switch import without_unread_columns
+from axo_core.model.switch import base_model, without_unread_columns
 
 # Keys of a batch that serve the loss, or a model without segment attention.
 _NOT_FOR_MODEL = {
@@ -41,7 +41,7 @@ class Scores(NamedTuple):
 
 def is_causal(model: Any) -> bool:
     """Whether a model predicts the next token from unshifted labels."""
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    base = base_model(model)
     if getattr(getattr(base, "config", None), "is_encoder_decoder", False):
         return False
     known = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()

@@ -117,15 +117,20 @@ def _supply_loss_inputs(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> 
     return args, kwargs
 
 
+def base_model(model: Any) -> Any:
+    """The transformers model inside a PEFT one."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 def without_unread_columns(model: Any, batch: dict[str, Any]) -> dict[str, Any]:
     """A model hands unknown keywords down to its attention and its loss, where a column named `source` would clash."""
-    named = _parameters(type(model.get_base_model() if hasattr(model, "get_base_model") else model))
+    named = _parameters(type(base_model(model)).forward)
     return {key: value for key, value in batch.items() if key in named or key not in batch["segments"].columns}
 
 
 @cache
-def _parameters(cls: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(cls.forward).parameters) | {"token_type_ids"}
+def _parameters(forward: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters) | {"token_type_ids"}
 
 
 def _hides_real_tokens(kwargs: dict[str, Any]) -> bool:

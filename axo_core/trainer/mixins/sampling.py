@@ -48,14 +48,14 @@ class SamplingMixin(TrainerParts):
     _wants_logits = False
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
-        dataset = self.train_dataset if train_dataset is None else train_dataset
+        dataset: Any = self.train_dataset if train_dataset is None else train_dataset
         if is_stream(dataset) or self.args.pretraining:
             return None
         order = SequentialSampler(dataset) if self.args.curriculum_sampling else super()._get_train_sampler(dataset)
         return self._create_multipack_sampler(order, dataset) if self._packs(is_eval=False) else order
 
     def _get_eval_sampler(self, eval_dataset: Any = None) -> Any:
-        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        dataset: Any = self.eval_dataset if eval_dataset is None else eval_dataset
         if is_stream(dataset):
             return None
         if self._packs(is_eval=True):
