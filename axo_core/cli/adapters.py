@@ -62,7 +62,7 @@ def adopt_adapter(options: ModelOptions, given: dict[str, Any]) -> None:
             )
 
 
-def add_adapter(model: Any, options: ModelOptions, token_ids: list[int]) -> Any:
+def add_adapter(model: Any, options: ModelOptions, token_ids: list[int], *, sharded: bool) -> Any:
     """Wrap `model` in a new LoRA adapter that also trains the embedding rows of `token_ids`."""
     from peft import LoraConfig, get_peft_model
 
@@ -71,7 +71,8 @@ def add_adapter(model: Any, options: ModelOptions, token_ids: list[int]) -> Any:
     tied = embedding.weight is head.weight
     ends = [names[id(embedding)], names[id(head)]]
     targets = options.lora_target_modules or ([] if options.lora_target_parameters else "all-linear")
-    listed = [*(options.lora_modules_to_save or ()), *(targets if isinstance(targets, list) else ())]
+    whole = list(options.lora_modules_to_save or ())
+    listed = [*whole, *(targets if isinstance(targets, list) else ())]
     # peft ignores a misspelt name as long as another one matches.
     for wanted in listed:
         if not any(_matches(name, [wanted]) for name in names.values()):
@@ -82,6 +83,8 @@ def add_adapter(model: Any, options: ModelOptions, token_ids: list[int]) -> Any:
     rows = {name: token_ids for name in ends if token_ids and not _matches(name, listed)}
     if tied:
         rows = {ends[0]: token_ids} if len(rows) == 2 else {}
+    if rows and sharded:  # peft's single rows do not support sharded weights
+        whole, rows = [*whole, *rows], {}
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=options.lora_r,
@@ -89,11 +92,11 @@ def add_adapter(model: Any, options: ModelOptions, token_ids: list[int]) -> Any:
         lora_dropout=options.lora_dropout,
         target_modules=targets,
         target_parameters=options.lora_target_parameters,
-        modules_to_save=options.lora_modules_to_save,
+        modules_to_save=whole or None,
         use_rslora=options.use_rslora,
         use_dora=options.use_dora,
         trainable_token_indices=rows or None,
-        ensure_weight_tying=tied and any(_matches(name, options.lora_modules_to_save or []) for name in ends),
+        ensure_weight_tying=tied and any(_matches(name, whole) for name in ends),
     )
     return get_peft_model(model, config, revision=options.model_revision)
 

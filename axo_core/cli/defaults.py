@@ -43,6 +43,10 @@ def make_arguments(args_cls: type[TrainingArguments], given: dict[str, Any], dat
     if (plugin := getattr(args, "deepspeed_plugin", None)) is not None and plugin.zero_stage == 3:
         # Without this, the run would end with shards and no model.
         plugin.deepspeed_config["zero_optimization"].setdefault("stage3_gather_16bit_weights_on_model_save", True)
+        if args.use_cpu and torch.distributed.is_initialized():
+            import deepspeed
+
+            deepspeed.init_distributed("gloo")  # accelerate does so on GPUs only, and ZeRO-3 needs it to load a model
     return args
 
 

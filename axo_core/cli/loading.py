@@ -13,6 +13,7 @@ from transformers import (
     BitsAndBytesConfig,
     PreTrainedTokenizerBase,
     TrainingArguments,
+    set_seed,
 )
 
 from axo_core.cli import adapters
@@ -91,6 +92,7 @@ def load_model(
         # On such CPUs bitsandbytes repacks a layer at its first evaluation, into a form that has no backward pass.
         if getattr(module, "support_avx512bf16_for_cpu", False):
             module.support_avx512bf16_for_cpu = False
+    set_seed(args.seed)  # for new embeddings and a new adapter; loading draws differently under each engine
     tokens = sorted({*tokens, *fit_embeddings(model, tokenizer)})
     set_stop_tokens(model, tokenizer)
     if options.adapter_path:
@@ -98,7 +100,7 @@ def load_model(
         model = adapters.load_adapter(model, options.adapter_path, trainable=True)
         adapters.check_trained_tokens(model, options.adapter_path, tokens)
     elif options.use_peft:
-        model = adapters.add_adapter(model, options, tokens)
+        model = adapters.add_adapter(model, options, tokens, sharded=_sharded(args))
     _protect_updates(model, options, args)
     return model
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainerCallback, TrainingArguments, set_seed
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from axo_core.cli.adapters import adopt_adapter
 from axo_core.cli.base_record import check_record, write_record
@@ -92,7 +92,6 @@ def _train(
     if not options.adapter_path:
         tokens += turn_end
 
-    set_seed(args.seed)  # for a new adapter and new embeddings
     model = load_model(options, config, args, tokenizer, tokens)
     trainer = trainer_cls(
         model=model,
