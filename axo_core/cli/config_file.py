@@ -81,6 +81,8 @@ def _compose(text: str, where: str) -> yaml.Node | None:
 def _mend_white_space(text: str, where: str) -> str:
     """Turn the tabs and no-break spaces that lay out a file into spaces, where that can mean only one thing."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if fenced := re.fullmatch(r"(\s*)```\w*(\n.*\n)```\s*", text, re.DOTALL):  # pasted from a page or a chat
+        text = fenced[1] + fenced[2]
     lines, block_indent = [], None
     for line in text.split("\n"):
         indent = len(line) - len(line.lstrip(" "))
@@ -134,7 +136,10 @@ def _value(node: yaml.Node, where: str, visited: Iterator[int], depth: int) -> A
         return [_value(item, where, visited, depth + 1) for item in node.value]
     assert isinstance(node, yaml.ScalarNode)
     if node.style:
-        return node.value
+        try:  # JSON spells an emoji as two escapes, which the YAML scanner leaves apart
+            return node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeError:
+            raise ValueError(f"{origin}: {node.value[:80]!r} holds half of an escaped character.") from None
     if re.fullmatch("[“„‘].*[”“’]", node.value):
         raise ValueError(f"{origin}: {node.value} is in typographic quotes, which YAML keeps as text. Use ' or \".")
     return Bare(node.value)

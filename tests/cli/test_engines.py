@@ -33,7 +33,8 @@ def train_all(folder, commands):
 
 def logits(folder):
     if (folder / "adapter_config.json").exists():
-        assert run(["merge", str(folder), str(folder := folder / "merged")]) == 0
+        assert run(["merge", str(folder), str(folder / "merged")]) == 0
+        folder /= "merged"
     return AutoModelForCausalLM.from_pretrained(folder)(IDS).logits.detach()
 
 

@@ -85,11 +85,12 @@ def read(tmp_path, monkeypatch):
         CLEAN + "use_peft: true\n",
         CLEAN + "max_steps:\n",
         f"---\n{CLEAN}---\n",
+        f"```yaml\n{CLEAN}```\n",
         CLEAN.replace("  prompt: q", "  <<: {prompt: q}"),
         '{\n\t"dataset": "chat.jsonl",\n\t"learning_rate": 1e-4, "save_strategy": "no", "use_peft": true,\n'
         '\t"lora_target_modules": ["q_proj", "v_proj"], "columns": {"prompt": "q"}\n}',
     ],
-    ids=range(22),
+    ids=range(23),
 )
 def test_a_config_as_people_type_it_means_the_same(read, content):
     assert read(content) == MEANING
@@ -103,6 +104,7 @@ def test_a_config_as_people_type_it_means_the_same(read, content):
         ("run_name: 2024-01-02", "2024-01-02"),
         ("run_name: 'null'", "null"),
         ("run_name: None", None),
+        (r'{"eos_token": "\ud83d\ude00"}', "😀"),
         ("model_revision: 0123456", "0123456"),
         ("seed: 010", 10),
         ("max_steps: 1e3", 1000),
