@@ -34,5 +34,5 @@ def compiled(function: _Function) -> _Function:
 
 def helper(function: _Function) -> _Function:
     """Compile a function that only compiled code calls. It is cached inside its callers."""
-    options = _OPTIONS | {"no_cpython_wrapper": True}
+    options: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True}
     return cast(_Function, numba.njit(**options)(function))

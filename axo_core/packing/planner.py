@@ -14,6 +14,11 @@ _MANY_WINDOWS = 40  # from here, setting up the searches for each window would c
 
 def make_plan(problem: Problem, effort: str, share: float = 1.0) -> tuple[Plan, int]:
     """A plan, and a number of bins that no plan can beat. One of several problems gets its `share` of the work."""
+    alone = problem.sizes > problem.capacity - problem.sizes[:1].sum()
+    if alone.any():  # what is left has the same optimum less these bins, and tighter bounds
+        singles = Plan(problem.counts[alone], np.arange(np.count_nonzero(alone) + 1), problem.sizes[alone])
+        plan, bound = make_plan(problem.with_counts(problem.counts * ~alone), effort, share)
+        return singles + plan, singles.bins + bound
     unit = int(np.gcd.reduce(problem.sizes))
     if unit > 1:  # lengths padded to a multiple cannot use the rest of the capacity
         reduced = Problem(problem.sizes // unit, problem.counts, problem.capacity // unit, problem.max_items)

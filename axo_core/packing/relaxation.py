@@ -61,9 +61,13 @@ def relax(problem: Problem, work: int, enough: int) -> Relaxed:
     amounts = (counts + (np.arange(kinds) * 7919 % 1009 + 1009) * 1e-9) / basis_widths
     table = np.empty((_table_rows(problem), problem.capacity + 1), np.int32)
     patterns, widths = np.zeros((2 * _CANDIDATES, widest), np.int64), np.zeros(2 * _CANDIDATES, np.int64)
+    # A length so short that it could overflow a pattern is priced at no more than its share of a bin. Otherwise the
+    # best patterns would be all of that length, and worthless once cut to `widest`.
+    overflows = (problem.capacity // sizes > widest) & (len(table) == 1)
+    ceiling = np.where(overflows, sizes / problem.capacity, np.inf)
     bound, rounds = 0, 0
     while work > 0:
-        positive = np.maximum(prices[:-1], 0.0)
+        positive = np.clip(prices[:-1], 0.0, ceiling)
         scale = _SCALE / max(float((positive / sizes).max()) * problem.capacity, 1.0)
         values = (positive * scale).astype(np.int32)
         work -= simplex.price(sizes, values, table) + 50_000

@@ -157,8 +157,7 @@ class _Best:
     def _part(self, plan: Plan, scale: int) -> Ints:
         """How many bins of each pattern to search: the lightest, and a spread of the others to trade with."""
         widths, loads = plan.widths, plan.loads
-        must_be_alone = (widths == 1) & (loads + self.problem.sizes[0] > self.problem.capacity)
-        available: Ints = np.where(must_be_alone, 0, plan.repeats // scale)
+        available = plan.repeats // scale
         if available @ widths <= _SEARCH_SAMPLES:
             return available
         order = np.argsort(loads, kind="stable")

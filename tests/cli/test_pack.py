@@ -60,7 +60,8 @@ def test_a_config_takes_the_steps_that_were_reported(report, base, chat, tmp_pat
     config.write_text(f"dataset: {chat}\nmax_seq_length: 36\nnum_train_epochs: 1\nsave_strategy: 'no'\n{more}")
     steps = re.search(r"(\d+) steps an epoch packed .* against (\d+) padded", report(config)).groups()
     words = [config, "--model_name_or_path", base, "--output_dir"]
-    trainers = [main(argv=[*words, tmp_path / packs, "--sample_packing", packs]) for packs in ("true", "false")]
+    packed, padded = ["--sample_packing"], ["--multipack_real_batches", "false"]
+    trainers = [main(argv=[*words, tmp_path / str(n), *flags]) for n, flags in enumerate([packed, padded])]
     assert [trainer.state.global_step for trainer in trainers] == list(map(int, steps))
 
 

@@ -126,6 +126,17 @@ def test_a_limit_on_samples_a_bin(capacity, max_items):
     assert len(packing) <= 1.002 * packing.lower_bound
 
 
+def test_samples_that_must_be_alone_do_not_weaken_the_bound():
+    packing = tight([2**20] * 5 + list(range(1000, 1015)), 2**20, max_items=2)
+    assert len(packing) == packing.lower_bound == 5 + 8
+
+
+def test_tiny_samples_do_not_stall_the_linear_program():
+    large = rng(0).integers(236, 313, 21_000)
+    packing = tight([1] * 9000 + large.tolist(), 1000)
+    assert pack(large, 1000).lower_bound <= packing.lower_bound >= len(packing) - 1
+
+
 def test_lengths_padded_to_a_multiple_give_a_tighter_bound():
     assert pack(rng(0).integers(1, 4, 3000) * 64, 1023, effort="fast").lower_bound > 3000 * 128 / 1023 * 1.05
 
