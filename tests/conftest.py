@@ -24,12 +24,6 @@ def _private_data_folder(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.getbasetemp() / "xdg-data"))
 
 
-@pytest.fixture
-def quick_collection(monkeypatch):
-    """The Trainer collects garbage as it starts, which takes longer than a tiny training."""
-    monkeypatch.setattr("gc.collect", lambda *args: 0)
-
-
 @pytest.fixture(autouse=True)
 def _cheap_collections():
     """Each `train()` collects garbage, which outlasts a tiny training unless the imported objects are exempt."""

@@ -14,7 +14,6 @@ from transformers import AutoModelForCausalLM
 from axo_core.checkpoint.manifest import seal
 from tests.checkpoint.runs import LENGTHS, At, Stream, axolotl_trainer, numbered, samples_of, small_model, train
 
-pytestmark = pytest.mark.usefixtures("quick_collection")
 FIXTURE = Path(__file__).with_name("format_1")
 SHAPE = {"vocab_size": 24, "hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 2}
 KINDS = {

@@ -38,7 +38,6 @@ def logits(folder):
     return AutoModelForCausalLM.from_pretrained(folder)(IDS).logits.detach()
 
 
-@pytest.mark.usefixtures("quick_collection")
 def test_a_sharded_run_writes_the_model_of_a_plain_run(flags, tmp_path):
     pytest.importorskip("deepspeed")
     base = save_model(tmp_path / "base", tie_word_embeddings=True)

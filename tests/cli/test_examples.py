@@ -13,7 +13,6 @@ from tests.cli.conftest import eval_losses
 from tests.launch import launch
 from tests.paths import ROOT
 
-pytestmark = pytest.mark.usefixtures("quick_collection")
 EXAMPLES = ROOT / "examples"
 
 

@@ -12,7 +12,6 @@ from axo_core.cli.base_record import FILE_NAME, check_record
 from axo_core.cli.entry import run
 from tests.cli.conftest import files_of, save_model
 
-pytestmark = pytest.mark.usefixtures("quick_collection")
 IDS = torch.arange(3, 40)[None]
 
 

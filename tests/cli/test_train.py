@@ -20,7 +20,6 @@ from tests.cli.conftest import eval_losses, files_of, save_model
 from tests.paths import ROOT
 from tests.tiny import tiny_tokenizer
 
-pytestmark = pytest.mark.usefixtures("quick_collection")
 PAIRS = ROOT / "examples" / "data" / "preferences.jsonl"
 OPTIONS = option_types([DataOptions, ModelOptions, AxolotlTrainingArguments])
 AXOLOTL = """\

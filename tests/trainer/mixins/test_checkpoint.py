@@ -24,8 +24,6 @@ from tests.checkpoint.runs import (
 )
 from tests.tiny import tiny_tokenizer
 
-pytestmark = pytest.mark.usefixtures("quick_collection")
-
 
 @pytest.fixture(scope="module", params=[Resumable, Trainer], ids=["ours", "stock"])
 def saved(request, tmp_path_factory):

@@ -24,7 +24,6 @@ from tests.checkpoint.runs import (
 from tests.tiny import pair_rows
 from tests.training import with_lora
 
-pytestmark = pytest.mark.usefixtures("quick_collection")
 EVERY_SAMPLE = list(range(20))
 PAIRS = pair_rows([(3, 2 + n % 4, 5 - n % 3) for n in range(10)])
 SETUPS = {

@@ -10,8 +10,6 @@ from transformers import Trainer, TrainerCallback
 from axo_core import RngLoaderMixin
 from tests.checkpoint.runs import assert_continues, stock_trainer, train
 
-pytestmark = pytest.mark.usefixtures("quick_collection")
-
 
 class Drawing(RngLoaderMixin, Trainer):
     """Draws from every kind of generator in each step, and from the global ones between epochs."""

@@ -8,7 +8,6 @@ from tests.checkpoint.jobs import fork, signal_this_rank
 from tests.checkpoint.runs import LENGTHS, At, Stream, assert_continues, axolotl_trainer, numbered, samples_of, train
 from tests.tiny import pair_rows
 
-pytestmark = pytest.mark.usefixtures("quick_collection")
 ROWS = numbered(LENGTHS * 5)
 
 
