@@ -207,8 +207,11 @@ def _table_lengths(text, path):
             columns, width = [0], 1
         cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
         picked = [cells[i] if i < len(cells) else "" for i in columns]
+        if cells[0].lower().rstrip(":") in ("total", "sum", "grand total"):
+            raise ValueError(f"{path}, line {number} is a total, and not a sample. Remove it.")
         # 1.000 is left out: it may be one or a thousand.
-        if any(cells[width:]) or not all(re.fullmatch(r"\d+(\.00?)?", cell) for cell in picked):
+        plain = all(re.fullmatch(r"\d{1,15}(\.00?|(\.\d+)?[eE]\+?0?\d)?", cell) for cell in picked)
+        if any(cells[width:]) or not plain or not all(float(cell).is_integer() for cell in picked):
             raise ValueError(f"{path}, line {number}: expected whole numbers in plain digits, but found {line[:80]!r}.")
         lengths.append(sum(int(float(cell)) for cell in picked))
     if not lengths:

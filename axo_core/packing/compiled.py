@@ -1,10 +1,13 @@
 """How the packer's inner loops are compiled, and the array types they exchange."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.core.caching import FunctionCache
+from numba.core.runtime.nrt import rtsys
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
@@ -21,15 +24,27 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
+class _QuickCache(FunctionCache):
+    """numba's cache loads the whole compiler before it reads a file, which is a third of a warm start.
+
+    These functions need only its memory allocator. If the file is missing, compiling loads the rest.
+    """
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        rtsys.initialize(target_context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(sig, target_context)  # type: ignore[no-untyped-call]
+
+
 def compiled(function: _Function) -> _Function:
     """Compile on first call, and cache the machine code if any cache folder is writable.
 
     numba notices a change only in the function's own file, so compiled functions call no other file's.
     """
-    try:
-        return cast(_Function, numba.njit(cache=True, **_OPTIONS)(function))
-    except RuntimeError:  # a read-only install and no writable home
-        return cast(_Function, numba.njit(**_OPTIONS)(function))
+    dispatcher: Any = numba.njit(**_OPTIONS)(function)
+    with suppress(RuntimeError):  # a read-only install and no writable home
+        dispatcher._cache = _QuickCache(function)  # type: ignore[no-untyped-call]
+    return cast(_Function, dispatcher)
 
 
 def helper(function: _Function) -> _Function:

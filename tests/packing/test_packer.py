@@ -1,15 +1,19 @@
 import hashlib
+import inspect
 import os
 import shutil
 import subprocess
 import sys
 import tracemalloc
 
+import numba
 import numpy as np
 import pyarrow as pa
 import pytest
 import torch
 from datasets import Dataset
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 
 from axo_core import MultipackBatchSampler, pack
 from tests.packing.oracles import best_fit_loads, check_packing
@@ -157,6 +161,26 @@ def test_a_sample_costs_under_sixteen_bytes(shortest):
     finally:
         tracemalloc.stop()
     assert 4 < peak / len(lengths) < 16
+
+
+def test_the_private_parts_of_numba_that_the_cache_uses():
+    assert list(inspect.signature(FunctionCache.load_overload).parameters) == ["self", "sig", "target_context"]
+    assert list(inspect.signature(FunctionCache._load_overload).parameters) == ["self", "sig", "target_context"]
+    assert not inspect.signature(FunctionCache._guard_against_spurious_io_errors).parameters.keys() - {"self"}
+    assert list(inspect.signature(rtsys.initialize).parameters) == ["ctx"]
+    assert hasattr(numba.njit(lambda: 0), "_cache")
+
+
+def test_a_warm_process_runs_every_method_without_the_compiler():
+    code = """
+from axo_core import MultipackBatchSampler
+lengths = [250 + i * i * 7919 % 10007 % 249 for i in range(1500)]
+batches = [list(MultipackBatchSampler(lengths=lengths, batch_max_len=n, num_replicas=4)) for n in (1000, 16384)]
+"""
+    exec(code, here := {})
+    code += "import sys; assert 'numba.np.arraymath' not in sys.modules; print(batches)"
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.strip()) == (0, repr(here["batches"])), done.stderr
 
 
 def test_an_install_with_nowhere_to_cache_packs_without_torch(tmp_path):

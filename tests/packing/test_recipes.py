@@ -71,7 +71,7 @@ def test_the_benchmark_compares_real_packers(benchmark, tmp_path):
         b'{"counts": [0, 1, 2]}',
         "[2, 3, 3]".encode("utf-16"),
         b"2\r\n\r\n3\r\n3",
-        b"\xef\xbb\xbfMy run\n\nid; Length \na;2\n;\nb;3\nc;3.0\n",
+        b"\xef\xbb\xbfMy run\n\nid; Length \na;2\n;\nb;3E+00\nc;3.0\n",
         b"when,ContextTokens,GeneratedTokens\n9:00,1,1\n9:01,2,1\n9:02,0,3\n",
     ],
 )
@@ -80,7 +80,9 @@ def test_the_benchmark_reads_lengths_as_people_save_them(benchmark, tmp_path, co
     assert list(benchmark["peers"].read_lengths(tmp_path / "lengths")) == [2, 3, 3]
 
 
-@pytest.mark.parametrize("content", ["length\n5\n1,024\n", "length\n5\n1.024\n", "5\n\nmany\n", "2.5\n3.5\n4\n"])
+@pytest.mark.parametrize(
+    "content", ["length\n5\n1,024\n", "length\n5\n1.024\n", "5\n\nmany\n", "2.5\n3.5\n4\n", "id,length\na,5\nTotal,5\n"]
+)
 def test_the_benchmark_names_a_line_that_it_cannot_read(benchmark, tmp_path, content):
     (tmp_path / "lengths").write_text(content)
     with pytest.raises(ValueError, match=r"line \d"):
