@@ -22,24 +22,30 @@ def common(job):
     }
 
 
-def batches(job, grouped):
-    strategy = "group_by_length" if grouped else "sequential"  # the samples come shuffled
-    return {"per_device_train_batch_size": job["batch_size"], "train_sampling_strategy": strategy}
+def batches(job):
+    return {"per_device_train_batch_size": job["batch_size"], "train_sampling_strategy": "sequential"}
+
+
+def ordered(data, grouped):
+    """The samples come shuffled. `group_by_length` leaves so few as they are, so grouping sorts them outright."""
+    return Dataset.from_list(sorted(data, key=lambda row: len(row["input_ids"]))) if grouped else data
 
 
 def stock(model, tokenizer, data, job, grouped=False):
-    args = TrainingArguments(**common(job), **batches(job, grouped))
-    return Trainer(model, args, DataCollatorForSeq2Seq(tokenizer), data)
+    args = TrainingArguments(**common(job), **batches(job))
+    return Trainer(model, args, DataCollatorForSeq2Seq(tokenizer), ordered(data, grouped))
 
 
 def trl_sft(model, tokenizer, data, job, grouped=False, rows=0):
     from trl import SFTConfig, SFTTrainer
 
-    layout = {"max_length": None, **batches(job, grouped)}
+    layout = {"max_length": None, **batches(job)}
     if rows:
         length = -(-job["step_tokens"] // rows)
         layout = {"packing": True, "max_length": max(length, job["longest"]), "per_device_train_batch_size": rows}
-    return SFTTrainer(model, SFTConfig(**common(job), **layout), train_dataset=data, processing_class=tokenizer)
+    return SFTTrainer(
+        model, SFTConfig(**common(job), **layout), train_dataset=ordered(data, grouped), processing_class=tokenizer
+    )
 
 
 def trl_orpo(model, tokenizer, data, job):
@@ -56,7 +62,7 @@ def trl_orpo(model, tokenizer, data, job):
             return made | {f"{side}_attention_mask": [1] * len(made[f"{side}_input_ids"]) for side in sides}
 
     data = Dataset.from_list([{**row, "prompt": "p", "chosen": "c", "rejected": "r"} for row in data])
-    args = ORPOConfig(**common(job), **batches(job, False), beta=0.1, remove_unused_columns=False)
+    args = ORPOConfig(**common(job), **batches(job), beta=0.1, remove_unused_columns=False)
     trainer = OnTokens(model=model, args=args, train_dataset=data, processing_class=tokenizer)
     trainer.train_dataset = trainer.train_dataset.remove_columns(["input_ids", "labels"])
     return trainer
@@ -66,7 +72,7 @@ def axo(model, tokenizer, data, job, **options):
     from axo_core import AxolotlTrainer, AxolotlTrainingArguments
 
     if job["task"] == "orpo":
-        layout = {"orpo_alpha": 0.1, **batches(job, False)}
+        layout = {"orpo_alpha": 0.1, **batches(job)}
     else:
         layout = {"sample_packing": True, "max_seq_length": job["step_tokens"], "per_device_train_batch_size": 1}
     args = AxolotlTrainingArguments(**common(job), **layout, **options, progress="none")

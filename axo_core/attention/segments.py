@@ -72,6 +72,7 @@ class Segments:
         self.blocks = self._blocks()
         self.exchange: Exchange | None = None
         self.columns: dict[str, bool] = {}  # the batch's further columns, and whether each is laid out as the tokens
+        self.collated_targets: Tensor | None = None  # to tell which of `labels` and `shift_labels` was edited
         self.items_in_step: Tensor | None = None  # what the model's own loss is to be divided by
         self._derived: dict[Hashable, Any] = {}
 

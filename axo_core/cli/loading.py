@@ -62,7 +62,7 @@ def load_base(options: ModelOptions, config: Any, **loading: Any) -> Any:
     if attention is None and getattr(config.get_text_config(), "attn_logit_softcapping", None):
         attention = "eager"  # sdpa cannot soft-cap
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             str(name),
             revision=options.model_revision,
             trust_remote_code=options.trust_remote_code,
@@ -72,6 +72,7 @@ def load_base(options: ModelOptions, config: Any, **loading: Any) -> Any:
         )
     except (OSError, ImportError, SafetensorError) as error:
         raise ValueError(f"Cannot load the model {name}: {error}") from error
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"{name} lacks {len(missing)} of a causal language model's weights, such as {missing[0]}.")
     return model

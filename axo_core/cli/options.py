@@ -4,7 +4,7 @@
 import os
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from trl.trainer.model_config import ModelConfig
 
@@ -70,7 +70,7 @@ class ModelOptions(ModelConfig):
     def __post_init__(self) -> None:
         self.lora_target_modules = _split_names(self.lora_target_modules)
         self.lora_modules_to_save = _split_names(self.lora_modules_to_save)
-        super().__post_init__()
+        cast(Any, super()).__post_init__()
         if self.model_name_or_path:
             self.model_name_or_path = os.path.expanduser(self.model_name_or_path)
         if self.adapter_path:

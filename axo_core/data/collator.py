@@ -50,6 +50,7 @@ class PackedCollator:
         batch["sample_ids"] = torch.from_numpy(sample_ids).view(len(rows), width)
         columns, per_token = further_columns(pieces, len(rows), example)
         segments = _segments(pieces)
+        segments.collated_targets = batch["shift_labels"].clone()
         segments.columns = {name: name in per_token for name in columns}
         return {**columns, **batch, **_stock_isolation(segments), "segments": segments}
 

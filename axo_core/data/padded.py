@@ -40,7 +40,7 @@ class PaddedCollator:
         if "sample_ids" in self.extras:
             real = pad_sequence([torch.as_tensor(row["attention_mask"]) for row in rows], True) != 0
             batch["sample_ids"] = torch.where(real, torch.arange(len(rows))[:, None], -1)
-        if "shift_labels" in self.extras:
+        if "shift_labels" in self.extras and "shift_labels" not in batch:
             batch["shift_labels"] = torch.nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORE)
         return batch
 

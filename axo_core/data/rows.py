@@ -19,6 +19,8 @@ def unpadded(row: Mapping[str, Any], prefix: str = "") -> tuple[Ints, Ints, Ints
         )
     ids = np.asarray(row[prefix + "input_ids"], dtype=np.int64)
     labels, mask = (row.get(prefix + name) for name in ("labels", "attention_mask"))
+    if labels is None and not prefix and row.get("shift_labels") is not None:
+        labels = np.append(IGNORE, np.asarray(row["shift_labels"])[:-1])
     for name, column in (("input_ids", ids), ("labels", labels), ("attention_mask", mask)):
         if column is not None and np.shape(column) != (ids.size,):
             raise ValueError(

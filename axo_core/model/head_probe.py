@@ -9,32 +9,23 @@ from torch import Tensor, nn
 from axo_core.losses.tokens import shift, target_logprobs
 from axo_core.model.head import FusedHead, FusionError, Request
 from axo_core.model.probe import device_of, random_tokens, tolerance, untouched
-
-
-def auxiliary_loss(model: Any, outputs: Any) -> Tensor | None:
-    """A mixture of experts' balancing loss with its coefficient, if the config asks for it."""
-    loss = outputs.get("aux_loss")
-    if not isinstance(loss, Tensor):
-        return None
-    names = ("router_aux_loss_coef", "aux_loss_coef")
-    owners = (model, model.config.get_text_config())
-    return loss * float(next((getattr(o, name) for o in owners for name in names if hasattr(o, name)), 0.0))
+from axo_core.model.step import auxiliary_loss, base_model
 
 
 def has_plain_loss(model: nn.Module) -> bool:
     """Whether the model's own loss is the next-token cross-entropy, with at most that balancing loss."""
     ids = _input(model)
     with untouched(model):
+        base_model(model).training = True  # it alone: some terms are added only in training
         outputs = model(input_ids=ids, labels=ids, use_cache=False, return_dict=True)
     if outputs.get("loss") is None:
         return True
     expected = -target_logprobs(outputs["logits"], shift(ids))[:, :-1].mean()
     if (auxiliary := auxiliary_loss(model, outputs)) is not None:
         expected = expected + auxiliary.to(expected.device)
-    return bool(
-        (outputs["loss"] - expected).abs()
-        <= (1e-2 if tolerance(model, outputs["logits"]) > 1e-2 else 1e-5) * expected.abs() + 1e-6
-    )
+    own = outputs["loss"].float()
+    in_half = any(own.to(half).float() == own for half in (torch.bfloat16, torch.float16))
+    return bool((own - expected).abs() <= (1e-2 if in_half else 1e-5) * expected.abs() + 1e-6)
 
 
 def check_fused_head(model: Any) -> None:

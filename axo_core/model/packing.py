@@ -7,7 +7,8 @@ from torch import nn
 from axo_core.model.limits import check_architecture
 from axo_core.model.probe import isolation_errors, untouched
 from axo_core.model.registry import PackingError
-from axo_core.model.switch import Switch, base_model
+from axo_core.model.step import base_model, watch_calls
+from axo_core.model.switch import Switch
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -43,7 +44,7 @@ def install_segment_attention(model: nn.Module, branches: bool) -> None:
             "sample_packing=False and sequence_parallel_degree=1 (train_sampling_strategy='group_by_length' saves "
             "most of the padding)."
         ) from error
-    switch.complete_losses(model)
+    watch_calls(model)
     vars(switch.models[0])["_axo_switch"] = switch
 
 

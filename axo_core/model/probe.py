@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from axo_core.data.collator import PackedCollator
 from axo_core.model.registry import PackingError
+from axo_core.model.step import computing_loss_of
 
 _MODEL_KEYS = ("input_ids", "position_ids", "use_cache", "segments")
 
@@ -21,6 +22,7 @@ def untouched(model: nn.Module) -> Iterator[None]:
     device = device_of(model)
     with (
         torch.no_grad(),
+        computing_loss_of(None),
         torch.compiler.set_stance("force_eager"),
         torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
     ):

@@ -62,8 +62,8 @@ def register() -> None:
     AttentionMaskInterface.register(NAME, _reach)
 
 
-def _reach(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> _Reach:
-    if use_vmap:
+def _reach(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **mask: Any) -> _Reach:
+    if use_vmap or _looks_ahead(**mask):
         raise PackingError("it adds a rule of its own to the attention mask, which segment attention does not have")
     if local_size is None:
         return _Reach()
@@ -73,6 +73,12 @@ def _reach(*, config: Any, local_size: int | None = None, use_vmap: bool = False
     if is_window == is_chunk:
         raise PackingError(f"its mask reaches {local_size} tokens, and its config does not say by which rule")
     return _Reach(window=local_size) if is_window else _Reach(chunk=local_size)
+
+
+def _looks_ahead(mask_function: Any, batch_size: int, q_length: int, device: Any = None, **_: Any) -> bool:
+    """Whether any token may see the next one, as in a prefix that `token_type_ids` make bidirectional."""
+    rows, places = torch.arange(batch_size, device=device)[:, None], torch.arange(q_length - 1, device=device)
+    return bool(torch.as_tensor(mask_function(rows, rows.new_zeros(()), places, places + 1)).any())
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # each batch has its own segments, and would be compiled anew

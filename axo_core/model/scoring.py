@@ -1,5 +1,6 @@
 """Runs a causal model on a batch and scores its targets, through the fused head wherever that is right."""
 
+import inspect
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,12 +10,13 @@ from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from axo_core.attention.condense import condense
-from axo_core.losses.tokens import IGNORE, shift, target_logprobs
+from axo_core.losses.tokens import IGNORE, target_logprobs
 from axo_core.model.head import FusedHead, FusionError, Request, output_layer
-from axo_core.model.head_probe import auxiliary_loss, check_fused_head, has_plain_loss
+from axo_core.model.head_probe import check_fused_head, has_plain_loss
 from axo_core.model.packing import install_segment_attention, model_name
 from axo_core.model.registry import PackingError
-from axo_core.model.switch import base_model, without_unread_columns
+from axo_core.model.step import auxiliary_loss, base_model, without_unread_columns
+from axo_core.model.targets import targets_of
 
 # Keys of a batch that serve the loss, or a model without segment attention.
 _NOT_FOR_MODEL = {
@@ -28,6 +30,7 @@ _NOT_FOR_MODEL = {
     "max_length_q",
     "max_length_k",
 }
+_LAYOUT = {"input_ids", "position_ids", "attention_mask", "segments", "use_cache", "return_dict"}
 
 
 class Scores(NamedTuple):
@@ -47,11 +50,6 @@ def is_causal(model: Any) -> bool:
     known = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
     named = any(cls.__name__ in known or cls.__name__.endswith("ForCausalLM") for cls in type(base).__mro__)
     return named or getattr(base, "loss_type", None) in ("ForCausalLM", "ForConditionalGeneration")
-
-
-def targets_of(batch: Mapping[str, Any]) -> Tensor:
-    targets: Tensor = batch["shift_labels"] if "shift_labels" in batch else shift(batch["labels"])
-    return targets
 
 
 class Scorer:
@@ -84,6 +82,13 @@ class Scorer:
                     stacklevel=2,
                 )
         return self._plain_loss
+
+    def may_read_columns(self, batch: Mapping[str, Any]) -> bool:
+        """Whether the batch has a column that a `forward` of the user's names. Its loss may depend on that."""
+        forward = type(base_model(self.model)).forward
+        if forward.__module__.startswith("transformers."):
+            return False
+        return bool(inspect.signature(forward).parameters.keys() & batch.keys() - _NOT_FOR_MODEL - _LAYOUT)
 
     def can_fuse(self) -> bool:
         layer = None
@@ -142,4 +147,4 @@ class Scorer:
         model: Any = self.model
         balances_experts = getattr(model.config.get_text_config(), "output_router_logits", False)
         read = without_unread_columns(model, inputs).keys()
-        return not balances_experts and read == {"input_ids", "position_ids", "segments", "use_cache", "return_dict"}
+        return not balances_experts and read == _LAYOUT - {"attention_mask"}

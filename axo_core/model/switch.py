@@ -4,8 +4,6 @@ At all other times its config names its original attention, so padded batches, c
 touched. Attention layers switch for themselves too, because activation checkpointing reruns them outside the model.
 """
 
-import inspect
-from functools import cache
 from typing import Any
 
 import torch
@@ -38,11 +36,6 @@ class Switch:
             if layer not in self.layers:
                 self.layers.append(layer)
                 self._hook(layer, self._enter_layer)
-
-    def complete_losses(self, model: nn.Module) -> None:
-        """Have the outermost model, whose hooks run even under PEFT, scale its own loss as the trainer's."""
-        if _supply_loss_inputs not in model._forward_pre_hooks.values():
-            self._handles.append(model.register_forward_pre_hook(_supply_loss_inputs, with_kwargs=True, prepend=True))
 
     def remove(self) -> None:
         for handle in self._handles:
@@ -102,35 +95,6 @@ class Switch:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "last_call": None}
-
-
-def _supply_loss_inputs(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    segments = kwargs.get("segments")
-    if not isinstance(segments, Segments):
-        return args, kwargs
-    kwargs = without_unread_columns(model, kwargs)
-    if "shift_labels" in kwargs:
-        if segments.exchange is not None:  # a model computes no loss without labels, though it prefers shift_labels
-            kwargs = {"labels": kwargs["shift_labels"], **kwargs}
-        if segments.items_in_step is not None:
-            kwargs = {"num_items_in_batch": segments.items_in_step, **kwargs}
-    return args, kwargs
-
-
-def base_model(model: Any) -> Any:
-    """The transformers model inside a PEFT one."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
-def without_unread_columns(model: Any, batch: dict[str, Any]) -> dict[str, Any]:
-    """A model hands unknown keywords down to its attention and its loss, where a column named `source` would clash."""
-    named = _parameters(type(base_model(model)).forward)
-    return {key: value for key, value in batch.items() if key in named or key not in batch["segments"].columns}
-
-
-@cache
-def _parameters(forward: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(forward).parameters) | {"token_type_ids"}
 
 
 def _hides_real_tokens(kwargs: dict[str, Any]) -> bool:

@@ -55,8 +55,10 @@ class AxolotlTrainer(
     def __init__(self, model: Any = None, args: Any = None, *rest: Any, **kwargs: Any) -> None:
         super().__init__(model, with_all_options(args), *rest, **kwargs)
         self._check_setup()
-        # Sharded weights can run only once their engine has started, so those are probed at the first step.
-        if not (self.is_deepspeed_enabled or self.is_fsdp_enabled):
+        # Sharded weights run only once their engine has started, and flash-attention only on its device and under
+        # mixed precision. Those models are probed at the first step.
+        attention = getattr(getattr(self.model, "config", None), "_attn_implementation", None)
+        if not (self.is_deepspeed_enabled or self.is_fsdp_enabled or "flash" in str(attention)):
             self._check_model(self.model)
 
     def _check_setup(self) -> None:

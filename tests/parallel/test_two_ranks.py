@@ -23,7 +23,7 @@ JOBS = [
         for engine in SHARDING
         for case, scheme in (("weighted", "ulysses"), ("orpo", "allgather"))
     ),
-    *((engine, case, 1, "auto", False) for engine in ("fsdp2", "zero3") for case in ("lora", "one target")),
+    *((engine, case, 1, "auto", False) for engine in ("fsdp2", "zero3") for case in ("lora", "one target", "smoothed")),
 ]
 
 
@@ -78,6 +78,11 @@ def test_one_rank_alone_may_ask_for_the_length(facts):
 def test_each_evaluation_row_counts_once(facts, layout, name, lengths):
     expected = reference.token_loss(reference.reference_copy(tiny_model()), token_rows(lengths))
     assert facts[f"{name} {layout}"] == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_an_evaluation_sampler_may_give_a_subset(facts):
+    expected = reference.token_loss(reference.reference_copy(tiny_model()), token_rows(range(3, 12))[:8])
+    assert facts["subset"] == pytest.approx(expected.item(), rel=1e-5)
 
 
 def test_ranks_with_different_plans_stop_together(facts):

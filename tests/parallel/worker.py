@@ -105,6 +105,9 @@ def behaviours(folder):
         trainer = make_trainer(folder, tiny_model(), **options)
         facts[f"one row {name}"] = trainer.evaluate(Dataset.from_list(token_rows([7])))["eval_loss"]
         facts[f"three rows {name}"] = trainer.evaluate(Dataset.from_list(token_rows([3, 8, 5])))["eval_loss"]
+    subset = type("Subset", (AxolotlTrainer,), {"_get_eval_sampler": lambda self, data: range(8)})
+    trainer = make_trainer(folder, tiny_model(), cls=subset, per_device_eval_batch_size=2)
+    facts["subset"] = trainer.evaluate(Dataset.from_list(token_rows(range(3, 12))))["eval_loss"]
     unequal = numbered([8, 3, 4 + dist.get_rank()])
     facts["other data"] = everyone(error_of(make_trainer(folder, tiny_model(), unequal, **packed).train))
     facts["degree 3"] = error_of(lambda: make_trainer(folder, tiny_model(), sequence_parallel_degree=3))

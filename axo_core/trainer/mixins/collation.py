@@ -70,7 +70,7 @@ class CollationMixin(TrainerParts):
                 return self._remove_unused_columns(dataset), collator
             return dataset, self._get_collator_with_removed_columns(collator)
         self._set_signature_columns_if_needed()
-        kept = {*(self._signature_columns or ()), *PAIR_COLUMNS, "position_ids"}
+        kept = {*(self._signature_columns or ()), *PAIR_COLUMNS, "position_ids", "shift_labels"}
         if isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom":
             dataset = dataset.remove_columns([name for name in dataset.column_names if name not in kept])
         return dataset, ColumnFilter(collator, list(kept))

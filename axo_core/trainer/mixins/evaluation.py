@@ -45,7 +45,8 @@ class EvaluationMixin(TrainerParts):
         divisor = torch.where(count == 0, 1, count)
         store = self.store_metrics if fresh else lambda *_, **__: None
         loss: Tensor | None
-        with shadowed(self, store_metrics=store, _get_num_items_in_batch=lambda *_: divisor):
+        compute_loss = self._loss_of_step(None if self._returns_mean else divisor)
+        with shadowed(self, compute_loss=compute_loss, store_metrics=store, _get_num_items_in_batch=lambda *_: divisor):
             if prediction_loss_only:
                 loss, logits, labels = self._loss_alone(model, self._shard(inputs), divisor), None, None
             else:
@@ -53,7 +54,7 @@ class EvaluationMixin(TrainerParts):
         if self._eval_loss is not None and loss is not None and fresh:
             # The ranks that share a row each hold a part of its sum.
             degree = self.get_cp_size() if prediction_loss_only and "segments" in inputs else 1
-            whole = loss if self.loss_is_scaled_for_ga is False else loss * degree
+            whole = loss if self._returns_mean else loss * degree
             self._eval_loss.add({"loss": whole}, count / degree)
         if fresh < rows and not prediction_loss_only:
             logits, labels = recursively_apply(lambda x: _with_rows(x, rows), (logits, labels))
@@ -62,8 +63,6 @@ class EvaluationMixin(TrainerParts):
     def _loss_alone(self, model: nn.Module, inputs: Any, divisor: Tensor) -> Tensor:
         """The stock step always asks for logits; this one does not, so the loss is fused."""
         inputs = self._prepare_inputs(inputs)
-        if "segments" in inputs and self.loss_is_scaled_for_ga is not False:
-            inputs["segments"].items_in_step = divisor
         with torch.no_grad(), self.compute_loss_context_manager():
             loss: Any = self.compute_loss(model, inputs, num_items_in_batch=divisor)
         mean: Tensor = loss.detach().mean()

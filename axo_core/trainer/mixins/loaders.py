@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import datasets
-from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
+from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, Subset
 from transformers.trainer_pt_utils import BatchRebalanceSampler, LengthGroupedSampler
 from transformers.trainer_utils import seed_worker
 
@@ -60,7 +60,9 @@ class LoaderMixin(TrainerParts):
         options = self._create_dataloader_params(is_eval=True)
         collator = getattr(self, "bench_data_collator", None)
         options["collate_fn"] = self._padded_collator(None) if collator is None else collator
-        return self._padded_loader(bench_dataset, self._get_bench_sampler(bench_dataset), options, drop_last=False)
+        return self._padded_loader(
+            bench_dataset, self._get_bench_sampler(bench_dataset), options, drop_last=False, is_eval=True
+        )
 
     @cached_property
     def _evaluations(self) -> dict[str | None, tuple[Any, Any, Any, Any]]:
@@ -101,7 +103,7 @@ class LoaderMixin(TrainerParts):
         )
         if not self._is_segmented(is_eval) and not isinstance(sampler, MultipackBatchSampler):
             dataset, options["collate_fn"] = self._kept_columns(dataset, self._padded_collator(options["collate_fn"]))
-            return self._padded_loader(dataset, sampler, options, drop_last)
+            return self._padded_loader(dataset, sampler, options, drop_last, is_eval)
         if is_stream(dataset):
             return self._stream_dataloader(dataset, is_eval)
 
@@ -138,7 +140,9 @@ class LoaderMixin(TrainerParts):
             else {"batch_max_len": size * self.args.max_seq_length}
         )
 
-    def _padded_loader(self, dataset: Any, sampler: Any, options: dict[str, Any], drop_last: bool) -> Any:
+    def _padded_loader(
+        self, dataset: Any, sampler: Any, options: dict[str, Any], drop_last: bool, is_eval: bool
+    ) -> Any:
         """The stock Trainer's loader, but for samplers that it would seed or shard wrongly."""
         if is_stream(dataset):
             return self.accelerator.prepare(DataLoader(dataset, **options))
@@ -148,6 +152,9 @@ class LoaderMixin(TrainerParts):
         if isinstance(sampler, BatchRebalanceSampler) or ((custom or sharded) and batching.yields_batches(order)):
             del options["batch_size"]
             options["batch_sampler"] = order
+        elif custom and is_eval:  # accelerate finds the repeats in its last step from the data set's length
+            dataset = Subset(dataset, [int(index) for index in order])
+            options["drop_last"] = drop_last
         else:
             options.update(sampler=order, drop_last=drop_last)
         if sharded:  # accelerate would shard it a second time

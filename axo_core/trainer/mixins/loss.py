@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from axo_core.losses.tokens import IGNORE
-from axo_core.model.scoring import Scorer, Scores, is_causal, targets_of
+from axo_core.model.scoring import Scorer, Scores, is_causal
+from axo_core.model.step import computing_loss_of
+from axo_core.model.targets import has_targets, targets_of
 from axo_core.parallel.groups import sum_over_ranks
 from axo_core.trainer.parts import TrainerParts, is_overridden, shadowed
 
@@ -26,6 +29,12 @@ class LossOptions:
 
 
 class LossMixin(TrainerParts):
+    _items_in_step: Tensor | int | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._model_takes_count = self.model_accepts_loss_kwargs
+
     def count_items(self, batch: Mapping[str, Any]) -> int | float | Tensor:
         """What a micro-batch adds to `num_items_in_batch`: its targets. It sees whole rows, never a shard."""
         return (targets_of(batch) != IGNORE).sum()
@@ -41,13 +50,14 @@ class LossMixin(TrainerParts):
         return_outputs: bool = False,
         num_items_in_batch: Tensor | int | None = None,
     ) -> Any:
-        """The micro-batch's summed token loss over `num_items_in_batch`, or its mean if that is None."""
-        if not self._counts(inputs) or not _has_targets(inputs):
+        """The micro-batch's summed token loss over `num_items_in_batch`. Outside a step, None gives its mean."""
+        if not self._counts(inputs) or not has_targets(inputs):
             return super().compute_loss(model, _without_extras(inputs), return_outputs, num_items_in_batch)
         targets = (targets_of(inputs) != IGNORE).sum()
-        divisor = targets.clamp(min=1) if num_items_in_batch is None else num_items_in_batch
-        own = "segments" in inputs or self._fuses
-        if own and not (self.label_smoother or self.compute_loss_func) and self._scorer(model).has_plain_loss():
+        divisor = self._divisor(num_items_in_batch, targets.clamp(min=1))
+        scorer = self._scorer(model)
+        own = ("segments" in inputs or self._fuses) and not (self.label_smoother or self.compute_loss_func)
+        if own and scorer.has_plain_loss() and not scorer.may_read_columns(inputs):
             scores = self._score(model, inputs, reduce=True, logits=return_outputs)
             total = scores.values if scores.auxiliary is None else scores.values + scores.auxiliary * targets
             loss, outputs = total / divisor, scores.outputs
@@ -59,30 +69,57 @@ class LossMixin(TrainerParts):
 
     def _stock_loss(self, model: nn.Module, inputs: dict[str, Any], targets: Tensor, divisor: Any) -> tuple[Any, Any]:
         """The model's own loss, `compute_loss_func` or label smoothing, without the stock factor for ranks."""
-        if "labels" not in inputs and self.label_smoother is not None:  # a shard has shifted labels only
-            outputs = self._score(model, inputs, reduce=True, logits=True).outputs
-            return self.label_smoother(outputs, inputs["shift_labels"], num_items_in_batch=divisor), outputs
-        with shadowed(self.args, average_tokens_across_devices=False):
+        if self.label_smoother is not None and self.compute_loss_func is None:
+            # The stock Trainer shifts the labels only for a class name that it knows, and FSDP changes the name.
+            outputs = model(**{k: v for k, v in _without_extras(inputs).items() if k not in ("labels", "shift_labels")})
+            shifted = targets_of(inputs)
+            logits = {"logits": outputs["logits"][:, -shifted.shape[1] :]}
+            return self.label_smoother(logits, shifted, num_items_in_batch=divisor), outputs
+        returns_mean = not (self.model_accepts_loss_kwargs or self.compute_loss_func)
+        unscaled = shadowed(inputs["segments"], items_in_step=None) if "segments" in inputs else nullcontext()
+        with shadowed(self.args, average_tokens_across_devices=False), unscaled:
             loss, outputs = super().compute_loss(model, _without_extras(inputs), True, divisor)
-        if not (self.model_accepts_loss_kwargs or self.label_smoother or self.compute_loss_func):
-            loss = torch.where(targets > 0, loss * (targets / divisor), 0.0)  # such a model returns its mean
-        return loss, outputs
+        return torch.where(targets > 0, loss * (targets / divisor), 0.0) if returns_mean else loss, outputs
+
+    def _divisor(self, given: Tensor | int | None, local: Tensor | int) -> Tensor | int:
+        """An override that does not pass the count on still gets a loss that is scaled for its step."""
+        return next(count for count in (given, self._items_in_step, local) if count is not None)
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Tensor | int | None = None) -> Tensor:
         self._check_model(model, inputs)
-        if num_items_in_batch is None or not self._counts(inputs) or self.loss_is_scaled_for_ga is False:
-            return super().training_step(model, inputs, num_items_in_batch)
-        if "segments" in inputs:
-            inputs["segments"].items_in_step = num_items_in_batch
+        scaled = num_items_in_batch is not None and self._counts(inputs) and not self._returns_mean
         # Engines average gradients over ranks, where we want their sum. The factor goes around `compute_loss`, so that
         # an override cannot lose it.
-        ranks = self.args.world_size if self.args.average_tokens_across_devices else 1
-        with shadowed(self, compute_loss=_times(ranks, self.compute_loss), loss_is_scaled_for_ga=True):
+        ranks = self.args.world_size if scaled and self.args.average_tokens_across_devices else 1
+        compute_loss = self._loss_of_step(num_items_in_batch if scaled else None, ranks)
+        with shadowed(self, compute_loss=compute_loss, **({"loss_is_scaled_for_ga": True} if scaled else {})):
             return super().training_step(model, inputs, num_items_in_batch)
+
+    def _loss_of_step(self, items: Tensor | int | None, factor: int = 1) -> Callable[..., Any]:
+        """`compute_loss`, with the batch and the step's count known to whatever it calls."""
+        compute_loss = self.compute_loss
+
+        def wrapped(model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            if isinstance(inputs, Mapping) and "segments" in inputs:
+                inputs["segments"].items_in_step = items
+            with shadowed(self, _items_in_step=items), computing_loss_of(inputs):
+                loss = compute_loss(model, inputs, *args, **kwargs)
+            return loss if factor == 1 else loss * factor
+
+        return wrapped
+
+    @property
+    def _returns_mean(self) -> bool:
+        """Whether a subclass says, in either of the stock Trainer's two ways, that its loss is a plain mean."""
+        if self.loss_is_scaled_for_ga is not None:
+            return not self.loss_is_scaled_for_ga
+        return bool(self._model_takes_count and not self.model_accepts_loss_kwargs and not self.compute_loss_func)
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Tensor | int | None:
         if not batch_samples or not self._counts(batch_samples[0]):
             return super()._get_num_items_in_batch(batch_samples, device)
+        if self._returns_mean and not self.model_accepts_loss_kwargs:
+            return None
         count = torch.as_tensor(sum(self.count_items(batch) for batch in batch_samples), device=device)
         if self.args.average_tokens_across_devices and self.args.world_size > 1:
             count = (sum_over_ranks(count) / self.get_cp_size()).float()
@@ -97,7 +134,7 @@ class LossMixin(TrainerParts):
         stock_parallel = (
             self.args.n_gpu > 1 or getattr(self.accelerator.parallelism_config, "non_data_parallel_size", 1) > 1
         )
-        countable = _has_targets(batch) or is_overridden(self, LossMixin, "count_items")
+        countable = has_targets(batch) or is_overridden(self, LossMixin, "count_items")
         return countable and not stock_parallel and is_causal(self._scorer(self.model).model)
 
     @property
@@ -161,16 +198,8 @@ _WRAPPERS = {
 }
 
 
-def _has_targets(batch: Mapping[str, Any]) -> bool:
-    return isinstance(batch.get("shift_labels", batch.get("labels")), Tensor)
-
-
 def _without_extras(inputs: Any) -> Any:
     """A batch of our collators' making without what no model reads: `sample_ids`, and columns of text."""
     if not isinstance(inputs, Mapping) or "sample_ids" not in inputs:
         return inputs
     return {name: value for name, value in inputs.items() if name != "sample_ids" and not isinstance(value, list)}
-
-
-def _times(factor: int, compute_loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return compute_loss if factor == 1 else lambda *args, **kwargs: compute_loss(*args, **kwargs) * factor

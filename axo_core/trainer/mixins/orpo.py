@@ -11,7 +11,7 @@ from torch.nn import functional
 from axo_core.data.pairs import CHOSEN, REJECTED, padded_sides, prompt_mask
 from axo_core.losses.orpo import orpo_losses, pair_sums
 from axo_core.losses.tokens import IGNORE, shift, target_logprobs
-from axo_core.model.head_probe import auxiliary_loss
+from axo_core.model.step import auxiliary_loss
 from axo_core.trainer.parts import TrainerParts, is_overridden
 
 _PADDED_HELPERS = ("orpo_concatenate_inputs", "orpo_compute_custom_loss", "orpo_compute_logps")
@@ -61,7 +61,7 @@ class OrpoMixin(TrainerParts):
         total = losses[:pairs].sum() if auxiliary is None else losses[:pairs].sum() + auxiliary * pairs
         if packed and inputs["segments"].exchange is not None:
             total = total / self.get_cp_size()  # every rank of the group holds the same sum
-        loss = total / (max(pairs, 1) if num_items_in_batch is None else num_items_in_batch)
+        loss = total / self._divisor(num_items_in_batch, max(pairs, 1))
         return (loss, outputs) if return_outputs else loss
 
     def _orpo_is_padded(self) -> bool:

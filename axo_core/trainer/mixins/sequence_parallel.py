@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import Trainer
 
+from axo_core.model.targets import targets_of
 from axo_core.parallel.collectives import all_sum
 from axo_core.parallel.groups import sequence_group
 from axo_core.parallel.schemes import choose_scheme
@@ -72,7 +73,7 @@ class SequenceParallelMixin(Trainer):
     def _shard(self, batch: Any) -> Any:
         if self._sequence_degree == 1 or "segments" not in batch:
             return batch
-        return shard_batch(batch, self._sequence_group, self._sequence_scheme)
+        return shard_batch({**batch, "shift_labels": targets_of(batch)}, self._sequence_group, self._sequence_scheme)
 
     def _sum_over_row(self, values: Tensor) -> Tensor:
         """Sum, differentiably, over the ranks that share this rank's rows."""
