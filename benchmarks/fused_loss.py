@@ -157,8 +157,9 @@ def measure(args):
         seconds = time.process_time() - cpu_start if args.cpu_time else time.perf_counter() - start
         return seconds, loss.item(), [leaf.grad for leaf in leaves]
 
-    # A full pass takes a CPU most of a minute, so it warms up on two chunks.
-    for tokens in [args.tokens] * 2 if args.device == "cuda" else [min(args.tokens, 1024)]:
+    # A full pass takes a CPU most of a minute, so it warms up on two chunks, unless it compiles for the whole shape.
+    on_cpu = args.tokens if args.worker == "cce-compiled" else min(args.tokens, 1024)
+    for tokens in [args.tokens] * 2 if args.device == "cuda" else [on_cpu]:
         step(tokens)
     compilations = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     before = reset_peak(args.device)
