@@ -9,7 +9,7 @@ import torch
 from axo_core.attention.segments import Segments
 from axo_core.data.pairs import is_pair
 from axo_core.data.pieces import Piece, Row, further_columns, padding_piece, pair_piece, sample_pieces
-from axo_core.data.rows import IGNORE
+from axo_core.labels import IGNORE
 
 _SHORTEST_ROW = 2  # one token would look like a decoding step to a model
 

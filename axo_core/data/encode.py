@@ -12,7 +12,6 @@ from transformers import PreTrainedTokenizerBase
 from axo_core.data.columns import Columns, plain_name
 from axo_core.data.excess import count_targets, fit_row, row_length
 from axo_core.data.jsonfile import check_limits
-from axo_core.data.rows import IGNORE
 from axo_core.data.shapes import EMPTY_RESPONSE, Chat, Side, read_sides
 from axo_core.data.spans import Rendered
 from axo_core.data.stencil import Labeller
@@ -20,6 +19,7 @@ from axo_core.data.summary import Summary, UnusableRow
 from axo_core.data.template import ADVICE, Template, any_of, resolve_template, start_ids
 from axo_core.data.text import excerpt
 from axo_core.data.tokenised import Row, Tokens, common_length, first_label, pair_row, read_tokens
+from axo_core.labels import IGNORE
 
 _BATCH_ROWS = 256
 _BATCH_CHARACTERS = 1 << 20

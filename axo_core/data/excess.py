@@ -11,10 +11,11 @@ from datasets import Dataset
 from numpy.typing import NDArray
 
 from axo_core.data.cache import cached_dataset
-from axo_core.data.rows import IGNORE
+from axo_core.data.rows import has_length
 from axo_core.data.sources import dataset_digest
 from axo_core.data.summary import Summary
 from axo_core.data.tokenised import Row, first_label
+from axo_core.labels import IGNORE
 
 STRATEGIES = ("drop", "truncate", "split", "raise")
 _SIDES = ("input_ids", "rejected_input_ids")
@@ -141,12 +142,8 @@ def _unpadded(row: Row) -> Row:
 
 
 def _per_token(row: Row) -> list[str]:
-    return [
-        name
-        for name, value in row.items()
-        if (isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0)
-        and len(value) == len(row.get(_SIDES[name.startswith("rejected_")], ()))
-    ]
+    sizes = [len(row.get(side, ())) for side in _SIDES]
+    return [name for name, value in row.items() if has_length(value, sizes[name.startswith("rejected_")])]
 
 
 def _masks(dataset: Dataset, indices: NDArray[np.intp]) -> Iterable[Row]:

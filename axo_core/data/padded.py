@@ -10,7 +10,8 @@ from transformers import default_data_collator
 from axo_core.data.collator import PackedCollator
 from axo_core.data.pairs import is_pair, padded_sides
 from axo_core.data.pieces import OWN_COLUMNS, Row, follows_tokens, stacked
-from axo_core.data.rows import IGNORE, unpadded
+from axo_core.data.rows import unpadded
+from axo_core.labels import IGNORE, shift
 
 
 class PaddedCollator:
@@ -41,7 +42,7 @@ class PaddedCollator:
             real = pad_sequence([torch.as_tensor(row["attention_mask"]) for row in rows], True) != 0
             batch["sample_ids"] = torch.where(real, torch.arange(len(rows))[:, None], -1)
         if "shift_labels" in self.extras and "shift_labels" not in batch:
-            batch["shift_labels"] = torch.nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORE)
+            batch["shift_labels"] = shift(batch["labels"])
         return batch
 
     def _column(self, name: str, rows: Sequence[Row]) -> Any:

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from axo_core.attention.segments import Segments
-from axo_core.data.rows import IGNORE, Ints, unpadded
+from axo_core.data.rows import Ints, shifted, unpadded
+from axo_core.labels import IGNORE
 
 # The values of a batch's `pair_roles`: which response a position's target belongs to.
 NEITHER, CHOSEN, REJECTED = 0, 1, 2
@@ -56,7 +57,7 @@ class Pair:
     def targets(self, nll_on_prompt: bool) -> tuple[Ints, Ints]:
         """Each position's target and role, in the order of the packed row."""
         trained = [self.responses[0] | nll_on_prompt, self.responses[1]]
-        targets = (np.append(np.where(on, ids, IGNORE)[1:], IGNORE) for ids, on in zip(self.ids, trained, strict=True))
+        targets = (shifted(np.where(on, ids, IGNORE)) for ids, on in zip(self.ids, trained, strict=True))
         roles = (np.append(on[1:] * role, NEITHER) for on, role in zip(self.responses, (CHOSEN, REJECTED), strict=True))
         return self.lay_out(*targets), self.lay_out(*roles)
 
@@ -86,8 +87,8 @@ def padded_sides(batch: Mapping[str, Any], pad_token: int = 0) -> dict[str, Tens
         places = [torch.cat([*parts[:-2], parts[side]]) for parts in pairs]
         columns[prefix + "input_ids"] = pad_sequence([ids[p] for p in places], True, pad_token)
         columns[prefix + "attention_mask"] = pad_sequence([torch.ones_like(p) for p in places], True, 0)
-        shifted = pad_sequence([labels[p[:-1]] for p in places], True, IGNORE)
-        columns[prefix + "labels"] = torch.nn.functional.pad(shifted, (1, 0), value=IGNORE)
+        targets = pad_sequence([labels[p[:-1]] for p in places], True, IGNORE)
+        columns[prefix + "labels"] = torch.nn.functional.pad(targets, (1, 0), value=IGNORE)
     return {**columns, "prompt_attention_mask": prompt_mask(columns["labels"], columns["rejected_labels"])}
 
 

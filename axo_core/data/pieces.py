@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from axo_core.data.pairs import NEITHER, PAIR_COLUMNS, Pair
-from axo_core.data.rows import IGNORE, Ints, shifted, unpadded
+from axo_core.data.rows import Ints, has_length, shifted, unpadded
+from axo_core.labels import IGNORE
 
 Row = Mapping[str, Any]
 # Columns that a collator reads or writes itself.
@@ -107,8 +108,7 @@ def _tensor(array: Any, original: Any) -> torch.Tensor:
 
 
 def follows_tokens(values: Any, ids: Any) -> bool:
-    sized = isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
-    return sized and len(values) == len(ids) and not isinstance(values[0], str | dict | None)
+    return has_length(values, len(ids)) and not isinstance(values[0], str | dict | None)
 
 
 def _token_values(piece: Piece, name: str, like: Any) -> Any:

@@ -6,8 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-IGNORE = -100
+from axo_core.labels import IGNORE as IGNORE
+
 Ints = NDArray[np.int64]
+
+
+def has_length(values: Any, count: int) -> bool:
+    """Whether a column's value is a list or an array of `count` items. Text is one value."""
+    return (isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0) and len(values) == count
 
 
 def unpadded(row: Mapping[str, Any], prefix: str = "") -> tuple[Ints, Ints, Ints]:

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from axo_core.data.messages import as_structure
-from axo_core.data.rows import IGNORE
 from axo_core.data.shapes import EMPTY_RESPONSE, IDENTICAL
 from axo_core.data.summary import UnusableRow
 from axo_core.data.text import excerpt
+from axo_core.labels import IGNORE
 
 Row = dict[str, Any]
 Tokens = NDArray[np.int32]

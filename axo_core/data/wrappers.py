@@ -7,6 +7,7 @@ from axo_core.data.collator import PackedCollator
 from axo_core.data.dataset import Bin
 from axo_core.data.pairs import PAIR_COLUMNS, is_pair
 from axo_core.data.pieces import Row
+from axo_core.data.rows import has_length
 
 Collator = Callable[[Any], Any]
 
@@ -35,7 +36,7 @@ def _rows_of(batch: Mapping[str, Any], originals: Sequence[Any]) -> list[Row]:
             "With packing, ORPO or sequence parallelism a data_collator must return one row of `input_ids` a sample. "
             "Leave data_collator out, or subclass axo_core.PackedCollator."
         )
-    columns = {name: values for name, values in batch.items() if _has_rows(values, len(originals))}
+    columns = {name: values for name, values in batch.items() if has_length(values, len(originals))}
     rows = [{name: values[i] for name, values in columns.items()} for i in range(len(originals))]
     for row, original in zip(rows, originals, strict=True):
         for name in ("input_ids", "rejected_input_ids"):
@@ -45,10 +46,6 @@ def _rows_of(batch: Mapping[str, Any], originals: Sequence[Any]) -> list[Row]:
         if is_pair(original) and not is_pair(row):
             raise ValueError(f"The data_collator loses a pair's columns; it must keep {', '.join(PAIR_COLUMNS)}.")
     return list(rows)
-
-
-def _has_rows(values: Any, count: int) -> bool:
-    return (isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0) and len(values) == count
 
 
 class ColumnFilter:

@@ -4,12 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-IGNORE = -100
+from axo_core.labels import IGNORE, shift
 
-
-def shift(labels: Tensor) -> Tensor:
-    """Each position's target, from unshifted labels: [rows, tokens]."""
-    return functional.pad(labels[..., 1:], (0, 1), value=IGNORE)
+__all__ = ["IGNORE", "shift", "target_logprobs"]
 
 
 def target_logprobs(logits: Tensor, targets: Tensor) -> Tensor:

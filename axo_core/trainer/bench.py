@@ -14,7 +14,8 @@ import torch
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
-_IGNORE = -100
+from axo_core.labels import IGNORE
+
 _CUE = "Answer:"
 _ROW = "bench_row"
 
@@ -71,7 +72,7 @@ class MultipleChoiceCallback(TrainerCallback):
         ids = ids[: len(ids) - ids[::-1].index(letter)]  # some tokenizers append an end token
         if len(ids) > limit:
             raise ValueError(f"Question {row} has {len(ids):,} tokens, but the model takes {limit:,}. Leave it out.")
-        labels = [_IGNORE] * (len(ids) - 1) + [letter]
+        labels = [IGNORE] * (len(ids) - 1) + [letter]
         return {"input_ids": ids, "attention_mask": [1] * len(ids), "labels": labels, _ROW: row}
 
     def _score(self) -> dict[str, float]:
@@ -99,7 +100,7 @@ class MultipleChoiceCallback(TrainerCallback):
             raise ValueError(f"bench_data_collator dropped {', '.join(missing)}. It must keep every column.")
         ids, mask = (batch[name].to(self._trainer.args.device) for name in ("input_ids", "attention_mask"))
         # Counted from the end, which holds with padding on either side and with a prompt that PEFT prepends.
-        before_letter = (batch["labels"] != _IGNORE).int().argmax(1).cpu() - 1 - ids.shape[1]
+        before_letter = (batch["labels"] != IGNORE).int().argmax(1).cpu() - 1 - ids.shape[1]
         optional = {"use_cache": False, "logits_to_keep": -int(before_letter.min())}
         inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": mask}
         accepted = inspect.signature(getattr(model, "get_base_model", lambda: model)().forward).parameters

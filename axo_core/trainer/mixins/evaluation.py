@@ -8,6 +8,7 @@ from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 from transformers.trainer_utils import EvalLoopOutput
 
+from axo_core.data.rows import has_length
 from axo_core.trainer.metric_buffer import MetricBuffer
 from axo_core.trainer.parts import TrainerParts, shadowed
 
@@ -40,7 +41,7 @@ class EvaluationMixin(TrainerParts):
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
         rows, fresh = self._fresh_rows(inputs)
         if fresh < rows:  # a rank with none still runs one, because the others may wait for it in the model
-            inputs = {name: x[: max(fresh, 1)] if _has_rows(x, rows) else x for name, x in inputs.items()}
+            inputs = {name: x[: max(fresh, 1)] if has_length(x, rows) else x for name, x in inputs.items()}
         count = torch.as_tensor(self.count_items(inputs), device=self.args.device)
         divisor = torch.where(count == 0, 1, count)
         store = self.store_metrics if fresh else lambda *_, **__: None
@@ -76,10 +77,6 @@ class EvaluationMixin(TrainerParts):
         if self.args.world_size == 1 or not mine or not state.end_of_dataloader or state.remainder <= 0:
             return rows, rows
         return rows, min(rows, max(0, state.remainder - self.args.process_index * rows))
-
-
-def _has_rows(values: Any, rows: int) -> bool:
-    return (isinstance(values, list) or getattr(values, "ndim", 0) > 0) and len(values) == rows
 
 
 def _with_rows(x: Tensor, rows: int) -> Tensor:
