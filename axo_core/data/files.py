@@ -9,14 +9,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from axo_core.data.columns import Columns
-from axo_core.data.jsonfile import MAX_RECORD_CHARACTERS, TOO_LARGE, json_records
+from axo_core.data.jsonfile import MAX_RECORD_CHARACTERS, TOO_LARGE, json_records, parse_json
 from axo_core.data.summary import Summary
 from axo_core.data.tables import find_header, table_records
 from axo_core.data.text import COMPRESSED_SUFFIXES, open_text
 
 Records = Iterator[tuple[str, Any]]  # each record after its place, as messages give it
 
-_JSON, _TABLE, _TEXT = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".tab"), (".txt", ".text", ".md")
+_TABBED = (".tsv", ".tab")
+_JSON, _TABLE, _TEXT = (".json", ".jsonl", ".ndjson"), (".csv", *_TABBED), (".txt", ".text", ".md")
 DATA_SUFFIXES = (*_JSON, *_TABLE, *_TEXT, ".parquet")
 _DOCUMENT_CHARACTERS = 1 << 20
 
@@ -43,7 +44,7 @@ def file_records(path: Path, columns: Columns, summary: Summary) -> Records:
         if suffix in _JSON or looks_like_json:
             records = _unwrapped(json_records(file, name), columns)
         else:
-            header = find_header(file, name, columns)
+            header = find_header(file, name, columns, prefer_tabs=suffix in _TABBED)
             # Excel's "Unicode Text" is a table named .txt.
             if suffix in _TABLE or (header.known > 1 and (header.line == 1 or header.delimiter == "\t")):
                 records = table_records(file, name, header, summary)
@@ -55,19 +56,21 @@ def file_records(path: Path, columns: Columns, summary: Summary) -> Records:
             yield f"{name}, line {line}", record
 
 
-def without_padding(value: Any, kind: pa.DataType) -> Any:
-    """Arrow gives every object the keys of all the others, as nulls. A tool call must not be trained with them."""
-    if isinstance(value, dict) and pa.types.is_struct(kind):
-        return {key: without_padding(item, kind.field(key).type) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and hasattr(kind, "value_type") and pa.types.is_nested(kind.value_type):
-        return [without_padding(item, kind.value_type) for item in value]
-    return value
+def arrow_record(row: dict[str, Any], schema: pa.Schema, json_is_text: bool = False) -> dict[str, Any]:
+    """A row that Arrow stored, as it was before. `datasets` decodes values of Arrow's JSON type; pyarrow does not."""
 
+    def restored(value: Any, kind: pa.DataType) -> Any:
+        if isinstance(value, dict) and pa.types.is_struct(kind):
+            # Arrow gives every object the keys of all the others, as nulls. A tool call must not be trained with them.
+            return {key: restored(item, kind.field(key).type) for key, item in value.items() if item is not None}
+        if isinstance(value, list) and hasattr(kind, "value_type") and not pa.types.is_primitive(kind.value_type):
+            return [restored(item, kind.value_type) for item in value]
+        if json_is_text and isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+            return parse_json(value)
+        return value
 
-def arrow_record(row: dict[str, Any], schema: pa.Schema) -> dict[str, Any]:
-    """A row that Arrow stored, as it was before."""
     return {
-        key: without_padding(value, schema.field(key).type) if isinstance(value, dict | list) else value
+        key: restored(value, schema.field(key).type) if json_is_text or isinstance(value, dict | list) else value
         for key, value in row.items()
     }
 
@@ -78,7 +81,12 @@ def _parquet_records(path: Path) -> Records:
             rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
             schema = file.schema_arrow
             for index, row in enumerate(rows):
-                yield f"{path}, row {index}", arrow_record(row, schema)
+                where = f"{path}, row {index}"
+                try:
+                    record = arrow_record(row, schema, json_is_text=True)
+                except ValueError as error:
+                    raise ValueError(f"{where}: a column of JSON cannot be read ({error}).") from None
+                yield where, record
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"{path} is not a whole Parquet file ({error}). Download or write it again.") from None
 

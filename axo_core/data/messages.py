@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from axo_core.data.columns import plain_name
 from axo_core.data.jsonfile import TypedNumber, parse_json
 from axo_core.data.tables import Cell
@@ -38,14 +40,16 @@ def as_text(value: Any, what: str) -> str:
         return value.spelling
     if isinstance(value, bool):
         return json.dumps(value)
-    if isinstance(value, Mapping | list | tuple | bytes):
+    if isinstance(value, Mapping | list | tuple | bytes) or getattr(value, "ndim", 0) > 0:
         raise ValueError(f"the {what} must be text, but is {excerpt(value)}.")
     return str(value)
 
 
 def is_missing(value: Any) -> bool:
-    """None, or the NaN that pandas writes for it."""
-    return value is None or (isinstance(value, float) and math.isnan(value))
+    """None, or what pandas puts for it: NaN, NA or NaT."""
+    if isinstance(value, float | np.floating):
+        return math.isnan(value)
+    return value is None or type(value).__name__ in ("NAType", "NaTType")
 
 
 def as_structure(value: Any, what: str) -> Any:
@@ -113,7 +117,7 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
 def _message(turn: Any) -> Message:
     if not isinstance(turn, Mapping):
         raise ValueError(f'expected {{"role": ..., "content": ...}}, but found {excerpt(turn)}.')
-    fields = {_key(key): value for key, value in turn.items() if value is not None}
+    fields = {_key(key): value for key, value in turn.items() if not is_missing(value)}
     named = fields.get("role", fields.get("from"))
     role = _ROLES.get(_key(str(named)))
     if role is None:
@@ -140,9 +144,9 @@ def _message(turn: Any) -> Message:
         message["tool_calls"] = [_call(call) for call in calls]
     for key in ("weight", "train", "loss"):
         if role == "assistant" and key in fields:
-            if fields[key] not in (0, 1):
+            if fields[key] not in (0, 1, "0", "1"):
                 raise ValueError(f"the {key} must be 0 or 1, but is {excerpt(fields[key])}.")
-            if not fields[key]:
+            if not int(fields[key]):
                 message[UNTRAINED] = True
     return message
 

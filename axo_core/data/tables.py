@@ -31,11 +31,14 @@ class Header:
     known: int
 
 
-def find_header(file: TextIO, name: str, columns: Columns) -> Header:
-    """The line and delimiter that give known column names; failing that, the first line with the most cells."""
+def find_header(file: TextIO, name: str, columns: Columns, prefer_tabs: bool) -> Header:
+    """The line and delimiter that give known column names; failing that, the first line with the most cells.
+
+    A header of one column shows no delimiter. It is then a comma, or with `prefer_tabs` a tab.
+    """
     candidates = []
     for number, line in enumerate(islice(_lines(file, name), _HEADER_WITHIN), 1):
-        for delimiter in ",\t;|":
+        for delimiter in "\t,;|" if prefer_tabs else ",\t;|":
             names = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True), [])
             if any(cell.strip() for cell in names):
                 spaced = line.count(delimiter + " ") == len(names) - 1 > 0
@@ -56,8 +59,7 @@ def table_records(file: TextIO, name: str, header: Header, summary: Summary) -> 
         raise ValueError(f"{name}, line {header.line}: two columns are named {twice!r}. Rename one.")
     width = max((i for i, cell in enumerate(header.names, 1) if cell.strip()), default=0)
     if header.line > 1:
-        above = [line.split(header.delimiter) for line in islice(_lines(file, name), header.line - 1)]
-        if len(above) > 1 and width > 1 and all(len(cells) == width and all(map(str.strip, cells)) for cells in above):
+        if width > 1 and _follows_data(file, name, header, width):
             raise ValueError(
                 f"{name}, line {header.line}: this looks like the header, but the lines above it look like data. "
                 "Remove them, or name the columns of line 1 with the columns option."
@@ -81,6 +83,15 @@ def table_records(file: TextIO, name: str, header: Header, summary: Summary) -> 
                 "and remove lines that are not data."
             )
         yield line, dict(zip(names[:width], map(Cell, cells), strict=False))
+
+
+def _follows_data(file: TextIO, name: str, header: Header, width: int) -> bool:
+    """Whether the header may be a row of data, one of whose cells happens to be a word such as "text"."""
+    lines = islice(_lines(file, name), header.line - 1)
+    above = [next(csv.reader([line[:65536]], delimiter=header.delimiter), []) for line in lines]
+    filled = [sum(bool(cell.strip()) for cell in cells) if len(cells) == width else 0 for cells in above]
+    has_other_names = header.known < sum(bool(cell.strip()) for cell in header.names)
+    return (has_other_names and filled[-1] > 1) or (len(filled) > 1 and min(filled) == width)
 
 
 def _has_shape(header: Header, columns: Columns) -> bool:

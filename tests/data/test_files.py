@@ -50,6 +50,7 @@ SAME = {
     "blank-rows.csv": table().replace("NA\n", "NA\n\n,\n"),
     "semicolons.csv": "sep=;\n" + table(";"),
     "title.csv": "Questions, and answers\nExported today,\n\n" + table(),
+    "comma-in-title.csv": "Questions, and answers\n" + table(),
     "facts-above.csv": "Exported:,today\nBy:,me\n\n" + table(),
     "names.csv": table(header=(" Question", "ANSWER ")),
     "spare-columns.csv": table(header=("", "question", "answer", ""), rows=[(0, *pair, "") for pair in PAIRS]),
@@ -98,6 +99,8 @@ BROKEN = {
     "quote.tsv": ('question\tanswer\n"a ""b"""\t"c\n', "line 2: a quoted cell is not closed"),
     "either.tsv": ('question\tanswer\na\t"b\nc\td"\n', "line 2: a quote here either opens"),
     "late-header.csv": ("q,a\nb,c\nquestion,answer\nd,e\n", "line 3: .*above it look like data"),
+    "word.csv": ("q,a\nWhich format?,text\nb,c\n", "line 2: .*above it look like data"),
+    "late-word.csv": ('q,a\n"b, c",d\nWhich format?,text\ne,f\n', "line 3: .*above it look like data"),
     "turns.jsonl": ('[{"role": "user", "content": "a"}]', "line 1: this is a single turn"),
     "same-name.csv": ("question,answer,answer\na,b,c\n", "line 1: two columns are named 'answer'"),
     "no-header.csv": ("a,b\nc,d\n", "line 2: .*no known shape"),
@@ -150,6 +153,11 @@ def test_quotes_in_a_tsv_written_by_a_script_are_text(tmp_path):
     assert [trained(TOKENIZER, row) for row in rows] == [['"Go," she said<|im_end|>'], ['"5<|im_end|>']]
 
 
+def test_commas_in_a_tsv_of_one_column_are_text(tmp_path):
+    rows = prepare_dataset(saved(tmp_path, "a.tsv", "text\nDear Ann,\nYes, please\n"), TOKENIZER)
+    assert [trained(TOKENIZER, row) for row in rows] == [["Dear Ann,<|im_end|>"], ["Yes, please<|im_end|>"]]
+
+
 def test_guesses_about_a_file_are_reported(tmp_path, capsys):
     prepare_dataset(saved(tmp_path, "a.csv", ("Title\n" + table()).encode("cp1252")), TOKENIZER)
     report = capsys.readouterr().err
@@ -177,6 +185,20 @@ def test_parquet_does_not_lend_one_call_the_arguments_of_another(tmp_path):
     pq.write_table(pa.Table.from_pylist(records), tmp_path / "a.parquet")
     read, given = (prepare_dataset(s, TOKENIZER, chat_template="chatml") for s in (tmp_path / "a.parquet", records))
     assert read.to_list() == given.to_list()
+
+
+def test_parquet_columns_of_json_are_decoded(tmp_path):
+    turns = [json.dumps({"role": "user", "content": "q"}), json.dumps({"role": "assistant", "content": "a"})]
+    columns = {
+        "messages": pa.ListArray.from_arrays([0, 2, 3, 4], pa.array([*turns, turns[0], turns[0]], pa.json_())),
+        "answer": pa.array([None, '"b"', "1.50"], pa.json_()),
+    }
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    rows = prepare_dataset(tmp_path / "a.parquet", TOKENIZER)
+    assert [trained(TOKENIZER, row) for row in rows] == [[f"{answer}<|im_end|>"] for answer in ("a", "b", "1.50")]
+    pq.write_table(pa.table({"text": pa.array(['"a"', "{"], pa.json_())}), tmp_path / "b.parquet")
+    with pytest.raises(ValueError, match=r"b\.parquet, row 1: a column of JSON"):
+        prepare_dataset(tmp_path / "b.parquet", TOKENIZER)
 
 
 def test_data_cannot_drive_the_terminal(tmp_path, capsys):

@@ -1,6 +1,8 @@
 import json
 import random
 
+import numpy as np
+import pandas as pd
 import pytest
 
 from axo_core import prepare_dataset
@@ -261,3 +263,22 @@ def test_tokenised_pairs_get_one_prompt():
     record = {"input_ids": [5, 6, 7, 8], "rejected_input_ids": [5, 6, 7, 9, 9]}
     assert prompt_size(one(record)) == 3
     assert prompt_size(one({**record, "prompt_attention_mask": [1, 1, 0, 0]})) == 2
+
+
+@pytest.mark.parametrize("missing", [np.float32("nan"), pd.NA, pd.NaT], ids=str)
+def test_a_missing_value_from_pandas_is_not_trained_as_its_name(missing):
+    (row,) = prepare_dataset([{"question": "q", "answer": answer} for answer in (missing, "a")], TOKENIZER)
+    assert trained(TOKENIZER, row) == ["a<|im_end|>"]
+
+
+def test_an_array_is_not_trained_as_its_printout():
+    with pytest.raises(ValueError, match="row 0: the text must be text"):
+        prepare_dataset([{"text": np.array(["a", "b"])}], TOKENIZER)
+
+
+def test_a_weight_may_be_text_or_missing():
+    weights = {"a": "0", "b": "1", "c": float("nan")}
+    answers = [{"role": "assistant", "content": text, "weight": weight} for text, weight in weights.items()]
+    messages = [turn for answer in answers for turn in ({"role": "user", "content": "q"}, answer)]
+    (row,) = prepare_dataset([{"messages": messages}], TOKENIZER)
+    assert trained(TOKENIZER, row) == ["b<|im_end|>", "c<|im_end|>"]
