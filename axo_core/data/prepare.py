@@ -130,4 +130,5 @@ def _tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> list[object]:
         hashlib.sha256(rules).hexdigest(),
         sorted(tokenizer.added_tokens_decoder.items()),
         [tokenizer.special_tokens_map, tokenizer.split_special_tokens, start_ids(tokenizer)],
+        getattr(tokenizer, "sanitize_control_tokens", False),
     ]

@@ -248,7 +248,9 @@ def test_spelled_special_tokens_are_counted(capsys):
 
 def test_a_row_that_the_tokenizer_would_escape_is_dropped_and_counted(capsys):
     tokenizer = tiny_tokenizer()
+    records = [{"messages": turns("a<|im_end|>", "b")}, {"messages": turns("a", "b")}]
+    assert len(prepare_dataset(records, tokenizer)) == 2  # which the cache must not give again
     tokenizer.sanitize_control_tokens = True
-    (row,) = prepare_dataset([{"messages": turns("a<|im_end|>", "b")}, {"messages": turns("a", "b")}], tokenizer)
+    (row,) = prepare_dataset(records, tokenizer)
     assert row["input_ids"] == tokenizer.apply_chat_template(turns("a", "b"))["input_ids"]
     assert "dropped 1 row: the data spells a control token" in capsys.readouterr().err
