@@ -29,7 +29,7 @@ class MonitorCallback(TrainerCallback):
     meter: Meter | None = None  # None outside `train()`
     stopped_by: BaseException | None = None  # what to report at a regular end that a signal brought forward
     settings: Mapping[str, Any] = MappingProxyType({})  # what describes the run, beside its arguments and its model
-    _watches_model = True
+    watch_model = True  # whether a meter that this callback makes counts the model's calls
     _writes = False
 
     def begin(self, args: TrainingArguments, state: TrainerState, meter: Meter, model: Any) -> None:
@@ -73,7 +73,7 @@ class MonitorCallback(TrainerCallback):
         meter = Meter.of(state)
         if meter is None:
             meter = Meter(args, state)
-            if self._watches_model and kwargs.get("model") is not None:
+            if self.watch_model and kwargs.get("model") is not None:
                 meter.watch(kwargs["model"])
         self.meter, self.stopped_by, self._writes = meter, None, False
         atexit.register(self._abandon)
@@ -139,7 +139,7 @@ class ThroughputCallback(MonitorCallback):
 
     def __init__(self, *, watch_model: bool = True) -> None:
         """`watch_model=False` is for a trainer that hands its batches to the meter, as `MonitoringMixin` does."""
-        self._watches_model = watch_model
+        self.watch_model = watch_model
 
 
 def add_numbers(meter: Meter, logs: dict[str, Any]) -> dict[str, float]:

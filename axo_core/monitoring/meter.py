@@ -36,7 +36,7 @@ class Meter:
         self._first_step = self._step = self._settled_step = state.global_step
         self._first_tokens = self._kept["tokens"]
         self.last_step = state.max_steps
-        self._started = self._mark = perf_counter()
+        self._started = self._steps_started = self._mark = perf_counter()
         self._training_seconds = self._settled_seconds = 0.0
         self._in_step = False
         self._hook: RemovableHandle | None = None
@@ -108,6 +108,8 @@ class Meter:
         """An evaluation or a save has ended: the time since the last step was not spent on training."""
         if not self._in_step:
             self._mark = perf_counter()
+            if self._step == self._first_step:  # `eval_on_start` happens once, so it says nothing about the pace
+                self._steps_started = self._mark
 
     def settle(self) -> None:
         """Add up the finished steps over all ranks, and put the total into the state. Every rank must call this."""
@@ -138,7 +140,7 @@ class Meter:
     @property
     def seconds_per_step(self) -> float | None:
         steps = self._step - self._first_step
-        return self.elapsed / steps if steps else None
+        return (perf_counter() - self._steps_started) / steps if steps else None
 
     @property
     def remaining(self) -> float | None:

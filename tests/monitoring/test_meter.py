@@ -64,7 +64,24 @@ def test_evaluating_and_saving_take_no_training_time(build, tmp_path, clock, mon
     assert [(logs["num_consume_token"], logs["avg_tgs"]) for logs in training_logs(trainer)] == [
         (10 * step, 10) for step in range(1, 7)
     ]
-    assert training_logs(trainer)[-1]["train_speed(s/it)"] == (6 + 3 * 100 + 200) / 6
+    assert training_logs(trainer)[-1]["train_speed(s/it)"] == (6 + 2 * 100 + 200) / 6
+
+
+def test_a_starting_evaluation_counts_as_elapsed_but_not_towards_the_pace(build, tmp_path, clock):
+    build(tmp_path, [10] * 4, clock=clock, eval_on_start=True).train()
+    (line,) = [line for line in logged(tmp_path) if line["step"] == 1]
+    assert (line["train_speed(s/it)"], line["remaining_time"], line["elapsed_time"]) == (1, "3s", "51s")
+
+
+def test_a_throughput_callback_that_is_passed_in_is_kept(tmp_path):
+    class Mine(ThroughputCallback):
+        def step(self, state, meter):
+            hooks.append(len(trainer.model._forward_pre_hooks))
+
+    hooks = []
+    trainer = make(tmp_path, callbacks=[Mine()])
+    assert trainer.train().metrics["num_consume_token"] == 40
+    assert hooks == [0] * 4
 
 
 def test_a_callbacks_own_evaluation_takes_no_training_time(tmp_path, clock):

@@ -70,9 +70,10 @@ class MonitoringMixin(Trainer):
         for stock in (PrinterCallback, DEFAULT_PROGRESS_CALLBACK):
             self.remove_callback(stock)
         callbacks = self.callback_handler.callbacks
+        throughput: Any = self.pop_callback(ThroughputCallback) or ThroughputCallback()
+        throughput.watch_model = False
         # First, so that a step's time is taken before another callback can spend any on an evaluation of its own.
-        self.remove_callback(ThroughputCallback)
-        callbacks.insert(0, ThroughputCallback(watch_model=False))
+        callbacks.insert(0, throughput)
         for wanted in _callbacks_for(self.args):
             if not any(isinstance(given, type(wanted)) for given in callbacks):
                 self.add_callback(wanted)
