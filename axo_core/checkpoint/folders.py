@@ -8,16 +8,18 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from pathlib import Path
 
-from axo_core.checkpoint.manifest import has_weights, sync, verify
+from axo_core.checkpoint.manifest import MANIFEST, sync, verify
 from axo_core.checkpoint.records import DamagedCheckpointError
 
 logger = logging.getLogger(__name__)
 
 STAGING = "_staging"
 _REPLACED = "_replaced"
+
+Stamp = tuple[str, str, int]  # a checkpoint's name, the name of an entry in it, and when that was last written
 
 
 def newest_whole(output_dir: str | os.PathLike[str]) -> str | None:
@@ -48,12 +50,24 @@ def tidy(run_dir: Path) -> None:
         shutil.rmtree(run_dir / name, ignore_errors=True)
 
 
-def adopt_early_files(staged: Path, target: Path) -> None:
-    """Stage the files that a subclass wrote to the checkpoint's final place before it called `super()`."""
-    if target.is_dir() and not has_weights(target):
-        for path in target.iterdir():
-            if not (staged / path.name).exists():
-                path.rename(staged / path.name)
+def existing_files(run_dir: Path) -> set[Stamp]:
+    """What the checkpoints in `run_dir` hold now."""
+    folders = (_by_step(run_dir / _REPLACED) | _by_step(run_dir)).values()
+    return {_stamp(path) for folder in folders for path in folder.iterdir()}
+
+
+def adopt_early_files(staged: Path, target: Path, earlier: Set[Stamp]) -> None:
+    """Stage the files that a subclass wrote to the checkpoint's final place before it called `super()`.
+
+    An earlier run may have left a checkpoint there, whose files are among `earlier` and go with it.
+    """
+    for path in list(target.glob("*")):
+        if path.name != MANIFEST and not (staged / path.name).exists() and _stamp(path) not in earlier:
+            path.rename(staged / path.name)
+
+
+def _stamp(path: Path) -> Stamp:
+    return path.parent.name, path.name, max(each.lstat().st_mtime_ns for each in (path, *path.rglob("*")))
 
 
 def publish(staged: Path, target: Path) -> None:
@@ -67,16 +81,20 @@ def publish(staged: Path, target: Path) -> None:
 
 
 def rotate(newest: Path, limit: int | None, best: str | None) -> None:
-    """Keep `limit` whole checkpoints beside and including `newest`. It and the best one always stay."""
+    """Keep `limit` checkpoints beside and including `newest`. It and the best one always stay.
+
+    Those that are not whole go first, but only to make room: a user may have thinned or edited them on purpose.
+    """
     if limit is None or limit <= 0:
         return
     run_dir = newest.parent
     folders = _by_step(run_dir)
     now = next(step for step, folder in folders.items() if folder == newest)
     keep = {step for step, folder in folders.items() if step == now or (best and folder.name == Path(best).name)}
-    # Higher steps than this one come from a run that was since taken up at an earlier point, so they rank last.
-    whole = [step for step, _ in whole_checkpoints(run_dir, warn=False) if step not in keep]
-    keep.update(sorted(whole, key=lambda step: step > now)[: max(0, limit - len(keep))])
+    whole = {step for step, _ in whole_checkpoints(run_dir, warn=False)}
+    # Higher steps than this one come from a run that was since taken up at an earlier point, so they rank lower.
+    others = sorted(folders.keys() - keep, key=lambda step: (step not in whole, step > now, -step))
+    keep.update(others[: max(0, limit - len(keep))])
     for step in folders.keys() - keep:
         (run_dir / STAGING).mkdir(exist_ok=True)
         folders[step].rename(run_dir / STAGING / f"old-{step}")  # `tidy` deletes it

@@ -24,8 +24,8 @@ class StopRequest:
         if threading.current_thread() is not threading.main_thread():  # Python delivers signals nowhere else.
             yield
             return
-        before = {number: signal.signal(number, self._handle) for number in (signal.SIGTERM, signal.SIGINT)}
         self._pid = os.getpid()
+        before = {number: signal.signal(number, self._handle) for number in (signal.SIGTERM, signal.SIGINT)}
         try:
             yield
         finally:

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+from collections.abc import Set
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, cast
@@ -39,6 +40,7 @@ class CheckpointMixin(Trainer):
     _staging = False
     _saved_step = -1
     _checked_step = -1
+    _earlier_files: Set[folders.Stamp] = frozenset()
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         on_sigterm = signal.getsignal(signal.SIGTERM)
@@ -50,6 +52,8 @@ class CheckpointMixin(Trainer):
 
     def train(self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None, *args: Any, **kw: Any) -> Any:
         self.interrupted, self._saved_step = False, -1
+        if self.is_local_process_zero():
+            self._earlier_files = folders.existing_files(Path(self.args.output_dir or "."))
         with self._stop_request.listening() if self.args.enable_jit_checkpoint else nullcontext():
             return super().train(self._choose_checkpoint(resume_from_checkpoint), *args, **kw)
 
@@ -166,7 +170,7 @@ class CheckpointMixin(Trainer):
     def _seal(self, staged: Path, target: Path) -> None:
         if self.args.should_save and self.state.best_global_step:
             self.state.save_to_json(str(staged / TRAINER_STATE))
-        folders.adopt_early_files(staged, target)
+        folders.adopt_early_files(staged, target, self._earlier_files)
         seal(staged)
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:

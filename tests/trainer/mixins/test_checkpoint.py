@@ -95,6 +95,13 @@ def test_rotation_counts_only_whole_checkpoints_and_prefers_this_runs(copy):
     assert names(copy) == ["checkpoint-1", "checkpoint-3", "checkpoint-4"]
 
 
+def test_a_checkpoint_that_the_user_thinned_stays_while_there_is_room(copy):
+    for step in (1, 2):
+        (copy / f"checkpoint-{step}" / "optimizer.pt").unlink()
+    stock_trainer(copy, max_steps=4, save_total_limit=3).train(True)
+    assert names(copy) == ["checkpoint-2", "checkpoint-3", "checkpoint-4"]
+
+
 class BestAtTwo(Resumable):
     def evaluate(self, *args, **kwargs):
         return {"eval_loss": abs(self.state.global_step - 2)}
@@ -152,6 +159,21 @@ def test_pushes_and_callbacks_see_the_renamed_folder_and_a_subclasss_files_stay(
 
     stock_trainer(tmp_path, Subclass, callbacks=[Watch()], max_steps=1, push_to_hub=True).train()
     assert seen == [(str(tmp_path / "checkpoint-1"),) * 2, ["before.txt", "then.txt"]]
+
+
+def test_weights_that_a_subclass_saves_first_stay_also_where_a_checkpoint_is_replaced(copy):
+    class Subclass(Resumable):
+        def _save_checkpoint(self, model, trial):
+            folder = copy / f"checkpoint-{self.state.global_step}"
+            folder.mkdir(exist_ok=True)
+            (folder / "average.safetensors").write_text("new")
+            super()._save_checkpoint(model, trial)
+
+    for name in ("average.safetensors", "rng_state_7.pth"):
+        (copy / "checkpoint-3" / name).write_text("old")
+    stock_trainer(copy, Subclass, max_steps=4).train(copy / "checkpoint-2")
+    assert [(copy / f"checkpoint-{step}" / "average.safetensors").read_text() for step in (3, 4)] == ["new", "new"]
+    assert not (copy / "checkpoint-3" / "rng_state_7.pth").exists()
 
 
 def trl_trainer(base, mixin, output_dir):
