@@ -1,12 +1,17 @@
 """Puts a new LoRA adapter, or a saved one, on a model. peft is an extra, so each function imports it."""
 
+import logging
+import re
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 
 from axo_core.cli.options import LORA_KEYS, ModelOptions
 
+logger = logging.getLogger(__name__)
+_SECOND_NAME = re.compile(r"\.(modules_to_save|token_adapter)\.")
 _PEFT_NAMES = {
     "lora_r": "r",
     "lora_target_modules": "target_modules",
@@ -81,6 +86,9 @@ def add_adapter(model: Any, options: ModelOptions, token_ids: list[int], *, shar
 
     # Single rows cost next to nothing, where whole embeddings can outweigh the adapter a hundred times.
     rows = {name: token_ids for name in ends if token_ids and not _matches(name, listed)}
+    if tied and len(rows) == 1 and not any(_matches(name, whole) for name in ends):
+        # LoRA is on one end of a shared matrix, whose single rows cannot be trained for the other end alone.
+        targets = [*targets, *rows]
     if tied:
         rows = {ends[0]: token_ids} if len(rows) == 2 else {}
     if rows and sharded:  # peft's single rows do not support sharded weights
@@ -110,20 +118,39 @@ def load_adapter(model: Any, adapter: str, *, trainable: bool) -> Any:
     config.inference_mode = not trainable
     try:
         wrapped = get_peft_model(model, config)
-        result = wrapped.load_adapter(adapter, "default", is_trainable=trainable, torch_device="cpu")
+        result = wrapped.load_adapter(
+            adapter, "default", is_trainable=trainable, torch_device="cpu", strict_adapter_check="ignore"
+        )
     except SafetensorError as error:
         raise ValueError(f"The weights in {adapter} are damaged: {error}") from None
     except (RuntimeError, ValueError, IndexError) as error:
         cause = next((line.strip() for line in str(error).splitlines() if "mismatch" in line), str(error)[:300])
     else:
-        # peft also lists the second names of tied and wrapped embeddings, which are no fault.
-        unmatched = [key for key in (*result.unexpected_keys, *result.missing_keys) if ".lora_" in key]
+        # Once the vocabulary has grown, peft saves the embeddings under their second names too, and loads only one.
+        unexpected = [key for key in result.unexpected_keys if not _SECOND_NAME.search(key)]
+        unmatched = [key for key in (*unexpected, *result.missing_keys) if ".lora_" in key]
         if not unmatched:
+            if unknown := [*unexpected, *result.missing_keys]:
+                logger.warning("Only one of the model and %s has each of these: %s", adapter, ", ".join(unknown))
             return wrapped
         cause = f"only one of them has {unmatched[0]}"
     raise ValueError(
         f"{model.name_or_path} is the wrong base model for {adapter}, which was trained on {trained_on}: {cause}"
     )
+
+
+def merge_adapter(model: Any, adapter: str) -> Any:
+    """`model` with the saved adapter added to its weights."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    wrapped = load_adapter(model, adapter, trainable=False)
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    if head.weight is embedding.weight and any(isinstance(end, BaseTunerLayer) for end in ends):
+        # Each end was trained with a change of its own. Added to the shared matrix, it would reach the other end too.
+        head.weight = torch.nn.Parameter(head.weight.detach().clone(), requires_grad=False)
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return wrapped.merge_and_unload(safe_merge=True)
 
 
 def check_trained_tokens(model: Any, adapter: str, token_ids: list[int]) -> None:

@@ -65,7 +65,7 @@ def _merged(flags: argparse.Namespace) -> tuple[Any, Any]:
     base_record.check_record(Path(adapter), str(options.model_name_or_path), options.model_revision)
     vocabulary.fit_embeddings(model, tokenizer)
     vocabulary.set_stop_tokens(model, tokenizer)
-    return adapters.load_adapter(model, adapter, trainable=False).merge_and_unload(safe_merge=True), tokenizer
+    return adapters.merge_adapter(model, adapter), tokenizer
 
 
 def _write(model: Any, tokenizer: Any, out: Path) -> None:

@@ -85,9 +85,28 @@ def test_evaluation_does_not_cut_a_quantised_model_off_from_its_gradients(base, 
     torch.testing.assert_close(gradients(), before)
 
 
+@pytest.mark.parametrize("tokens", [None, NEW])
+@pytest.mark.parametrize("ends", [["embed_tokens"], ["lm_head"], ["embed_tokens", "lm_head"]])
+def test_lora_on_tied_embeddings_survives_a_merge(tmp_path, ends, tokens):
+    base = save_model(tmp_path / "base", tie_word_embeddings=True)
+    model, tokenizer = load(base, use_peft=True, lora_target_modules=["q_proj", *ends], added_tokens=tokens)
+    covered = {end for end in ("embed_tokens", "lm_head") for name in model.state_dict() if f"{end}.lora_" in name}
+    assert covered == ({"embed_tokens", "lm_head"} if tokens else set(ends))  # a new token is both read and written
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            torch.nn.init.normal_(parameter, std=0.05)
+    model.save_pretrained(tmp_path / "adapter")
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    assert run(["merge", str(tmp_path / "adapter"), str(tmp_path / "merged")]) == 0
+    ids = torch.tensor([[3, 4, len(tokenizer) - 1, 5]])
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(merged(ids).logits, model.eval()(input_ids=ids).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("error:.*adapter keys")
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("whole", [None, ["embed_tokens", "lm_head"], ["lm_head"]])
-def test_new_tokens_are_trained_under_lora_and_survive_a_merge(tmp_path, tied, whole):
+def test_new_tokens_are_trained_under_lora_and_survive_a_merge(tmp_path, caplog, tied, whole):
     base = save_model(tmp_path / "base", tie_word_embeddings=tied)
     model, tokenizer = load(base, use_peft=True, added_tokens=NEW, eos_token="<end>", lora_modules_to_save=whole)
     ids = tokenizer("a" + "".join(NEW) + "<end>b", return_tensors="pt")["input_ids"]
@@ -115,6 +134,7 @@ def test_new_tokens_are_trained_under_lora_and_survive_a_merge(tmp_path, tied, w
     continued, _ = load(base, adapter_path=str(tmp_path / "adapter"), added_tokens=NEW)
     torch.testing.assert_close(continued.eval()(input_ids=ids).logits, model(input_ids=ids).logits)
     assert [p.requires_grad for p in continued.parameters()] == [p.requires_grad for p in model.parameters()]
+    assert "Only one of" not in caplog.text
 
 
 def test_files_that_are_no_whole_causal_model_are_refused(tmp_path):
