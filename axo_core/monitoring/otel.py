@@ -8,7 +8,7 @@ import time
 from importlib import import_module
 from typing import Any
 
-from axo_core.extras import require_extra
+from axo_core.extras import MissingExtraError, install_command, require_extra
 from axo_core.monitoring.text import WarnOnce
 
 EXIT_SECONDS = 3.0  # the most that the process's exit waits for a collector
@@ -79,9 +79,9 @@ def _otlp_package(signal: str) -> str:
     try:
         import_module(package)
     except ImportError:
-        raise ValueError(
+        raise MissingExtraError(
             f"Exporting over {protocol} ({variable}) needs a package that is not installed. "
-            f"Run: pip install opentelemetry-exporter-otlp-proto-{_PROTOCOLS[protocol]}"
+            f"Run: {install_command(package.replace('.', '-'))}"
         ) from None
     return package
 
