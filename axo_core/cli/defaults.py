@@ -1,14 +1,17 @@
 """Makes the training arguments, with the defaults that suit a command but not a library."""
 
 import os
+import re
 import warnings
 from typing import Any
 
 import torch
 from transformers import TrainingArguments
+from transformers.integrations.integration_utils import get_available_reporting_integrations
 
 from axo_core.cli.options import DataOptions
-from axo_core.cli.settings import build
+from axo_core.cli.settings import build, declared_by_user
+from axo_core.extras import MissingExtraError, install_command, require_extra
 from axo_core.monitoring.store import default_store_path
 
 _POSITIVE = (
@@ -19,12 +22,14 @@ _POSITIVE = (
     "max_seq_length",
 )
 _NOT_NEGATIVE = ("learning_rate", "weight_decay", "max_grad_norm", "logging_steps", "eval_steps", "save_steps", "seed")
+_BITSANDBYTES_OPTIMIZER = re.compile(r"paged_|lion|ademamix|adamw_8bit|\w+_bnb")
+_TRACKERS = ("tensorboard", "wandb", "mlflow", "trackio", "comet_ml", "clearml", "dvclive", "swanlab")  # as on PyPI
 
 
 def make_arguments(args_cls: type[TrainingArguments], given: dict[str, Any], data: DataOptions) -> TrainingArguments:
     """`args_cls` from the settings `given`. A default that a subclass declares wins over the command's."""
     _check_ranges(given)
-    defaults = {key: value for key, value in _defaults(given, data).items() if not _declared_by_user(args_cls, key)}
+    defaults = {key: value for key, value in _defaults(given, data).items() if not declared_by_user(args_cls, key)}
     settings = defaults | given
     if str(settings.get("run_store")).lower() in ("none", "false", "no", "off"):
         settings["run_store"] = None
@@ -32,12 +37,12 @@ def make_arguments(args_cls: type[TrainingArguments], given: dict[str, Any], dat
         settings.pop("excess_length_strategy", None)  # the trainer would call it idle, but data preparation applies it
     if "gradient_checkpointing" in settings and "activation_checkpointing" not in settings:
         settings["activation_checkpointing"] = settings.pop("gradient_checkpointing")
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "`gradient_checkpointing", FutureWarning)
-            args: TrainingArguments = build(args_cls, settings)
-    except ImportError as error:  # an option whose library is missing, such as deepspeed
-        raise ValueError(str(error)) from error
+    if settings.get("deepspeed"):
+        require_extra("deepspeed", "deepspeed", "The option deepspeed")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`gradient_checkpointing", FutureWarning)
+        args: TrainingArguments = build(args_cls, settings)
+    _check_installed(args)
     if not data.evaluates and (args.eval_strategy != "no" or args.eval_on_start):
         raise ValueError("Evaluation is asked for, but there is no data for it. Set eval_dataset or eval_fraction.")
     if (plugin := getattr(args, "deepspeed_plugin", None)) is not None and plugin.zero_stage == 3:
@@ -75,13 +80,21 @@ def _precision_is_open(given: dict[str, Any]) -> bool:
     return not any(given.get(key) for key in ("fp16", "use_cpu", "deepspeed"))
 
 
-def _declared_by_user(args_cls: type, key: str) -> bool:
-    own = (base for base in args_cls.__mro__ if not base.__module__.startswith(("axo_core.", "transformers.", "trl.")))
-    return any(key in vars(base) for base in own)
+def _check_installed(args: TrainingArguments) -> None:
+    """The trainer would find these missing only once the weights are loaded."""
+    if getattr(args, "fp8", False):
+        require_extra("torchao", "fp8", "fp8")
+    if _BITSANDBYTES_OPTIMIZER.match(optimizer := getattr(args.optim, "value", args.optim)):
+        require_extra("bitsandbytes", "bitsandbytes", f"optim: {optimizer}")
+    for name in args.report_to or ():
+        if name in _TRACKERS and name not in get_available_reporting_integrations():
+            raise MissingExtraError(f"report_to needs {name}, which is not installed. Run: {install_command(name)}")
 
 
 def _check_ranges(given: dict[str, Any]) -> None:
     """transformers accepts these, and fails much later or trains nothing."""
+    if given.get("max_steps") == 0:
+        raise ValueError("max_steps is 0, so nothing would be trained. Remove it to train for num_train_epochs.")
     for key, value in given.items():
         if value is not None and key in _POSITIVE and value <= 0:
             raise ValueError(f"{key} is {value}, but must be positive.")

@@ -1,4 +1,4 @@
-"""The `axo` command. It imports only the verb asked for, so that `axo --help` and `axo runs` start at once."""
+"""The `axo` command. It imports only the verb asked for, so that help and `axo runs` start at once."""
 
 import sys
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from importlib import import_module
 
 from axo_core.cli.errors import exit_status
+from axo_core.cli.noise import without_import_notices
 
 VERBS = {
     "train": "fine-tune a model from a YAML config and flags",
@@ -18,7 +19,8 @@ VERBS = {
 def run(argv: Sequence[str] | None = None) -> int:
     """Run `axo` with these arguments (by default the process's own), and return its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
-    return exit_status(lambda: _dispatch(words))
+    with without_import_notices():
+        return exit_status(lambda: _dispatch(words))
 
 
 def _dispatch(words: list[str]) -> int:
@@ -39,6 +41,12 @@ def _dispatch(words: list[str]) -> int:
     if first not in VERBS:
         guess = "".join(f" Did you mean {verb!r}?" for verb in get_close_matches(first, VERBS, n=1))
         raise ValueError(f"{first!r} is not a command.{guess} The commands are {', '.join(VERBS)}.")
+    if first == "train":
+        from axo_core.cli.help import OVERVIEW, asked_about
+
+        if asked_about(rest) == "":  # the verb's own module imports torch
+            print(OVERVIEW)
+            return 0
     status: int = import_module(f"axo_core.cli.{first}").run(rest)
     return status
 

@@ -6,6 +6,8 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
+from axo_core.monitoring.text import printable as printable_line
+
 _PACKAGE = Path(__file__).parents[1]
 
 
@@ -23,7 +25,7 @@ def exit_status(command: Callable[[], int]) -> int:
     except BrokenPipeError:  # `axo ... | head`; without this, Python complains again as it flushes on exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, ImportError) as error:  # the last for an option whose library is missing
         if os.environ.get("AXO_TRACEBACK", "0") not in ("", "0"):
             raise
         print(f"axo: error: {printable(str(error))}{_origin(error)}", file=sys.stderr)
@@ -31,8 +33,8 @@ def exit_status(command: Callable[[], int]) -> int:
 
 
 def printable(text: str) -> str:
-    """`text` with its control characters spelled out, so that a file's content cannot drive the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+    """`text` with its control characters but line ends spelled out, so that a file cannot drive the terminal."""
+    return "\n".join(map(printable_line, text.split("\n")))
 
 
 def _origin(error: BaseException) -> str:

@@ -47,7 +47,7 @@ _RENAMED = {
 }
 _REWRITTEN = {
     "datasets": "use dataset: a path or a Hub name, or a list of them; the format is detected, so drop `type`",
-    "pretraining_dataset": "use dataset, with pretraining: true",
+    "pretraining_dataset": "use dataset with sample_packing: true; it is tokenised whole, and not streamed",
     "adapter": "use use_peft: true for lora; for qlora, also load_in_4bit: true",
     "lora_target_linear": "remove it: LoRA covers all linear layers unless lora_target_modules lists some",
     "lr_scheduler": "use lr_scheduler_type; for rex or one_cycle, alternate_lr_scheduler_type",

@@ -1,4 +1,4 @@
-"""`axo train --help`: the common options, or all that match a word."""
+"""`axo train --help`: the common options, or all that match a word. It imports no torch."""
 
 import dataclasses
 import shutil
@@ -7,28 +7,63 @@ from collections.abc import Sequence
 from types import NoneType
 from typing import Any
 
-from transformers import TrainingArguments
-
 from axo_core.cli.foreign_keys import ADVICE
-from axo_core.cli.settings import option_types
+from axo_core.cli.settings import declared_by_user, option_types
 from axo_core.cli.values import describe, members
 
-_USAGE = """\
+# Written out, because reading it from the dataclasses means importing torch. A test holds it to their defaults.
+OVERVIEW = """\
 usage: axo train [CONFIG.yaml] [--key value ...]
 
 Fine-tunes a causal language model. Every option is a key in the config and a flag, and the flag wins.
 
   axo train --model_name_or_path MODEL --dataset chat.jsonl --sample_packing --use_peft --output_dir out
-  torchrun --nproc-per-node 4 -m axo_core train config.yaml --resume_from_checkpoint auto"""
-_MORE = "These are the common options. `axo train --help WORD` searches all {count}; `--help all` lists them."
-_COMMON = """
-    dataset eval_dataset eval_fraction train_on columns chat_template
-    model_name_or_path dtype use_peft lora_r lora_alpha lora_target_modules load_in_4bit adapter_path eos_token
-    pad_token added_tokens
-    output_dir num_train_epochs max_steps learning_rate lr_scheduler_type warmup_steps per_device_train_batch_size
-    gradient_accumulation_steps activation_checkpointing bf16 logging_steps save_steps resume_from_checkpoint
-    sample_packing max_seq_length excess_length_strategy orpo_alpha sequence_parallel_degree progress run_store
-"""
+  torchrun --nproc-per-node 4 -m axo_core train config.yaml --resume_from_checkpoint auto
+
+Data:
+  --dataset                      files, folders, globs or Hub names (name:config@split)
+  --eval_dataset                 evaluation data, or a mapping of named sets
+  --eval_fraction                or the share of dataset to hold out
+  --train_on                     assistant, last or all turns [assistant]
+  --columns                      your names for the usual columns: '{prompt: q, completion: a}'
+  --chat_template                Jinja text, a file, chatml, plain or none
+  --max_seq_length               the longest sample, in tokens [2048]
+  --excess_length_strategy       drop, truncate, split or raise; unset, text is split and the rest dropped
+
+Model:
+  --model_name_or_path           a folder or a Hub name
+  --dtype                        the weights' type; auto trains in float32 [auto]
+  --use_peft                     train a LoRA adapter [false]
+  --lora_r                       its rank [16]
+  --lora_alpha                   its scale, over the rank [32]
+  --lora_target_modules          names, or one regex; unset, all linear layers
+  --load_in_4bit                 QLoRA [false]
+  --adapter_path                 an adapter to continue
+  --eos_token                    the end token, added if it is new
+  --pad_token                    the padding token, added if it is new
+  --added_tokens                 further tokens to add and train
+
+Training:
+  --output_dir                   where checkpoints and the result go
+  --resume_from_checkpoint       auto (continue or start), or a checkpoint's folder
+  --sample_packing               fill each row with several samples [false]
+  --orpo_alpha                   train on preference pairs, with this weight (such as 0.1)
+  --num_train_epochs             passes over the data [3]
+  --max_steps                    or a number of optimizer steps
+  --learning_rate                the peak rate [5e-05]
+  --lr_scheduler_type            linear, cosine, constant and others [linear]
+  --warmup_steps                 a count, or a fraction of the run [0]
+  --per_device_train_batch_size  samples; with packing, multiples of max_seq_length [8]
+  --gradient_accumulation_steps  micro-batches in a step [1]
+  --activation_checkpointing     recompute activations to save memory [false]
+  --bf16                         compute in bfloat16; unset, on a GPU that has it
+  --sequence_parallel_degree     ranks that share each row [1]
+  --logging_steps                steps between logs [10]
+  --save_steps                   steps between checkpoints [500]
+  --progress                     auto, panel, bar, plain or none [auto]
+  --run_store                    the file that `axo runs` reads, or none; unset, in your data folder
+
+These are the common options, with [defaults]. `axo train --help WORD` searches all; `--help all` lists them."""
 # Where the command differs from the dataclass: its text, and its default.
 _HERE = {
     "resume_from_checkpoint": ("auto: continue the run in output_dir, or start it. Or a checkpoint's folder.", None),
@@ -37,40 +72,47 @@ _HERE = {
     "logging_steps": ("Steps between logs, or a fraction of the run.", 10),
     "eval_strategy": ("When to evaluate.", "epoch, if there is evaluation data"),
     "bf16": ("Compute in bfloat16.", "on a GPU that has it"),
+    "excess_length_strategy": ("For a long sample: drop, truncate, split or raise.", "split for plain text, else drop"),
     "use_cpu": ("Train on the CPU.", "where there is no accelerator"),
 }
 
 
-def help_text(groups: dict[str, type], words: Sequence[str]) -> str:
-    """Help for the dataclasses in `groups`, by title. A subclass's own options always count as common."""
+def asked_about(argv: Sequence[str]) -> str | None:
+    """The word after --help, which is empty if there is none. None if there is no --help."""
+    for word, following in zip(argv, [*argv[1:], ""], strict=False):
+        if word in ("-h", "--help"):
+            return following.lstrip("-").lower().replace("-", "_")
+    return None
+
+
+def help_text(groups: dict[str, type], query: str) -> str:
+    """The options in `groups`, by title, that mention `query`. Without one, the overview and a subclass's own."""
     types = option_types(list(groups.values()))
-    query = "_".join(words).lower().replace("-", "_")
-    parts = [] if query else [_USAGE]
+    parts = [] if query else [OVERVIEW]
     for title, options in groups.items():
         fields = [field for field in dataclasses.fields(options) if field.init and _wanted(field, options, query)]
         if fields:
-            parts.append("\n".join([f"{title}:", *(_entry(field, types[field.name]) for field in fields)]))
+            entries = (_entry(field, options, types[field.name]) for field in fields)
+            parts.append("\n".join([f"{title if query else options.__name__}:", *entries]))
     if query in ADVICE and query not in types:
         parts.append(f"{query} is not an option here: {ADVICE[query]}.")
-    if not query:
-        parts.append(_MORE.format(count=len(types)))
     return "\n\n".join(parts) or f"No option mentions {query!r}. `axo train --help all` lists them."
 
 
 def _wanted(field: dataclasses.Field[Any], options: type, query: str) -> bool:
-    if query:
-        return query == "all" or query in f"{field.name} {_text(field)}".lower().replace(" ", "_").replace("-", "_")
-    owner = next(base for base in options.__mro__ if field.name in getattr(base, "__annotations__", {}))
-    is_own = issubclass(options, TrainingArguments) and not owner.__module__.startswith(("axo_core", "transformers"))
-    return is_own or field.name in _COMMON.split()
+    if not query:
+        return declared_by_user(options, field.name)
+    return query == "all" or query in f"{field.name} {_text(field)}".lower().replace(" ", "_").replace("-", "_")
 
 
 def _text(field: dataclasses.Field[Any]) -> str:
     return _HERE[field.name][0] if field.name in _HERE else str(field.metadata.get("help", "")).replace("%%", "%")
 
 
-def _entry(field: dataclasses.Field[Any], hint: Any) -> str:
-    default = _HERE[field.name][1] if field.name in _HERE else getattr(field.default, "value", field.default)
+def _entry(field: dataclasses.Field[Any], options: type, hint: Any) -> str:
+    default = getattr(field.default, "value", field.default)
+    if field.name in _HERE and not declared_by_user(options, field.name):
+        default = _HERE[field.name][1]
     kinds = describe([kind for kind in members(hint) if kind is not NoneType])
     if "one of" in kinds:
         kinds = kinds.removesuffix(" or text")

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Sequence
+from inspect import get_annotations
 from types import NoneType
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from axo_core.cli.values import Bare, container, convert, field_types, is_null, 
 _FLAGS = "command line"
 # Options that transformers reads more widely than it declares them.
 _WIDER = {"fsdp": bool | str | list[str] | None, "resume_from_checkpoint": bool | str | None}
+_LIBRARIES = ("axo_core", "transformers", "trl")
 _UNSET = object()
 
 
@@ -60,6 +62,12 @@ def build(options: type, settings: dict[str, Any]) -> Any:
         if field.name not in settings and field.default is field.default_factory is dataclasses.MISSING:
             raise ValueError(f"{field.name} is not set. Add it to the config, or pass --{field.name}.")
     return options(**{field.name: settings[field.name] for field in fields if field.name in settings})
+
+
+def declared_by_user(options: type, name: str) -> bool:
+    """Whether a subclass of the user's adds the option `name` to the dataclass `options`, or declares it anew."""
+    own = (base for base in options.__mro__ if base.__module__.partition(".")[0] not in _LIBRARIES)
+    return any(name in get_annotations(base) or name in vars(base) for base in own)
 
 
 def _read(name: str, typed: Any, hint: Any) -> Any:

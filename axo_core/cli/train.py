@@ -5,6 +5,7 @@ The cheap checks come first: settings, output folder, model config, tokenizer an
 
 import sys
 from collections.abc import Sequence
+from inspect import get_annotations
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from axo_core.cli.base_record import check_record, write_record
 from axo_core.cli.data_sets import load_data
 from axo_core.cli.defaults import make_arguments
 from axo_core.cli.errors import exit_status, printable
-from axo_core.cli.help import help_text
+from axo_core.cli.help import asked_about, help_text
 from axo_core.cli.loading import load_model, load_model_config
 from axo_core.cli.options import DataOptions, ModelOptions
 from axo_core.cli.output_folder import checkpoint_to_resume
@@ -62,8 +63,12 @@ def _train(
     argv: Sequence[str], trainer_cls: type[Trainer], args_cls: type[TrainingArguments], callbacks: Sequence[Any]
 ) -> Trainer:
     groups: dict[str, type] = {"Data": DataOptions, "Model": ModelOptions, "Training": args_cls}
-    _help_if_asked(list(argv), groups)
-    if vars(args_cls).get("__annotations__") and "__dataclass_fields__" not in vars(args_cls):
+    if (query := asked_about(argv)) is not None:
+        print(help_text(groups, query))
+        raise SystemExit(0)
+    if not argv:
+        raise ValueError("Give a config, or --model_name_or_path and --dataset. `axo train --help` lists the options.")
+    if get_annotations(args_cls) and "__dataclass_fields__" not in vars(args_cls):
         raise ValueError(f"{args_cls.__name__} needs the @dataclass decorator, or its fields cannot be set.")
     if "<locals>" in args_cls.__qualname__:
         raise ValueError(f"Define {args_cls.__name__} outside any function, or no checkpoint can pickle it.")
@@ -120,15 +125,6 @@ def _train(
         raise SystemExit(INTERRUPTED)
     _save(trainer, model, adapter=options.use_peft)
     return trainer
-
-
-def _help_if_asked(argv: list[str], groups: dict[str, type]) -> None:
-    asked = next((i for i, word in enumerate(argv) if word in ("-h", "--help")), None)
-    if asked is not None:
-        print(help_text(groups, [word.lstrip("-") for word in argv[asked + 1 : asked + 2]]))
-        raise SystemExit(0)
-    if not argv:
-        raise ValueError("Give a config, or --model_name_or_path and --dataset. `axo train --help` lists the options.")
 
 
 def _save(trainer: Trainer, model: Any, *, adapter: bool) -> None:

@@ -1,7 +1,11 @@
+import logging
+import re
+
 import pytest
 
 from axo_core.cli.entry import VERBS, run
 from axo_core.cli.errors import exit_status
+from axo_core.cli.noise import without_import_notices
 from tests.launch import launch
 
 
@@ -16,6 +20,27 @@ def test_help_lists_the_verbs_without_loading_torch():
     output = launch(1, "-X", "importtime", "-m", "axo_core", "--help").stdout
     assert all(f"\n  {verb} " in output for verb in VERBS)
     assert "torch" not in output
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_no_verbs_help_loads_torch(verb):
+    output = launch(1, "-X", "importtime", "-m", "axo_core", verb, "--help").stdout
+    assert f"usage: axo {verb}" in output
+    assert not re.search(r"\| +(torch|transformers|numpy)$", output, re.MULTILINE)
+
+
+def test_only_torchaos_harmless_notices_are_hidden_and_only_during_a_command(caplog):
+    harmless = "Failed to load torchao/_C_mxfp8.so: no CUDA"
+    with without_import_notices():
+        for message in (harmless, "Failed to load torchao/_C.so"):
+            logging.getLogger("torchao").warning(message)
+    logging.getLogger("torchao").warning(harmless)
+    assert caplog.messages == ["Failed to load torchao/_C.so", harmless]
+
+
+def test_a_library_that_transformers_misses_is_a_mistake(capsys):
+    assert exit_status(failing(ImportError("pip install galore-torch"))) == 2
+    assert "galore-torch" in capsys.readouterr().err
 
 
 def test_no_verb_or_a_wrong_one_is_a_mistake(capsys):

@@ -1,6 +1,5 @@
 import json
 import re
-import subprocess
 import sys
 
 import pytest
@@ -99,8 +98,3 @@ def test_mistakes_get_a_message(report, chat, words, message):
 def test_missing_data_is_named(report):
     assert "No data is named" in report(status=2)
     assert "nowhere.jsonl" in report("nowhere.jsonl", status=2)
-
-
-def test_help_does_not_load_torch():
-    code = "import sys; from axo_core.cli.entry import run; run(['pack', '--help']); assert 'torch' not in sys.modules"
-    assert "--show N" in subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout

@@ -2,19 +2,24 @@ import json
 import os
 import re
 import signal
+import sys
 from dataclasses import dataclass
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer, GenerationConfig, TrainerCallback
+from transformers.trainer_optimizer import _BITSANDBYTES_OPTIMIZERS
+from transformers.training_args import OptimizerNames
 
 from axo_core import AxolotlTrainer, AxolotlTrainingArguments, main
 from axo_core.cli import foreign_keys
-from axo_core.cli.defaults import _defaults
+from axo_core.cli.defaults import _BITSANDBYTES_OPTIMIZER, _defaults, make_arguments
 from axo_core.cli.entry import run
+from axo_core.cli.help import OVERVIEW
 from axo_core.cli.options import DataOptions, ModelOptions
 from axo_core.cli.settings import option_types
+from axo_core.cli.values import convert
 from axo_core.monitoring.store import default_store_path
 from tests.cli.conftest import eval_losses, files_of, save_model
 from tests.paths import ROOT
@@ -104,6 +109,7 @@ def test_the_table_of_foreign_keys_leads_to_real_options():
         ("--max_seq_length 0", "max_seq_length is 0"),
         ("--max_seq_length -5", "max_seq_length is -5"),
         ("--learning_rate -1e-4", "cannot be negative"),
+        ("--max_steps 0", "nothing would be trained"),
         ("--sample_paking", "did you mean sample_packing"),
         ("--eval_fraction 10", "between 0 and 1"),
         ("--eval_strategy epoch", "Set eval_dataset or eval_fraction"),
@@ -124,6 +130,30 @@ def test_a_mistake_is_reported_before_the_weights_are_read(flags, tmp_path, monk
     assert run(["train", *flags("out", *more.split(maxsplit=3), model="model")]) == 2
     assert re.search(f"axo: error: .*{message}", capsys.readouterr().err)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("more", "module", "packages"),
+    [
+        ("--use_peft", "peft", '"peft>=0.22"'),
+        ("--use_peft --load_in_4bit", "bitsandbytes", '"bitsandbytes>=0.50" "peft>=0.22"'),
+        ("--optim adamw_8bit", "bitsandbytes", '"bitsandbytes>=0.50" "peft>=0.22"'),
+        ("--deepspeed zero2.json", "deepspeed", '"deepspeed>=0.20" "ninja"'),
+        ("--fp8", "torchao", '"torchao"'),
+        ("--report_to swanlab", "swanlab", '"swanlab"'),
+    ],
+)
+def test_a_missing_library_comes_with_its_command_before_the_model_is_read(
+    flags, tmp_path, monkeypatch, capsys, more, module, packages
+):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert run(["train", *flags(tmp_path, *more.split(), model="./never-read")]) == 2
+    assert re.search(f"needs {module}, .*pip install.* {packages}$", capsys.readouterr().err)
+
+
+def test_the_optimizers_that_need_bitsandbytes_are_those_of_transformers():
+    ours = {name for name in OptimizerNames if _BITSANDBYTES_OPTIMIZER.match(name.value)}
+    assert ours == set(_BITSANDBYTES_OPTIMIZERS)
 
 
 def test_an_interrupted_run_continues_with_the_same_command_and_is_never_overwritten(flags, tmp_path, capsys):
@@ -239,7 +269,9 @@ def test_a_subclass_gets_its_fields_in_the_help_and_keeps_its_defaults(flags, tm
     with pytest.raises(SystemExit) as stop:
         main(args_cls=Mine, argv=["--help"])
     assert stop.value.code == 0
-    assert "--temperature  (a number; default: 1.0)" in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert "--temperature  (a number; default: 1.0)" in shown
+    assert "--logging_steps  (a number; default: 3)" in shown
     args = main(args_cls=Mine, argv=flags(tmp_path, "--temperature", "1e-1", "--run_store", "none")).args
     assert (args.temperature, args.logging_steps, args.run_store) == (0.1, 3, None)
 
@@ -263,6 +295,14 @@ def test_help_is_short_and_searchable(capsys):
     assert listed("all") == OPTIONS.keys()
     assert listed("adam") >= {"adam_beta1", "adam_epsilon"}
     assert "dataset" not in listed("adam")
+
+
+def test_the_overview_has_real_options_with_their_defaults():
+    assert set(re.findall(r"^  --(\w+)", OVERVIEW, re.MULTILINE)) <= OPTIONS.keys()
+    data = DataOptions("d")
+    actual = vars(data) | vars(ModelOptions("m")) | vars(make_arguments(AxolotlTrainingArguments, {}, data))
+    stated = dict(re.findall(r"^  --(\w+) .*\[(.*)\]$", OVERVIEW, re.MULTILINE))
+    assert {key: convert(text, OPTIONS[key]) for key, text in stated.items()} == {key: actual[key] for key in stated}
 
 
 @pytest.mark.parametrize(("given", "on"), [({}, True), ({"fp16": True}, False), ({"dtype": "float32"}, False)])
