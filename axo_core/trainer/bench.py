@@ -100,7 +100,7 @@ class MultipleChoiceCallback(TrainerCallback):
             raise ValueError(f"bench_data_collator dropped {', '.join(missing)}. It must keep every column.")
         ids, mask = (batch[name].to(self._trainer.args.device) for name in ("input_ids", "attention_mask"))
         # Counted from the end, which holds with padding on either side and with a prompt that PEFT prepends.
-        before_letter = (batch["labels"] != IGNORE).int().argmax(1).cpu() - 1 - ids.shape[1]
+        before_letter = -2 - mask.flip(1).int().argmax(1).cpu()
         optional = {"use_cache": False, "logits_to_keep": -int(before_letter.min())}
         inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": mask}
         accepted = inspect.signature(getattr(model, "get_base_model", lambda: model)().forward).parameters

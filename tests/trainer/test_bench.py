@@ -1,7 +1,7 @@
 import pytest
 import torch
 from datasets import Dataset
-from transformers import DataCollatorForSeq2Seq, Trainer
+from transformers import DataCollatorForLanguageModeling, DataCollatorForSeq2Seq, Trainer
 
 from axo_core import AxolotlTrainer, MultipleChoiceCallback
 from tests.optim.trainers import logged, weights
@@ -63,6 +63,14 @@ def test_a_collator_that_pads_on_the_left(tmp_path):
     given = {"bench_data_collator": DataCollatorForSeq2Seq(tokenizer)}
     scores = bench_scores(bench_trainer(tmp_path, tiny_model("gpt2"), given=given).evaluate())
     assert scores == expected_scores(tiny_model("gpt2"))
+
+
+def test_a_collator_that_labels_every_token(tmp_path):
+    def collate(rows):
+        return DataCollatorForLanguageModeling(tiny_tokenizer(), mlm=False)([{**row, "labels": 0} for row in rows])
+
+    scores = bench_scores(bench_trainer(tmp_path, tiny_model(), given={"bench_data_collator": collate}).evaluate())
+    assert scores == expected_scores(tiny_model())
 
 
 def test_a_sampler_that_reorders_and_leaves_out(tmp_path):
