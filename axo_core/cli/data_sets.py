@@ -6,6 +6,7 @@ from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from axo_core.cli.options import DataOptions, Sources
 from axo_core.data.prepare import prepare_dataset, split_for_evaluation
+from axo_core.data.seeding import data_seed
 
 
 def load_data(
@@ -32,8 +33,7 @@ def load_data(
     with args.main_process_first(desc="data preparation"):  # the other ranks then find it in the cache
         train = prepare("dataset", data.dataset)
         if data.eval_fraction:
-            seed = args.seed if args.data_seed is None else args.data_seed
-            return split_for_evaluation(train, data.eval_fraction, seed)
+            return split_for_evaluation(train, data.eval_fraction, data_seed(args))
         if isinstance(data.eval_dataset, dict):
             return train, {name: prepare(f"eval_dataset {name}", each) for name, each in data.eval_dataset.items()}
         return train, prepare("eval_dataset", data.eval_dataset) if data.eval_dataset else None

@@ -1,10 +1,8 @@
 """Turns the order that a sampler hook gives for the whole job into one rank's batches."""
 
 import hashlib
-import random
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from copy import copy
 from typing import Any
 
@@ -13,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
+from axo_core.data.seeding import OwnGenerators
 from axo_core.packing import MultipackBatchSampler
 
 Batch = list[list[int]]
@@ -30,30 +29,17 @@ class SeededOrder:
         self.epoch = epoch
 
     def __iter__(self) -> Iterator[Any]:
-        with _seeded(self.sampler, self.seed + self.epoch):
+        seed = self.seed + self.epoch
+        for owner in (self.sampler, getattr(self.sampler, "sampler", self.sampler)):
+            if isinstance(owner, RandomSampler) or isinstance(getattr(owner, "generator", None), torch.Generator):
+                owner.generator = torch.Generator().manual_seed(seed)  # as accelerate does, to give the stock order
+        with OwnGenerators(seed):
             if hasattr(self.sampler, "set_epoch"):
                 self.sampler.set_epoch(self.epoch)
             return iter(list(self.sampler))
 
     def __len__(self) -> int:
         return len(self.sampler) if hasattr(self.sampler, "__len__") else sum(1 for _ in self)
-
-
-@contextmanager
-def _seeded(sampler: Any, seed: int) -> Iterator[None]:
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-    for owner in (sampler, getattr(sampler, "sampler", sampler)):
-        if isinstance(owner, RandomSampler) or isinstance(getattr(owner, "generator", None), torch.Generator):
-            owner.generator = torch.Generator().manual_seed(seed)  # as accelerate does, so the order is the stock one
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
 
 
 def is_full_shuffle(sampler: Any, samples: int) -> bool:
@@ -100,7 +86,7 @@ def for_replica(
     MultipackBatchSampler.__init__(
         share,
         None if sampler.sampler is None else SeededOrder(for_whole_job(sampler.sampler), seed),
-        lengths=sampler._lengths,
+        lengths=sampler.lengths,
         num_replicas=replicas,
         rank=rank,
         **{name: getattr(sampler, name) for name in names} | changes,

@@ -66,7 +66,7 @@ def fit_dataset(dataset: Dataset, max_seq_length: int, strategy: str) -> Dataset
 def fit_row(row: Row, max_seq_length: int, strategy: str, summary: Summary, where: str) -> list[Row]:
     """What is left of one tokenised row: itself, its start, its pieces or nothing. `summary` counts the loss."""
     if any(len(row.get(side, ())) > max_seq_length for side in _SIDES):
-        row = _unpadded(row)
+        row = without_padding(row)
     sizes = [len(row[side]) for side in _SIDES if side in row]
     if max(sizes) <= max_seq_length:
         return [row]
@@ -116,7 +116,7 @@ def _teaches(row: Row) -> bool:
 
 def _slice(row: Row, start: int, stop: int) -> Row:
     """These tokens of each side, and of every column that has one value a token."""
-    piece = {**row, **{name: row[name][start:stop] for name in _per_token(row)}}
+    piece = {**row, **{name: row[name][start:stop] for name in per_token_columns(row)}}
     if "prompt_attention_mask" in row:
         piece["prompt_attention_mask"] = row["prompt_attention_mask"][start:stop]
     if start and "position_ids" in piece:  # the sample that the cut runs through starts again at 0
@@ -129,10 +129,10 @@ def _slice(row: Row, start: int, stop: int) -> Row:
     return piece
 
 
-def _unpadded(row: Row) -> Row:
+def without_padding(row: Row) -> Row:
     """Padding does not count towards the limit."""
     bare = dict(row)
-    for name in _per_token(row):
+    for name in per_token_columns(row):
         mask = row.get(_MASKS[name.startswith("rejected_")])
         if mask is not None and name != "prompt_attention_mask":
             bare[name] = [value for value, real in zip(row[name], mask, strict=True) if real]
@@ -141,7 +141,8 @@ def _unpadded(row: Row) -> Row:
     return bare
 
 
-def _per_token(row: Row) -> list[str]:
+def per_token_columns(row: Row) -> list[str]:
+    """The columns that have one value for each token of their side."""
     sizes = [len(row.get(side, ())) for side in _SIDES]
     return [name for name, value in row.items() if has_length(value, sizes[name.startswith("rejected_")])]
 

@@ -1,10 +1,14 @@
-"""The loader for samplers that already know their rank."""
+"""Loaders for samplers that already know their rank."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
+
+from axo_core.data.dataset import Bin, PackedDataset
+from axo_core.data.seeding import OwnGenerators, mixed_seed
 
 
 class EpochLoader(DataLoader[Any]):
@@ -28,3 +32,52 @@ class EpochLoader(DataLoader[Any]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self.generator.manual_seed(self.seed + self.epoch)
         return super().__iter__()
+
+
+class BinLoader(EpochLoader):
+    """Loads batches of bins, each under global generators that are seeded by the epoch and the batch's samples.
+
+    What a data set or collator draws is then the same in any worker, after a resume, and on ranks that share a row.
+    """
+
+    dataset: "_SeededBins"
+
+    def __init__(self, dataset: Any, collator: Callable[[Any], Any], *, seed: int, **options: Any) -> None:
+        bins = _SeededBins(dataset, seed)
+        if options.get("persistent_workers"):  # they keep their copy of the data set from one epoch to the next
+            bins.epoch.share_memory_()
+        super().__init__(bins, seed=seed, collate_fn=_SeededCollator(collator), **options)
+
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        self.dataset.epoch.fill_(epoch)
+
+
+class _Fetched(list[Bin]):
+    """A batch's bins, with the generators that loaded them, for the collator to go on with."""
+
+    generators: OwnGenerators
+
+
+class _SeededBins(PackedDataset):
+    def __init__(self, dataset: Any, seed: int) -> None:
+        super().__init__(dataset)
+        self.seed, self.epoch = seed, torch.tensor(0, device="cpu")
+
+    def __getitems__(self, batch: Sequence[Sequence[int]]) -> _Fetched:
+        bins = _Fetched()
+        bins.generators = OwnGenerators(mixed_seed(self.seed, int(self.epoch), *chain.from_iterable(batch)))
+        with bins.generators:
+            bins.extend(self[indices] for indices in batch)
+        return bins
+
+
+class _SeededCollator:
+    def __init__(self, collator: Callable[[Any], Any]) -> None:
+        self.collator = collator
+
+    def __call__(self, bins: Any) -> Any:
+        if not isinstance(bins, _Fetched):  # a subclass may borrow the loader's `collate_fn`
+            return self.collator(bins)
+        with bins.generators:
+            return self.collator(bins)

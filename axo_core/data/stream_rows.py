@@ -1,6 +1,5 @@
 """Reads a stream's rows in an order that every rank, and every restart, reproduces."""
 
-import random
 from collections.abc import Iterator, Mapping
 from itertools import chain, islice, pairwise
 from typing import Any
@@ -10,7 +9,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from axo_core.data.excess import fit_row
+from axo_core.data.excess import fit_row, per_token_columns, without_padding
+from axo_core.data.seeding import OwnGenerators, mixed_seed
 from axo_core.data.summary import Summary
 
 Row = dict[str, Any]
@@ -65,12 +65,11 @@ def fitted(rows: Iterator[Any], max_seq_length: int, strategy: str, summary: Sum
 
 def _samples(row: Row, max_seq_length: int) -> list[Row]:
     """A row that arrived packed stays whole if it fits. Otherwise the limit applies to each sample in it."""
-    size = len(row["input_ids"])
-    if size <= max_seq_length or row.get("position_ids") is None or "rejected_input_ids" in row:
+    if len(row["input_ids"]) <= max_seq_length or row.get("position_ids") is None or "rejected_input_ids" in row:
         return [row]
-    bounds = [0, *(np.flatnonzero(np.diff(row["position_ids"]) <= 0) + 1), size]
-    listed = [name for name, value in row.items() if isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0]
-    per_token = [name for name in listed if len(row[name]) == size]
+    row = without_padding(row)  # whose positions would look like restarts
+    bounds = [0, *(np.flatnonzero(np.diff(row["position_ids"]) <= 0) + 1), len(row["input_ids"])]
+    per_token = per_token_columns(row)
     return [row | {name: row[name][start:stop] for name in per_token} for start, stop in pairwise(bounds)]
 
 
@@ -81,19 +80,10 @@ class _Chunks(IterableDataset[list[Any]]):
         self.source, self.seed, self.epoch = source, seed, epoch
 
     def __iter__(self) -> Iterator[list[Any]]:
-        seed = int(np.random.SeedSequence([self.seed % 2**32, self.epoch]).generate_state(1)[0])
-        states = (
-            random.Random(seed).getstate(),
-            np.random.RandomState(seed).get_state(),
-            torch.Generator().manual_seed(seed).get_state(),
-        )
-        rows = self._rows()
+        generators, rows = OwnGenerators(mixed_seed(self.seed, self.epoch)), self._rows()
         while True:
-            outside = _swap_global_states(*states)
-            try:
+            with generators:
                 chunk = list(islice(rows, _CHUNK))
-            finally:
-                states = _swap_global_states(*outside)
             if not chunk:
                 return
             yield chunk
@@ -103,11 +93,3 @@ class _Chunks(IterableDataset[list[Any]]):
             yield from self.source
         else:
             yield from (self.source[index] for index in range(len(self.source)))
-
-
-def _swap_global_states(python: Any, numpy: Any, cpu: Any) -> tuple[Any, Any, Any]:
-    before = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    random.setstate(python)
-    np.random.set_state(numpy)
-    torch.set_rng_state(cpu)
-    return before

@@ -97,6 +97,11 @@ class MultipackBatchSampler:
     num_replicas = property(lambda self: self._settings.num_replicas)
     epoch = property(lambda self: self._epoch)
 
+    @property
+    def lengths(self) -> Ints:
+        """A copy of every sample's length."""
+        return self._lengths.astype(np.int64)
+
     def __len__(self) -> int:
         return self._current().steps
 

@@ -144,3 +144,9 @@ def test_drop_last_leaves_out_only_a_step_that_lacks_bins():
 def test_bad_streams_get_a_message(rows, options, message):
     with pytest.raises(ValueError, match=message):
         list(PackedStream(rows, replace(SMALL, **options)))
+
+
+def test_the_padding_of_a_packed_row_is_not_taken_for_samples():
+    row = {"input_ids": [5, 6, 7, 8, 0, 0], "position_ids": [0, 1, 0, 1, 0, 0], "attention_mask": [1, 1, 1, 1, 0, 0]}
+    (bins,) = PackedStream([row], StreamSettings(max_seq_length=4, capacity=4))
+    assert PackedCollator()(bins)["shift_labels"].tolist() == [[6, -100, 8, -100]]

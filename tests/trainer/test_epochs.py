@@ -155,6 +155,19 @@ def test_a_subclass_sampler_gives_the_epoch(tmp_path, options, sampler):
     assert trainer.batches == again.batches
 
 
+def test_samples_are_measured_once_for_a_loader(tmp_path):
+    reads = []
+
+    class Watched(tuple):
+        def __getitem__(self, index):
+            reads.append(index)
+            return super().__getitem__(index)
+
+    loader = make_trainer(tmp_path, tiny_model(), Watched(numbered(LENGTHS)), **PACKED).get_train_dataloader()
+    assert reads.count(len(LENGTHS) - 1) == 1
+    assert loader.batch_sampler.lengths.tolist() == LENGTHS
+
+
 def test_auto_find_batch_size_repacks(tmp_path):
     class Small(Recording):
         def training_step(self, model, inputs, *args, **kwargs):

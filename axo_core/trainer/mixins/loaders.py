@@ -11,8 +11,9 @@ from transformers.trainer_pt_utils import BatchRebalanceSampler, LengthGroupedSa
 from transformers.trainer_utils import seed_worker
 
 from axo_core.data import batching
-from axo_core.data.dataset import PackedDataset, is_stream
-from axo_core.data.loader import EpochLoader
+from axo_core.data.dataset import is_stream
+from axo_core.data.loader import BinLoader, EpochLoader
+from axo_core.data.seeding import data_seed
 from axo_core.data.wrappers import WithCapacity
 from axo_core.packing import MultipackBatchSampler
 from axo_core.trainer.parts import TrainerParts, shadowed
@@ -118,18 +119,15 @@ class LoaderMixin(TrainerParts):
                 sampler = self._create_multipack_sampler(sampler, dataset)
         replicas, rank = self.args.world_size // self.get_cp_size(), self.args.process_index // self.get_cp_size()
         collator = self._bin_collator(dataset, is_eval, options.pop("collate_fn"))
+        seed = data_seed(self.args)
         if isinstance(sampler, MultipackBatchSampler):
-            batches: Any = batching.for_replica(
-                sampler, self._data_seed, replicas, rank, self._resizing(custom_batch_size)
-            )
+            batches: Any = batching.for_replica(sampler, seed, replicas, rank, self._resizing(custom_batch_size))
             collator = WithCapacity(collator, batches.batch_max_len * batches.batch_size)
         else:
-            order = batching.SeededOrder(batching.for_whole_job(sampler), self._data_seed)
+            order = batching.SeededOrder(batching.for_whole_job(sampler), seed)
             batches = batching.ShardedBatchSampler(order, size, drop_last, replicas, rank)
-        dataset = PackedDataset(self._kept_columns(dataset, collator)[0])
-        return EpochLoader(
-            dataset, seed=self._data_seed + _SEEDS_A_RANK * rank, batch_sampler=batches, collate_fn=collator, **options
-        )
+        dataset = self._kept_columns(dataset, collator)[0]
+        return BinLoader(dataset, collator, seed=seed + _SEEDS_A_RANK * rank, batch_sampler=batches, **options)
 
     def _resizing(self, size: int | None) -> dict[str, int]:
         if size is None:
@@ -148,7 +146,7 @@ class LoaderMixin(TrainerParts):
             return self.accelerator.prepare(DataLoader(dataset, **options))
         sharded = isinstance(sampler, BatchRebalanceSampler) or batching.is_sharded(sampler)
         custom = sampler is not None and not sharded and type(sampler) not in _STOCK_SAMPLERS
-        order = batching.SeededOrder(sampler, self._data_seed) if custom else sampler
+        order = batching.SeededOrder(sampler, data_seed(self.args)) if custom else sampler
         if isinstance(sampler, BatchRebalanceSampler) or ((custom or sharded) and batching.yields_batches(order)):
             del options["batch_size"]
             options["batch_sampler"] = order
@@ -158,7 +156,9 @@ class LoaderMixin(TrainerParts):
         else:
             options.update(sampler=order, drop_last=drop_last)
         if sharded:  # accelerate would shard it a second time
-            loader = EpochLoader(dataset, seed=self._data_seed + _SEEDS_A_RANK * self.args.process_index, **options)
+            loader = EpochLoader(
+                dataset, seed=data_seed(self.args) + _SEEDS_A_RANK * self.args.process_index, **options
+            )
         else:
             loader = self.accelerator.prepare(DataLoader(dataset, **options))
         if drop_last and len(loader) == 0:
@@ -173,10 +173,6 @@ class LoaderMixin(TrainerParts):
             return bool(self.args.trains_on_segments)
         whole_rows = self.args.orpo_alpha is not None or self.args.sequence_parallel_degree > 1
         return self._packs(is_eval) or (whole_rows and not self._wants_logits)
-
-    @property
-    def _data_seed(self) -> int:
-        return int(self.args.seed if self.args.data_seed is None else self.args.data_seed)
 
 
 def _sampler_from(hook: Callable[..., Any], dataset: Any) -> Any:

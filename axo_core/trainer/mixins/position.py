@@ -15,6 +15,7 @@ from axo_core.checkpoint.manifest import TRAINER_STATE
 from axo_core.checkpoint.position import Position
 from axo_core.data.dataset import PackedDataset
 from axo_core.data.stream import PackedStream
+from axo_core.packing import MultipackBatchSampler
 
 logger = logging.getLogger(__name__)
 
@@ -119,7 +120,8 @@ class DataPositionMixin(Trainer):
                 dataset = dataset.source
             # A sampler's lengths of pairs are capped at a row, so they change with the batch size.
             pairs = getattr(self.args, "orpo_alpha", None) is not None
-            lengths = None if pairs else getattr(getattr(cursor.loader, "batch_sampler", None), "_lengths", None)
+            sampler = getattr(cursor.loader, "batch_sampler", None)
+            lengths = sampler.lengths if isinstance(sampler, MultipackBatchSampler) and not pairs else None
             self._data_fingerprint = fingerprint(dataset, lengths)
         return self._data_fingerprint
 

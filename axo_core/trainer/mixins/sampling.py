@@ -14,6 +14,7 @@ from axo_core.data.dataset import get_dataset_lengths, is_stream
 from axo_core.data.excess import fit_dataset
 from axo_core.data.pairs import is_pair
 from axo_core.data.rows import has_target
+from axo_core.data.seeding import data_seed
 from axo_core.packing import MultipackBatchSampler
 from axo_core.trainer.parts import TrainerParts, shadowed
 
@@ -46,6 +47,7 @@ class SamplingMixin(TrainerParts):
     # The hooks' signatures are fixed, so these say what the loader that is being built is for.
     _samples_evaluation = False
     _wants_logits = False
+    _measured: tuple[Any, Any] = (None, None)  # a data set and its lengths, from `_fitted` for the sampler made next
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
         dataset: Any = self.train_dataset if train_dataset is None else train_dataset
@@ -72,7 +74,9 @@ class SamplingMixin(TrainerParts):
         is_eval = self._samples_evaluation
         size = self._create_dataloader_params(is_eval)["batch_size"]
         capacity = args.max_seq_length * (1 if args.multipack_real_batches else size)
-        lengths = get_dataset_lengths(dataset)
+        (measured, lengths), self._measured = self._measured, (None, None)
+        if measured is not dataset:
+            lengths = get_dataset_lengths(dataset)
         if args.orpo_alpha is not None:
             lengths = lengths.clip(max=capacity)  # a pair longer than a row then has one to itself
         keeps_order = not is_eval and (args.curriculum_sampling or args.train_sampling_strategy == "sequential")
@@ -86,7 +90,7 @@ class SamplingMixin(TrainerParts):
             sequential=args.sample_packing_sequentially or (keeps_order and args.sample_packing_group_size is None),
             drop_last=args.dataloader_drop_last and not is_eval,
             effort=args.sample_packing_effort,
-            seed=args.seed if args.data_seed is None else args.data_seed,
+            seed=data_seed(args),
             packing_efficiency_estimate=args.sample_packing_efficiency,
         )
 
@@ -113,16 +117,24 @@ class SamplingMixin(TrainerParts):
                 if pairs
                 else f"{name} holds preference pairs, but orpo_alpha is not set. Set it, for example to 0.1."
             )
-        too_long = get_dataset_lengths(dataset).max() > args.max_seq_length
-        if too_long and (args.sample_packing or pairs or (is_eval and args.eval_sample_packing)):
-            table = dataset if isinstance(dataset, datasets.Dataset) else _as_table(dataset)
-            fitted = fit_dataset(table, args.max_seq_length, args.excess_length_strategy)
-            dataset = dataset if fitted is table else fitted
+        if is_eval or not args.pretraining:  # that is read as a stream, which limits each sample of a packed row
+            dataset = self._within_limit(dataset, is_eval)
         if not any(has_target(dataset[index]) for index in range(len(dataset))):
             raise ValueError(
                 f"{name} has no trainable token: in every sample, all labels after the first token are -100. "
                 "Check the labels, or the `train_on` option of prepare_dataset."
             )
+        return dataset
+
+    def _within_limit(self, dataset: Any, is_eval: bool) -> Any:
+        args, lengths = self.args, get_dataset_lengths(dataset)
+        is_limited = args.sample_packing or args.orpo_alpha is not None or (is_eval and args.eval_sample_packing)
+        if is_limited and lengths.max() > args.max_seq_length:
+            table = dataset if isinstance(dataset, datasets.Dataset) else _as_table(dataset)
+            if (fitted := fit_dataset(table, args.max_seq_length, args.excess_length_strategy)) is not table:
+                return fitted
+        if self._packs(is_eval):
+            self._measured = (dataset, lengths)
         return dataset
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:

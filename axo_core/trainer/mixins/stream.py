@@ -11,6 +11,7 @@ from torch.utils.data import IterableDataset
 from transformers import Trainer
 
 from axo_core.data.collator import PackedCollator
+from axo_core.data.seeding import data_seed
 from axo_core.data.stream import PackedStream, StreamLoader, StreamSettings
 from axo_core.data.wrappers import WithCapacity
 from axo_core.trainer.parts import shadowed
@@ -64,7 +65,7 @@ class StreamMixin(Trainer):
             buffer_size=option("sample_packing_group_size"),
             sequential=option("sample_packing_sequentially") or option("curriculum_sampling", False),
             drop_last=args.dataloader_drop_last and not is_eval,
-            seed=args.seed if args.data_seed is None else args.data_seed,
+            seed=data_seed(args),
             replicas=args.world_size // sharing,
             replica=args.process_index // sharing,
             workers=args.dataloader_num_workers,

@@ -7,8 +7,8 @@ import torch
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback
 
-from axo_core import RngLoaderMixin
-from tests.checkpoint.runs import assert_continues, stock_trainer, train
+from axo_core import PackedCollator, RngLoaderMixin
+from tests.checkpoint.runs import LENGTHS, assert_continues, axolotl_trainer, stock_trainer, train
 
 
 class Drawing(RngLoaderMixin, Trainer):
@@ -90,6 +90,34 @@ def test_a_collator_draws_the_same_under_the_stock_loader_which_reads_a_batch_ah
     stock, alone = run(Trainer), type("Alone", (RngLoaderMixin, Trainer), {})
     for step in range(6):  # Each run rewrites the checkpoints that the next ones start from.
         assert_continues(run(alone, step or None), stock, after=step)
+
+
+class Augmented(torch.utils.data.Dataset):
+    def __len__(self):
+        return len(LENGTHS)
+
+    def __getitem__(self, index):
+        return {"input_ids": torch.randint(3, 100, (LENGTHS[index],)) + random.randrange(50)}
+
+
+class NoisyPacker(PackedCollator):
+    def __call__(self, bins):
+        batch = super().__call__(bins)
+        return batch | {"input_ids": batch["input_ids"] + np.random.randint(50)}
+
+
+def test_packed_batches_draw_the_same_in_any_worker_and_after_a_resume(tmp_path):
+    def run(step=None, **options):
+        trainer = axolotl_trainer(tmp_path, Augmented(), curriculum_sampling=True, **options)
+        trainer.data_collator = NoisyPacker()
+        return train(trainer, step and str(tmp_path / f"checkpoint-{step}"))
+
+    whole = run()
+    assert whole.steps == 8
+    assert whole.batches[1] != whole.batches[5]  # the same samples, an epoch later
+    for step, persistent in ((1, True), (6, False)):
+        options = {"dataloader_num_workers": 2, "dataloader_persistent_workers": persistent, "save_strategy": "no"}
+        assert_continues(run(step, **options), whole, after=step)
 
 
 def test_missing_state_is_reported_once(tmp_path, caplog):

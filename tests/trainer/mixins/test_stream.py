@@ -62,6 +62,13 @@ def test_rows_that_arrive_packed_train_by_epochs_and_resume_under_another_batch_
     assert (rest.steps, samples_of([rest])) == (1 + 2 + 3, [*range(2, 7), *range(7)])
 
 
+@pytest.mark.parametrize("packing", [False, True])
+def test_a_long_packed_row_is_taken_apart_and_not_dropped(tmp_path, packing):
+    rows = Dataset.from_list([{"input_ids": [3] * 10 + [4] * 10, "position_ids": [*range(10)] * 2}])
+    trainer = axolotl_trainer(tmp_path, rows, pretraining=True, sample_packing=packing)
+    assert [batch["input_ids"].tolist() for batch in trainer.get_train_dataloader()] == [[[3] * 10 + [4] * 10]]
+
+
 def test_ignore_data_skip_goes_on_with_a_changed_stream(tmp_path):
     run(tmp_path, max_steps=2)
     with pytest.raises(ValueError, match="ignore_data_skip"):
