@@ -1,25 +1,23 @@
 """Loaders that pack an `IterableDataset`, or `pretraining` data, on the fly."""
 
 import sys
-from collections.abc import Callable, Sized
+from collections.abc import Sized
 from dataclasses import replace
 from typing import Any, cast
 
 import torch
 from accelerate.utils import gather_object
 from torch.utils.data import IterableDataset
-from transformers import Trainer
 
-from axo_core.data.collator import PackedCollator
 from axo_core.data.seeding import data_seed
 from axo_core.data.stream import PackedStream, StreamLoader, StreamSettings
 from axo_core.data.wrappers import WithCapacity
-from axo_core.trainer.parts import shadowed
+from axo_core.trainer.parts import TrainerParts, shadowed
 
 _NO_LIMIT = sys.maxsize
 
 
-class StreamMixin(Trainer):
+class StreamMixin(TrainerParts):
     """Provides `_stream_dataloader`, for `get_train_dataloader` and `get_eval_dataloader` to return."""
 
     _ranks_read_together = False  # Elsewhere one rank may look at a batch alone, and must not wait for the others.
@@ -36,8 +34,7 @@ class StreamMixin(Trainer):
         )
         # Rows that can be indexed are known to end, so one pass can turn `num_train_epochs` into steps.
         counted = not is_eval and args.max_steps <= 0 and isinstance(dataset, Sized)
-        bin_collator: Callable[..., Any] | None = getattr(self, "_bin_collator", None)
-        collator = bin_collator(dataset, is_eval) if bin_collator else PackedCollator()
+        collator = self._bin_collator(dataset, is_eval)
         capacity = settings.capacity * settings.bins
         return StreamLoader(
             stream,
@@ -49,34 +46,30 @@ class StreamMixin(Trainer):
 
     def _stream_settings(self, is_eval: bool) -> StreamSettings:
         args = self.args
-
-        def option(name: str, default: Any = None) -> Any:
-            return getattr(args, name, None) or default
-
-        limit, batch_size = option("max_seq_length", 2048), args.eval_batch_size if is_eval else self._train_batch_size
-        bins = batch_size if option("multipack_real_batches") else 1
+        batch_size = args.eval_batch_size if is_eval else self._train_batch_size
+        bins = batch_size if args.multipack_real_batches else 1
         sharing = self.get_cp_size() * self.get_tp_size()
         settings = StreamSettings(
-            max_seq_length=limit,
-            capacity=limit * batch_size // bins,
+            max_seq_length=args.max_seq_length,
+            capacity=args.max_seq_length * batch_size // bins,
             bins=bins,
-            strategy=option("excess_length_strategy", "drop"),
-            bin_size=option("sample_packing_bin_size"),
-            buffer_size=option("sample_packing_group_size"),
-            sequential=option("sample_packing_sequentially") or option("curriculum_sampling", False),
+            strategy=args.excess_length_strategy,
+            bin_size=args.sample_packing_bin_size,
+            buffer_size=args.sample_packing_group_size,
+            sequential=args.sample_packing_sequentially or args.curriculum_sampling,
             drop_last=args.dataloader_drop_last and not is_eval,
             seed=data_seed(args),
             replicas=args.world_size // sharing,
             replica=args.process_index // sharing,
             workers=args.dataloader_num_workers,
         )
-        packs = getattr(args, "sample_packing", True) or option("pretraining")
-        if is_eval and getattr(args, "eval_sample_packing", None) is not None:
-            packs = option("eval_sample_packing")
+        packs = args.sample_packing or args.pretraining
+        if is_eval and args.eval_sample_packing is not None:
+            packs = args.eval_sample_packing
         if packs:
             return settings
         # ORPO or sequence parallelism alone: a batch is the next `batch_size` samples, and only ORPO limits them.
-        limit = _NO_LIMIT if getattr(args, "orpo_alpha", None) is None else limit
+        limit = _NO_LIMIT if args.orpo_alpha is None else args.max_seq_length
         unpacked: dict[str, Any] = {"bins": 1, "bin_size": batch_size, "buffer_size": None, "sequential": True}
         return replace(settings, max_seq_length=limit, capacity=_NO_LIMIT, **unpacked)
 
