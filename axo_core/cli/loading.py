@@ -113,7 +113,12 @@ def weight_dtype(options: ModelOptions, stored: torch.dtype | None, device: str,
         return named
     # Without autocast, a module trained in float32 cannot sit among half-precision ones.
     frozen = options.use_peft and (mixed or not options.lora_modules_to_save)
-    return stored if frozen and device != "cpu" and stored is not None and stored in _HALF else torch.float32
+    safe = _HALF if mixed else (torch.bfloat16,)  # float16 gradients underflow without a loss scale
+    return stored if frozen and device != "cpu" and stored is not None and stored in safe else torch.float32
+
+
+def _has_engine(args: TrainingArguments) -> bool:
+    return bool(args.fsdp or getattr(args, "deepspeed_plugin", None))
 
 
 def _sharded(args: TrainingArguments) -> bool:
@@ -124,27 +129,38 @@ def _sharded(args: TrainingArguments) -> bool:
 def _quantisation(options: ModelOptions, dtype: torch.dtype, args: TrainingArguments) -> BitsAndBytesConfig:
     if options.load_in_8bit:
         return BitsAndBytesConfig(load_in_8bit=True)
-    return BitsAndBytesConfig(
+    compute = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision, dtype)
+    # FSDP and ZeRO-3 shard floating-point tensors only, and the engines cast every such tensor to the compute type.
+    quantisation = BitsAndBytesConfig(
         load_in_4bit=True,
-        bnb_4bit_compute_dtype={"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision, dtype),
+        bnb_4bit_compute_dtype=compute,
         bnb_4bit_quant_type=options.bnb_4bit_quant_type,
         bnb_4bit_use_double_quant=options.use_bnb_nested_quant,
-        # FSDP and ZeRO-3 shard floating-point tensors only.
-        bnb_4bit_quant_storage=options.bnb_4bit_quant_storage or (dtype if _sharded(args) else None),
+        bnb_4bit_quant_storage=options.bnb_4bit_quant_storage or (compute if _sharded(args) else None),
     )
+    storage = quantisation.bnb_4bit_quant_storage
+    if _has_engine(args) and storage.is_floating_point and storage != compute:
+        raise ValueError(
+            f"bnb_4bit_quant_storage is {storage}, but FSDP or DeepSpeed would cast those packed bytes to {compute} as "
+            "if they were numbers, which destroys the weights. Leave bnb_4bit_quant_storage out."
+        )
+    return quantisation
 
 
 def _protect_updates(model: Any, options: ModelOptions, args: TrainingArguments) -> None:
     """An update smaller than the spacing of its weight's type is rounded away: in bfloat16, below about 0.3%."""
     half = [p for p in model.parameters() if p.requires_grad and p.dtype in _HALF]
     mixed = args.mixed_precision != "no"
-    if not half or (mixed and (args.fsdp or getattr(args, "deepspeed_plugin", None))):
-        return  # these keep float32 master weights
+    way_out = "Leave dtype at auto, and set bf16: true to compute in half precision on float32 weights."
+    if options.dtype == "float16" and not mixed:
+        raise ValueError(f"dtype is float16, in which gradients underflow unless fp16: true scales the loss. {way_out}")
+    # The engines keep float32 master weights, except that accelerate makes none for FSDP on a 4-bit model.
+    if not half or (mixed and _has_engine(args) and not (args.fsdp and options.load_in_4bit)):
+        return
     if mixed and options.use_peft:
         for parameter in half:
             parameter.data = parameter.data.float()
         return
-    way_out = "Leave dtype at auto, and set bf16: true to compute in half precision on float32 weights."
     if half[0].dtype == torch.float16:
         raise ValueError(f"dtype is float16, in which the optimizer's state underflows and training fails. {way_out}")
     logger.warning(

@@ -43,6 +43,11 @@ def test_auto_keeps_half_precision_only_for_a_frozen_base_on_a_gpu(settings, dev
     assert weight_dtype(ModelOptions("m", **settings), torch.bfloat16, device, mixed=mixed) == expected
 
 
+@pytest.mark.parametrize(("mixed", "expected"), [(True, torch.float16), (False, torch.float32)])
+def test_a_float16_base_is_kept_only_under_mixed_precision(mixed, expected):
+    assert weight_dtype(ModelOptions("m", use_peft=True), torch.float16, "cuda", mixed=mixed) == expected
+
+
 def test_half_precision_weights_never_lose_updates_silently(base, caplog):
     model, _ = load(base, dtype="bfloat16", use_peft=True, added_tokens=NEW)
     assert trained_dtypes(model) == {torch.float32}
@@ -51,8 +56,9 @@ def test_half_precision_weights_never_lose_updates_silently(base, caplog):
     assert "rounded away" not in caplog.text
     load(base, dtype="bfloat16")
     assert "rounded away" in caplog.text
-    with pytest.raises(ValueError, match="float16"):
-        load(base, dtype="float16")
+    for settings in ({}, {"bf16": True}, {"use_peft": True}):
+        with pytest.raises(ValueError, match="dtype is float16"):
+            load(base, dtype="float16", **settings)
 
 
 def test_lora_covers_all_linear_layers_unless_some_are_listed(base):
