@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from axo_core.attention.per_segment import per_segment_attention
 from axo_core.attention.rules import Rule
@@ -68,8 +69,9 @@ def _fault(kernel: Kernel, query: Tensor, key: Tensor, rule: Rule) -> str | None
         output = attend(*(x.requires_grad_() for x in inputs), segments=segments, rule=rule)
         return torch.cat([x.detach().flatten() for x in (output, *torch.autograd.grad(output, inputs, upstream))])
 
-    # The hooks hide this graph from activation checkpointing, which expects the same saved tensors on its second pass.
+    # Activation checkpointing expects the same saved tensors and operations on its second pass, so hide these from it.
     with (
+        _disable_current_modes(),
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast(query.device.type, enabled=False),

@@ -1,8 +1,11 @@
 """Attention as one call of a variable-length kernel: torch's, or the flash-attention that the model already uses."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate, chain
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -70,6 +73,10 @@ def _suits_flash(query: Tensor, value: Tensor) -> bool:
 def _call_torch(query: Tensor, key: Tensor, value: Tensor, offsets: Offsets, rule: Rule) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
+    # torch 2.11 has no such keyword, and takes grouped heads unasked.
+    grouped: dict[str, Any] = {"enable_gqa": True} if _has_gqa_keyword(varlen_attn) else {}
+    # Offsets are two tensors even where they are equal. Given one, torch 2.16 sends long samples to cuDNN, which the
+    # check at first use has not seen.
     output = varlen_attn(
         query.contiguous(),
         key.contiguous(),
@@ -80,10 +87,15 @@ def _call_torch(query: Tensor, key: Tensor, value: Tensor, offsets: Offsets, rul
         offsets.most_keys,
         scale=rule.scale,
         window_size=(rule.window - 1 if rule.window else -1, 0),
-        enable_gqa=query.shape[1] != key.shape[1],
+        **grouped,
     )
     assert isinstance(output, Tensor)
     return output
+
+
+@cache
+def _has_gqa_keyword(function: Callable[..., Any]) -> bool:
+    return "enable_gqa" in inspect.signature(function).parameters
 
 
 TORCH_KERNEL = Kernel(

@@ -4,7 +4,7 @@ from itertools import count
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from axo_core.attention import per_segment
 from axo_core.attention.dispatch import segment_attention
@@ -127,10 +127,13 @@ def test_a_faulty_kernel_falls_back_with_one_warning(call, message):
 
 
 @pytest.mark.filterwarnings("error")
-def test_the_first_check_leaves_checkpointing_and_the_random_state_alone():
+@pytest.mark.parametrize("selective", [False, True])
+def test_the_first_check_leaves_checkpointing_and_the_random_state_alone(selective):
     kernel, inputs = replace(dense.PLAIN_KERNEL, name=f"fresh {next(_names)}"), tensors(9)
     state = torch.get_rng_state()
-    found = checkpoint(segment_attention, *inputs, Segments([4, 5]), Rule(), None, kernel, use_reentrant=False)
+    keep = {"context_fn": lambda: create_selective_checkpoint_contexts([torch.ops.aten.bmm.default])}
+    arguments = (*inputs, Segments([4, 5]), Rule(), None, kernel)
+    found = checkpoint(segment_attention, *arguments, use_reentrant=False, **(keep if selective else {}))
     assert_same(found, dense.attend(*inputs, dense.visible([4, 5], [-1, -1])), inputs)
     assert torch.equal(state, torch.get_rng_state())
 
