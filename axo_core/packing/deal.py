@@ -7,12 +7,18 @@ import hashlib
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from axo_core.packing.compiled import Indices, Ints, Lengths, compiled
 from axo_core.packing.plan import Plan, Problem, running_total
 
 _GOLDEN, _MIX_1, _MIX_2 = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
+# The passes jump about in arrays far larger than a cache, so they ask for memory before they need it.
+_SWAPS_AHEAD = 64
+_NEXT_LINE = np.uint64(16)  # indices
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -72,6 +78,23 @@ def _is_sparse(longest: int, samples: int) -> bool:
     return longest > 4 * samples + 4096 or (longest > 1 << 22 and longest > samples // 4)
 
 
+@intrinsic  # type: ignore[untyped-decorator]
+def _prefetch(typing_context: Any, array: Any, index: Any) -> Any:
+    """Start loading `array[index]` into the cache. An index past the end is harmless."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
+        for_reading_soon = [cgutils.int32_t(flag) for flag in (0, 3, 1)]
+        builder.call(
+            cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), [address, *for_reading_soon]
+        )
+        return context.get_dummy_value()
+
+    return types.void(array, index), emit
+
+
 @compiled
 def _count(lengths: Lengths, table: Ints) -> None:
     for index in range(len(lengths)):
@@ -85,21 +108,27 @@ def _sort_by_length(lengths: Lengths, cursors: Ints, pool: Indices) -> None:
         place = cursors[length]
         cursors[length] = place + 1
         pool[np.uint64(place)] = index
+        _prefetch(pool, np.uint64(place) + _NEXT_LINE)
 
 
 @compiled
 def _shuffle_runs(values: NDArray[Any], edges: Ints, seed: int) -> None:
     """Fisher-Yates on each `values[edges[i]:edges[i + 1]]`."""
     state = np.uint64(seed)
+    partners = np.empty(_SWAPS_AHEAD, np.uint64)
     for run in range(len(edges) - 1):
-        first = np.uint64(edges[run])
-        for size in range(2, edges[run + 1] - edges[run] + 1):
-            state += _GOLDEN
-            bits = (state ^ (state >> np.uint64(30))) * _MIX_1
-            bits = (bits ^ (bits >> np.uint64(27))) * _MIX_2
-            here = first + np.uint64(size - 1)
-            there = first + (((bits >> np.uint64(32)) * np.uint64(size)) >> np.uint64(32))
-            values[here], values[there] = values[there], values[here]
+        first, length = np.uint64(edges[run]), edges[run + 1] - edges[run]
+        for done in range(1, length, _SWAPS_AHEAD):
+            swaps = min(_SWAPS_AHEAD, length - done)
+            for swap in range(swaps):
+                state += _GOLDEN
+                bits = (state ^ (state >> np.uint64(30))) * _MIX_1
+                bits = (bits ^ (bits >> np.uint64(27))) * _MIX_2
+                partners[swap] = first + (((bits >> np.uint64(32)) * np.uint64(done + swap + 1)) >> np.uint64(32))
+                _prefetch(values, partners[swap])
+            for swap in range(swaps):
+                here, there = first + np.uint64(done + swap), partners[swap]
+                values[here], values[there] = values[there], values[here]
 
 
 @compiled
@@ -112,6 +141,7 @@ def _fill(starts: Ints, keys: Ints, cursors: Ints, pool: Indices, offsets: Indic
             place = cursors[key]
             cursors[key] = place + 1
             indices[np.uint64(filled)] = pool[np.uint64(place)]
+            _prefetch(pool, np.uint64(place) + _NEXT_LINE)
             filled += 1
         offsets[number] = filled
 
