@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from axo_core.checkpoint.folders import newest_checkpoint
     from axo_core.cli.train import main
     from axo_core.data.collator import PackedCollator
     from axo_core.data.dataset import PackedDataset, get_dataset_lengths
@@ -50,6 +51,7 @@ _HOMES = {
     "SequenceParallelMixin": "trainer.mixins.sequence_parallel",
     "SequenceParallelOptions": "trainer.mixins.sequence_parallel",
     "RngLoaderMixin": "trainer.mixins.rng",
+    "newest_checkpoint": "checkpoint.folders",
     "CheckpointMixin": "trainer.mixins.checkpoint",
     "DataPositionMixin": "trainer.mixins.position",
     "MonitoringMixin": "trainer.mixins.monitoring",
@@ -92,6 +94,7 @@ __all__ = [
     "enable_packing",
     "get_dataset_lengths",
     "main",
+    "newest_checkpoint",
     "pack",
     "prepare_dataset",
 ]

@@ -8,6 +8,8 @@ import torch
 from datasets import Dataset
 from transformers import TrainingArguments
 
+import axo_core
+import axo_kernels
 from axo_core import AxolotlTrainingArguments
 from tests import reference
 from tests.paths import ROOT
@@ -76,6 +78,11 @@ def test_links_resolve(page):
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_every_public_name_is_documented():
+    words = {word for page in PAGES for word in re.findall(r"\w+", page.read_text())}
+    assert {*axo_core.__all__, *axo_kernels.__all__} - words == set()
 
 
 def test_every_argument_is_documented():

@@ -22,7 +22,7 @@ _REPLACED = "_replaced"
 Stamp = tuple[str, str, int]  # a checkpoint's name, the name of an entry in it, and when that was last written
 
 
-def newest_whole(output_dir: str | os.PathLike[str]) -> str | None:
+def newest_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
     """The whole checkpoint with the highest step in `output_dir`, or None. Warns of each damaged one it passes."""
     return next((str(folder) for _, folder in whole_checkpoints(Path(output_dir))), None)
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from axo_core.checkpoint import folders, manifest, newest_whole
+from axo_core import newest_checkpoint
+from axo_core.checkpoint import folders, manifest
 from tests.checkpoint.jobs import attempt, fork, signal_this_rank
 from tests.checkpoint.runs import At, assert_continues, axolotl_trainer, names, train
 
@@ -22,7 +23,7 @@ def build(output_dir, **options):
 def run(output_dir, **options):
     """Starts or continues, as a requeued job does."""
     output_dir = str(output_dir).format(rank=os.environ.get("RANK"))
-    return train(build(output_dir, **options), resume=newest_whole(output_dir) is not None)
+    return train(build(output_dir, **options), resume=newest_checkpoint(output_dir) is not None)
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +112,7 @@ def test_each_node_saves(tmp_path, unbroken, disks):
         assert_continues(resumed, whole, after=2 if disks == "one" else 1)
     for disk in tmp_path.iterdir():
         assert names(disk) == ["checkpoint-3", "checkpoint-4"]
-        assert {"manifest.json", "model.safetensors"} < set(os.listdir(newest_whole(disk)))
+        assert {"manifest.json", "model.safetensors"} < set(os.listdir(newest_checkpoint(disk)))
 
 
 def run_out_of_room(output_dir, room):
@@ -137,7 +138,7 @@ def run_out_of_room(output_dir, room):
 def test_a_full_disk_is_a_clear_error_and_the_checkpoint_before_still_serves(tmp_path, unbroken, ranks, room):
     outcomes = attempt(run_out_of_room, tmp_path, room, ranks=ranks)
     assert outcomes[0][0] == 3, outcomes
-    assert newest_whole(tmp_path) == str(tmp_path / "checkpoint-2")
+    assert newest_checkpoint(tmp_path) == str(tmp_path / "checkpoint-2")
     assert not list(tmp_path.rglob("checkpoint-3/model.safetensors"))
     assert_continues(fork(run, tmp_path, ranks=ranks)[0], unbroken[ranks][0], after=2)
 

@@ -10,7 +10,7 @@ from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from axo_core.checkpoint import newest_whole
+from axo_core import newest_checkpoint
 from tests.checkpoint.jobs import attempt, fork
 from tests.checkpoint.runs import assert_continues, axolotl_trainer, names, train
 
@@ -79,6 +79,6 @@ def test_a_kill_of_one_rank_during_a_save_and_the_loss_of_one_part(tmp_path, bac
         assert_continues(resumed, torch.load(tmp_path / f"whole-{rank}", weights_only=False), after=1)
     [path] = (tmp_path / "run" / "checkpoint-3").glob(part)
     path.unlink()
-    assert newest_whole(tmp_path / "run") == str(tmp_path / "run" / "checkpoint-2")
+    assert newest_checkpoint(tmp_path / "run") == str(tmp_path / "run" / "checkpoint-2")
     (tmp_path / "run" / "checkpoint-2" / "manifest.json").unlink()  # which makes it the stock Trainer's
-    assert newest_whole(tmp_path / "run") == str(tmp_path / "run" / "checkpoint-2")
+    assert newest_checkpoint(tmp_path / "run") == str(tmp_path / "run" / "checkpoint-2")

@@ -10,8 +10,7 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-from axo_core import CheckpointMixin, DataPositionMixin, RngLoaderMixin
-from axo_core.checkpoint import newest_whole
+from axo_core import CheckpointMixin, DataPositionMixin, RngLoaderMixin, newest_checkpoint
 from tests.checkpoint.runs import (
     USUAL,
     At,
@@ -49,7 +48,7 @@ def test_either_trainer_resumes_the_checkpoints_of_either(saved, copy, cls):
 )
 def test_a_damaged_checkpoint_is_passed_over_or_refused_by_the_name_of_its_file(copy, caplog, name, damage):
     damage(copy / "checkpoint-3" / name)
-    assert newest_whole(copy) == str(copy / "checkpoint-2")
+    assert newest_checkpoint(copy) == str(copy / "checkpoint-2")
     assert f"checkpoint-3/{name}" in caplog.text
     with pytest.raises(ValueError, match=f"checkpoint-3/{name}"):
         stock_trainer(copy).train(copy / "checkpoint-3")
@@ -68,7 +67,7 @@ def test_a_finished_run_takes_no_further_step(saved):
 
 
 def test_nothing_to_resume(tmp_path):
-    assert newest_whole(tmp_path / "absent") is None
+    assert newest_checkpoint(tmp_path / "absent") is None
     with pytest.raises(ValueError, match="no whole checkpoint"):
         stock_trainer(tmp_path).train(True)
     with pytest.raises(FileNotFoundError, match="checkpoint-7"):
@@ -78,7 +77,7 @@ def test_nothing_to_resume(tmp_path):
 def test_a_later_format_is_an_error_and_is_not_passed_over(copy):
     (copy / "checkpoint-3" / "manifest.json").write_text('{"format": 2}')
     with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
-        newest_whole(copy)
+        newest_checkpoint(copy)
 
 
 @pytest.mark.parametrize("cls", [Resumable, Trainer])
@@ -143,7 +142,7 @@ def test_pushes_and_callbacks_see_the_renamed_folder_and_a_subclasss_files_stay(
             self.push_in_progress = None
 
         def _push_from_checkpoint(self, folder):
-            seen.append((folder, newest_whole(tmp_path)))
+            seen.append((folder, newest_checkpoint(tmp_path)))
 
     class Watch(TrainerCallback):
         def on_save(self, *args, **kwargs):
