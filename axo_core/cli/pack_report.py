@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from axo_core.cli.errors import printable
 from axo_core.data.dataset import get_dataset_lengths
-from axo_core.data.rows import IGNORE
+from axo_core.labels import IGNORE
 from axo_core.packing import MultipackBatchSampler
 from axo_core.packing.checks import MAX_CAPACITY, checked_effort, whole_number
 from axo_core.packing.compiled import Ints

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from axo_core.labels import IGNORE as IGNORE
+from axo_core.labels import IGNORE
 
 Ints = NDArray[np.int64]
 

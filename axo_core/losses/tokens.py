@@ -4,10 +4,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from axo_core.labels import IGNORE, shift
-
-__all__ = ["IGNORE", "shift", "target_logprobs"]
-
 
 def target_logprobs(logits: Tensor, targets: Tensor) -> Tensor:
     """Each target's log-probability in at least float32, and 0 at -100. `logits` is [*targets.shape, words]."""

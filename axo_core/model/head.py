@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from axo_kernels.api import project
+from axo_kernels.api import check_targets, project
 
 
 class FusionError(ValueError):
@@ -27,12 +27,14 @@ class Request:
         targets: [targets], none of them -100.
         places: [targets], the flat position that predicts each, among the `tokens` that the model is given.
         reduce: whether `values` is the negated sum of the log-probabilities, and not each of them.
+        on_host: the batch's flat targets on the CPU, where checking them does not wait for the device.
     """
 
     targets: Tensor
     places: Tensor
     tokens: int
     reduce: bool
+    on_host: Tensor | None = None
     values: Tensor | None = None
     correct: Tensor | None = None
 
@@ -82,6 +84,8 @@ class FusedHead:
             raise FusionError("the model does not call its output layer once, on every position")
         hidden = hidden.flatten(0, -2).index_select(0, request.places.to(hidden.device))
         hidden, weight, bias = _as_one_product(self.layer, hidden)
+        if request.on_host is not None:
+            check_targets(request.on_host, len(weight))
         values, request.correct = project(
             hidden.to(weight.device),
             weight,
@@ -108,6 +112,8 @@ class FusedHead:
 
 def output_layer(model: Any) -> nn.Module:
     """The layer that projects onto the vocabulary, if it is one that the fused head can stand in for."""
+    if type(model).__name__ == "FullyShardedDataParallel":
+        raise FusionError("FSDP 1 hooks a model's output before the fused result is in it; use version 2")
     layer: Any = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     if hasattr(layer, "modules_to_save"):  # PEFT trains a copy, and keeps the original for when adapters are off
         if layer.disable_adapters or not layer.active_adapters or layer.active_adapters[0] not in layer.modules_to_save:

@@ -1,12 +1,14 @@
 """Checks a model's own loss and logits against the plain cross-entropy that the fused head computes."""
 
+import inspect
 from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from axo_core.losses.tokens import shift, target_logprobs
+from axo_core.labels import shift
+from axo_core.losses.tokens import target_logprobs
 from axo_core.model.head import FusedHead, FusionError, Request
 from axo_core.model.probe import device_of, random_tokens, tolerance, untouched
 from axo_core.model.step import auxiliary_loss, base_model
@@ -15,9 +17,12 @@ from axo_core.model.step import auxiliary_loss, base_model
 def has_plain_loss(model: nn.Module) -> bool:
     """Whether the model's own loss is the next-token cross-entropy, with at most that balancing loss."""
     ids = _input(model)
+    # Liger's forward returns no logits in training, unless it is asked to.
+    skips = "skip_logits" in inspect.signature(base_model(model).forward).parameters
     with untouched(model):
         base_model(model).training = True  # it alone: some terms are added only in training
-        outputs = model(input_ids=ids, labels=ids, use_cache=False, return_dict=True)
+        keep = {"skip_logits": False} if skips else {}
+        outputs = model(input_ids=ids, labels=ids, use_cache=False, return_dict=True, **keep)
     if outputs.get("loss") is None:
         return True
     expected = -target_logprobs(outputs["logits"], shift(ids))[:, :-1].mean()

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from axo_core.attention.condense import condense
-from axo_core.losses.tokens import IGNORE, target_logprobs
+from axo_core.labels import IGNORE
+from axo_core.losses.tokens import target_logprobs
 from axo_core.model.head import FusedHead, FusionError, Request, output_layer
 from axo_core.model.head_probe import check_fused_head, has_plain_loss
 from axo_core.model.packing import install_segment_attention, model_name
@@ -34,8 +35,9 @@ _LAYOUT = {"input_ids", "position_ids", "attention_mask", "segments", "use_cache
 
 
 class Scores(NamedTuple):
-    """`values` are the targets' log-probabilities, or their negated sum; `correct` counts those that are the argmax."""
+    """`values` are the log-probabilities of `targets`, or their negated sum; `correct` counts the argmax hits."""
 
+    targets: Tensor
     values: Tensor
     correct: Tensor
     auxiliary: Tensor | None
@@ -115,13 +117,15 @@ class Scorer:
         logits = outputs["logits"][:, -targets.shape[1] :]  # prompt learning puts virtual tokens in front
         values = target_logprobs(logits, targets).to(targets.device)
         correct = (logits.argmax(-1).to(targets.device) == targets).sum()
-        return Scores(-values.sum() if reduce else values, correct, auxiliary_loss(self.model, outputs), outputs)
+        values = -values.sum() if reduce else values
+        return Scores(targets, values, correct, auxiliary_loss(self.model, outputs), outputs)
 
     def _fused(self, wrapped: nn.Module, inputs: dict[str, Any], targets: Tensor, reduce: bool) -> Scores:
         # This waits for the device, which costs least now, before the forward pass is queued.
-        needed = (targets.flatten() != IGNORE).cpu()
+        on_host = targets.flatten().cpu()
+        needed = on_host != IGNORE
         index = needed.nonzero()[:, 0].to(targets.device)
-        request = Request(targets.flatten()[index], index, targets.numel(), reduce)
+        request = Request(targets.flatten()[index], index, targets.numel(), reduce, on_host)
         if self._may_condense(inputs):
             ids, positions = (inputs[name].flatten() for name in ("input_ids", "position_ids"))
             if short := condense(inputs["segments"], ids.cpu().numpy(), positions.cpu().numpy(), needed.numpy()):
@@ -138,7 +142,7 @@ class Scorer:
         if not reduce:
             values = values.new_zeros(targets.numel()).index_copy(0, index, values).view(targets.shape)
         assert request.correct is not None
-        return Scores(values, request.correct, auxiliary_loss(self.model, outputs), outputs)
+        return Scores(targets, values, request.correct, auxiliary_loss(self.model, outputs), outputs)
 
     def _may_condense(self, inputs: dict[str, Any]) -> bool:
         """Whether a token's hidden state depends on nothing but the ids and positions up to it."""

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from axo_core.attention.segments import Segments
-from axo_core.losses.tokens import IGNORE
+from axo_core.labels import IGNORE
 from axo_core.model.registry import PackingError
 from axo_core.model.targets import has_targets, targets_of
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from axo_core.losses.tokens import shift
+from axo_core.labels import IGNORE, shift
 
 
 def has_targets(batch: Mapping[str, Any]) -> bool:
@@ -22,4 +22,4 @@ def targets_of(batch: Mapping[str, Any]) -> Tensor:
     edits, positions = shift(labels), batch["position_ids"]
     edited = torch.where(edits != collated.to(labels.device), edits, targets)
     # No sample is trained to predict the next one's first token, whatever its label.
-    return torch.where(shift(positions) > positions, edited, -100)
+    return torch.where(shift(positions) > positions, edited, IGNORE)

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from axo_core.attention.segments import Segments
+from axo_core.labels import IGNORE
 from axo_core.parallel.schemes import AllGather, Ulysses
 
-_FILLS = {"shift_labels": -100, "sample_ids": -1}
+_FILLS = {"shift_labels": IGNORE, "sample_ids": -1}
 # These describe whole rows. A shard's `labels` could not be shifted, and stock isolation would be wrong on it.
 _WHOLE_ROW_KEYS = ("labels", "attention_mask", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 

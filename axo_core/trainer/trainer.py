@@ -1,5 +1,6 @@
 """AxolotlTrainer: Hugging Face's Trainer with every mixin."""
 
+from contextlib import nullcontext
 from typing import Any
 
 from axo_core.model.packing import model_name
@@ -59,11 +60,14 @@ class AxolotlTrainer(
         # mixed precision. Those models are probed at the first step.
         attention = getattr(getattr(self.model, "config", None), "_attn_implementation", None)
         if not (self.is_deepspeed_enabled or self.is_fsdp_enabled or "flash" in str(attention)):
-            self._check_model(self.model)
+            # Weights of mixed types run only under autocast, which accelerate adds to the model when training starts.
+            with self.accelerator.autocast() if len({p.dtype for p in self.model.parameters()}) > 1 else nullcontext():
+                self._check_model(self.model)
 
     def _check_setup(self) -> None:
         args = self.args
-        if args.uses_segments and args.n_gpu > 1 and not getattr(self.model, "is_quantized", False):
+        stays_whole = any(getattr(self.model, f"is_loaded_in_{bits}bit", False) for bits in (4, 8))
+        if args.uses_segments and args.n_gpu > 1 and not stays_whole:
             raise ValueError(
                 f"Packed batches cannot be split by DataParallel, which plain `python` uses on {args.n_gpu} GPUs. "
                 f"Launch with `torchrun --nproc-per-node {args.n_gpu} your_script.py` (or `torchrun --nproc-per-node "

@@ -75,7 +75,7 @@ def project(
 
     With `reduce` the value is -sum(token_weights * logprobs), where `token_weights` are constants shaped as
     `targets`; without, the values are those of `linear_logprobs`. `index` holds the flat positions whose
-    target is not -100. A caller that knows them saves the one host synchronisation that finding them costs.
+    target is not -100. A caller that knows them saves the host synchronisation, and calls `check_targets` itself.
     """
     _check_options(backend, softcap, logit_scale)
     _check_tensors(hidden, weight, targets, bias)
@@ -101,11 +101,10 @@ def _project(
     index: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     flat = targets.reshape(-1).to(hidden.device, torch.int64)
-    may_wait = index is None or hidden.is_cpu
+    if index is None:
+        check_targets(flat, len(weight))
     index = (flat != IGNORE_INDEX).nonzero()[:, 0] if index is None else index.to(hidden.device, torch.int64)
     labels = flat.index_select(0, index)
-    if may_wait:
-        _check_range(labels, index, len(weight))
     states = hidden.reshape(-1, hidden.shape[-1]).index_select(0, index)
 
     weights = None
@@ -159,10 +158,12 @@ def _check_tensors(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor
             raise ValueError(f"{name} is on {tensor.device} and hidden on {hidden.device}. Move them to one device.")
 
 
-def _check_range(labels: Tensor, index: Tensor, words: int) -> None:
-    outside = (labels < 0) | (labels >= words)
+def check_targets(flat: Tensor, words: int) -> None:
+    """Refuse a target that is neither a word nor -100. This waits for the device that `flat` is on."""
+    outside = ((flat < 0) | (flat >= words)) & (flat != IGNORE_INDEX)
     if outside.any():
+        place = int(outside.nonzero()[0])
         raise ValueError(
-            f"the target at flat position {int(index[outside][0]):,} is {int(labels[outside][0])}, but the head has "
-            f"{words:,} words. Mark ignored positions with -100; after adding tokens, resize the model's embeddings."
+            f"the target at flat position {place:,} is {int(flat[place])}, but the head has {words:,} words. "
+            "Mark ignored positions with -100; after adding tokens, resize the model's embeddings."
         )

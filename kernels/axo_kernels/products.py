@@ -31,7 +31,7 @@ def has_mixed_product(device: torch.device, dtype: torch.dtype) -> bool:
     try:
         torch.addmm(out, operand, operand, out_dtype=out.dtype, beta=0, out=out)
         torch.addmm(out.add_(1), operand.T, operand, out_dtype=out.dtype, beta=1, out=out)
-    except RuntimeError:
+    except (RuntimeError, TypeError):
         return False
     return bool((out == 2**21 + 1).all())  # no half-precision type holds this number
 

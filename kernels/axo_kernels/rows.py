@@ -1,5 +1,6 @@
 """The row-wise work on one chunk of logits, in torch operations."""
 
+import math
 from typing import Protocol
 
 import torch
@@ -61,7 +62,7 @@ def torch_rows(
         hits[part] = (top == target)[:, 0]
         picked = z.sub_(z.gather(1, top)).gather(1, target)
         # Not softmax: `sum` adds pairwise, which keeps the many tiny terms of a confident row.
-        total = z.exp_().sum(1, keepdim=True)
+        total = _exp_(z).sum(1, keepdim=True)
         logprobs[part] = (picked - total.log())[:, 0]
 
         if weights is not None:
@@ -72,6 +73,11 @@ def torch_rows(
             if not in_place:
                 raw.copy_(z)
     return logprobs, hits
+
+
+def _exp_(z: Tensor) -> Tensor:
+    """On AMD's CPUs, torch's `exp` takes twice as long as a product and `exp2`."""
+    return z.mul_(math.log2(math.e)).exp2_() if z.is_cpu else z.exp_()
 
 
 def _argmax(z: Tensor) -> Tensor:

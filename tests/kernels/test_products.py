@@ -8,6 +8,7 @@ def test_a_device_without_the_mixed_product_is_recognised():
     assert not products.has_mixed_product(torch.device("cpu"), torch.bfloat16)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="this call has no meta kernel yet")
 def test_torch_accepts_the_form_of_the_mixed_product(monkeypatch):
     """Only CUDA runs it; meta tensors check the call."""
     monkeypatch.setattr(products, "has_mixed_product", lambda *_: True)

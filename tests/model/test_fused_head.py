@@ -1,4 +1,5 @@
 import copy
+from types import MethodType
 
 import pytest
 import torch
@@ -126,3 +127,22 @@ def test_a_trained_model_can_be_copied_resized_and_trained_again(tmp_path):
     assert not train_and_compare(tmp_path, copy.deepcopy(model))
     model.resize_token_embeddings(300, mean_resizing=False)
     assert not train_and_compare(tmp_path, model)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("label", [-1, 10**6])
+def test_a_label_outside_the_vocabulary_is_refused(tmp_path, device, label):
+    rows = [{"input_ids": [3, 4, 5, 6], "labels": [-100, 4, label, 6]}]
+    with pytest.raises(ValueError, match=f"is {label}, but the head has"):
+        make_trainer(tmp_path, tiny_model(), rows, **PACKED, use_cpu=device == "cpu").train()
+
+
+def test_a_model_with_ligers_forward_is_fused(tmp_path):
+    llama = pytest.importorskip("liger_kernel.transformers.model.llama")
+    model = tiny_model()
+    alone = reference.reference_copy(model)
+    model.forward = MethodType(llama.lce_forward, model)
+    trainer = make_trainer(tmp_path, model, ROWS, **PACKED)
+    expected = reference.gradients(alone, reference.token_loss(alone, ROWS))
+    assert reference.relative_error(one_step(trainer)[0], expected) < 1e-5
+    assert trainer._scorer(model).can_fuse()

@@ -7,7 +7,7 @@ from torch._dynamo.testing import CompileCounter
 from axo_core import AxolotlTrainer
 from tests import reference
 from tests.tiny import pair_rows, tiny_model, token_rows
-from tests.training import Gradients, make_trainer, one_step
+from tests.training import Gradients, make_trainer, one_step, with_lora
 
 TASKS = {
     "sft": (token_rows([14, 3, 9, 20]), {}, reference.token_loss),
@@ -32,7 +32,7 @@ def error_of_a_step(folder, task, device, shape=(), **options):
     return reference.relative_error(found, reference.gradients(alone, loss(alone, rows))), trainer
 
 
-@pytest.mark.filterwarnings("error:.*(falls back|full logits)")
+@pytest.mark.filterwarnings("error:.*(falls back|full logits|failed its check)")
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("task", TASKS)
 def test_bf16(tmp_path, task, device):
@@ -40,7 +40,7 @@ def test_bf16(tmp_path, task, device):
 
 
 @pytest.mark.cuda
-@pytest.mark.filterwarnings("error:.*(falls back|full logits)")
+@pytest.mark.filterwarnings("error:.*(falls back|full logits|failed its check)")
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize(
     ("options", "tolerance"),
@@ -52,6 +52,17 @@ def test_bf16(tmp_path, task, device):
 )
 def test_on_cuda(tmp_path, task, options, tolerance):
     assert error_of_a_step(tmp_path, task, "cuda", WIDE, **options)[0] < tolerance
+
+
+@pytest.mark.parametrize("saved", ["lm_head", "embed_tokens", "norm"])
+def test_float32_modules_on_a_bf16_base(tmp_path, saved):
+    rows, _, loss = TASKS["sft"]
+    model = with_lora(tiny_model(initializer_range=0.05).bfloat16(), modules_to_save=[saved])
+    for parameter in model.parameters():
+        parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
+    alone = reference.reference_copy(model)
+    found = one_step(make_trainer(tmp_path, model, rows, **PACKED, gradient_accumulation_steps=4, bf16=True))[0]
+    assert reference.relative_error(found, reference.gradients(alone, loss(alone, rows))) < 5e-2
 
 
 class Emulating(AxolotlTrainer):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from axo_core.losses.tokens import IGNORE
+from axo_core.labels import IGNORE
 from axo_core.model.scoring import Scorer, Scores, is_causal
 from axo_core.model.step import computing_loss_of
 from axo_core.model.targets import has_targets, targets_of
@@ -182,7 +182,7 @@ class LossMixin(TrainerParts):
         fuse = not logits and self.args.fused_loss is not False and (self._fuses or not reduce)
         scores = scorer.score(model, batch, reduce=reduce, fuse=fuse)
         if scorer is self._scorer(self.model) and self.args.orpo_alpha is None:
-            count = (targets_of(batch) != IGNORE).sum()
+            count = (scores.targets != IGNORE).sum()
             nll = scores.values.detach() if reduce else -scores.values.detach().sum()
             means = {"mean_token_accuracy": scores.correct.to(count.device) / count, "log_perplexity": nll / count}
             self.store_metrics(means, "train" if self.model.training else "eval", count)

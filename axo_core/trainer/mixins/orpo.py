@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from axo_core.data.pairs import CHOSEN, REJECTED, padded_sides, prompt_mask
+from axo_core.labels import IGNORE, shift
 from axo_core.losses.orpo import orpo_losses, pair_sums
-from axo_core.losses.tokens import IGNORE, shift, target_logprobs
+from axo_core.losses.tokens import target_logprobs
 from axo_core.model.step import auxiliary_loss
 from axo_core.trainer.parts import TrainerParts, is_overridden
 
