@@ -4,7 +4,7 @@ CONSTRAINTS ?= constraints.txt
 BIN = $(VENV)/bin
 INSTALL = DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install --constraint $(CONSTRAINTS)
 
-.PHONY: demo test lint test-gpu bench-gpu
+.PHONY: demo test lint test-oldest test-gpu bench-gpu
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
@@ -18,6 +18,12 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
+
+# With several GPUs in sight, one process would use DataParallel.
+test-gpu bench-gpu: export CUDA_VISIBLE_DEVICES ?= 0
+
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'no CUDA device'"
 	$(BIN)/pytest -m cuda
@@ -25,7 +31,7 @@ test-gpu: $(VENV)/.dev
 bench-gpu: $(VENV)/.dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'no CUDA device'"
 	$(BIN)/python benchmarks/fused_loss.py --rounds 1
-	$(BIN)/python benchmarks/training_throughput.py --model llama-1b --batch-size 32 --steps 8 --rounds 1 \
+	$(BIN)/python benchmarks/training_throughput.py --model llama-1b --batch-size 16 --steps 12 --rounds 1 \
 		--against stock-padded trl-grouped trl-packed-short axo-compiled axo-fp8
 	$(BIN)/python benchmarks/training_throughput.py --model llama-1b --task orpo --batch-size 8 --steps 8 --rounds 1
 
