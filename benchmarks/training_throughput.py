@@ -196,11 +196,15 @@ def main():
         job["longest"] = max(len(row["input_ids"]) for row in rows)
         Path(folder, "job.json").write_text(json.dumps(job))
         for number in range(options.rounds):
-            for name in names[:: -1 if number % 2 else 1]:
+            for name in list(results)[:: -1 if number % 2 else 1]:
                 command = [sys.executable, __file__, "--worker", str(Path(folder, "job.json")), name]
                 done = subprocess.run(command, capture_output=True, text=True)
-                if done.returncode:
-                    sys.exit(f"{name} failed:\n{done.stderr[-3000:]}")
+                if done.returncode:  # such as fp8 on an older GPU, or a peer that runs out of memory
+                    print(f"{name} failed, and is left out:\n{done.stderr[-3000:]}", file=sys.stderr)
+                    if name == "axo":
+                        sys.exit(1)
+                    del results[name]
+                    continue
                 results[name].append(json.loads(done.stdout.splitlines()[-1]))
                 print(f"round {number + 1}, {name}: {results[name][-1]}", flush=True)
     table = report(job, results, matrix_rate())
