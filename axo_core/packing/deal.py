@@ -78,8 +78,7 @@ def _is_sparse(longest: int, samples: int) -> bool:
     return longest > 4 * samples + 4096 or (longest > 1 << 22 and longest > samples // 4)
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def _prefetch(typing_context: Any, array: Any, index: Any) -> Any:
+def _type_prefetch(typing_context: Any, array: Any, index: Any) -> Any:
     """Start loading `array[index]` into the cache. An index past the end is harmless."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -93,6 +92,9 @@ def _prefetch(typing_context: Any, array: Any, index: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(array, index), emit
+
+
+_prefetch: Any = intrinsic(_type_prefetch)
 
 
 @compiled
