@@ -166,6 +166,23 @@ def check_trained_tokens(model: Any, adapter: str, token_ids: list[int]) -> None
         )
 
 
+def check_resumed_adapter(model: Any, checkpoint: str) -> None:
+    """Refuse settings under which a checkpoint's adapter weights would mean something else. peft loads them anyway."""
+    from peft import PeftConfig
+
+    if not Path(checkpoint, "adapter_config.json").exists():
+        return  # a sharded checkpoint has none
+    saved = PeftConfig.from_pretrained(checkpoint)
+    for key in ("lora_r", "lora_alpha", "use_rslora", "use_dora", "lora_target_modules", "lora_modules_to_save"):
+        values = (getattr(config, _PEFT_NAMES.get(key, key), None) for config in (model.active_peft_config, saved))
+        ours, theirs = (sorted(value) if isinstance(value, list | set) else value for value in values)
+        if ours != theirs:
+            raise ValueError(
+                f"{key} is {ours}, but {checkpoint} was trained with {theirs}. Resume with that value, or start a new "
+                "run in another output_dir."
+            )
+
+
 def _matches(name: str, wanted: list[str]) -> bool:
     return any(name == part or name.endswith(f".{part}") for part in wanted)
 

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from axo_core.cli.adapters import adopt_adapter
+from axo_core.checkpoint.folders import whole_checkpoints
+from axo_core.cli.adapters import adopt_adapter, check_resumed_adapter
 from axo_core.cli.base_record import check_record, write_record
 from axo_core.cli.data_sets import load_data
 from axo_core.cli.defaults import make_arguments
@@ -112,6 +113,8 @@ def _train(
         base = str(options.model_name_or_path), options.model_revision
         if checkpoint:
             check_record(Path(output if checkpoint is True else checkpoint), *base)
+            newest = (folder for _, folder in whole_checkpoints(Path(output), warn=False))
+            check_resumed_adapter(model, str(next(newest, output) if checkpoint is True else checkpoint))
         if args.should_save:
             write_record(Path(output), *base)
     trainer.train(resume_from_checkpoint=checkpoint)

@@ -172,6 +172,9 @@ def test_an_interrupted_run_continues_with_the_same_command_and_is_never_overwri
         (flags(out, "--use_peft"), "checkpoints of an earlier run"),
         (flags(out, "--use_peft", "--resume_from_checkpoint", tmp_path / "whole" / "checkpoint-4"), "earlier run"),
         ([*command, "--model_name_or_path", str(other)], "wrong base model"),
+        ([*command, "--lora_alpha", "7"], "lora_alpha is 7, but"),
+        ([*command, "--use_rslora"], "use_rslora is True, but"),
+        ([*command, "--lora_target_modules", "q_proj"], "lora_target_modules is ['q_proj'], but"),
     ]:
         assert run(["train", *words]) == 2
         assert message in capsys.readouterr().err
