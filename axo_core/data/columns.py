@@ -11,6 +11,7 @@ from axo_core.data.text import excerpt
 _TOKEN_FIELDS = (
     "input_ids",
     "labels",
+    "shift_labels",
     "attention_mask",
     "completion_mask",
     "assistant_masks",

@@ -77,6 +77,9 @@ def _side(given: Mapping[str, Tokens], side: str, train_all: bool) -> tuple[Toke
         if f"{side}labels" in given:
             labels = _aligned(given, f"{side}labels", len(ids))
             _check_labels(ids, labels, side)
+        elif not side and "shift_labels" in given:
+            labels = np.append(np.int32(IGNORE), _aligned(given, "shift_labels", len(ids))[:-1])
+            _check_labels(ids, labels, "shift_")
         for mask in (f"{side}completion_mask", f"{side}assistant_masks"):
             if mask in given:
                 labels[_aligned(given, mask, len(ids)) == 0] = IGNORE

@@ -173,6 +173,10 @@ def test_tokenised_rows_lose_their_padding_and_keep_their_masks():
     }
 
 
+def test_shifted_labels_are_moved_back():
+    assert one({"input_ids": [5, 6, 7, 8], "shift_labels": [-100, 7, 8, -100]})["labels"] == [-100, -100, 7, 8]
+
+
 def test_packed_rows_keep_their_boundaries():
     for boundaries in ({"position_ids": [0, 1, 2, 0, 1]}, {"seq_lengths": [3, 2]}):
         assert one({"input_ids": [5, 6, 7, 8, 9], **boundaries})["position_ids"] == [0, 1, 2, 0, 1]
