@@ -106,7 +106,7 @@ class LoaderMixin(TrainerParts):
             dataset, options["collate_fn"] = self._kept_columns(dataset, self._padded_collator(options["collate_fn"]))
             return self._padded_loader(dataset, sampler, options, drop_last, is_eval)
         if is_stream(dataset):
-            return self._stream_dataloader(dataset, is_eval)
+            return self._stream_dataloader(dataset, is_eval, custom_batch_size)
 
         size = options.pop("batch_size")
         sampler = SequentialSampler(dataset) if sampler is None else sampler

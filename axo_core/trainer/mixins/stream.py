@@ -22,9 +22,12 @@ class StreamMixin(TrainerParts):
 
     _ranks_read_together = False  # Elsewhere one rank may look at a batch alone, and must not wait for the others.
 
-    def _stream_dataloader(self, dataset: Any, is_eval: bool = False) -> StreamLoader:
+    def _stream_dataloader(
+        self, dataset: Any, is_eval: bool = False, custom_batch_size: int | None = None
+    ) -> StreamLoader:
         args = self.args
-        settings = self._stream_settings(is_eval)
+        options = self._create_dataloader_params(is_eval, custom_batch_size)
+        settings = self._stream_settings(is_eval, options["batch_size"])
         stream = PackedStream(
             dataset,
             settings,
@@ -34,7 +37,7 @@ class StreamMixin(TrainerParts):
         )
         # Rows that can be indexed are known to end, so one pass can turn `num_train_epochs` into steps.
         counted = not is_eval and args.max_steps <= 0 and isinstance(dataset, Sized)
-        collator = self._bin_collator(dataset, is_eval)
+        collator = self._bin_collator(dataset, is_eval, options["collate_fn"])
         capacity = settings.capacity * settings.bins
         return StreamLoader(
             stream,
@@ -44,9 +47,8 @@ class StreamMixin(TrainerParts):
             generator=torch.Generator(),
         )
 
-    def _stream_settings(self, is_eval: bool) -> StreamSettings:
+    def _stream_settings(self, is_eval: bool, batch_size: int) -> StreamSettings:
         args = self.args
-        batch_size = args.eval_batch_size if is_eval else self._train_batch_size
         bins = batch_size if args.multipack_real_batches else 1
         sharing = self.get_cp_size() * self.get_tp_size()
         settings = StreamSettings(

@@ -50,6 +50,8 @@ def test_the_shape_of_a_batch(tmp_path, real_batches, shape):
     trainer = axolotl_trainer(tmp_path, Stream(ROWS), max_steps=1, multipack_real_batches=real_batches)
     batch = next(iter(trainer.get_train_dataloader()))
     assert (batch["input_ids"].shape, batch["segments"].capacity) == (shape, 24)
+    loader = trainer._prepare_dataloader(Stream(ROWS), None, custom_batch_size=3)
+    assert next(iter(loader))["segments"].capacity == 36
 
 
 def test_rows_that_arrive_packed_train_by_epochs_and_resume_under_another_batch_size(tmp_path):
