@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from axo_kernels.api import check_targets, project
+from axo_kernels.chunked import Forecast
 
 
 class FusionError(ValueError):
@@ -28,6 +29,7 @@ class Request:
         places: [targets], the flat position that predicts each, among the `tokens` that the model is given.
         reduce: whether `values` is the negated sum of the log-probabilities, and not each of them.
         on_host: the batch's flat targets on the CPU, where checking them does not wait for the device.
+        forecast: the loss that each of the values will go into, if that is known.
     """
 
     targets: Tensor
@@ -35,6 +37,7 @@ class Request:
     tokens: int
     reduce: bool
     on_host: Tensor | None = None
+    forecast: Forecast | None = None
     values: Tensor | None = None
     correct: Tensor | None = None
 
@@ -86,6 +89,7 @@ class FusedHead:
         hidden, weight, bias = _as_one_product(self.layer, hidden)
         if request.on_host is not None:
             check_targets(request.on_host, len(weight))
+        values: Tensor
         values, request.correct = project(
             hidden.to(weight.device),
             weight,
@@ -94,6 +98,7 @@ class FusedHead:
             softcap=self.softcap,
             logit_scale=self.logit_scale,
             reduce=request.reduce,
+            forecast=request.forecast,
             index=torch.arange(len(hidden), device=weight.device),
         )
         return values

@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from axo_core.model.packing import install_segment_attention, model_name
 from axo_core.model.registry import PackingError
 from axo_core.model.step import auxiliary_loss, base_model, without_unread_columns
 from axo_core.model.targets import targets_of
+from axo_kernels.chunked import Forecast
 
 # Keys of a batch that serve the loss, or a model without segment attention.
 _NOT_FOR_MODEL = {
@@ -32,6 +33,8 @@ _NOT_FOR_MODEL = {
     "max_length_k",
 }
 _LAYOUT = {"input_ids", "position_ids", "attention_mask", "segments", "use_cache", "return_dict"}
+# From log-probabilities, shaped as the targets, to a sum with one term for each sample or pair.
+SampleLoss = Callable[[Tensor], Tensor]
 
 
 class Scores(NamedTuple):
@@ -106,13 +109,19 @@ class Scorer:
             self._fusable[layer] = False
         return self._fusable[layer]
 
-    def score(self, wrapped: nn.Module, batch: Mapping[str, Any], *, reduce: bool, fuse: bool) -> Scores:
-        """Call `wrapped`, which is this model inside whatever distributes or compiles it."""
+    def score(
+        self, wrapped: nn.Module, batch: Mapping[str, Any], *, reduce: bool, fuse: bool, loss: SampleLoss | None = None
+    ) -> Scores:
+        """Call `wrapped`, which is this model inside whatever distributes or compiles it.
+
+        Knowing the `loss` that the values will go into, up to a factor, saves the fused head a product.
+        """
         targets = targets_of(batch)
         inputs = {name: value for name, value in batch.items() if name not in _NOT_FOR_MODEL}
         inputs = {"use_cache": False, **inputs, "return_dict": True}
         if fuse and self.can_fuse():
-            return self._fused(wrapped, inputs, targets, reduce)
+            forecast = None if loss is None else _forecast(loss, targets, batch["sample_ids"])
+            return self._fused(wrapped, inputs, targets, reduce, forecast)
         outputs = wrapped(**inputs)
         logits = outputs["logits"][:, -targets.shape[1] :]  # prompt learning puts virtual tokens in front
         values = target_logprobs(logits, targets).to(targets.device)
@@ -120,12 +129,14 @@ class Scorer:
         values = -values.sum() if reduce else values
         return Scores(targets, values, correct, auxiliary_loss(self.model, outputs), outputs)
 
-    def _fused(self, wrapped: nn.Module, inputs: dict[str, Any], targets: Tensor, reduce: bool) -> Scores:
+    def _fused(
+        self, wrapped: nn.Module, inputs: dict[str, Any], targets: Tensor, reduce: bool, forecast: Forecast | None
+    ) -> Scores:
         # This waits for the device, which costs least now, before the forward pass is queued.
         on_host = targets.flatten().cpu()
         needed = on_host != IGNORE
         index = needed.nonzero()[:, 0].to(targets.device)
-        request = Request(targets.flatten()[index], index, targets.numel(), reduce, on_host)
+        request = Request(targets.flatten()[index], index, targets.numel(), reduce, on_host, forecast)
         if self._may_condense(inputs):
             ids, positions = (inputs[name].flatten() for name in ("input_ids", "position_ids"))
             if short := condense(inputs["segments"], ids.cpu().numpy(), positions.cpu().numpy(), needed.numpy()):
@@ -139,8 +150,7 @@ class Scorer:
         with FusedHead.of(self.model).serving(request):
             outputs = wrapped(**inputs)
         values = outputs["logits"].to(targets.device)  # this copy has passed through the hooks of DDP, FSDP and ZeRO
-        if not reduce:
-            values = values.new_zeros(targets.numel()).index_copy(0, index, values).view(targets.shape)
+        values = values if reduce else _laid_out(values, index, targets)
         assert request.correct is not None
         return Scores(targets, values, request.correct, auxiliary_loss(self.model, outputs), outputs)
 
@@ -152,3 +162,15 @@ class Scorer:
         balances_experts = getattr(model.config.get_text_config(), "output_router_logits", False)
         read = without_unread_columns(model, inputs).keys()
         return not balances_experts and read == _LAYOUT - {"attention_mask"}
+
+
+def _forecast(loss: SampleLoss, targets: Tensor, sample_ids: Tensor) -> Forecast:
+    index = (targets.flatten() != IGNORE).nonzero()[:, 0]
+    counts = sample_ids.flatten()[index].cpu().unique_consecutive(return_counts=True)[1]
+    return Forecast(counts.cumsum(0).tolist(), lambda values: loss(_laid_out(values, index, targets)))
+
+
+def _laid_out(values: Tensor, index: Tensor, targets: Tensor) -> Tensor:
+    """`values` at the flat positions `index` of zeros shaped as `targets`."""
+    values = values.to(targets.device)
+    return values.new_zeros(targets.numel()).index_copy(0, index, values).view(targets.shape)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from axo_kernels.backends import plan_for
-from axo_kernels.chunked import chunked_logprobs
+from axo_kernels.chunked import Forecast, chunked_logprobs
 from axo_kernels.reference import reference_logprobs
 
 IGNORE_INDEX = -100
@@ -37,9 +37,10 @@ def linear_logprobs(
     Returns:
         A differentiable float32 tensor (float64 for float64 input) shaped as `targets`, 0 at -100.
     """
-    return project(
+    values: Tensor = project(
         hidden, weight, targets, bias=bias, softcap=softcap, logit_scale=logit_scale, backend=backend, reduce=False
     )[0]
+    return values
 
 
 def linear_cross_entropy(
@@ -53,11 +54,14 @@ def linear_cross_entropy(
     backend: str = "auto",
 ) -> Tensor:
     """`-linear_logprobs(...).sum()`, with the gradients formed in the same pass, so nothing is projected twice."""
-    return project(
+    values: Tensor = project(
         hidden, weight, targets, bias=bias, softcap=softcap, logit_scale=logit_scale, backend=backend, reduce=True
     )[0]
+    return values
 
 
+# The number of labelled positions changes with every batch, so tracing would only cause recompilations.
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def project(
     hidden: Tensor,
     weight: Tensor,
@@ -68,38 +72,18 @@ def project(
     logit_scale: float | None = None,
     backend: str = "auto",
     reduce: bool,
-    token_weights: Tensor | None = None,
+    forecast: Forecast | None = None,
     index: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the values and, as a device scalar, the number of targets that are the argmax.
 
-    With `reduce` the value is -sum(token_weights * logprobs), where `token_weights` are constants shaped as
-    `targets`; without, the values are those of `linear_logprobs`. `index` holds the flat positions whose
-    target is not -100. A caller that knows them saves the host synchronisation, and calls `check_targets` itself.
+    The values are those of `linear_cross_entropy` with `reduce`, and else those of `linear_logprobs`. `index` holds the
+    flat positions whose target is not -100. A caller that knows them saves the host synchronisation, and calls
+    `check_targets` itself.
     """
     _check_options(backend, softcap, logit_scale)
     _check_tensors(hidden, weight, targets, bias)
-    if token_weights is not None and (not reduce or token_weights.shape != targets.shape):
-        raise ValueError(f"token_weights needs reduce=True and the shape of targets, {tuple(targets.shape)}.")
     scale = 1.0 if logit_scale is None else float(logit_scale)
-    values, correct = _project(hidden, weight, targets, bias, softcap, scale, backend, reduce, token_weights, index)
-    return values, correct
-
-
-# The number of labelled positions changes with every batch, so tracing would only cause recompilations.
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _project(
-    hidden: Tensor,
-    weight: Tensor,
-    targets: Tensor,
-    bias: Tensor | None,
-    softcap: float | None,
-    scale: float,
-    backend: str,
-    reduce: bool,
-    token_weights: Tensor | None,
-    index: Tensor | None,
-) -> tuple[Tensor, Tensor]:
     flat = targets.reshape(-1).to(hidden.device, torch.int64)
     if index is None:
         check_targets(flat, len(weight))
@@ -107,21 +91,12 @@ def _project(
     labels = flat.index_select(0, index)
     states = hidden.reshape(-1, hidden.shape[-1]).index_select(0, index)
 
-    weights = None
-    if reduce:
-        wide = torch.promote_types(torch.promote_types(hidden.dtype, weight.dtype), torch.float32)
-        if token_weights is None:
-            weights = states.new_ones(len(labels), dtype=wide)
-        else:
-            weights = token_weights.detach().reshape(-1).to(hidden.device, wide).index_select(0, index)
-
     if backend == "reference":
         values, correct = reference_logprobs(states, weight, bias, labels, scale, softcap)
-        if weights is not None:
-            values = (values * -weights).sum()
+        values = (-values).sum() if reduce else values
     else:
         plan = plan_for(backend, hidden, weight, scale, softcap)
-        values, correct = chunked_logprobs(states, weight, bias, labels, weights, plan)
+        values, correct = chunked_logprobs(states, weight, bias, labels, plan, reduce, forecast)
     if not reduce:
         values = values.new_zeros(len(flat)).index_copy(0, index, values).reshape(targets.shape)
     return values, correct

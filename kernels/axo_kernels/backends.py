@@ -7,8 +7,8 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from axo_kernels.chunked import Plan
 from axo_kernels.rows import RowKernel, new_logits, torch_rows
+from axo_kernels.sweep import Plan
 
 
 def plan_for(backend: str, hidden: Tensor, weight: Tensor, scale: float, softcap: float | None) -> Plan:

@@ -29,6 +29,14 @@ class Case:
     def unweighted(self):
         return replace(self, token_weights=torch.ones_like(self.token_weights))
 
+    def for_form(self, reduce):
+        """A sum can be weighted only as a whole."""
+        return replace(self, token_weights=torch.full_like(self.token_weights, self.one_weight)) if reduce else self
+
+    @property
+    def one_weight(self):
+        return float(self.token_weights.flatten()[:1].sum())
+
 
 def make_case(shape=(2, 19), width=24, words=701, spread=2.0, seed=0):
     """Logits with a deviation of about `spread`. A quarter of the targets are the argmax, a quarter -100."""
@@ -64,9 +72,8 @@ def oracle(case, softcap=None, logit_scale=1.0):
 def run(case, reduce, trained=(True, True, True), loss_scale=1.0, **options):
     """`project` and its backward pass: the values, the hit count and the unscaled gradients."""
     hidden, weight, bias = leaves = case.leaves(trained)
-    weights = case.token_weights if reduce else None
-    values, correct = project(hidden, weight, case.targets, bias=bias, reduce=reduce, token_weights=weights, **options)
-    loss = values if reduce else -(values * case.token_weights).sum()
+    values, correct = project(hidden, weight, case.targets, bias=bias, reduce=reduce, **options)
+    loss = values * case.one_weight if reduce else -(values * case.token_weights).sum()
     (loss * loss_scale).backward()
     return values.detach(), int(correct), [t.grad if t.grad is None else t.grad.double() / loss_scale for t in leaves]
 
@@ -81,12 +88,11 @@ def rms_error(found, expected):
 
 
 def assert_exact(case, reduce, trained=(True, True, True), backend="torch", **options):
-    logprobs, correct, gradients = oracle(case, **options)
+    logprobs, correct, gradients = oracle(case.for_form(reduce), **options)
     values, found_correct, found = run(case, reduce, trained, loss_scale=0.37, backend=backend, **options)
     assert values.dtype == torch.float32
     if reduce:
-        terms = logprobs * case.token_weights.cpu()
-        assert abs(float(values) + terms.sum()) < 1e-6 * terms.abs().sum()
+        assert abs(float(values) + logprobs.sum()) <= 1e-6 * logprobs.abs().sum()
     else:
         torch.testing.assert_close(values.double().cpu(), logprobs, atol=1e-5, rtol=1e-6)
     assert found_correct == correct

@@ -51,7 +51,7 @@ def test_public_functions_without_a_bias():
 @both_forms
 def test_float64_stays_float64(reduce):
     case = make_case().to(torch.float64)
-    for found, expected in zip(run(case, reduce)[2], oracle(case)[2], strict=True):
+    for found, expected in zip(run(case, reduce)[2], oracle(case.for_form(reduce))[2], strict=True):
         assert error(found, expected) < 1e-13
 
 

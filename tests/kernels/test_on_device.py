@@ -8,6 +8,7 @@ import torch
 
 from axo_kernels import backends
 from axo_kernels.api import project
+from axo_kernels.chunked import Forecast
 from axo_kernels.rows import torch_rows
 from tests.kernels.cases import OPTIONS, assert_exact, make_case, oracle, rms_error, run
 
@@ -34,6 +35,13 @@ def test_float32_matches_float64(small_chunks, reduce, options):
 @both_forms
 def test_a_frozen_head(small_chunks, reduce):
     assert_exact(case_on_device(), reduce, (True, False, False), backend="triton", softcap=3.0)
+
+
+def test_a_forecast_loss(small_chunks):
+    case = replace(case_on_device((18,)), targets=torch.arange(18, device=DEVICE))
+    forecast = Forecast([4, 6, 15, 18], lambda values: (values * case.token_weights).sum())
+    gradients = run(case, False, backend="triton", forecast=forecast)[2]
+    assert max(rms_error(*pair) for pair in zip(gradients, oracle(case)[2], strict=True)) < 1e-5
 
 
 @pytest.mark.parametrize("words", [2, 8192, 50_257])
@@ -69,7 +77,7 @@ def test_autocast_and_loss_scaling_are_as_good_as_plain_torch(small_chunks, redu
     for backend in ("triton", "reference"):
         with torch.autocast(DEVICE, dtype):
             gradients = run(case, reduce, loss_scale=2.0**24, backend=backend)[2]
-        errors[backend] = [rms_error(*pair) for pair in zip(gradients, oracle(case)[2], strict=True)]
+        errors[backend] = [rms_error(*pair) for pair in zip(gradients, oracle(case.for_form(reduce))[2], strict=True)]
     assert all(ours <= plain * 1.05 for ours, plain in zip(*errors.values(), strict=True)), errors
 
 

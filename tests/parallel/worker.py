@@ -11,6 +11,7 @@ from datasets import Dataset
 from torch.utils.data import DistributedSampler, WeightedRandomSampler
 
 from axo_core import AxolotlTrainer
+from axo_kernels import chunked
 from tests.parallel import cases
 from tests.parallel.engines import engine, in_use
 from tests.tiny import tiny_model, token_rows
@@ -116,6 +117,7 @@ def behaviours(folder):
 
 def main(folder, jobs):
     facts = {}
+    chunked._CPU_ROWS = 8  # so that the head takes several chunks, as on real batches
     for job in jobs:
         gc.freeze()  # or each train() would spend most of its time collecting garbage
         start = time.process_time()

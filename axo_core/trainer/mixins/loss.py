@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from axo_core.labels import IGNORE
-from axo_core.model.scoring import Scorer, Scores, is_causal
+from axo_core.model.scoring import SampleLoss, Scorer, Scores, is_causal
 from axo_core.model.step import computing_loss_of
 from axo_core.model.targets import has_targets, targets_of
 from axo_core.parallel.groups import sum_over_ranks
@@ -173,14 +173,21 @@ class LossMixin(TrainerParts):
                 scorer.refusal(branches=True)
         scorer.checked = True
 
-    def _score(self, model: nn.Module, batch: Mapping[str, Any], reduce: bool, logits: bool = False) -> Scores:
+    def _score(
+        self,
+        model: nn.Module,
+        batch: Mapping[str, Any],
+        reduce: bool,
+        logits: bool = False,
+        loss: SampleLoss | None = None,
+    ) -> Scores:
         scorer = self._scorer(model)
         if "segments" in batch:
             branches = "pair_roles" in batch or batch["segments"].exchange is not None
             if refusal := scorer.refusal(branches):
                 raise refusal
         fuse = not logits and self.args.fused_loss is not False and (self._fuses or not reduce)
-        scores = scorer.score(model, batch, reduce=reduce, fuse=fuse)
+        scores = scorer.score(model, batch, reduce=reduce, fuse=fuse, loss=loss)
         if scorer is self._scorer(self.model) and self.args.orpo_alpha is None:
             count = (scores.targets != IGNORE).sum()
             nll = scores.values.detach() if reduce else -scores.values.detach().sum()

@@ -69,14 +69,22 @@ class OrpoMixin(TrainerParts):
         return any(is_overridden(self, OrpoMixin, name) for name in _PADDED_HELPERS)
 
     def _packed_means(self, model: nn.Module, batch: dict[str, Any], logits: bool) -> _Means:
-        scores = self._score(model, batch, reduce=False, logits=logits)
         roles, trained = batch["pair_roles"].flatten(), batch["shift_labels"].flatten() != IGNORE
         in_nll = roles != REJECTED if self.args.orpo_nll_on_prompt else roles == CHOSEN
         members = torch.stack([roles == CHOSEN, roles == REJECTED, in_nll]) & trained
-        sums = pair_sums(scores.values.flatten(), members, batch["sample_ids"].flatten(), max(_pairs(batch), 1))
-        totals, counts = sums if batch["segments"].exchange is None else self._sum_over_row(sums)
-        chosen, rejected, likelihood = totals / counts.clamp(min=1)
-        return chosen, rejected, -likelihood, scores.auxiliary, scores.outputs
+        whole_rows = batch["segments"].exchange is None
+
+        def means(logprobs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            sums = pair_sums(logprobs.flatten(), members, batch["sample_ids"].flatten(), max(_pairs(batch), 1))
+            totals, counts = sums if whole_rows else self._sum_over_row(sums)
+            chosen, rejected, likelihood = totals / counts.clamp(min=1)
+            return chosen, rejected, -likelihood
+
+        def loss(logprobs: Tensor) -> Tensor:
+            return orpo_losses(*means(logprobs), self.args.orpo_alpha)[0].sum()
+
+        scores = self._score(model, batch, reduce=False, logits=logits, loss=loss if whole_rows else None)
+        return *means(scores.values), scores.auxiliary, scores.outputs
 
     def _padded_means(self, model: nn.Module, batch: dict[str, Any]) -> _Means:
         pad_token = getattr(self.processing_class, "pad_token_id", None) or 0
