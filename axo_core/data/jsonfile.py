@@ -123,7 +123,7 @@ def _syntax_message(error: json.JSONDecodeError, name: str, line: int, start: in
         cause = "Remove the Markdown fence around the data."
     elif found.startswith(("//", "/*", "#")):
         cause = "JSON has no comments: remove this one."
-    elif found.startswith(("}", "]")) and text[start:at].rstrip().endswith(","):
+    elif "trailing comma" in error.msg or (found.startswith(("}", "]")) and text[start:at].rstrip().endswith(",")):
         cause = "Remove the comma before the closing bracket."
     else:
         cause = "Look for a missing comma, quote or bracket."

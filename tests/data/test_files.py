@@ -83,7 +83,7 @@ BROKEN = {
     "cut.jsonl": (GOOD + '{"text": "b', "line 2: .*cut short"),
     "unclosed.json": ("[\n" + GOOD, "line 3: the array opened on line 1 is never closed"),
     "quotes.jsonl": (GOOD + "{'text': 'b'}", "line 2: .*double quotes"),
-    "comma.json": ('[\n{"text": "b",\n}]', "line 3: .*starts on line 2.*Remove the comma"),
+    "comma.json": ('[\n{\n"text": "b",}]', "line 3: .*starts on line 2.*Remove the comma"),
     "break.jsonl": (GOOD + '{"text": "b\nc"}\n' + GOOD * 3, "line 2: .*raw line break"),
     "twice.jsonl": (GOOD + '{"text": "b", "text": "c"}', "line 2: the key 'text' is given twice"),
     "shape.jsonl": (GOOD + '\n{"txet": "b"}', "line 3: .*no known shape"),
