@@ -1,12 +1,13 @@
-"""Hides the notices that torchao logs as it is imported, which transformers does wherever it is installed."""
+"""Hides the notices that optional libraries log as they are imported, which transformers does if they are there."""
 
 import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# The first is about kernels that float8 training does not use, and the second is addressed to torchao's authors.
+# The first two are about kernels that training does not use, and the third is addressed to torchao's authors.
 _HARMLESS = {
+    "bitsandbytes.backends.cpu.ops": re.compile("Failed to load CPU gemm_4bit_forward"),
     "torchao": re.compile(r"Failed to load .*_C_(mxfp8|cutlass_90a)\."),
     "torch.utils._pytree": re.compile(r"<enum '(KernelPreference|ScaleCalculationMode)'> is an Enum subclass"),
 }
