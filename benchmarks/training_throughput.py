@@ -4,10 +4,10 @@
     python benchmarks/training_throughput.py --task orpo --data sharegpt_dpo_en_demo.json
     python benchmarks/training_throughput.py --model llama-1b     # random weights and tokens; nothing is downloaded
 
-Each contender runs in a fresh process: a warm-up, then one timed epoch over the same samples in the same number of
-steps. The order reverses from round to round, and a ratio is the median of the rounds' ratios. Of 200 seeded draws of
-the samples, the one whose padding is closest to the whole data set's is used. Memory is the process's peak resident
-set on a CPU, and the peak reserved memory on CUDA.
+Each contender runs in a fresh process: a warm-up of at least one whole step, then one timed epoch over the same samples
+in the same number of steps. The order reverses from round to round, and a ratio is the median of the rounds' ratios. Of
+200 seeded draws of the samples, the one whose padding is closest to the whole data set's is used. Memory is the
+process's peak resident set on a CPU, and the peak reserved memory on CUDA.
 """
 
 import argparse
@@ -95,17 +95,23 @@ class Stopwatch(TrainerCallback):
         self.end = now()
 
 
+class OneStep(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop = True
+
+
 def measure(job, name):
     """Run one contender in this process."""
     build, settings = (CONTENDERS[job["task"]] | ON_REQUEST)[name]
     model, tokenizer = load_model(job["model"]), load_tokenizer(job["model"])
     trainer = build(model, tokenizer, Dataset.from_list(job["rows"]), job, **settings)
-    watch, data = Stopwatch(), trainer.train_dataset
+    watch = Stopwatch()
     trainer.add_callback(watch)
-    # On CUDA a whole epoch is cheap, and compilation needs it. On a CPU one sample wakes the code and the optimizer.
-    trainer.train_dataset = data if DEVICE == "cuda" else data.select([0])
+    # On CUDA a whole epoch is cheap, and compilation needs it. A CPU needs a full-sized step, to touch its memory.
+    if DEVICE == "cpu":
+        trainer.add_callback(OneStep)
     trainer.train()
-    trainer.train_dataset = data
+    trainer.pop_callback(OneStep)
     positions, loading = [], []
     model.get_input_embeddings().register_forward_hook(lambda _, ids, __: positions.append(ids[0].numel()))
     fetch = trainer.get_batch_samples
