@@ -1,6 +1,7 @@
 """The manual's Python blocks run, its links resolve, and its example losses are exact."""
 
 import re
+import runpy
 from dataclasses import fields
 
 import pytest
@@ -74,6 +75,14 @@ def test_links_resolve(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], path
+
+
+def test_the_plots_are_drawn_from_the_benchmark_tables(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["plots.py", "--out", str(tmp_path)])
+    script = runpy.run_path(str(ROOT / "benchmarks" / "plots.py"), run_name="__main__")
+    page = (ROOT / "docs" / "benchmarks.md").read_text()
+    assert {path.name for path in tmp_path.iterdir()} == set(re.findall(r"\(images/(.*?)\)", page))
+    assert script["table"](page, "ORPO")["trainer"] == ("AxolotlTrainer", "TRL's ORPOTrainer")
 
 
 def test_the_readme_lists_every_page():
