@@ -120,8 +120,7 @@ class Scorer:
         inputs = {name: value for name, value in batch.items() if name not in _NOT_FOR_MODEL}
         inputs = {"use_cache": False, **inputs, "return_dict": True}
         if fuse and self.can_fuse():
-            forecast = None if loss is None else _forecast(loss, targets, batch["sample_ids"])
-            return self._fused(wrapped, inputs, targets, reduce, forecast)
+            return self._fused(wrapped, inputs, targets, reduce, loss, batch.get("sample_ids"))
         outputs = wrapped(**inputs)
         logits = outputs["logits"][:, -targets.shape[1] :]  # prompt learning puts virtual tokens in front
         values = target_logprobs(logits, targets).to(targets.device)
@@ -130,12 +129,19 @@ class Scorer:
         return Scores(targets, values, correct, auxiliary_loss(self.model, outputs), outputs)
 
     def _fused(
-        self, wrapped: nn.Module, inputs: dict[str, Any], targets: Tensor, reduce: bool, forecast: Forecast | None
+        self,
+        wrapped: nn.Module,
+        inputs: dict[str, Any],
+        targets: Tensor,
+        reduce: bool,
+        loss: SampleLoss | None,
+        sample_ids: Any,
     ) -> Scores:
         # This waits for the device, which costs least now, before the forward pass is queued.
         on_host = targets.flatten().cpu()
         needed = on_host != IGNORE
         index = needed.nonzero()[:, 0].to(targets.device)
+        forecast = None if loss is None else _forecast(loss, targets, index, sample_ids)
         request = Request(targets.flatten()[index], index, targets.numel(), reduce, on_host, forecast)
         if self._may_condense(inputs):
             ids, positions = (inputs[name].flatten() for name in ("input_ids", "position_ids"))
@@ -164,8 +170,7 @@ class Scorer:
         return not balances_experts and read == _LAYOUT - {"attention_mask"}
 
 
-def _forecast(loss: SampleLoss, targets: Tensor, sample_ids: Tensor) -> Forecast:
-    index = (targets.flatten() != IGNORE).nonzero()[:, 0]
+def _forecast(loss: SampleLoss, targets: Tensor, index: Tensor, sample_ids: Tensor) -> Forecast:
     counts = sample_ids.flatten()[index].cpu().unique_consecutive(return_counts=True)[1]
     return Forecast(counts.cumsum(0).tolist(), lambda values: loss(_laid_out(values, index, targets)))
 
