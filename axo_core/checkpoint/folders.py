@@ -8,10 +8,10 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from pathlib import Path
 
-from axo_core.checkpoint.manifest import MANIFEST, sync, verify
+from axo_core.checkpoint.manifest import MANIFEST, check_sizes, sync, verify
 from axo_core.checkpoint.records import DamagedCheckpointError
 
 logger = logging.getLogger(__name__)
@@ -24,16 +24,18 @@ Stamp = tuple[str, str, int]  # a checkpoint's name, the name of an entry in it,
 
 def newest_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
     """The whole checkpoint with the highest step in `output_dir`, or None. Warns of each damaged one it passes."""
-    return next((str(folder) for _, folder in whole_checkpoints(Path(output_dir))), None)
+    return next((str(folder) for _, folder in whole_checkpoints(Path(output_dir), check=verify)), None)
 
 
-def whole_checkpoints(run_dir: Path, below: float = float("inf"), warn: bool = True) -> Iterator[tuple[int, Path]]:
-    """Step and folder of each whole checkpoint under step `below`, newest first."""
+def whole_checkpoints(
+    run_dir: Path, below: float = float("inf"), warn: bool = True, check: Callable[[Path], None] = check_sizes
+) -> Iterator[tuple[int, Path]]:
+    """Step and folder of each checkpoint under step `below` that passes `check`, newest first."""
     for step, folder in sorted((_by_step(run_dir / _REPLACED) | _by_step(run_dir)).items(), reverse=True):
         if step >= below:
             continue
         try:
-            verify(folder)
+            check(folder)
         except DamagedCheckpointError as damage:
             if warn:
                 logger.warning("Skipping the damaged %s: %s.", folder.name, damage)

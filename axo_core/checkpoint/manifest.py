@@ -1,9 +1,16 @@
 """Tells a whole checkpoint from a damaged one: by its manifest or, for the stock Trainer's, by its files' structure."""
 
 import os
+import time
 import zipfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from hashlib import file_digest
 from pathlib import Path
+from typing import Any
 
+import xxhash
 from safetensors import SafetensorError, safe_open
 
 from axo_core.checkpoint.records import DamagedCheckpointError, read_json, read_record, write_record
@@ -12,15 +19,21 @@ MANIFEST = "manifest.json"
 TRAINER_STATE = "trainer_state.json"
 _WEIGHTS = ("*.safetensors", "*/adapter_model.*", "adapter_model.bin", "pytorch_model*", "global_step*")
 _OPTIMIZER = ("optimizer*", "*-optimizer.pt", "global_step*/*optim_states.pt")
+_TRAINING_STATE = ("optimizer", "scheduler", "scaler", "rng_state")
+_CLOCK_TICK_NS = 20_000_000
 
 
 def seal(folder: Path) -> None:
-    """Flush everything in `folder` to the disk, then add the manifest."""
+    """Flush everything in `folder` to the disk, then add the manifest. Files are hashed while the disk works."""
     entries = sorted(path for path in folder.rglob("*") if path != folder / MANIFEST)
-    for path in entries:
-        sync(path)
-    sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in entries if path.is_file()}
-    write_record(folder / MANIFEST, {"files": sizes})
+    files = {path.relative_to(folder).as_posix(): path for path in entries if path.is_file()}
+    with ThreadPoolExecutor() as pool:
+        digests = pool.map(_checksum, files.values())
+        for path in entries:
+            sync(path)
+        checksums = dict(zip(files, digests, strict=True))
+    sizes = {name: path.stat().st_size for name, path in files.items()}
+    write_record(folder / MANIFEST, {"files": sizes, "xxh3_128": checksums})
     sync(folder / MANIFEST)
     sync(folder)
 
@@ -40,15 +53,61 @@ def sync(path: Path) -> None:
 
 def verify(folder: Path) -> None:
     """Raise a DamagedCheckpointError that names the file, unless `folder` is a whole checkpoint."""
+    check_sizes(folder)
+    check_contents(folder)
+
+
+def check_sizes(folder: Path, needed: Callable[[str], bool] = bool) -> None:
+    """The quick half of `verify`, for the files whose names are `needed`."""
     if not (folder / MANIFEST).exists():
-        _verify_stock(folder)
+        _verify_stock(folder, needed)
         return
     for name, size in read_record(folder / MANIFEST, files=dict)["files"].items():
         path = folder / name
-        if not path.is_file():
+        if needed(name) and not path.is_file():
             raise DamagedCheckpointError(f"{path} is missing")
-        if path.stat().st_size != size:
+        if needed(name) and path.stat().st_size != size:
             raise DamagedCheckpointError(f"{path} has {path.stat().st_size} bytes, but {size} were written")
+
+
+def check_contents(folder: Path, needed: Callable[[str], bool] = bool, reader: int = 0, readers: int = 1) -> None:
+    """The slow half of `verify`, or this `reader`'s share of it."""
+    if not (folder / MANIFEST).exists():
+        return
+    record = read_record(folder / MANIFEST, files=dict)
+    names = sorted(filter(needed, record["files"]), key=lambda name: (-record["files"][name], name))[reader::readers]
+    checksums = record.get("xxh3_128")
+    if not isinstance(checksums, dict):  # the first release wrote sizes alone
+        for name in {"model.safetensors", "adapter_model.safetensors", "optimizer.pt"}.intersection(names):
+            _check_structure(folder / name)
+        return
+    with ThreadPoolExecutor() as pool:
+        for name, found in zip(names, pool.map(_current_checksum, (folder / name for name in names)), strict=True):
+            if found != checksums.get(name):
+                raise DamagedCheckpointError(f"{folder / name} has changed since it was written: its checksum differs")
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def _current_checksum(path: Path) -> str:
+    """A file that is chosen in one place and checked again in another is read once, unless it has changed."""
+    status = path.stat()
+    if time.time_ns() - status.st_ctime_ns < _CLOCK_TICK_NS:  # a further write might leave the same time
+        return _checksum(path)
+    return _remembered_checksum(path.resolve(), (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@lru_cache(maxsize=4096)
+def _remembered_checksum(path: Path, version: Any) -> str:
+    return _checksum(path)
+
+
+def is_training_state(name: str) -> bool:
+    """Whether a file is needed to go on training, and not to load the model."""
+    return name.startswith(_TRAINING_STATE)
 
 
 def has_weights(folder: Path) -> bool:
@@ -63,7 +122,7 @@ def _has(folder: Path, *patterns: str) -> bool:
     return any(any(folder.glob(pattern)) for pattern in patterns)
 
 
-def _verify_stock(folder: Path) -> None:
+def _verify_stock(folder: Path, needed: Callable[[str], bool]) -> None:
     if (marker := folder / "checkpoint-is-incomplete.txt").exists():
         raise DamagedCheckpointError(f"{marker} says that the save did not finish")
     read_json(folder / TRAINER_STATE)  # The stock Trainer writes it last.
@@ -79,11 +138,16 @@ def _verify_stock(folder: Path) -> None:
         "rng_state.pth": _has(folder, "rng_state*.pth"),
     }
     if any(present.values()):  # `save_only_model` writes none of the three.
-        for name in (name for name, found in present.items() if not found):
+        for name in (name for name, found in present.items() if not found and needed(name)):
             raise DamagedCheckpointError(f"{folder / name} is missing")
     for path in folder.rglob("*"):
-        if path.is_file() and _is_cut_short(path):
-            raise DamagedCheckpointError(f"{path} is cut short or corrupt")
+        if path.is_file() and needed(path.name):
+            _check_structure(path)
+
+
+def _check_structure(path: Path) -> None:
+    if _is_cut_short(path):
+        raise DamagedCheckpointError(f"{path} is cut short or corrupt")
 
 
 def _is_cut_short(path: Path) -> bool:
@@ -93,6 +157,6 @@ def _is_cut_short(path: Path) -> bool:
                 return False
         except SafetensorError:
             return True
-    if path.name.startswith(("optimizer", "scheduler", "scaler", "rng_state")) or path.name.endswith("_states.pt"):
+    if is_training_state(path.name) or path.name.endswith("_states.pt"):
         return not zipfile.is_zipfile(path)  # torch.save writes a zip archive, whose directory comes last
     return False

@@ -10,7 +10,8 @@ import os
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from functools import cache
 from json import dumps, loads
 from pathlib import Path
@@ -92,22 +93,18 @@ def _write(batches: Iterable[list[Row]], folder: Path) -> int:
     schemas: list[pa.Schema] = []
     textual: set[str] = set()
     writer, count = None, 0
-    try:
+    with ExitStack() as open_part:
         for rows in filter(None, batches):
             columns = {name: [row[name] for row in rows] for name in rows[0]}
             textual |= {name for name, values in columns.items() if name not in textual and not _numeric_cells(values)}
             table = pa.table({name: _array(name, values) for name, values in columns.items()})
             if writer is None or table.schema != schemas[-1]:
-                if writer is not None:
-                    writer.close()
+                open_part.close()
                 parts.append(folder / f"part{len(parts)}.arrow")
                 schemas.append(table.schema)
-                writer = pa.ipc.new_stream(str(parts[-1]), table.schema)
+                writer = open_part.enter_context(_writing(parts[-1], table.schema))
             writer.write_table(table)
             count += len(rows)
-    finally:
-        if writer is not None:
-            writer.close()
     try:
         _join(parts, pa.unify_schemas(schemas, promote_options="permissive"), textual, folder / "rows.arrow")
     except pa.ArrowException as error:
@@ -117,18 +114,30 @@ def _write(batches: Iterable[list[Row]], folder: Path) -> int:
 
 def _join(parts: list[Path], schema: pa.Schema, textual: set[str], target: Path) -> None:
     for name in set(schema.names) - textual:
-        cells = (cell for part in parts for batch in pa.ipc.open_stream(str(part)) for cell in batch[name].to_pylist())
-        whole = all(cell.lstrip("-").isdigit() for cell in cells)
+        cells = (cell for part in parts for batch in _batches(part) for cell in batch[name].to_pylist())
+        with closing(cells):
+            whole = all(cell.lstrip("-").isdigit() for cell in cells)
         schema = schema.set(schema.get_field_index(name), pa.field(name, pa.int64() if whole else pa.float64()))
     if len(parts) == 1 and set(schema.names) == textual:
         parts[0].rename(target)
         return
-    with pa.ipc.new_stream(str(target), schema) as writer:
+    with _writing(target, schema) as writer:
         for part in parts:
-            with pa.ipc.open_stream(str(part)) as reader:
-                for batch in reader:
-                    writer.write_batch(batch.select(schema.names).cast(schema))
+            for batch in _batches(part):
+                writer.write_batch(batch.select(schema.names).cast(schema))
             part.unlink()
+
+
+# Given a name, Arrow keeps the file open after its writer or reader is closed, and Windows cannot rename or delete it.
+@contextmanager
+def _writing(path: Path, schema: pa.Schema) -> Iterator[Any]:
+    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
+        yield writer
+
+
+def _batches(path: Path) -> Iterator[pa.RecordBatch]:
+    with pa.OSFile(str(path)) as file:
+        yield from pa.ipc.open_stream(file)
 
 
 def _numeric_cells(values: list[Any]) -> bool:

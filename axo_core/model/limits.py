@@ -24,6 +24,8 @@ def check_architecture(model: nn.Module) -> None:
             raise PackingError("it is an encoder-decoder model")
         if any(method.is_prompt_learning for method in getattr(module, "peft_config", {}).values()):
             raise PackingError("prompt learning puts its virtual tokens before the first sample of a row only")
+        if any(getattr(each, "alora_invocation_tokens", None) for each in getattr(module, "peft_config", {}).values()):
+            raise PackingError("activated LoRA looks for its invocation tokens once a row, and not once a sample")
 
 
 def check_limits(config: Any, segments: Segments) -> None:

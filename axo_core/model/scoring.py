@@ -16,7 +16,7 @@ from axo_core.model.head import FusedHead, FusionError, Request, output_layer
 from axo_core.model.head_probe import check_fused_head, has_plain_loss
 from axo_core.model.packing import install_segment_attention, model_name
 from axo_core.model.registry import PackingError
-from axo_core.model.step import auxiliary_loss, base_model, without_unread_columns
+from axo_core.model.step import auxiliary_loss, balances_experts, base_model, without_unread_columns
 from axo_core.model.targets import targets_of
 from axo_kernels.chunked import Forecast
 
@@ -165,9 +165,9 @@ class Scorer:
         if "segments" not in inputs or inputs["segments"].exchange is not None or self.refusal(branches=True):
             return False
         model: Any = self.model
-        balances_experts = getattr(model.config.get_text_config(), "output_router_logits", False)
+        noisy = model.training and hasattr(model.get_input_embeddings(), "neftune_noise_alpha")
         read = without_unread_columns(model, inputs).keys()
-        return not balances_experts and read == _LAYOUT - {"attention_mask"}
+        return not (balances_experts(model) or noisy) and read == _LAYOUT - {"attention_mask"}
 
 
 def _forecast(loss: SampleLoss, targets: Tensor, index: Tensor, sample_ids: Tensor) -> Forecast:

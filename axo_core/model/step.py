@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -53,6 +53,18 @@ def auxiliary_loss(model: Any, outputs: Any) -> Tensor | None:
     names = ("router_aux_loss_coef", "aux_loss_coef")
     owners = (model, model.config.get_text_config())
     return loss * float(next((getattr(o, name) for o in owners for name in names if hasattr(o, name)), 0.0))
+
+
+def keep_router_gradients(model: Any) -> None:
+    """Reentrant gradient checkpointing runs a layer without a graph, which cuts the balancing loss off its router."""
+    for module in model.modules():
+        function = vars(module).get("_gradient_checkpointing_func")
+        if isinstance(function, partial) and function.keywords.get("use_reentrant", True) and balances_experts(model):
+            module._gradient_checkpointing_func = partial(function, use_reentrant=False)
+
+
+def balances_experts(model: Any) -> bool:
+    return bool(getattr(model.config.get_text_config(), "output_router_logits", False))
 
 
 @cache

@@ -3,33 +3,14 @@
 import dataclasses
 import math
 import os
-import re
 from collections.abc import Mapping
 from enum import Enum
 from pathlib import Path
 from typing import Any
 
 from axo_core.monitoring.text import as_number, encodable
+from axo_core.redaction import HIDDEN, environment_secrets, is_secret, without_assigned_secrets, without_secrets
 
-HIDDEN = "<hidden>"
-_SECRET_WORDS = (
-    r"(?:api|access|auth)[-_]tokens?|secrets?|passwords?|passwd|pwd|passphrase|credentials?|auth|authorization|cookies?|signature|sig|webhook"
-    r"|dsn|apikey|(?:api|access|private|account|license|subscription|wandb)[-_]keys?"
-)
-_SECRET_NAME = re.compile(rf"(?:^|[^a-z0-9])(?:{_SECRET_WORDS})(?:$|[^a-z0-9])|(?:^|[^a-z0-9])(?:key|token)$")
-# In this field a token is often a piece of text, and a key a column's name.
-_VOCABULARY = re.compile(
-    r"(?:^|_)(?:(?:bos|eos|eot|pad|unk|sep|cls|mask|start|end|stop|image|video|per)_token"
-    r"|(?:text|prompt|response|messages|label|column|field|sort|metric)_key)$"
-)
-_SECRET_TEXT = re.compile(
-    r"(?<=://)[^/\s]+(?=@)"  # user:password in a URL
-    r"|\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w+|xox[a-z]-[\w-]{10,}|AKIA[A-Z0-9]{16})"
-    r"|(?<=Bearer )[\w.~+/=-]+"
-)
-_ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]{1,64})(["']?\s{0,3}[=:]\s{0,3}["']?)""")
-_ASSIGNED = re.compile(r"""(?:Bearer |Basic )?[^\s,;&"']+""")
-_SHORTEST_SECRET = 6  # hiding a shorter value wherever it occurs would garble ordinary text
 _DEEPEST = 8
 
 
@@ -37,7 +18,7 @@ class Settings:
     """The arguments under their own names, then `model/...` and `peft/...`, with nested keys joined by `/`."""
 
     def __init__(self, args: Any, model: Any = None, extra: Mapping[str, Any] | None = None) -> None:
-        self._secrets = {value for name, value in os.environ.items() if _is_secret_variable(name)}
+        self._secrets = environment_secrets()
         self.values: dict[str, Any] = {}
         sources = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(args) if field.init}
         sources |= extra or {}
@@ -52,14 +33,7 @@ class Settings:
 
     def scrub(self, text: object) -> str:
         """`text` without the settings' secrets, or anything else that looks like one."""
-        text = encodable(str(text))
-        for secret in sorted(self._secrets, key=len, reverse=True):
-            if len(secret) >= _SHORTEST_SECRET:
-                text = text.replace(secret, HIDDEN)
-        for found in reversed(list(_ASSIGNMENT.finditer(text))):
-            if _is_secret(found[1]) and (value := _ASSIGNED.match(text, found.end())):
-                text = text[: value.start()] + HIDDEN + text[value.end() :]
-        return _SECRET_TEXT.sub(HIDDEN, text)
+        return without_secrets(without_assigned_secrets(without_secrets(encodable(str(text)), self._secrets)))
 
     def _plain(self, value: Any, depth: int, secret: bool = False) -> Any:
         """`value` in JSON's types. An unknown object gives only its type, since its repr could show anything."""
@@ -78,7 +52,7 @@ class Settings:
                 items = sorted(value, key=str) if isinstance(value, set | frozenset) else value
                 return [self._plain(item, depth + 1, secret) for item in items]
             if (entries := _entries(value)) is not None:
-                return {str(k): self._plain(v, depth + 1, secret or _is_secret(str(k))) for k, v in entries.items()}
+                return {str(k): self._plain(v, depth + 1, secret or is_secret(str(k))) for k, v in entries.items()}
         return f"<{type(value).__name__}>"
 
     def _flatten(self, prefix: str, entries: dict[str, Any]) -> None:
@@ -109,12 +83,3 @@ def _entries(value: Any) -> Mapping[Any, Any] | None:
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     return None
-
-
-def _is_secret(name: str) -> bool:
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
-    return bool(_SECRET_NAME.search(name)) and not _VOCABULARY.search(name)
-
-
-def _is_secret_variable(name: str) -> bool:
-    return name.upper().endswith(("_TOKEN", "_SECRET", "_PASSWORD", "_API_KEY", "_ACCESS_KEY"))

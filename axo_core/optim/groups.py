@@ -7,10 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from axo_core.names import plain_name
 from axo_core.optim.rates import DEFAULT, EMBEDDINGS, LORA_B, LORA_EMBEDDINGS, RateGroup, Rates
-
-# Compilation, activation checkpointing and FSDP put these into names; users write names without them.
-_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
 
 @dataclass(frozen=True)
@@ -98,7 +96,7 @@ def _dotted_names(model: nn.Module) -> dict[Tensor, list[str]]:
     names: dict[Tensor, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if parameter.requires_grad:
-            names[parameter].append("." + "".join(f"{part}." for part in name.split(".") if part not in _WRAPPERS))
+            names[parameter].append(f".{plain_name(name)}.")
     return names
 
 

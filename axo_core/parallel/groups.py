@@ -1,11 +1,18 @@
-"""The ranks that share a row, and sums over the whole job."""
+"""The ranks that share a row, and what all ranks of the job do together."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
 from functools import cache
+from itertools import count
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from accelerate.utils import gather_object
 from torch import Tensor
+
+_meetings = count()
 
 
 def sequence_group(degree: int) -> Any:
@@ -25,3 +32,25 @@ def sum_over_ranks(values: Tensor) -> Tensor:
     total = values.to(torch.float64, copy=True)
     dist.all_reduce(total)
     return total
+
+
+@contextmanager
+def failing_together() -> Iterator[None]:
+    """If bad input or a bad file fails the block on any rank, all ranks raise that error."""
+    problem = None
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        problem = error
+    for found in filter(None, gather_object([problem])):
+        raise problem or found
+
+
+def wait_without_limit() -> None:
+    """A barrier for work of any length. A collective gives up after `ddp_timeout`, so this one uses the job's store."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return
+    store, key = dist.distributed_c10d._get_default_store(), f"axo_core/meeting/{next(_meetings)}"
+    if store.add(key, 1) % dist.get_world_size() == 0:
+        store.set(f"{key}/complete", "")
+    store.wait([f"{key}/complete"], timedelta(days=20))

@@ -1,22 +1,27 @@
 """AxolotlTrainer's arguments: each mixin's options, and the rules for how they combine."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from transformers import TrainingArguments
 
 from axo_core.data.excess import check_limit
+from axo_core.options import declared_by_user, own_option
 from axo_core.parallel.schemes import SCHEMES
+from axo_core.redaction import hide_credentials
+from axo_core.trainer.fsdp_options import check_fsdp_options, fsdp_set_up
 from axo_core.trainer.mixins.accelerator import AcceleratorOptions
 from axo_core.trainer.mixins.loss import LossOptions
 from axo_core.trainer.mixins.monitoring import MonitoringOptions
+from axo_core.trainer.mixins.non_finite import NonFiniteOptions
 from axo_core.trainer.mixins.optimizer import OptimizerOptions
 from axo_core.trainer.mixins.orpo import OrpoOptions
 from axo_core.trainer.mixins.sampling import PackingOptions
 from axo_core.trainer.mixins.scheduler import SchedulerOptions
 from axo_core.trainer.mixins.sequence_parallel import SequenceParallelOptions
 
+_COUNTS = ("sequence_parallel_degree", "sample_packing_group_size", "sample_packing_bin_size")
 _NEED_PACKING = (
     "multipack_real_batches",
     "sample_packing_sequentially",
@@ -28,6 +33,7 @@ _NEED_PACKING = (
 
 @dataclass
 class AxolotlTrainingArguments(
+    NonFiniteOptions,
     PackingOptions,
     LossOptions,
     OrpoOptions,
@@ -40,10 +46,22 @@ class AxolotlTrainingArguments(
 ):
     """`TrainingArguments` with the options of every mixin. A contradictory or ineffective combination is an error."""
 
+    # Declared again, to keep it out of the repr that `dataclass` writes for each subclass.
+    hub_token: str | None = field(default=None, repr=False, metadata={"help": "The token for pushes to the Hub."})
+
     def __post_init__(self) -> None:
-        super().__post_init__()
+        with fsdp_set_up(self):
+            super().__post_init__()
         self._check_values()
         self._check_combinations()
+
+    def to_dict(self) -> dict[str, Any]:
+        """What trackers record. transformers hides only the names that end in `_token`."""
+        return hide_credentials(super().to_dict())  # type: ignore[no-untyped-call]
+
+    def __str__(self) -> str:
+        lines = (f"{name}={value},\n" for name, value in sorted(self.to_dict().items()))
+        return f"{type(self).__name__}(\n{''.join(lines)})"
 
     @property
     def trains_on_segments(self) -> bool:
@@ -58,8 +76,10 @@ class AxolotlTrainingArguments(
 
     def _check_values(self) -> None:
         check_limit(self.max_seq_length, self.excess_length_strategy)
-        for name in ("sequence_parallel_degree", "sample_packing_group_size", "sample_packing_bin_size"):
-            value = getattr(self, name)
+        check_fsdp_options(self)
+        counts = {name: getattr(self, name) for name in _COUNTS}
+        counts["max_non_finite_steps"] = own_option(self, NonFiniteOptions, "max_non_finite_steps")
+        for name, value in counts.items():
             unset = value is None and name != "sequence_parallel_degree"
             if not unset and (isinstance(value, bool) or not isinstance(value, int) or value < 1):
                 raise ValueError(f"{name} must be a whole number, 1 or more; got {value!r}.")
@@ -122,6 +142,8 @@ def with_all_options(args: TrainingArguments | None) -> AxolotlTrainingArguments
         return args
     complete = object.__new__(AxolotlTrainingArguments)  # `args` has already set up its devices
     vars(complete).update(vars(args))
+    theirs = {option.name for option in fields(complete) if declared_by_user(type(args), option.name)}
+    vars(complete)["_declared_by_user"] = theirs
     complete._check_values()
     complete._check_combinations()
     return complete

@@ -1,7 +1,5 @@
-"""What the mixins that make up AxolotlTrainer's core expect of each other, and two helpers that they share."""
+"""What the mixins that make up AxolotlTrainer's core expect of each other."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from transformers import Trainer
@@ -56,25 +54,3 @@ if TYPE_CHECKING:
 
 else:
     TrainerParts = Trainer
-
-_ABSENT = object()
-
-
-@contextmanager
-def shadowed(owner: object, **values: Any) -> Iterator[None]:
-    """Give one object other attributes for a while. Its class, and so `super()`, is untouched."""
-    before = {name: vars(owner).get(name, _ABSENT) for name in values}
-    vars(owner).update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is _ABSENT:
-                del vars(owner)[name]
-            else:
-                vars(owner)[name] = value
-
-
-def is_overridden(trainer: object, base: type, name: str) -> bool:
-    """Whether a subclass or the instance has replaced the method that `base` defines."""
-    return name in vars(trainer) or getattr(type(trainer), name) is not getattr(base, name)

@@ -15,6 +15,7 @@ from axo_core.trainer.mixins.loaders import LoaderMixin
 from axo_core.trainer.mixins.loss import LossMixin
 from axo_core.trainer.mixins.metrics import MetricsMixin
 from axo_core.trainer.mixins.monitoring import MonitoringMixin
+from axo_core.trainer.mixins.non_finite import NonFiniteMixin
 from axo_core.trainer.mixins.optimizer import OptimizerMixin
 from axo_core.trainer.mixins.orpo import OrpoMixin
 from axo_core.trainer.mixins.position import DataPositionMixin
@@ -23,10 +24,12 @@ from axo_core.trainer.mixins.sampling import SamplingMixin
 from axo_core.trainer.mixins.scheduler import SchedulerMixin
 from axo_core.trainer.mixins.sequence_parallel import SequenceParallelMixin
 from axo_core.trainer.mixins.stream import StreamMixin
+from axo_core.trainer.mixins.token_ids import TokenIdsMixin
 
 
 class AxolotlTrainer(
     # A mixin that adds keys to a log comes before MonitoringMixin, which writes the log out.
+    NonFiniteMixin,
     MetricsMixin,
     SchedulerMixin,
     OptimizerMixin,
@@ -41,6 +44,7 @@ class AxolotlTrainer(
     EvaluationMixin,
     OrpoMixin,
     LossMixin,
+    TokenIdsMixin,
     LoaderMixin,
     SamplingMixin,
     CollationMixin,

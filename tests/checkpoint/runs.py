@@ -77,6 +77,16 @@ class At(TrainerCallback):
             self.action()
 
 
+class FirstIsBest(TrainerCallback):
+    """With `FIRST_IS_BEST`, the first evaluation wins."""
+
+    def on_evaluate(self, args, state, control, metrics, **kwargs):
+        metrics["eval_earliness"] = -state.global_step
+
+
+FIRST_IS_BEST = {"eval_strategy": "steps", "load_best_model_at_end": True, "metric_for_best_model": "earliness"}
+
+
 @dataclass
 class Record:
     batches: dict = field(default_factory=dict)  # step -> the token rows of each micro-batch
@@ -110,7 +120,7 @@ def _whole(weight):
     if hasattr(weight, "ds_id"):
         from deepspeed.utils import safe_get_full_fp32_param
 
-        return safe_get_full_fp32_param(weight)
+        return safe_get_full_fp32_param(weight) if weight.requires_grad else weight.ds_tensor
     return weight.full_tensor() if isinstance(weight, torch.distributed.tensor.DTensor) else weight
 
 

@@ -1,4 +1,5 @@
 import hashlib
+import importlib.util
 import inspect
 import os
 import shutil
@@ -166,7 +167,6 @@ def test_a_sample_costs_under_sixteen_bytes(shortest):
 def test_the_private_parts_of_numba_that_the_cache_uses():
     assert list(inspect.signature(FunctionCache.load_overload).parameters) == ["self", "sig", "target_context"]
     assert list(inspect.signature(FunctionCache._load_overload).parameters) == ["self", "sig", "target_context"]
-    assert not inspect.signature(FunctionCache._guard_against_spurious_io_errors).parameters.keys() - {"self"}
     assert list(inspect.signature(rtsys.initialize).parameters) == ["ctx"]
     assert hasattr(numba.njit(lambda: 0), "_cache")
 
@@ -201,3 +201,20 @@ assert not {"torch", "transformers"} & set(sys.modules)
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=env, capture_output=True, text=True)
     assert (done.returncode, done.stdout.strip()) == (0, f"{package / '__init__.py'} [[[0, 1]], [[2]]]"), done.stderr
     assert not list(tmp_path.rglob("*.nbi"))
+
+
+@pytest.mark.parametrize(("suffix", "kept"), [("nbi", 0), ("nbc", 0), ("nbi", 40), ("nbc", 40)])
+def test_a_damaged_cache_file_is_compiled_again(tmp_path, monkeypatch, suffix, kept):
+    source = tmp_path / "kernel.py"
+    source.write_text("from axo_core.packing.compiled import compiled\n@compiled\ndef twice(x):\n    return 2 * x\n")
+
+    def call():
+        spec = importlib.util.spec_from_file_location("damaged_kernel", source)
+        monkeypatch.setitem(sys.modules, spec.name, module := importlib.util.module_from_spec(spec))
+        spec.loader.exec_module(module)
+        return module.twice(21), len(module.twice.stats.cache_hits)
+
+    assert call() == (42, 0)
+    [path] = tmp_path.rglob(f"*.{suffix}")
+    os.truncate(path, kept)
+    assert [call(), call()] == [(42, 0), (42, 1)]

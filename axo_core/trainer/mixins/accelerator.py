@@ -42,13 +42,25 @@ class AcceleratorMixin(Trainer):
                 f"fp8 needs a GPU of compute capability 8.9 or higher (Ada, Hopper or later), but this run is on "
                 f"{self.args.device}. Use bf16 instead."
             )
-        if self._compiles_layers():
+        if self._zero_3_prevents_compiling():
+            warnings.warn(
+                "torch_compile is off for this run: ZeRO 3's hooks break the graph at every weight, and would be "
+                "compiled again and again. Use FSDP2, ZeRO 2, or DeepSpeed's own `deepcompile`.",
+                stacklevel=2,
+            )
+        if self._compiles_layers() or self._zero_3_prevents_compiling():
             stock["dynamo_plugin"] = TorchDynamoPlugin(backend="no")
         return {**stock, **further, "kwargs_handlers": list(handlers.values())}
 
     def _compiles_layers(self) -> bool:
-        packed = getattr(self.args, "trains_on_segments", False)
+        packed = getattr(self.args, "trains_on_segments", False) and not self._zero_3_prevents_compiling()
         return bool(self.args.torch_compile and packed and self.model is not None and decoder_layers(self.model))
+
+    def _zero_3_prevents_compiling(self) -> bool:
+        plugin = getattr(self.args, "deepspeed_plugin", None)
+        if not self.args.torch_compile or plugin is None or plugin.zero_stage != 3:
+            return False
+        return not plugin.deepspeed_config.get("compile", {}).get("deepcompile")
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         prepared = cast(Any, super())._prepare_for_training(*args, **kwargs)
@@ -58,6 +70,11 @@ class AcceleratorMixin(Trainer):
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
+        if self.is_fsdp_enabled:
+            # Without a reduction after each micro-batch, every rank holds the whole model's gradients until the step.
+            self.accelerator.gradient_state.plugin_kwargs["sync_each_batch"] = (
+                self.args.accelerator_config.gradient_accumulation_kwargs or {}  # type: ignore[union-attr]
+            ).get("sync_each_batch", True)
         running = str(self.accelerator.distributed_type.value)
         for option, engine in (("deepspeed", "DEEPSPEED"), ("fsdp", "FSDP")):
             if getattr(self.args, option) and running != engine:  # accelerate says nothing

@@ -6,7 +6,7 @@ import re
 import shutil
 import signal
 from collections.abc import Set
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,14 +14,18 @@ import torch
 from accelerate.utils import gather_object
 from safetensors import SafetensorError
 from torch.distributed.checkpoint.api import CheckpointException
-from transformers import Trainer
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from axo_core.checkpoint import folders
-from axo_core.checkpoint.manifest import MANIFEST, TRAINER_STATE, has_optimizer, seal, verify
+from axo_core.checkpoint.choice import newest_on_all_ranks, verify_on_all_ranks
+from axo_core.checkpoint.lock import owning
+from axo_core.checkpoint.manifest import MANIFEST, TRAINER_STATE, has_optimizer, seal
 from axo_core.checkpoint.records import DamagedCheckpointError
 from axo_core.checkpoint.signals import StopRequest, shield_workers
-from axo_core.trainer.parts import shadowed
+from axo_core.checkpoint.tensors import listed, non_finite_weights
+from axo_core.overrides import shadowed
+from axo_core.redaction import pickled_without_secrets
+from axo_core.trainer.restoring import Restoring
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +33,7 @@ logger = logging.getLogger(__name__)
 _FAILED_WRITE = re.compile(r"PytorchStreamWriter|unexpected pos|iostream error|inline_container|No space left")
 
 
-class CheckpointMixin(Trainer):
+class CheckpointMixin(Restoring):
     """Stages each checkpoint, and renames it once every rank has written its part.
 
     With `enable_jit_checkpoint`, a signal to any rank makes all of them finish the step, save and return from
@@ -52,51 +56,49 @@ class CheckpointMixin(Trainer):
 
     def train(self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None, *args: Any, **kw: Any) -> Any:
         self.interrupted, self._saved_step = False, -1
-        if self.is_local_process_zero():
-            self._earlier_files = folders.existing_files(Path(self.args.output_dir or "."))
-        with self._stop_request.listening() if self.args.enable_jit_checkpoint else nullcontext():
+        run_dir = Path(self._get_output_dir(args[0] if args else kw.get("trial")))
+        with ExitStack() as stack:
+            if self.args.save_strategy != "no" or self.args.enable_jit_checkpoint:
+                self._check_storage()
+                stack.enter_context(owning(run_dir, self.args.should_save))
+            if self.is_local_process_zero():
+                self._earlier_files = folders.existing_files(run_dir)
+            if self.args.enable_jit_checkpoint:
+                stack.enter_context(self._stop_request.listening())
             return super().train(self._choose_checkpoint(resume_from_checkpoint), *args, **kw)
+
+    def _check_storage(self) -> None:
+        if self.is_fsdp_enabled and self.args.save_on_each_node and sum(gather_object([self.args.should_save])) > 1:
+            raise ValueError(
+                "save_on_each_node cannot go with FSDP on several nodes: no node would hold a checkpoint that it can "
+                "resume. Put output_dir on a shared disk and leave the option out, or use DeepSpeed."
+            )
 
     def _choose_checkpoint(self, asked: str | os.PathLike[str] | bool | None) -> str | None:
         if asked is None or asked is False:
             return None
-        folder = self._newest_on_all_ranks() if asked is True else self._verified_on_all_ranks(Path(asked))
+        folder = self._newest() if asked is True else self._verified(Path(asked))
+        self._check_resume(folder)
         if not has_optimizer(folder) and self.is_world_process_zero():
             logger.warning("%s holds only the model, so the optimizer and the schedule start afresh.", folder)
         return str(folder)
 
-    def _newest_on_all_ranks(self) -> Path:
-        """With `save_on_each_node`, a kill can leave the newest checkpoint on some nodes only."""
-        run_dir, below = Path(self.args.output_dir or "."), float("inf")
-        while True:
-            step, folder = next(folders.whole_checkpoints(run_dir, below, self.is_local_process_zero()), (-1, run_dir))
-            steps = gather_object([step])
-            if min(steps) < 0:
-                where = "" if max(steps) < 0 else " on every node (without a shared disk, set save_on_each_node)"
-                raise ValueError(
-                    f"There is no whole checkpoint in {run_dir}{where}. Leave out resume_from_checkpoint to start anew."
-                )
-            if min(steps) == max(steps):
-                return folder
-            if step > min(steps) and self.is_local_process_zero():
-                logger.warning("Skipping %s: it is not whole on every node.", folder.name)
-            below = min(steps) + 1
+    def _newest(self) -> Path:
+        run_dir = Path(self.args.output_dir or ".")
+        if (folder := newest_on_all_ranks(run_dir, self.args.save_on_each_node)) is None:
+            raise ValueError(
+                f"There is no whole checkpoint in {run_dir}. Leave out resume_from_checkpoint to start anew."
+            )
+        return folder
 
-    def _verified_on_all_ranks(self, folder: Path) -> Path:
-        problem: Exception | None = None
+    def _verified(self, folder: Path) -> Path:
         try:
-            if not folder.is_dir():
-                raise FileNotFoundError(f"There is no checkpoint folder at {folder}.")
-            verify(folder)
+            verify_on_all_ranks(folder, self.args.save_on_each_node)
         except DamagedCheckpointError as damage:
-            problem = DamagedCheckpointError(
+            raise DamagedCheckpointError(
                 f"Cannot resume from {folder}: {damage}. Name another checkpoint, or pass "
                 "resume_from_checkpoint=True (to axo train, auto) for the newest whole one."
-            )
-        except (OSError, ValueError) as error:
-            problem = error
-        for found in filter(None, gather_object([problem])):
-            raise problem or found
+            ) from None
         return folder
 
     def _get_output_dir(self, trial: Any) -> str:
@@ -105,20 +107,26 @@ class CheckpointMixin(Trainer):
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         if not self._staging:
-            super()._push_from_checkpoint(checkpoint_folder)
+            with shadowed(self, args=pickled_without_secrets(self.args)):
+                super()._push_from_checkpoint(checkpoint_folder)
 
     def _save(self, *args: Any, **kwargs: Any) -> None:
-        # `save_pretrained` writes on rank 0 alone, which would leave the other nodes' checkpoints without weights.
-        if not self.args.should_save or self.is_world_process_zero() or self.is_distributed_loading_by_transformers:
-            super()._save(*args, **kwargs)
-            return
-        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        with shadowed(model, should_save_on_this_rank=lambda is_main_process: is_main_process):
+        with ExitStack() as stack:
+            stack.enter_context(shadowed(self, args=pickled_without_secrets(self.args)))
+            # `save_pretrained` writes on rank 0 alone, which would leave the other nodes' checkpoints without weights.
+            if self.args.should_save and not (
+                self.is_world_process_zero() or self.is_distributed_loading_by_transformers
+            ):
+                model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+                stack.enter_context(shadowed(model, should_save_on_this_rank=lambda is_main_process: is_main_process))
             super()._save(*args, **kwargs)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         run_dir = Path(self._get_output_dir(trial))
         target = run_dir / f"checkpoint-{self.state.global_step}"
+        if names := gather_object(non_finite_weights(self.model)):
+            self._refuse_non_finite(listed(dict.fromkeys(names)), trial)
+            return
         best = self.state.best_model_checkpoint
         try:
             publishes = self._stage_and_publish(model, trial, target)
@@ -136,6 +144,12 @@ class CheckpointMixin(Trainer):
             folders.tidy(run_dir)
         self.accelerator.wait_for_everyone()
 
+    def _refuse_non_finite(self, names: str, trial: Any) -> None:
+        if self.is_world_process_zero():
+            logger.warning(
+                "Step %d is not saved, because these weights are not finite: %s.", self.state.global_step, names
+            )
+
     def _stage_and_publish(self, model: Any, trial: Any, target: Path) -> bool:
         """Returns whether this rank looks after its disk's copy of the output folder."""
         staged = target.parent / folders.STAGING / target.name
@@ -146,6 +160,8 @@ class CheckpointMixin(Trainer):
             self.accelerator.wait_for_everyone()
         with shadowed(self, _staging=True):
             super()._save_checkpoint(model, trial)
+        if self.args.should_save and self._run_settings is not None:
+            self._run_settings.save(staged)
         self._mend_best_path(target)
         self.accelerator.wait_for_everyone()
         if first:
@@ -177,18 +193,14 @@ class CheckpointMixin(Trainer):
         if self.args.enable_jit_checkpoint:
             shield_workers(train_dataloader)
         self._checked_step = self.state.global_step
+        if resume_from_checkpoint is not None and self.state.best_model_checkpoint is None:
+            self._mend_best_path(Path(resume_from_checkpoint))  # the run's folder has moved
         return cast(Any, super())._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if self.args.enable_jit_checkpoint and self.is_in_train:
             shield_workers(dataloader)
         return super().evaluation_loop(dataloader, *args, **kwargs)
-
-    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
-        if self.state.global_step >= self.state.max_steps:  # Resumed at the end, the Trainer would take one more step.
-            self.control.should_training_stop = True
-        else:
-            cast(Any, super())._run_epoch(*args, **kwargs)
 
     def _maybe_log_save_evaluate(
         self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, epoch: float, *args: Any, **kwargs: Any

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from transformers.trainer_utils import EvalLoopOutput
 
 from axo_core.data.rows import has_length
+from axo_core.overrides import shadowed
 from axo_core.trainer.metric_buffer import MetricBuffer
-from axo_core.trainer.parts import TrainerParts, shadowed
+from axo_core.trainer.parts import TrainerParts
 
 
 class EvaluationMixin(TrainerParts):

@@ -15,8 +15,9 @@ from axo_core.data.dataset import is_stream
 from axo_core.data.loader import BinLoader, EpochLoader
 from axo_core.data.seeding import data_seed
 from axo_core.data.wrappers import WithCapacity
+from axo_core.overrides import shadowed
 from axo_core.packing import MultipackBatchSampler
-from axo_core.trainer.parts import TrainerParts, shadowed
+from axo_core.trainer.parts import TrainerParts
 
 _STOCK_SAMPLERS = (RandomSampler, SequentialSampler, LengthGroupedSampler)
 _SEEDS_A_RANK = 1_000_003  # one for each epoch

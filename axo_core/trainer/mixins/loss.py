@@ -5,17 +5,19 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from axo_core.labels import IGNORE
+from axo_core.model.neftune import SampleNoise
 from axo_core.model.scoring import SampleLoss, Scorer, Scores, is_causal
-from axo_core.model.step import computing_loss_of
+from axo_core.model.step import auxiliary_loss, computing_loss_of, keep_router_gradients
 from axo_core.model.targets import has_targets, targets_of
+from axo_core.overrides import is_overridden, shadowed
 from axo_core.parallel.groups import sum_over_ranks
-from axo_core.trainer.parts import TrainerParts, is_overridden, shadowed
+from axo_core.trainer.parts import TrainerParts
 
 
 @dataclass
@@ -30,6 +32,7 @@ class LossOptions:
 
 class LossMixin(TrainerParts):
     _items_in_step: Tensor | int | None = None
+    _noise: SampleNoise | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -74,19 +77,37 @@ class LossMixin(TrainerParts):
             outputs = model(**{k: v for k, v in _without_extras(inputs).items() if k not in ("labels", "shift_labels")})
             shifted = targets_of(inputs)
             logits = {"logits": outputs["logits"][:, -shifted.shape[1] :]}
-            return self.label_smoother(logits, shifted, num_items_in_batch=divisor), outputs
+            loss = self.label_smoother(logits, shifted, num_items_in_batch=divisor)
+            auxiliary = auxiliary_loss(self._scorer(model).model, outputs)
+            return loss if auxiliary is None else loss + auxiliary * (targets / divisor), outputs
         returns_mean = not (self.model_accepts_loss_kwargs or self.compute_loss_func)
         unscaled = shadowed(inputs["segments"], items_in_step=None) if "segments" in inputs else nullcontext()
         with shadowed(self.args, average_tokens_across_devices=False), unscaled:
             loss, outputs = super().compute_loss(model, _without_extras(inputs), True, divisor)
-        return torch.where(targets > 0, loss * (targets / divisor), 0.0) if returns_mean else loss, outputs
+        if returns_mean:
+            return torch.where(targets > 0, loss * (targets / divisor), 0.0), outputs
+        # The model has added its whole balancing loss. On a packed batch, its hook has weighted that already.
+        whole = self.compute_loss_func is None and "segments" not in inputs and isinstance(outputs, Mapping)
+        if whole and (auxiliary := auxiliary_loss(self._scorer(model).model, outputs)) is not None:
+            loss = loss + auxiliary * (targets / divisor - 1)
+        return loss, outputs
 
     def _divisor(self, given: Tensor | int | None, local: Tensor | int) -> Tensor | int:
         """An override that does not pass the count on still gets a loss that is scaled for its step."""
         return next(count for count in (given, self._items_in_step, local) if count is not None)
 
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        keep_router_gradients(self.model)
+        if self.neftune_noise_alpha is not None and is_causal(self.model):
+            self.neftune_hook_handle.remove()
+            self._noise = SampleNoise()
+            self.neftune_hook_handle = self.model.get_input_embeddings().register_forward_hook(self._noise)
+        return cast(Any, super())._prepare_for_training(*args, **kwargs)
+
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Tensor | int | None = None) -> Tensor:
         self._check_model(model, inputs)
+        if self._noise is not None:
+            self._noise.batch = inputs
         scaled = num_items_in_batch is not None and self._counts(inputs) and not self._returns_mean
         # Engines average gradients over ranks, where we want their sum. The factor goes around `compute_loss`, so that
         # an override cannot lose it.

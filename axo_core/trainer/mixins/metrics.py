@@ -7,9 +7,11 @@ from typing import Any
 
 from torch import Tensor
 from transformers import Trainer
-from transformers.trainer_utils import EvalLoopOutput
+from transformers.trainer_utils import EvalLoopOutput, default_compute_objective
 
 from axo_core.trainer.metric_buffer import MetricBuffer
+
+_NO_SCORE = ("model_preparation_time", "num_input_tokens_seen")
 
 
 class MetricsMixin(Trainer):
@@ -48,8 +50,22 @@ class MetricsMixin(Trainer):
     ) -> EvalLoopOutput:
         output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
         assert output.metrics is not None
-        output.metrics.update(self._drain("eval", f"{metric_key_prefix}_"))
+        stored = self._drain("eval", f"{metric_key_prefix}_")
+        self._stored_eval_keys.update(stored)
+        output.metrics.update(stored)
         return output
+
+    @cached_property
+    def _stored_eval_keys(self) -> set[str]:
+        return set()
+
+    def hyperparameter_search(self, hp_space: Any = None, compute_objective: Any = None, *args: Any, **kw: Any) -> Any:
+        """As `Trainer.hyperparameter_search`. Its default objective sums all metrics, so stored ones are left out."""
+        return super().hyperparameter_search(hp_space, compute_objective or self._default_objective, *args, **kw)
+
+    def _default_objective(self, metrics: dict[str, float]) -> float:
+        kept = {name: value for name, value in metrics.items() if name not in self._stored_eval_keys}
+        return default_compute_objective({name: value for name, value in kept.items() if not name.endswith(_NO_SCORE)})
 
     def _drain(self, kind: str, prefix: str) -> dict[str, float]:
         means = self._metric_buffers[kind].drain()

@@ -13,7 +13,8 @@ from axo_core.labels import IGNORE, shift
 from axo_core.losses.orpo import orpo_losses, pair_sums
 from axo_core.losses.tokens import target_logprobs
 from axo_core.model.step import auxiliary_loss
-from axo_core.trainer.parts import TrainerParts, is_overridden
+from axo_core.overrides import is_overridden
+from axo_core.trainer.parts import TrainerParts
 
 _PADDED_HELPERS = ("orpo_concatenate_inputs", "orpo_compute_custom_loss", "orpo_compute_logps")
 # The mean log-probabilities of the chosen and the rejected responses, the NLL, a balancing loss, the model's outputs.

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from torch.optim.lr_scheduler import LambdaLR
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from axo_core.checkpoint.cursors import Cursor, Rest, cursor_for
 from axo_core.checkpoint.fingerprint import difference, fingerprint
 from axo_core.checkpoint.manifest import TRAINER_STATE
 from axo_core.checkpoint.position import Position
+from axo_core.checkpoint.settings import follow_schedule
 from axo_core.data.dataset import PackedDataset
 from axo_core.data.stream import PackedStream
 from axo_core.packing import MultipackBatchSampler
@@ -37,7 +37,7 @@ class DataPositionMixin(Trainer):
     _resuming: str | None = None
     _resumed_epoch: _Epoch | None = None
     _data_fingerprint: dict[str, Any] | None = None
-    _is_starting = _total_has_changed = False
+    _is_starting = False
 
     def _inner_training_loop(
         self, batch_size: Any = None, args: Any = None, resume_from_checkpoint: Any = None, *more: Any, **kwargs: Any
@@ -56,7 +56,7 @@ class DataPositionMixin(Trainer):
         epochs, steps_an_epoch, *middle, max_steps = values
         self._planned_steps = max_steps
         self._cursor = cursor_for(dataloader, f"batches of {self._train_batch_size} on {args.world_size} rank(s)")
-        self._resumed_epoch, self._data_fingerprint, self._total_has_changed = None, None, False
+        self._resumed_epoch, self._data_fingerprint = None, None
         # DeepSpeed's own sequence parallelism multiplies the batches later, so there the Trainer's count stands.
         if self.get_sp_size() > 1:
             self._cursor = None
@@ -82,7 +82,6 @@ class DataPositionMixin(Trainer):
                 max_steps = max(saved.global_step, step_at_its_end + max_steps - (epoch.number + 1) * steps_an_epoch)
                 if position.planned_steps == self._planned_steps and not epoch.rest.planned_anew:
                     max_steps = max(max_steps, saved.max_steps)  # An epoch that a callback cut left the total alone.
-        self._total_has_changed = max_steps != saved.max_steps
         return epochs, steps_an_epoch, *middle, max_steps
 
     def _seek(self, cursor: Cursor, position: Position, saved: TrainerState) -> _Epoch:
@@ -136,13 +135,8 @@ class DataPositionMixin(Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)
-        scheduler = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
-        if self._total_has_changed and isinstance(scheduler, LambdaLR):
-            # The optimizer came back with the next rate of the old schedule.
-            pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
-            scheduler._last_lr = rates = [rate * factor(scheduler.last_epoch) for rate, factor in pairs]
-            for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=True):
-                group["lr"] = rate
+        if checkpoint is not None:
+            follow_schedule(getattr(self.lr_scheduler, "scheduler", self.lr_scheduler))  # the total may have changed
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         if self._cursor is not None:

@@ -15,8 +15,9 @@ from axo_core.data.excess import fit_dataset
 from axo_core.data.pairs import is_pair
 from axo_core.data.rows import has_target
 from axo_core.data.seeding import data_seed
+from axo_core.overrides import shadowed
 from axo_core.packing import MultipackBatchSampler
-from axo_core.trainer.parts import TrainerParts, shadowed
+from axo_core.trainer.parts import TrainerParts
 
 
 def _option(default: Any, text: str) -> Any:

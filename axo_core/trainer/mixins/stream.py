@@ -12,7 +12,8 @@ from torch.utils.data import IterableDataset
 from axo_core.data.seeding import data_seed
 from axo_core.data.stream import PackedStream, StreamLoader, StreamSettings
 from axo_core.data.wrappers import WithCapacity
-from axo_core.trainer.parts import TrainerParts, shadowed
+from axo_core.overrides import shadowed
+from axo_core.trainer.parts import TrainerParts
 
 _NO_LIMIT = sys.maxsize
 

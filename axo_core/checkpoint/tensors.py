@@ -1,0 +1,79 @@
+"""A model's trained tensors by name, whichever engine has wrapped or sharded them."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from axo_core.names import plain_name
+
+_NAMES_SHOWN = 4
+
+
+def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """A tied parameter appears once."""
+    return {plain_name(name): parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and persistent buffers, under all their names. Unlike `state_dict`, this never communicates."""
+    return {plain_name(name): tensor for name, tensor in _own_tensors(model)}
+
+
+def _own_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and name not in module._non_persistent_buffers_set:
+                yield f"{prefix}.{name}".lstrip("."), tensor
+
+
+def non_finite_weights(model: nn.Module) -> list[str]:
+    """The trained parameters of which this rank's part holds a NaN or an infinity."""
+    parameters = trained_parameters(model)
+    # A sum is finite if all its terms are, and needs no temporary of the weight's size.
+    sums = [_local(p).sum(dtype=torch.promote_types(p.dtype, torch.float32)) for p in parameters.values()]
+    return [name for name, total in zip(parameters, sums, strict=True) if not total.isfinite()]
+
+
+def _local(parameter: Any) -> Tensor:
+    local: Tensor = getattr(parameter, "ds_tensor", parameter).detach()
+    return local.to_local() if isinstance(local, DTensor) else local
+
+
+def gather(model: nn.Module, names: Collection[str]) -> dict[str, Tensor]:
+    """Whole copies of these tensors on the CPU. All ranks must call this together."""
+    with _unsharded(model, names):
+        tensors = named_tensors(model)
+        whole = {name: x.full_tensor() if isinstance(x := tensors[name].detach(), DTensor) else x for name in names}
+        return {name: x.to("cpu", copy=True).contiguous() for name, x in whole.items()}
+
+
+@torch.no_grad()
+def scatter(model: nn.Module, values: Mapping[str, Tensor]) -> None:
+    """Copy whole tensors into the model. All ranks must call this together."""
+    with _unsharded(model, values):
+        tensors = named_tensors(model)
+        for name, value in values.items():
+            if isinstance(own := tensors[name], DTensor):
+                value = distribute_tensor(value.to(own.dtype), own.device_mesh, own.placements)
+            own.copy_(value)
+
+
+def _unsharded(model: Any, names: Collection[str]) -> AbstractContextManager[Any]:
+    """ZeRO 3 and FSDP 1 keep flat slices, where FSDP2 has DTensors."""
+    if type(model).__name__ == "FullyShardedDataParallel":
+        return model.summon_full_params(model)  # type: ignore[no-any-return]
+    if sliced := [x for name, x in named_tensors(model).items() if name in names and hasattr(x, "ds_id")]:
+        from deepspeed import zero
+
+        return zero.GatheredParameters(sliced, modifier_rank=0)  # type: ignore[no-any-return]
+    return nullcontext()
+
+
+def listed(names: Collection[str]) -> str:
+    """The first few of `names`, for a message."""
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(list(names)[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")

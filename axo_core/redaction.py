@@ -1,0 +1,157 @@
+"""Keeps secrets out of files, logs and messages. It loads neither torch nor another part of the package."""
+
+import io
+import os
+import pickle
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Self, TypeVar
+
+HIDDEN = "<hidden>"
+_SECRET_WORDS = (
+    r"(?:api|access|auth)[-_]tokens?|secrets?|passwords?|passwd|pwd|passphrase|credentials?|auth|authorization|cookies?|signature|sig|webhook"
+    r"|dsn|apikey|(?:api|access|private|account|license|subscription|wandb)[-_]keys?"
+)
+_SECRET_NAME = re.compile(rf"(?:^|[^a-z0-9])(?:{_SECRET_WORDS})(?:$|[^a-z0-9])|(?:^|[^a-z0-9])(?:key|token)$")
+# In this field a token is often a piece of text, and a key a column's name.
+_VOCABULARY = re.compile(
+    r"(?:^|_)(?:(?:bos|eos|eot|pad|unk|sep|cls|mask|start|end|stop|image|video|per)_token"
+    r"|(?:text|prompt|response|messages|label|column|field|sort|metric)_key)$"
+)
+_SECRET_TEXT = re.compile(
+    r"(?<=://)[^/\s]+(?=@)"  # user:password in a URL
+    r"|\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w+|xox[a-z]-[\w-]{10,}|AKIA[A-Z0-9]{16})"
+    r"|(?<=Bearer )[\w.~+/=-]+"
+)
+_ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]{1,64})(["']?\s{0,3}[=:]\s{0,3}["']?)""")
+_ASSIGNED = re.compile(r"""(?:Bearer |Basic )?[^\s,;&"']+""")
+_SHORTEST_SECRET = 6  # hiding a shorter value wherever it occurs would garble ordinary text
+# Only these names are certain enough to take a value out of a user's arguments.
+_CREDENTIAL = re.compile(rf"(?:^|_)(?:{_SECRET_WORDS}|(?:hub|hf)_token)$|^token$")
+_NAME = re.compile(r"(?<![\w/.-])[\w-]{1,64}(?![\w/.-])")
+# The rest of the line or, if that is empty, an indented next line.
+_FOLLOWING = re.compile(r"""["']?[ \t]*[:=]?[ \t]*(?:[|>][-+]?)?(?:\r?\n[ \t]+)?([^\n,#]*)""")
+T = TypeVar("T")
+
+
+def is_secret(name: str) -> bool:
+    """Whether a setting of this name may hold a secret."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    return bool(_SECRET_NAME.search(name)) and not _VOCABULARY.search(name)
+
+
+def is_credential(name: object) -> bool:
+    """Whether a setting of this name surely holds one."""
+    return bool(_CREDENTIAL.search(str(name).lower().replace("-", "_")))
+
+
+def environment_secrets() -> set[str]:
+    endings = ("_TOKEN", "_SECRET", "_PASSWORD", "_API_KEY", "_ACCESS_KEY")
+    return {value for name, value in os.environ.items() if name.upper().endswith(endings)}
+
+
+def without_secrets(text: str, known: Iterable[str] = ()) -> str:
+    """`text` without the `known` secrets, and without anything that has the form of a token or a URL's password."""
+    for secret in sorted(known, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, HIDDEN)
+    return _SECRET_TEXT.sub(HIDDEN, text)
+
+
+def without_assigned_secrets(text: str) -> str:
+    """`text` without the values of `name=value` and `name: value`, where the name may be a secret's."""
+    for found in reversed(list(_ASSIGNMENT.finditer(text))):
+        if is_secret(found[1]) and (value := _ASSIGNED.match(text, found.end())):
+            text = text[: value.start()] + HIDDEN + text[value.end() :]
+    return text
+
+
+def without_typed_secrets(text: str, typed: str) -> str:
+    """`text` without the words that follow a credential's name in `typed`: a config or flags, however malformed."""
+    for found in _NAME.finditer(typed):
+        if is_credential(found[0].lstrip("-")) and not _is_comment(typed, found.start()):
+            value = _FOLLOWING.match(typed, found.end())
+            for word in re.findall(r"\w[\w./+=~-]{2,}", value[1] if value else ""):
+                if not is_credential(word):
+                    # A message may show only a long value's first characters.
+                    text = re.sub(
+                        rf"(?<!\w){re.escape(word[:24])}(?:[\w./+=~-]*\w)?"
+                        if len(word) > 24
+                        else rf"(?<!\w){re.escape(word)}(?!\w)",
+                        HIDDEN,
+                        text,
+                        flags=re.I,
+                    )
+    return without_secrets(text)
+
+
+def _is_comment(typed: str, place: int) -> bool:
+    return "#" in typed[max(typed.rfind("\n", 0, place), 0) : place]
+
+
+@contextmanager
+def hiding_secrets_of(typed: str) -> Iterator[None]:
+    """An error about what was `typed` must not quote its secrets."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        if (message := without_typed_secrets(str(error), typed)) == str(error):
+            raise
+        raise (FileNotFoundError if isinstance(error, FileNotFoundError) else ValueError)(message) from None
+
+
+def hide_credentials(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of nested settings, with a placeholder for each credential."""
+    hidden = {name: hide_credentials(value) if isinstance(value, dict) else value for name, value in settings.items()}
+    return hidden | {
+        name: f"<{str(name).upper()}>"
+        for name, value in settings.items()
+        if isinstance(value, str) and is_credential(name)
+    }
+
+
+def pickled_without_secrets(args: T) -> T:
+    """`args`, or if they hold a credential a copy that works as they do, but whose pickle has None in its place."""
+    secrets = set(_credentials(vars(args)))
+    if not secrets:
+        return args
+    # Engines keep further references to a config's values, which only a walk over the whole object finds.
+    long = sorted(secret for secret in secrets if len(secret) >= _SHORTEST_SECRET)
+
+    class Writer(pickle.Pickler):
+        def persistent_id(self, value: Any) -> int | None:
+            return long.index(value) if isinstance(value, str) and value in long else None
+
+    class Reader(pickle.Unpickler):
+        def persistent_load(self, index: int) -> str:
+            return _Unsaved(long[index])
+
+    Writer(buffer := io.BytesIO()).dump(args)
+    copy: T = Reader(io.BytesIO(buffer.getvalue())).load()
+    _mark_credentials(vars(copy))
+    return copy
+
+
+class _Unsaved(str):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+
+def _credentials(settings: Mapping[Any, Any]) -> Iterator[str]:
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            yield from _credentials(value)
+        elif isinstance(value, str) and value and is_credential(name):
+            yield value
+
+
+def _mark_credentials(settings: dict[Any, Any]) -> None:
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            _mark_credentials(value)
+        elif isinstance(value, str) and is_credential(name):
+            settings[name] = _Unsaved(value)

@@ -1,0 +1,116 @@
+"""No secret reaches a file, a log or a message."""
+
+import copy
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+from transformers import TrainingArguments
+
+from axo_core import AxolotlTrainer, AxolotlTrainingArguments
+from axo_core.cli.entry import run
+from axo_core.cli.settings import read_settings
+from tests.checkpoint.runs import LENGTHS, USUAL, Resumable, numbered, small_model, stock_trainer
+
+LONG = "zq" + "7Kp" * 40
+
+
+@dataclass
+class Tracked(AxolotlTrainingArguments):
+    wandb_api_key: str | None = None
+    tracker: dict = field(default_factory=dict)
+    think_token: str = "<think>"
+    reward_key: str = "reward"
+
+
+def files_with(folder, *secrets):
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    assert any(path.name == "training_args.bin" for path in files)
+    return [path.name for path in files if any(secret.encode() in path.read_bytes() for secret in secrets)]
+
+
+def test_no_file_or_log_of_a_run_has_a_secret(tmp_path, capfd, caplog):
+    secrets = {"hub_token": "hf_x", "wandb_api_key": "0123abcd-key", "tracker": {"auth": {"api_key": "nested-key"}}}
+    options = {**USUAL, "max_steps": 1, "report_to": "tensorboard", "run_store": tmp_path / "runs.db"}
+    args = Tracked(str(tmp_path), **options, **secrets)
+    trainer = AxolotlTrainer(small_model(), args, train_dataset=numbered(LENGTHS))
+    trainer.train()
+    trainer.save_model()
+    trainer.create_model_card()
+    words = ("hf_x", "0123abcd-key", "nested-key")
+    assert files_with(tmp_path, *words) == []
+    said = "".join(capfd.readouterr()) + caplog.text + str(args) + args.to_json_string()
+    assert [word for word in words if word in said] == []
+    assert "hf_x" not in repr(args)
+    saved = torch.load(tmp_path / "training_args.bin", weights_only=False)
+    assert (saved.hub_token, saved.think_token, saved.reward_key) == (None, "<think>", "reward")
+    assert trainer.args is args
+    assert copy.deepcopy(args).hub_token == "hf_x"
+
+
+def test_a_push_gets_the_token_and_its_files_do_not(tmp_path, monkeypatch):
+    uploads = []
+
+    class Hub:
+        def upload_folder(self, token, **kwargs):
+            uploads.append(token)
+
+    class Pushing(Resumable):
+        def init_hf_repo(self):
+            self.hub_model_id, self.push_in_progress = "a/b", None
+
+        def _finish_current_push(self):
+            pass
+
+    monkeypatch.setattr("transformers.trainer.hf_api", Hub)
+    stock_trainer(tmp_path, Pushing, max_steps=1, push_to_hub=True, hub_token="hf_x").train()
+    assert uploads == ["hf_x"]
+    assert files_with(tmp_path, "hf_x") == []
+
+
+@pytest.mark.parametrize("secret", ["hf_x", LONG])
+@pytest.mark.parametrize(
+    "lines",
+    [
+        'hub_token: "{}',
+        "hub_token: {}: b",
+        "hub_token {}",
+        "hub_token={}",
+        "hub_token:{}",
+        "hub_token: *{}",
+        "hub_token: !{} a",
+        "hub_token: “{}”",
+        'hub_token:\n  "{}',
+        "hub_token: {}\n  stray: 1",
+        "Hub-Token: [{}",
+        "wandb_api_key: {}: b",
+        "tracker: {{password: {}, a: [}}",
+    ],
+)
+def test_an_error_in_a_config_does_not_quote_a_secret(tmp_path, lines, secret):
+    path = tmp_path / "config.yaml"
+    path.write_text(f"seed: 1\n{lines.format(secret)}\nmax_steps: 2\n")
+    with pytest.raises(ValueError, match=r"config\.yaml:\d") as error:
+        read_settings([str(path)], [TrainingArguments])
+    assert secret[:8] not in str(error.value)
+    assert error.value.__cause__ is None
+    assert error.value.__context__ is None or error.value.__suppress_context__
+
+
+def test_other_lines_are_still_quoted(tmp_path):
+    (path := tmp_path / "config.yaml").write_text('hub_token: hf_x\npad_token: "<pad>\n')
+    with pytest.raises(ValueError, match='pad_token: "<pad>'):
+        read_settings([str(path)], [TrainingArguments])
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--hub_token", "hf_x", "again"],
+        ["hub_token=hf_x", "seed=1"],
+        ["--model_name_or_path", "https://me:hf_x@example.invalid/a/b", "--dataset", "d"],
+    ],
+)
+def test_nor_does_an_error_in_the_flags(capsys, words):
+    assert run(["train", *words]) == 2
+    assert "hf_x" not in capsys.readouterr().err
