@@ -1,17 +1,17 @@
 """Puts a new LoRA adapter, or a saved one, on a model. peft is an extra, so each function imports it."""
 
 import logging
-import re
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 
+from axo_core.checkpoint.adapters import is_second_name, keeping_own_keys, saved_adapters
+from axo_core.checkpoint.weights import read_tensors
 from axo_core.cli.options import LORA_KEYS, ModelOptions
 
 logger = logging.getLogger(__name__)
-_SECOND_NAME = re.compile(r"\.(modules_to_save|token_adapter)\.")
 _PEFT_NAMES = {
     "lora_r": "r",
     "lora_target_modules": "target_modules",
@@ -118,16 +118,16 @@ def load_adapter(model: Any, adapter: str, *, trainable: bool) -> Any:
     config.inference_mode = not trainable
     try:
         wrapped = get_peft_model(model, config)
-        result = wrapped.load_adapter(
-            adapter, "default", is_trainable=trainable, torch_device="cpu", strict_adapter_check="ignore"
-        )
+        with keeping_own_keys(wrapped, "default", read_tensors(saved_adapters(Path(adapter))["default"])):
+            result = wrapped.load_adapter(
+                adapter, "default", is_trainable=trainable, torch_device="cpu", strict_adapter_check="ignore"
+            )
     except SafetensorError as error:
         raise ValueError(f"The weights in {adapter} are damaged: {error}") from None
     except (RuntimeError, ValueError, IndexError) as error:
         cause = next((line.strip() for line in str(error).splitlines() if "mismatch" in line), str(error)[:300])
     else:
-        # Once the vocabulary has grown, peft saves the embeddings under their second names too, and loads only one.
-        unexpected = [key for key in result.unexpected_keys if not _SECOND_NAME.search(key)]
+        unexpected = [key for key in result.unexpected_keys if not is_second_name(key)]
         unmatched = [key for key in (*unexpected, *result.missing_keys) if ".lora_" in key]
         if not unmatched:
             if unknown := [*unexpected, *result.missing_keys]:
@@ -164,23 +164,6 @@ def check_trained_tokens(model: Any, adapter: str, token_ids: list[int]) -> None
             f"eos_token, pad_token or added_tokens name tokens that the adapter in {adapter} does not train. "
             "Merge it with `axo merge`, and start a new adapter on the result."
         )
-
-
-def check_resumed_adapter(model: Any, checkpoint: str) -> None:
-    """Refuse settings under which a checkpoint's adapter weights would mean something else. peft loads them anyway."""
-    from peft import PeftConfig
-
-    if not Path(checkpoint, "adapter_config.json").exists():
-        return  # a sharded checkpoint has none
-    saved = PeftConfig.from_pretrained(checkpoint)
-    for key in ("lora_r", "lora_alpha", "use_rslora", "use_dora", "lora_target_modules", "lora_modules_to_save"):
-        values = (getattr(config, _PEFT_NAMES.get(key, key), None) for config in (model.active_peft_config, saved))
-        ours, theirs = (sorted(value) if isinstance(value, list | set) else value for value in values)
-        if ours != theirs:
-            raise ValueError(
-                f"{key} is {ours}, but {checkpoint} was trained with {theirs}. Resume with that value, or start a new "
-                "run in another output_dir."
-            )
 
 
 def _matches(name: str, wanted: list[str]) -> bool:

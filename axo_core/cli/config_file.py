@@ -14,6 +14,7 @@ import yaml
 
 from axo_core.cli.values import Bare
 from axo_core.data.text import read_text
+from axo_core.redaction import without_typed_secrets
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
@@ -33,8 +34,7 @@ def option_name(key: str) -> str:
     return re.sub(r"[-\s]+", "_", key.strip().lstrip("-").lower())
 
 
-def read_config(name: str) -> dict[str, Entry]:
-    """The top-level settings of a YAML or JSON file, by option name."""
+def config_text(name: str) -> str:
     path = Path(name).expanduser()
     if not path.exists():
         raise FileNotFoundError(f"The config {name} does not exist (the working folder is {Path.cwd()}).")
@@ -42,7 +42,12 @@ def read_config(name: str) -> dict[str, Entry]:
         raise ValueError(f"{name} is a folder. Name a YAML config, or give settings as --key value.")
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"{name} is over {MAX_BYTES // 1024} KiB, too large for a config. Data goes in --dataset.")
-    root = _compose(_mend_white_space(read_text(path), name), name)
+    return read_text(path)
+
+
+def parse_config(text: str, name: str) -> dict[str, Entry]:
+    """The top-level settings of a YAML or JSON file, by option name."""
+    root = _compose(_mend_white_space(text, name), name)
     if root is None:
         raise ValueError(f"{name} is empty. A config needs at least model_name_or_path and dataset.")
     if not isinstance(root, yaml.MappingNode):
@@ -65,7 +70,7 @@ def _compose(text: str, where: str) -> yaml.Node | None:
         line = text.count("\n", 0, error.position) + 1
         raise ValueError(f"{where}:{line}: control character {chr(error.character)!r}. Is this a text file?") from None
     except yaml.MarkedYAMLError as error:
-        lines = text.split("\n")
+        lines = without_typed_secrets(text, text).split("\n")  # before a line is cut, which could leave part of one
         marks = sorted({mark.line for mark in (error.context_mark, error.problem_mark) if mark and mark.index})
         shown = "".join(f"\n  {n + 1} | {lines[n][:100]}" for n in marks if n < len(lines) and lines[n].strip())
         raise ValueError(

@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerBase, TrainingArguments
 from axo_core.cli.options import DataOptions, Sources
 from axo_core.data.prepare import prepare_dataset, split_for_evaluation
 from axo_core.data.seeding import data_seed
+from axo_core.parallel.groups import wait_without_limit
 
 
 def load_data(
@@ -30,13 +31,20 @@ def load_data(
         _check_task(key, "rejected_input_ids" in dataset.column_names, getattr(args, "orpo_alpha", None) is not None)
         return dataset
 
-    with args.main_process_first(desc="data preparation"):  # the other ranks then find it in the cache
+    def prepare_all() -> tuple[Any, Any]:
         train = prepare("dataset", data.dataset)
         if data.eval_fraction:
             return split_for_evaluation(train, data.eval_fraction, data_seed(args))
         if isinstance(data.eval_dataset, dict):
             return train, {name: prepare(f"eval_dataset {name}", each) for name, each in data.eval_dataset.items()}
         return train, prepare("eval_dataset", data.eval_dataset) if data.eval_dataset else None
+
+    # One rank of each node prepares the data, for as long as that takes. The others then find it in the cache.
+    first = prepare_all() if args.local_process_index == 0 else None
+    wait_without_limit()
+    prepared = first or prepare_all()
+    wait_without_limit()
+    return prepared
 
 
 def _check_task(key: str, has_pairs: bool, is_orpo: bool) -> None:

@@ -1,6 +1,5 @@
 """Makes the training arguments, with the defaults that suit a command but not a library."""
 
-import os
 import re
 import warnings
 from typing import Any
@@ -10,9 +9,11 @@ from transformers import TrainingArguments
 from transformers.integrations.integration_utils import get_available_reporting_integrations
 
 from axo_core.cli.options import DataOptions
-from axo_core.cli.settings import build, declared_by_user
+from axo_core.cli.precision import default_precision
+from axo_core.cli.settings import build
 from axo_core.extras import MissingExtraError, install_command, require_extra
 from axo_core.monitoring.store import default_store_path
+from axo_core.options import declared_by_user
 
 _POSITIVE = (
     "per_device_train_batch_size",
@@ -45,6 +46,10 @@ def make_arguments(args_cls: type[TrainingArguments], given: dict[str, Any], dat
     _check_installed(args)
     if not data.evaluates and (args.eval_strategy != "no" or args.eval_on_start):
         raise ValueError("Evaluation is asked for, but there is no data for it. Set eval_dataset or eval_fraction.")
+    if given.get("do_train") is False and not (data.evaluates and given.get("do_eval", True)):
+        raise ValueError(
+            "do_train is false, which leaves only evaluation. Set eval_dataset or eval_fraction, and do_eval."
+        )
     if (plugin := getattr(args, "deepspeed_plugin", None)) is not None and plugin.zero_stage == 3:
         # Without this, the run would end with shards and no model.
         plugin.deepspeed_config["zero_optimization"].setdefault("stage3_gather_16bit_weights_on_model_save", True)
@@ -61,7 +66,7 @@ def _defaults(given: dict[str, Any], data: DataOptions) -> dict[str, Any]:
         "run_store": str(default_store_path()),
         "logging_steps": 10,
     }
-    if data.evaluates or given.get("eval_steps"):
+    if (data.evaluates and given.get("do_eval", True)) or given.get("eval_steps"):
         defaults["eval_strategy"] = "steps" if given.get("eval_steps") else "epoch"
         if given.get("load_best_model_at_end") and not given.keys() & {"eval_strategy", "save_steps"}:
             defaults["save_strategy"] = defaults["eval_strategy"]
@@ -69,15 +74,7 @@ def _defaults(given: dict[str, Any], data: DataOptions) -> dict[str, Any]:
         defaults["remove_unused_columns"] = False
     if not torch.accelerator.is_available():
         defaults["use_cpu"] = True  # without it, each rank of a CPU job would train alone
-    elif _precision_is_open(given) and torch.cuda.is_available() and torch.cuda.is_bf16_supported(False):
-        defaults["bf16"] = True
-    return defaults
-
-
-def _precision_is_open(given: dict[str, Any]) -> bool:
-    if given.get("dtype") in ("float32", "float16") or "ACCELERATE_MIXED_PRECISION" in os.environ:
-        return False
-    return not any(given.get(key) for key in ("fp16", "use_cpu", "deepspeed"))
+    return defaults | default_precision(given)
 
 
 def _check_installed(args: TrainingArguments) -> None:

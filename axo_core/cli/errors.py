@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from axo_core.monitoring.text import printable as printable_line
+from axo_core.redaction import environment_secrets, without_secrets
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -25,11 +26,12 @@ def exit_status(command: Callable[[], int]) -> int:
     except BrokenPipeError:  # `axo ... | head`; without this, Python complains again as it flushes on exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, OSError, ImportError) as error:  # the last for an option whose library is missing
+    except (ValueError, OSError, ImportError, FloatingPointError) as error:  # ImportError: an option's library
         if os.environ.get("AXO_TRACEBACK", "0") not in ("", "0"):
             raise
-        print(f"axo: error: {printable(str(error))}{_origin(error)}", file=sys.stderr)
-        return 2
+        message = without_secrets(str(error), environment_secrets())
+        print(f"axo: error: {printable(message)}{_origin(error)}", file=sys.stderr)
+        return 1 if isinstance(error, FloatingPointError) else 2
 
 
 def printable(text: str) -> str:

@@ -76,6 +76,8 @@ _REWRITTEN = {
     "early_stopping_patience": "pass an EarlyStoppingCallback to axo_core.main(callbacks=...)",
     "plugins": "remove it: the fused loss is built in, and axo_core.main takes a subclass and callbacks",
     "overwrite_output_dir": "remove it: an earlier run is never overwritten",
+    "fsdp_version": "use fsdp: true, and move this key inside fsdp_config",
+    "offload_params": "use fsdp: true, and move this key inside fsdp_config",
     "env": "set the variables in the shell",
 }
 _UNNEEDED = {

@@ -8,8 +8,9 @@ from types import NoneType
 from typing import Any
 
 from axo_core.cli.foreign_keys import ADVICE
-from axo_core.cli.settings import declared_by_user, option_types
+from axo_core.cli.settings import option_types
 from axo_core.cli.values import describe, members
+from axo_core.options import declared_by_user
 
 # Written out, because reading it from the dataclasses means importing torch. A test holds it to their defaults.
 OVERVIEW = """\
@@ -56,7 +57,7 @@ Training:
   --per_device_train_batch_size  samples; with packing, multiples of max_seq_length [8]
   --gradient_accumulation_steps  micro-batches in a step [1]
   --activation_checkpointing     recompute activations to save memory [false]
-  --bf16                         compute in bfloat16; unset, on a GPU that has it
+  --bf16                         compute in bfloat16; unset, on a GPU that has it; others get fp16
   --sequence_parallel_degree     ranks that share each row [1]
   --logging_steps                steps between logs [10]
   --save_steps                   steps between checkpoints [500]
@@ -72,6 +73,8 @@ _HERE = {
     "logging_steps": ("Steps between logs, or a fraction of the run.", 10),
     "eval_strategy": ("When to evaluate.", "epoch, if there is evaluation data"),
     "bf16": ("Compute in bfloat16.", "on a GPU that has it"),
+    "fp16": ("Compute in float16, with a loss scale.", "on a GPU without bfloat16"),
+    "do_train": ("False only evaluates.", True),
     "excess_length_strategy": ("For a long sample: drop, truncate, split or raise.", "split for plain text, else drop"),
     "use_cpu": ("Train on the CPU.", "where there is no accelerator"),
 }

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -18,7 +19,9 @@ from transformers import (
 
 from axo_core.cli import adapters
 from axo_core.cli.base_record import check_record
+from axo_core.cli.one_loader import loads_weights
 from axo_core.cli.options import ModelOptions
+from axo_core.cli.precision import has_bfloat16
 from axo_core.cli.vocabulary import fit_embeddings, set_stop_tokens
 
 logger = logging.getLogger(__name__)
@@ -58,9 +61,7 @@ def load_model_config(options: ModelOptions) -> Any:
 
 def load_base(options: ModelOptions, config: Any, **loading: Any) -> Any:
     """`from_pretrained`, refusing files that would leave some weights random."""
-    name, attention = options.model_name_or_path, options.attn_implementation
-    if attention is None and getattr(config.get_text_config(), "attn_logit_softcapping", None):
-        attention = "eager"  # sdpa cannot soft-cap
+    name, attention = options.model_name_or_path, _attention(options, config)
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             str(name),
@@ -78,6 +79,25 @@ def load_base(options: ModelOptions, config: Any, **loading: Any) -> Any:
     return model
 
 
+def _without_weights(options: ModelOptions, config: Any, dtype: torch.dtype) -> Any:
+    """The model with its parameters on the meta device. Buffers that no file holds are real."""
+    with init_empty_weights(include_buffers=False):
+        model = AutoModelForCausalLM.from_config(
+            config,
+            dtype=dtype,
+            trust_remote_code=options.trust_remote_code,
+            attn_implementation=_attention(options, config),
+        )
+    model.tie_weights()
+    return model
+
+
+def _attention(options: ModelOptions, config: Any) -> str | None:
+    if options.attn_implementation is None and getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        return "eager"  # sdpa cannot soft-cap
+    return options.attn_implementation
+
+
 def load_model(
     options: ModelOptions, config: Any, args: TrainingArguments, tokenizer: PreTrainedTokenizerBase, tokens: list[int]
 ) -> Any:
@@ -88,7 +108,11 @@ def load_model(
         loading["quantization_config"] = _quantisation(options, dtype, args)
         if not _sharded(args):
             loading["device_map"] = {"": "cpu" if args.device.type == "cpu" else args.device}
-    model = load_base(options, config, **loading)
+    model = (
+        load_base(options, config, **loading)
+        if loads_weights(args, options)
+        else _without_weights(options, config, dtype)
+    )
     for module in model.modules():
         # On such CPUs bitsandbytes repacks a layer at its first evaluation, into a form that has no backward pass.
         if getattr(module, "support_avx512bf16_for_cpu", False):
@@ -113,6 +137,8 @@ def weight_dtype(options: ModelOptions, stored: torch.dtype | None, device: str,
         return named
     # Without autocast, a module trained in float32 cannot sit among half-precision ones.
     frozen = options.use_peft and (mixed or not options.lora_modules_to_save)
+    if stored is torch.bfloat16 and device == "cuda" and not has_bfloat16():
+        stored = torch.float16
     safe = _HALF if mixed else (torch.bfloat16,)  # float16 gradients underflow without a loss scale
     return stored if frozen and device != "cpu" and stored is not None and stored in safe else torch.float32
 

@@ -4,6 +4,7 @@ The base is always reloaded unquantised: added to 4-bit weights, most of an adap
 """
 
 import argparse
+import glob
 import os
 import shutil
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ from typing import Any
 
 from axo_core.cli.errors import printable
 from axo_core.extras import require_extra
+
+_MOVING = ".moving"
 
 
 def run(argv: Sequence[str]) -> int:
@@ -31,7 +34,7 @@ def run(argv: Sequence[str]) -> int:
     flags = parser.parse_args(argv)
 
     out = Path(flags.out).expanduser().resolve()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if out.exists() and (not out.is_dir() or set(out.iterdir()) - _left_by_killed_merges(out)):
         raise ValueError(f"{flags.out} exists and is not an empty folder. Name a new one: nothing is overwritten.")
     require_extra("peft", "peft", "axo merge")
     model, tokenizer = _merged(flags)
@@ -68,10 +71,29 @@ def _merged(flags: argparse.Namespace) -> tuple[Any, Any]:
     return adapters.merge_adapter(model, adapter), tokenizer
 
 
+def _left_by_killed_merges(out: Path) -> set[Path]:
+    """The staging folders of dead processes, in `out` or beside it, and the files that they had moved into `out`."""
+    import psutil
+
+    left: set[Path] = set()
+    for place in filter(Path.is_dir, (out, out.parent)):
+        for staging in place.glob(f".{glob.escape(out.name)}.partial-*"):
+            pid = staging.name.rpartition("-")[2]
+            # In a container, the repeated command may get the number that the killed one had.
+            if pid.isdigit() and (int(pid) == os.getpid() or not psutil.pid_exists(int(pid))):
+                moved = (
+                    (staging / _MOVING).read_text(encoding="utf-8").split("\n") if (staging / _MOVING).exists() else []
+                )
+                left |= {staging, *(path for path in out.glob("*") if path.name in moved)}
+    return left
+
+
 def _write(model: Any, tokenizer: Any, out: Path) -> None:
     """Stage the files, so that a failure leaves nothing that looks like a model."""
     from safetensors import SafetensorError
 
+    for path in sorted(_left_by_killed_merges(out), key=Path.is_dir):  # last goes the folder that lists the files
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
     existed = out.exists()
     # An existing folder is filled, not replaced: it may be a mount point or the working folder.
     staging = (out if existed else out.parent) / f".{out.name}.partial-{os.getpid()}"
@@ -80,7 +102,9 @@ def _write(model: Any, tokenizer: Any, out: Path) -> None:
         model.save_pretrained(staging)
         tokenizer.save_pretrained(staging)
         if existed:
-            for file in sorted(staging.iterdir(), key=lambda file: file.name == "config.json"):
+            files = sorted(staging.iterdir(), key=lambda file: file.name == "config.json")
+            (staging / _MOVING).write_text("\n".join(file.name for file in files), encoding="utf-8")
+            for file in files:
                 file.rename(out / file.name)
         else:
             staging.rename(out)

@@ -4,24 +4,22 @@ import os
 import re
 from pathlib import Path
 
-from accelerate.utils import gather_object
+from axo_core.checkpoint.choice import newest_on_all_ranks, verify_on_all_ranks
+from axo_core.checkpoint.lock import check_free
+from axo_core.checkpoint.manifest import has_weights
 
-from axo_core.checkpoint.folders import whole_checkpoints
-from axo_core.checkpoint.manifest import has_weights, verify
 
-
-def checkpoint_to_resume(output_dir: str, resume: bool | str | None) -> bool | str | None:
-    """What to pass to `train`: a checkpoint, True for the newest whole one, or None for a new run."""
+def checkpoint_to_resume(output_dir: str, resume: bool | str | None, on_each_node: bool = False) -> str | None:
+    """The checkpoint to pass to `train`, or None for a new run."""
     folder = Path(output_dir)
     nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise ValueError(f"Cannot write to output_dir {output_dir}: {nearest} is not a writable folder.")
+    check_free(folder)
     checkpoints = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
     newest_wanted = resume is True or str(resume).lower() == "auto"
-
-    # Nodes without a shared disk may see different folders, and must still take the same path.
-    if newest_wanted and any(gather_object([any(whole_checkpoints(folder, warn=False))])):
-        return True
+    if newest_wanted and (newest := newest_on_all_ranks(folder, on_each_node)):
+        return str(newest)
     if resume is True:
         raise FileNotFoundError(
             f"{output_dir} has no whole checkpoint to resume. --resume_from_checkpoint auto starts a run if so."
@@ -33,7 +31,7 @@ def checkpoint_to_resume(output_dir: str, resume: bool | str | None) -> bool | s
         if named.resolve() == folder.resolve() or any(named.glob("checkpoint-*")):
             raise ValueError(f"{resume} is a run's folder. Name a checkpoint in it, or use auto for the newest.")
         try:
-            verify(named)
+            verify_on_all_ranks(named, on_each_node)
         except ValueError as damage:
             raise ValueError(f"Cannot resume from {resume}: {damage}. Use auto for the newest whole one.") from None
         if named.resolve().parent == folder.resolve():

@@ -3,18 +3,17 @@
 import dataclasses
 import re
 from collections.abc import Sequence
-from inspect import get_annotations
 from types import NoneType
 from typing import Any, Literal
 
-from axo_core.cli.config_file import Entry, option_name, parse_inline, read_config
+from axo_core.cli.config_file import Entry, config_text, option_name, parse_config, parse_inline
 from axo_core.cli.foreign_keys import advice
 from axo_core.cli.values import Bare, container, convert, field_types, is_null, members
+from axo_core.redaction import hiding_secrets_of
 
 _FLAGS = "command line"
 # Options that transformers reads more widely than it declares them.
 _WIDER = {"fsdp": bool | str | list[str] | None, "resume_from_checkpoint": bool | str | None}
-_LIBRARIES = ("axo_core", "transformers", "trl")
 _UNSET = object()
 
 
@@ -34,8 +33,14 @@ def option_types(classes: Sequence[type]) -> dict[str, Any]:
 def read_settings(argv: Sequence[str], classes: Sequence[type]) -> dict[str, Any]:
     """The options that `[CONFIG] [--key value ...]` sets, by name. A flag wins over the config."""
     types = option_types(classes)
-    config, flags = _split(argv, types)
-    entries = (read_config(config) if config is not None else {}) | flags
+    with hiding_secrets_of(re.sub(r" (?=--[A-Za-z])", "\n", " ".join(argv))):
+        config, flags = _split(argv, types)
+        text = "" if config is None else config_text(config)
+        with hiding_secrets_of(text):
+            return _checked((parse_config(text, config) if config is not None else {}) | flags, types)
+
+
+def _checked(entries: dict[str, Entry], types: dict[str, Any]) -> dict[str, Any]:
     settings, problems = {}, []
     for name, (typed, origin) in entries.items():
         if name not in types:
@@ -62,12 +67,6 @@ def build(options: type, settings: dict[str, Any]) -> Any:
         if field.name not in settings and field.default is field.default_factory is dataclasses.MISSING:
             raise ValueError(f"{field.name} is not set. Add it to the config, or pass --{field.name}.")
     return options(**{field.name: settings[field.name] for field in fields if field.name in settings})
-
-
-def declared_by_user(options: type, name: str) -> bool:
-    """Whether a subclass of the user's adds the option `name` to the dataclass `options`, or declares it anew."""
-    own = (base for base in options.__mro__ if base.__module__.partition(".")[0] not in _LIBRARIES)
-    return any(name in get_annotations(base) or name in vars(base) for base in own)
 
 
 def _read(name: str, typed: Any, hint: Any) -> Any:

@@ -12,16 +12,17 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from axo_core.checkpoint.folders import whole_checkpoints
-from axo_core.cli.adapters import adopt_adapter, check_resumed_adapter
+from axo_core.cli.adapters import adopt_adapter
 from axo_core.cli.base_record import check_record, write_record
 from axo_core.cli.data_sets import load_data
 from axo_core.cli.defaults import make_arguments
 from axo_core.cli.errors import exit_status, printable
 from axo_core.cli.help import asked_about, help_text
 from axo_core.cli.loading import load_model, load_model_config
+from axo_core.cli.one_loader import prefer_one_loader
 from axo_core.cli.options import DataOptions, ModelOptions
 from axo_core.cli.output_folder import checkpoint_to_resume
+from axo_core.cli.precision import describe_precision
 from axo_core.cli.settings import build, read_settings
 from axo_core.cli.vocabulary import adopt_template, load_tokenizer
 from axo_core.monitoring.otel import configure_from_environment
@@ -85,7 +86,9 @@ def _train(
             "`-m axo_core train`), or choose one GPU with CUDA_VISIBLE_DEVICES=0."
         )
     output = str(args.output_dir)
-    checkpoint = checkpoint_to_resume(output, args.resume_from_checkpoint)
+    trains, checkpoint = given.get("do_train", True), None
+    if trains or args.resume_from_checkpoint:
+        checkpoint = checkpoint_to_resume(output, args.resume_from_checkpoint, args.save_on_each_node)
     if getattr(args, "tracing", False):
         configure_from_environment()
 
@@ -98,7 +101,12 @@ def _train(
     if not options.adapter_path:
         tokens += turn_end
 
+    # A subclass's constructor may read or copy the weights, so there every rank has them unless it is told otherwise.
+    if trainer_cls.__init__ is AxolotlTrainer.__init__:
+        prefer_one_loader(args, options, config, tokens)
     model = load_model(options, config, args, tokenizer, tokens)
+    if args.process_index == 0:
+        print(describe_precision(args, model), file=sys.stderr)
     trainer = trainer_cls(
         model=model,
         args=args,
@@ -112,11 +120,11 @@ def _train(
     if options.use_peft:
         base = str(options.model_name_or_path), options.model_revision
         if checkpoint:
-            check_record(Path(output if checkpoint is True else checkpoint), *base)
-            newest = (folder for _, folder in whole_checkpoints(Path(output), warn=False))
-            check_resumed_adapter(model, str(next(newest, output) if checkpoint is True else checkpoint))
-        if args.should_save:
-            write_record(Path(output), *base)
+            check_record(Path(checkpoint), *base)
+        trainer.add_callback(_RecordBase(*base))
+    if not trains:
+        _evaluate(trainer, checkpoint)
+        return trainer
     trainer.train(resume_from_checkpoint=checkpoint)
     if getattr(trainer, "interrupted", False):
         if args.should_save:
@@ -128,6 +136,31 @@ def _train(
         raise SystemExit(INTERRUPTED)
     _save(trainer, model, adapter=options.use_peft)
     return trainer
+
+
+class _RecordBase(TrainerCallback):
+    """Writes once the run owns its folder, and its checkpoint has been accepted."""
+
+    def __init__(self, model: str, revision: str | None) -> None:
+        self.model, self.revision = model, revision
+
+    def on_train_begin(self, args: TrainingArguments, *more: Any, **kwargs: Any) -> None:
+        if args.should_save:
+            write_record(Path(str(args.output_dir)), self.model, self.revision)
+
+
+def _evaluate(trainer: Trainer, checkpoint: str | None) -> None:
+    if checkpoint is not None:
+        if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+            raise ValueError(
+                "FSDP and DeepSpeed load a checkpoint only to train. To evaluate it, name it as model_name_or_path "
+                "or adapter_path, and leave out resume_from_checkpoint."
+            )
+        trainer._load_from_checkpoint(checkpoint)
+    metrics = trainer.evaluate()
+    if trainer.is_world_process_zero():
+        for name, value in metrics.items():
+            print(printable(f"{name}: {value:.6g}" if isinstance(value, float) else f"{name}: {value}"))
 
 
 def _save(trainer: Trainer, model: Any, *, adapter: bool) -> None:

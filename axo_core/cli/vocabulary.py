@@ -53,7 +53,7 @@ def fit_embeddings(model: Any, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """Give every token an embedding, and return the ids of the new rows. Spare rows are left in place."""
     rows = model.config.get_text_config().vocab_size
     if len(tokenizer) > rows:
-        model.resize_token_embeddings(len(tokenizer))
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=not model.get_input_embeddings().weight.is_meta)
     return list(range(rows, len(tokenizer)))
 
 

@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from axo_core import main
 from axo_core.cli.base_record import FILE_NAME, check_record
 from axo_core.cli.entry import run
+from tests.checkpoint.jobs import attempt
 from tests.cli.conftest import files_of, save_model
 
 IDS = torch.arange(3, 40)[None]
@@ -116,3 +119,33 @@ def test_a_record_of_format_1_still_tells_bases_apart(base, tmp_path):
     save_file({"weight": weight + 1}, tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match="wrong base model"):
         check_record(fixture, str(tmp_path), None)
+
+
+def merge_until_killed(adapter, out, renames):
+    """Dies once the weights are staged, or at one of the renames that follow."""
+    rename, done = Path.rename, []
+
+    def fatal(*args):
+        if len(done) == renames:
+            os.kill(os.getpid(), signal.SIGKILL)
+        done.append(rename(*args))
+
+    Path.rename = fatal
+    merge(adapter, out)
+
+
+@pytest.mark.parametrize(("out", "renames"), [("new", 0), (".", 0), (".", 3)])
+def test_a_merge_that_was_killed_can_be_repeated(trained, tmp_path, out, renames):
+    assert attempt(merge_until_killed, trained[0], tmp_path / out, renames) == [(-signal.SIGKILL, None)]
+    assert list(tmp_path.rglob(".*"))
+    assert merge(trained[0], tmp_path / out) == 0
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / out)
+    torch.testing.assert_close(merged(IDS).logits, trained[1], atol=1e-4, rtol=0)
+    assert not list(tmp_path.rglob(".*"))
+
+
+def test_what_a_user_adds_after_a_killed_merge_is_left_alone(trained, tmp_path):
+    attempt(merge_until_killed, trained[0], tmp_path, 3)
+    (tmp_path / "notes.txt").write_text("mine")
+    before = files_of(tmp_path)
+    assert (merge(trained[0], tmp_path), files_of(tmp_path)) == (2, before)
