@@ -4,13 +4,17 @@ CONSTRAINTS ?= constraints.txt
 BIN = $(VENV)/bin
 INSTALL = DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install --constraint $(CONSTRAINTS)
 
-.PHONY: demo test lint test-oldest test-gpu bench-gpu
+.PHONY: demo test sweep lint test-oldest test-gpu bench-gpu
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# FAMILIES="qwen3_moe gemma3" runs fewer.
+sweep: $(VENV)/.dev
+	$(BIN)/python -m tests.sweep.run $(FAMILIES)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """What training should compute, from each sequence alone in float64. It shares no code with the package."""
 
 import copy
+from contextlib import contextmanager
 
 import torch
 
@@ -9,7 +10,28 @@ def reference_copy(model):
     """The model in float64 under eager attention. Take it before a trainer has seen the model."""
     model = copy.deepcopy(model).double()
     model.config._attn_implementation = "eager"
+    model.config._experts_implementation = "eager"  # the grouped matmul has no float64
     return model
+
+
+@contextmanager
+def only_float64():
+    """For models that ask for float32 by name, and then mix it with their weights."""
+    torch.set_default_dtype(torch.float64)
+    try:
+        with _Float32AsFloat64():
+            yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+class _Float32AsFloat64(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def wide(value):
+            return torch.float64 if value is torch.float32 else value
+
+        function = torch.Tensor.double if function is torch.Tensor.float else function
+        return function(*map(wide, args), **{name: wide(value) for name, value in (kwargs or {}).items()})
 
 
 def next_token_logprobs(model, ids):

@@ -1,0 +1,57 @@
+"""A dozen of the sweep's families, which differ in kind, give the results that the manual states."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from axo_core.cli.adapters import load_adapter
+from tests.sweep import checks, table
+from tests.sweep.families import FAMILIES, family_model
+
+DOZEN = {
+    "llama": "dense",
+    "gpt2": "learned positions, Conv1D and tied embeddings",
+    "gpt_neox": "a renamed output layer",
+    "qwen3_moe": "experts that are stored one by one and fused in memory",
+    "mixtral": "the same, renamed",
+    "gpt_oss": "attention sinks, and experts stored fused",
+    "deepseek_v3": "latent attention, shared experts and a router's buffer",
+    "qwen3_next": "a gated-delta hybrid with experts",
+    "nemotron_h": "a Mamba hybrid with a renamed backbone",
+    "lfm2": "a convolution hybrid",
+    "gemma3": "a vision tower, and renamed keys",
+    "qwen3_5": "a hybrid's text model, from a config with a vision tower",
+}
+
+
+@pytest.mark.parametrize("name", checks.COLUMNS)
+@pytest.mark.parametrize("family", DOZEN)
+def test_as_documented(tmp_path, family, name):
+    result = checks.COLUMNS[name](family, tmp_path)
+    assert result.status == table.read()[family][name].status, result.reason
+    assert result.status in ((checks.EXACT, checks.REFUSED) if name == "packed" else (checks.EXACT,))
+
+
+@pytest.mark.parametrize("family", DOZEN)
+def test_lora_resumes_and_loads_the_best_model(tmp_path, family):
+    assert checks.resumed_with_lora(family, tmp_path) == checks.Result(checks.EXACT)
+
+
+@pytest.mark.parametrize("family", ["laguna", "inkling2_text"])
+def test_adapters_whose_keys_peft_would_garble(tmp_path, family):
+    assert checks.resumed_with_lora(family, tmp_path) == checks.Result(checks.EXACT)
+    saved = tmp_path / "0" / "checkpoint-1"
+    loaded = load_adapter(family_model(family), str(saved), trainable=False).state_dict()
+    for key, value in load_file(saved / "adapter_model.safetensors").items():
+        assert torch.equal(loaded[key.removesuffix("weight") + "default.weight"], value)
+
+
+def test_the_sweep_catches_the_stock_trainers_loading(tmp_path, monkeypatch):
+    monkeypatch.setattr("axo_core.trainer.restoring.Restoring._engine_loads", lambda *_: True)
+    assert checks.resumed("qwen3_moe", tmp_path).status == checks.WRONG
+
+
+def test_the_table_has_only_real_families_and_every_one_that_trains_resumes():
+    results = table.read()
+    assert len(results.keys() & set(FAMILIES)) > 190
+    assert {row["resume"].status for row in results.values()} == {checks.EXACT, checks.UNUSABLE}
