@@ -38,14 +38,14 @@ class Block(NamedTuple):
 
 
 class Segments:
-    """A batch's tokens, with its rows laid end to end, as segments that attend causally to themselves and a parent.
+    """A batch's tokens, with its rows laid end to end, as segments that attend causally to themselves and their ancestors.
 
     Everything here is a host value, so attention never waits for the device. It is not a dataclass or a tuple because
     DDP and FSDP would take those apart on every call.
 
     Args:
         lengths: each segment's tokens, padding included.
-        parents: each segment's parent or -1. A parent comes before its children and has no parent itself.
+        parents: each segment's parent or -1. A parent comes before its children.
         samples: the samples, or preference pairs, in the batch.
         real_tokens: the tokens that are not padding.
         capacity: the tokens that the batch could have held.
@@ -78,14 +78,16 @@ class Segments:
 
     def _blocks(self) -> list[Block]:
         blocks: list[Block] = []
-        for index, (own, parent) in enumerate(zip(pairwise(self.bounds), self.parents, strict=True)):
-            size = own[1] - own[0]
-            if parent < 0:
-                blocks.append(Block(size, (own,)))
-            elif parent == index - 1:  # a first child simply continues its parent
-                blocks[-1] = Block(blocks[-1].queries + size, ((self.bounds[parent], own[1]),))
+        paths: list[tuple[Span, ...]] = []  # for each segment, the tokens of its ancestors and its own
+        for index, ((start, end), parent) in enumerate(zip(pairwise(self.bounds), self.parents, strict=True)):
+            if parent >= index:
+                raise ValueError(f"segment {index} has the parent {parent}, which does not come before it.")
+            if parent >= 0 and parent == index - 1:  # a first child simply continues its parent
+                paths.append((*paths[parent][:-1], (paths[parent][-1][0], end)))
+                blocks[-1] = Block(blocks[-1].queries + end - start, paths[-1])
             else:
-                blocks.append(Block(size, ((self.bounds[parent], self.bounds[parent + 1]), own)))
+                paths.append((*(paths[parent] if parent >= 0 else ()), (start, end)))
+                blocks.append(Block(end - start, paths[-1]))
         return blocks
 
     def relaid(self, blocks: list[Block], tokens: int, exchange: Exchange | None = None) -> "Segments":

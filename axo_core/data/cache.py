@@ -66,9 +66,15 @@ def _load(entry: Path) -> tuple[datasets.Dataset, Summary] | None:
     return (rows, summary) if len(rows) == count else None
 
 
+def code_files() -> list[Path]:
+    """The code that an entry depends on: this package with its subpackages, and the modules beside it."""
+    here = Path(__file__).parent
+    return sorted([*here.rglob("*.py"), *here.parent.glob("*.py")])
+
+
 @cache
 def _code_digest() -> str:
-    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    code = b"".join(path.read_bytes() for path in code_files())
     return f"{hashlib.sha256(code).hexdigest()}:{transformers.__version__}:{datasets.__version__}"
 
 

@@ -7,11 +7,13 @@ from axo_core.attention.varlen import Kernel
 
 def visible(lengths, parents, window=None, chunk=None):
     owner = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
-    parent = torch.tensor(parents)[owner]
-    starts = [0 if p < 0 else lengths[p] for p in parents]
+    sees, starts = torch.eye(len(lengths), dtype=torch.bool), []
+    for index, parent in enumerate(parents):
+        starts.append(0 if parent < 0 else starts[parent] + lengths[parent])
+        sees[index] |= sees[parent] & (parent >= 0)
     position = torch.cat([torch.arange(start, start + n) for start, n in zip(starts, lengths, strict=True)])
     distance = position[:, None] - position
-    seen = ((owner[:, None] == owner) | (parent[:, None] == owner)) & (distance >= 0)
+    seen = sees[owner[:, None], owner] & (distance >= 0)
     if window:
         seen &= distance < window
     if chunk:

@@ -39,6 +39,22 @@ def assert_same(found, expected, inputs, tolerance=1e-5):
         assert (a.double() - b.double()).norm() <= tolerance * max(b.double().norm(), 1)  # a lone key's gradient is 0
 
 
+@pytest.mark.parametrize("kernel", [TORCH_KERNEL, dense.PLAIN_KERNEL], ids=["per segment", "varlen"])
+def test_a_segment_sees_all_its_ancestors(kernel):
+    for seed in range(60):
+        rng = random.Random(seed)
+        parents = [rng.choice([index - 1, rng.randint(-1, index - 1)]) for index in range(8)]
+        lengths, reach = [rng.randint(1, 6) for _ in parents], rng.choice([{}, {"window": 7}, {"chunk": 5}])
+        inputs = tensors(sum(lengths), seed)
+        found = segment_attention(*inputs, Segments(lengths, parents), Rule(**reach), kernel=kernel)
+        assert_same(found, dense.attend(*inputs, dense.visible(lengths, parents, **reach)), inputs)
+
+
+def test_a_parent_must_come_before_its_child():
+    with pytest.raises(ValueError, match="segment 0 has the parent 1"):
+        Segments([2, 3], [1, -1])
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("kernel", [TORCH_KERNEL, dense.PLAIN_KERNEL], ids=["per segment", "varlen"])
 def test_random_layouts_equal_a_dense_mask(monkeypatch, kernel):
