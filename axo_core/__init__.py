@@ -7,12 +7,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from axo_core.batch.collator import PackedCollator
+    from axo_core.batch.dataset import PackedDataset, get_dataset_lengths
     from axo_core.checkpoint.folders import newest_checkpoint
     from axo_core.cli.train import main
-    from axo_core.data.collator import PackedCollator
-    from axo_core.data.dataset import PackedDataset, get_dataset_lengths
     from axo_core.data.prepare import prepare_dataset
-    from axo_core.model.packing import enable_packing
+    from axo_core.model.probes.isolation import enable_packing
     from axo_core.monitoring.callback import ThroughputCallback
     from axo_core.monitoring.flow import FlowCallback
     from axo_core.monitoring.live import LivePanelCallback
@@ -32,72 +32,34 @@ if TYPE_CHECKING:
     from axo_core.trainer.mixins.sequence_parallel import SequenceParallelMixin, SequenceParallelOptions
     from axo_core.trainer.trainer import AxolotlTrainer
 
-_HOMES = {
-    "pack": "packing",
-    "Packing": "packing",
-    "MultipackBatchSampler": "packing",
-    "get_dataset_lengths": "data.dataset",
-    "PackedDataset": "data.dataset",
-    "PackedCollator": "data.collator",
-    "prepare_dataset": "data.prepare",
-    "enable_packing": "model.packing",
-    "AxolotlTrainer": "trainer.trainer",
-    "AxolotlTrainingArguments": "trainer.arguments",
-    "OptimizerMixin": "trainer.mixins.optimizer",
-    "OptimizerOptions": "trainer.mixins.optimizer",
-    "SchedulerMixin": "trainer.mixins.scheduler",
-    "SchedulerOptions": "trainer.mixins.scheduler",
-    "HubMixin": "trainer.mixins.hub",
-    "SequenceParallelMixin": "trainer.mixins.sequence_parallel",
-    "SequenceParallelOptions": "trainer.mixins.sequence_parallel",
-    "RngLoaderMixin": "trainer.mixins.rng",
-    "newest_checkpoint": "checkpoint.folders",
-    "CheckpointMixin": "trainer.mixins.checkpoint",
-    "DataPositionMixin": "trainer.mixins.position",
-    "MonitoringMixin": "trainer.mixins.monitoring",
-    "MonitoringOptions": "trainer.mixins.monitoring",
-    "ThroughputCallback": "monitoring.callback",
-    "FlowCallback": "monitoring.flow",
-    "ProgressLogCallback": "monitoring.progress",
-    "LivePanelCallback": "monitoring.live",
-    "RunStoreCallback": "monitoring.recorder",
-    "TracingCallback": "monitoring.tracing",
-    "MultipleChoiceCallback": "trainer.bench",
-    "main": "cli.train",
+_NAMES = {
+    "batch.collator": "PackedCollator",
+    "batch.dataset": "get_dataset_lengths PackedDataset",
+    "checkpoint.folders": "newest_checkpoint",
+    "cli.train": "main",
+    "data.prepare": "prepare_dataset",
+    "model.probes.isolation": "enable_packing",
+    "monitoring.callback": "ThroughputCallback",
+    "monitoring.flow": "FlowCallback",
+    "monitoring.live": "LivePanelCallback",
+    "monitoring.progress": "ProgressLogCallback",
+    "monitoring.recorder": "RunStoreCallback",
+    "monitoring.tracing": "TracingCallback",
+    "packing": "pack Packing MultipackBatchSampler",
+    "trainer.arguments": "AxolotlTrainingArguments",
+    "trainer.bench": "MultipleChoiceCallback",
+    "trainer.mixins.checkpoint": "CheckpointMixin",
+    "trainer.mixins.hub": "HubMixin",
+    "trainer.mixins.monitoring": "MonitoringMixin MonitoringOptions",
+    "trainer.mixins.optimizer": "OptimizerMixin OptimizerOptions",
+    "trainer.mixins.position": "DataPositionMixin",
+    "trainer.mixins.rng": "RngLoaderMixin",
+    "trainer.mixins.scheduler": "SchedulerMixin SchedulerOptions",
+    "trainer.mixins.sequence_parallel": "SequenceParallelMixin SequenceParallelOptions",
+    "trainer.trainer": "AxolotlTrainer",
 }
-__all__ = [
-    "AxolotlTrainer",
-    "AxolotlTrainingArguments",
-    "CheckpointMixin",
-    "DataPositionMixin",
-    "FlowCallback",
-    "HubMixin",
-    "LivePanelCallback",
-    "MonitoringMixin",
-    "MonitoringOptions",
-    "MultipackBatchSampler",
-    "MultipleChoiceCallback",
-    "OptimizerMixin",
-    "OptimizerOptions",
-    "PackedCollator",
-    "PackedDataset",
-    "Packing",
-    "ProgressLogCallback",
-    "RngLoaderMixin",
-    "RunStoreCallback",
-    "SchedulerMixin",
-    "SchedulerOptions",
-    "SequenceParallelMixin",
-    "SequenceParallelOptions",
-    "ThroughputCallback",
-    "TracingCallback",
-    "enable_packing",
-    "get_dataset_lengths",
-    "main",
-    "newest_checkpoint",
-    "pack",
-    "prepare_dataset",
-]
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

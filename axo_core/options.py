@@ -1,9 +1,18 @@
-"""Tells our options from a user's own of the same name, which a program may have declared before we did."""
+"""Declares options, and tells ours from a user's own of the same name, which may be older than ours."""
 
+import json
+import math
+from dataclasses import field
 from inspect import get_annotations
+from pathlib import Path
 from typing import Any
 
 _LIBRARIES = ("axo_core", "transformers", "trl")
+
+
+def option(default: Any, text: str, **metadata: Any) -> Any:
+    """A dataclass field with its help text."""
+    return field(default=default, metadata={"help": text, **metadata})
 
 
 def declared_by_user(cls: type, name: str) -> bool:
@@ -15,4 +24,26 @@ def declared_by_user(cls: type, name: str) -> bool:
 def own_option(args: Any, options: type, name: str) -> Any:
     """The value of a field of `options`; its default if the user has declared a field of that name."""
     theirs = declared_by_user(type(args), name) or name in getattr(args, "_declared_by_user", ())
-    return getattr(options if theirs else args, name)
+    return getattr(options if theirs or not hasattr(args, name) else args, name)
+
+
+def number(name: str, value: Any, *, positive: bool = False, at_most: float = math.inf) -> float | None:
+    """`value` as a finite float, from 0 up; None stays None. Text counts, since YAML reads `1e-4` as text."""
+    if value is None:
+        return None
+    try:
+        result = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError):
+        result = math.nan
+    if not (math.isfinite(result) and 0 <= result <= at_most) or (positive and result == 0):
+        lower = "above 0" if positive else "of at least 0"
+        upper = f" and at most {at_most:g}" if math.isfinite(at_most) else ""
+        raise ValueError(f"{name} must be a number {lower}{upper}, not {value!r}.")
+    return result
+
+
+def as_mapping(config: Any) -> dict[str, Any]:
+    """An option that is a mapping, its JSON or a JSON file's name."""
+    if isinstance(config, str):
+        return json.loads(config if config.lstrip().startswith("{") else Path(config).read_bytes())  # type: ignore[no-any-return]
+    return dict(config or {})

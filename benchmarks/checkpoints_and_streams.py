@@ -24,7 +24,7 @@ from transformers.utils import logging
 from trl import pack_dataset
 
 from axo_core import CheckpointMixin, DataPositionMixin, RngLoaderMixin
-from axo_core.data.stream import PackedStream, StreamSettings
+from axo_core.batch.stream import PackedStream, StreamSettings
 
 
 class Ours(CheckpointMixin, RngLoaderMixin, DataPositionMixin, Trainer):

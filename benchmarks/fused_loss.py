@@ -1,6 +1,6 @@
 """Time and peak memory of a language model's head and loss, forward and backward, beside the peers.
 
-    python benchmarks/fused_loss.py [--tokens 8192] [--words 128256] [--hidden 576] [--rounds 1]
+    python benchmarks/fused_loss.py [--tokens 8192] [--vocab-size 128256] [--hidden 576] [--rounds 1]
 
 Every position has a target, so no contender gains by skipping any. Each runs in a fresh process, warm, and the
 order reverses from round to round. Memory is the peak beyond the inputs and their gradients: allocated memory on
@@ -143,8 +143,8 @@ def measure(args):
     options = {"device": args.device, "dtype": getattr(torch, args.dtype)}
     hidden = torch.randn(args.tokens, args.hidden, **options)
     # Logits with a deviation of 3 are about as peaked as a trained model's, which cut-cross-entropy exploits.
-    weight = torch.randn(args.words, args.hidden, **options).mul_(3 / args.hidden**0.5)
-    targets = torch.randint(args.words, (args.tokens,), device=args.device)
+    weight = torch.randn(args.vocab_size, args.hidden, **options).mul_(3 / args.hidden**0.5)
+    targets = torch.randint(args.vocab_size, (args.tokens,), device=args.device)
     wait = torch.cuda.synchronize if args.device == "cuda" else lambda: None
 
     def step(tokens):
@@ -190,7 +190,7 @@ def compete(args):
 
 def report(args, results, failures):
     machine = torch.cuda.get_device_name() if args.device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
-    print(f"{args.tokens:,} tokens x {args.hidden:,} hidden x {args.words:,} words, {args.dtype}, {machine}")
+    print(f"{args.tokens:,} tokens x {args.hidden:,} hidden x {args.vocab_size:,} vocabulary, {args.dtype}, {machine}")
     for name, reason in failures.items():
         print(f"{CONTENDERS[name][0]} did not run: {reason}")
     if args.only[0] in failures:
@@ -212,7 +212,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=DEFAULTS, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--tokens", type=int, default=8192, help="a multiple of 512")
-    parser.add_argument("--words", type=int, default=128_256)
+    parser.add_argument("--vocab-size", "--words", type=int, default=128_256)
     parser.add_argument("--hidden", type=int, help="576 on a CPU, 2048 on CUDA")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="float32 on a CPU, bfloat16 on CUDA")
     parser.add_argument("--rounds", type=int, help="processes for each contender: 1 on a CPU, 2 on CUDA")
@@ -222,7 +222,7 @@ def main():
     parser.add_argument("--worker", choices=CONTENDERS, help=argparse.SUPPRESS)
     parser.set_defaults(**DEFAULTS[parser.parse_known_args()[0].device])
     args = parser.parse_args()
-    if args.tokens % 512 or min(args.tokens, args.words, args.hidden, args.rounds, args.repeats) < 1:
+    if args.tokens % 512 or min(args.tokens, args.vocab_size, args.hidden, args.rounds, args.repeats) < 1:
         parser.error("sizes and counts must be positive, and --tokens a multiple of 512")
     if args.worker:
         print(json.dumps(measure(args)))

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from axo_core import MultipackBatchSampler, pack
-from axo_core.data.text import read_text
+from axo_core.data.readers.text import read_text
 from axo_core.packing.checks import MAX_SAMPLES
 
 
@@ -81,7 +81,7 @@ def first_fit(lengths, capacity):
 
 
 def trl(lengths, capacity):
-    """`trl.pack_dataset` over the whole data set at once, which is tighter than its default batches of 1,000.
+    """`trl.pack_dataset` over the whole dataset at once, which is tighter than its default batches of 1,000.
 
     It packs tokens and not lengths, so each sample is given as that many nulls, the cheapest tokens there are.
     """

@@ -6,7 +6,7 @@
 
 Each contender runs in a fresh process: a warm-up of at least one whole step, then one timed epoch over the same samples
 in the same number of steps. The order reverses from round to round, and a ratio is the median of the rounds' ratios. Of
-200 seeded draws of the samples, the one whose padding is closest to the whole data set's is used. Memory is the
+200 seeded draws of the samples, the one whose padding is closest to the whole dataset's is used. Memory is the
 process's peak resident set on a CPU, and the peak reserved memory on CUDA.
 """
 
@@ -138,7 +138,7 @@ def measure(job, name):
 
 
 def matrix_rate():
-    """The most floating-point operations a second that a large product reaches here."""
+    """The most floating-point operations a second that a large matmul reaches here."""
     size, dtype = (8192, torch.bfloat16) if DEVICE == "cuda" else (2048, torch.float32)
     matrix, best = torch.randn(size, size, dtype=dtype, device=DEVICE), 0.0
     for _ in range(6):

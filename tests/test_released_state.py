@@ -5,8 +5,8 @@ import torch
 from datasets import Dataset
 
 from axo_core import AxolotlTrainingArguments, MultipackBatchSampler, get_dataset_lengths
+from axo_core.batch.samplers import SeededOrder, ShardedBatchSampler
 from axo_core.checkpoint.fingerprint import fingerprint
-from axo_core.data.batching import SeededOrder, ShardedBatchSampler
 from tests.paths import ROOT
 from tests.tiny import pair_rows, token_rows
 

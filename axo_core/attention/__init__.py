@@ -1,1 +1,1 @@
-"""Segment attention and its back ends."""
+"""Segment attention and its backends."""

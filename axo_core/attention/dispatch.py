@@ -1,4 +1,4 @@
-"""The one attention function. It picks a back end for each call, and trusts a kernel only after checking it."""
+"""The one attention function. It picks a backend for each call, and trusts a kernel only after checking it."""
 
 import warnings
 from collections.abc import Callable, Hashable
@@ -60,7 +60,7 @@ def _is_sound(kernel: Kernel, query: Tensor, key: Tensor, rule: Rule) -> bool:
 
 
 def _fault(kernel: Kernel, query: Tensor, key: Tensor, rule: Rule) -> str | None:
-    """Compare the kernel's output and gradients with the per-segment back end's, on a sample and a pair."""
+    """Compare the kernel's output and gradients with the per-segment backend's, on a sample and a pair."""
     segments = Segments([9, 11, 6, 13], [-1, -1, 1, 1])
     generator = torch.Generator().manual_seed(0)
 
@@ -69,7 +69,7 @@ def _fault(kernel: Kernel, query: Tensor, key: Tensor, rule: Rule) -> str | None
         output = attend(*(x.requires_grad_() for x in inputs), segments=segments, rule=rule)
         return torch.cat([x.detach().flatten() for x in (output, *torch.autograd.grad(output, inputs, upstream))])
 
-    # Activation checkpointing expects the same saved tensors and operations on its second pass, so hide these from it.
+    # Gradient checkpointing expects the same saved tensors and operations on its second pass, so hide these from it.
     with (
         _disable_current_modes(),
         torch.inference_mode(False),
@@ -82,4 +82,4 @@ def _fault(kernel: Kernel, query: Tensor, key: Tensor, rule: Rule) -> str | None
         found = run(partial(varlen_attention, kernel=kernel), query.dtype, *tensors)
         expected = run(partial(per_segment_attention, sinks=None), torch.float32, *tensors)
     error = float((found - expected).norm() / expected.norm())
-    return None if error < 0.03 else f"differs from the per-segment back end by {error:.0%}"
+    return None if error < 0.03 else f"differs from the per-segment backend by {error:.0%}"

@@ -26,7 +26,7 @@ def per_segment_attention(
     plan = segments.once(("tiles", *layout), lambda: _plan(segments.blocks, rule, by_hand, query))
     blocks = [block for block, _ in plan]
     if query.device.type != "cpu":
-        # CUDA's memory-efficient kernel has no grouped heads, and for a mask or float32 the other choice is quadratic.
+        # CUDA's memory-efficient kernel has no GQA, and for a mask or float32 the other choice is quadratic.
         key, value = (_repeat_heads(x, query.shape[1]) for x in (key, value))
     queries = query.split([block.queries for block in blocks])
     outputs = []

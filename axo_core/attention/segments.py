@@ -1,8 +1,8 @@
 """The description of a packed batch that attention works from."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from copy import copy
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -13,6 +13,8 @@ Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 # Runs an `Attend` on tensors of which each rank holds a part.
 Exchange = Callable[[Attend, Tensor, Tensor, Tensor, Tensor | None], Tensor]
 T = TypeVar("T")
+# With these keys of a batch, a model that knows nothing of segments keeps samples apart.
+VARLEN_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 class Block(NamedTuple):
@@ -38,9 +40,9 @@ class Block(NamedTuple):
 
 
 class Segments:
-    """A batch's tokens, with its rows laid end to end, as segments that attend causally to themselves and their ancestors.
+    """A batch's rows, laid end to end, as segments that attend causally to themselves and their ancestors.
 
-    Everything here is a host value, so attention never waits for the device. It is not a dataclass or a tuple because
+    Everything here is a host value, so attention causes no host sync. It is not a dataclass or a tuple because
     DDP and FSDP would take those apart on every call.
 
     Args:
@@ -48,7 +50,8 @@ class Segments:
         parents: each segment's parent or -1. A parent comes before its children.
         samples: the samples, or preference pairs, in the batch.
         real_tokens: the tokens that are not padding.
-        capacity: the tokens that the batch could have held.
+        columns: the batch's further columns, and whether each is laid out as the tokens.
+        collated_targets: `shift_labels` as collated, to tell later whether they or `labels` were edited.
     """
 
     def __init__(
@@ -58,22 +61,19 @@ class Segments:
         *,
         samples: int | None = None,
         real_tokens: int | None = None,
-        capacity: int | None = None,
+        columns: Mapping[str, bool] | None = None,
+        collated_targets: Tensor | None = None,
     ) -> None:
         self.lengths = list(lengths)
         self.parents = [-1] * len(self.lengths) if parents is None else list(parents)
-        self.bounds = [0]
-        for length in self.lengths:
-            self.bounds.append(self.bounds[-1] + length)
+        self.bounds = [0, *accumulate(self.lengths)]
         self.tokens = self.bounds[-1]  # those on this rank
         self.samples = len(self.lengths) if samples is None else samples
         self.real_tokens = self.tokens if real_tokens is None else real_tokens
-        self.capacity = self.tokens if capacity is None else capacity
+        self.capacity = self.tokens  # what the batch could have held
         self.blocks = self._blocks()
         self.exchange: Exchange | None = None
-        self.columns: dict[str, bool] = {}  # the batch's further columns, and whether each is laid out as the tokens
-        self.collated_targets: Tensor | None = None  # to tell which of `labels` and `shift_labels` was edited
-        self.items_in_step: Tensor | None = None  # what the model's own loss is to be divided by
+        self.columns, self.collated_targets = columns or {}, collated_targets
         self._derived: dict[Hashable, Any] = {}
 
     def _blocks(self) -> list[Block]:
@@ -90,10 +90,10 @@ class Segments:
                 blocks.append(Block(end - start, paths[-1]))
         return blocks
 
-    def relaid(self, blocks: list[Block], tokens: int, exchange: Exchange | None = None) -> "Segments":
-        """The same samples for a model that is given `tokens` tokens, and attends over `blocks` inside `exchange`."""
+    def relaid(self, blocks: list[Block], tokens: int, **changes: Any) -> "Segments":
+        """The same samples for a model that is given `tokens` tokens and attends over `blocks`, as one rank is."""
         other = copy(self)
-        other.blocks, other.tokens, other.exchange, other._derived = blocks, tokens, exchange, {}
+        vars(other).update(changes, blocks=blocks, tokens=tokens, _derived={})
         return other
 
     def once(self, key: Hashable, derive: Callable[[], T]) -> T:

@@ -73,7 +73,7 @@ def _suits_flash(query: Tensor, value: Tensor) -> bool:
 def _call_torch(query: Tensor, key: Tensor, value: Tensor, offsets: Offsets, rule: Rule) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
-    # torch 2.11 has no such keyword, and takes grouped heads unasked.
+    # torch 2.11 has no such keyword, and takes GQA unasked.
     grouped: dict[str, Any] = {"enable_gqa": True} if _has_gqa_keyword(varlen_attn) else {}
     # Offsets are two tensors even where they are equal. Given one, torch 2.16 sends long samples to cuDNN, which the
     # check at first use has not seen.
@@ -134,7 +134,7 @@ def flash_kernel(implementation: str) -> Kernel:
         return result
 
     def handles(query: Tensor, value: Tensor, rule: Rule) -> bool:
-        # Only version 2 has dropout, and transformers leaves it out for the others without a word.
+        # Only version 2 has dropout, and transformers leaves it out for the others silently.
         return _suits_flash(query, value) and (rule.dropout == 0 or implementation == "flash_attention_2")
 
     return Kernel(implementation, call, handles)

@@ -1,4 +1,4 @@
-"""A fingerprint of a data set's content. It does not depend on file names, caches or how the rows are stored."""
+"""A fingerprint of a dataset's content. It does not depend on file names, caches or how the rows are stored."""
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,13 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_TOKEN_COLUMNS = ("input_ids", "labels", "rejected_input_ids", "rejected_labels")
+from axo_core.data.layouts import TOKEN_COLUMNS
+
 _ROWS_AT_ONCE = 4096
 _ROWS_SAMPLED = 256
 
 
 def fingerprint(dataset: Any, lengths: Any = None) -> dict[str, Any]:
-    """What can be learnt without running the data set's own code, which may be slow or random.
+    """What can be learnt without running the dataset's own code, which may be slow or random.
 
     `lengths` are the samples', if they are known. They serve where the tokens cannot be read.
     """
@@ -24,7 +25,7 @@ def fingerprint(dataset: Any, lengths: Any = None) -> dict[str, Any]:
         return found
     if isinstance(dataset, datasets.Dataset):
         table = dataset.with_format("arrow")
-        for name in _TOKEN_COLUMNS:
+        for name in TOKEN_COLUMNS:
             if name in dataset.column_names and _holds_tokens(table[:1][name].type):
                 found[name] = _digest(_arrow_parts(table.select_columns(name), name))
         if "input_ids" not in found:  # Text or images may be large, so evenly spaced rows stand for them.
@@ -32,7 +33,7 @@ def fingerprint(dataset: Any, lengths: Any = None) -> dict[str, Any]:
             for name in dataset.column_names:
                 found[f"some {name}"] = hashlib.sha256(repr(spaced[name].to_pylist()).encode()).hexdigest()[:32]
     elif isinstance(dataset, list | tuple) and all(isinstance(row, Mapping) for row in dataset):
-        for name in _TOKEN_COLUMNS:
+        for name in TOKEN_COLUMNS:
             if all(np.ndim(row.get(name)) == 1 for row in dataset):
                 found[name] = _digest(_list_parts(dataset, name))
     if lengths is not None and "input_ids" not in found:

@@ -1,6 +1,5 @@
 """Gives the stock Trainer's loader the sampler methods that an exact resume needs."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, Self
 
@@ -8,7 +7,8 @@ import numpy as np
 from accelerate.data_loader import BatchSamplerShard, DataLoaderShard
 from torch.utils.data import BatchSampler
 
-from axo_core.checkpoint.position import Ints
+from axo_core.data.example import Ints
+from axo_core.packing.sampler import without
 
 
 class RecordedOrder:
@@ -56,13 +56,8 @@ class RecordedOrder:
                 self.sampler.set_epoch(epoch)
 
     def exclude(self, done: Iterable[int]) -> None:
-        self._left, owed, left = None, Counter(map(int, done)), []
-        for index in self:
-            if owed[index]:
-                owed[index] -= 1
-            else:
-                left.append(index)
-        self._left = np.array(left, np.int64)
+        self._left = None
+        self._left = without(self._order(), np.sort(np.fromiter(done, np.int64)))
 
     def samples_in(self, batches: int) -> Ints:
         return self._order()[: batches * self._loader.total_batch_size]

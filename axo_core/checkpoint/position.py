@@ -5,13 +5,12 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from axo_core.checkpoint.records import DamagedCheckpointError, read_record, write_record
+from axo_core.data.example import Ints
 
-Ints = NDArray[np.int64]
 _RECORD, _SAMPLES = "data_position.json", "data_position.safetensors"
 _FIELDS: dict[str, Any] = {
     "epoch": int,

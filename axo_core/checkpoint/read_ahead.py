@@ -1,4 +1,4 @@
-"""Keeps the draws of a random collator or data set exact under accelerate's loader.
+"""Keeps the draws of a random collator or dataset exact under accelerate's loader.
 
 That loader reads one batch ahead, so the first batch after a checkpoint was made before it, from earlier states.
 """

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from axo_core.cli.values import Bare
-from axo_core.data.text import read_text
+from axo_core.data.readers.text import read_text
 from axo_core.redaction import without_typed_secrets
 
 MAX_BYTES = 256 * 1024

@@ -8,11 +8,12 @@ import torch
 from transformers import TrainingArguments
 from transformers.integrations.integration_utils import get_available_reporting_integrations
 
-from axo_core.cli.options import DataOptions
-from axo_core.cli.precision import default_precision
+from axo_core.cli.datasets import DataOptions
 from axo_core.cli.settings import build
 from axo_core.extras import MissingExtraError, install_command, require_extra
+from axo_core.loading.precision import default_precision
 from axo_core.monitoring.store import default_store_path
+from axo_core.objectives import objective_of
 from axo_core.options import declared_by_user
 
 _POSITIVE = (
@@ -34,7 +35,7 @@ def make_arguments(args_cls: type[TrainingArguments], given: dict[str, Any], dat
     settings = defaults | given
     if str(settings.get("run_store")).lower() in ("none", "false", "no", "off"):
         settings["run_store"] = None
-    if not settings.get("sample_packing") and settings.get("orpo_alpha") is None:
+    if not settings.get("sample_packing") and not objective_of(_as_arguments(args_cls, settings)).counts_groups:
         settings.pop("excess_length_strategy", None)  # the trainer would call it idle, but data preparation applies it
     if "gradient_checkpointing" in settings and "activation_checkpointing" not in settings:
         settings["activation_checkpointing"] = settings.pop("gradient_checkpointing")
@@ -57,6 +58,13 @@ def make_arguments(args_cls: type[TrainingArguments], given: dict[str, Any], dat
             import deepspeed
 
             deepspeed.init_distributed("gloo")  # accelerate does so on GPUs only, and ZeRO-3 needs it to load a model
+    return args
+
+
+def _as_arguments(args_cls: type, settings: dict[str, Any]) -> Any:
+    """An unchecked `args_cls`, which sets up no device."""
+    args: Any = object.__new__(args_cls)
+    vars(args).update(settings)
     return args
 
 

@@ -6,11 +6,11 @@ from difflib import get_close_matches
 from importlib import import_module
 
 from axo_core.cli.errors import exit_status
-from axo_core.cli.noise import without_import_notices
+from axo_core.cli.import_notices import without_import_notices
 
 VERBS = {
     "train": "fine-tune a model from a YAML config and flags",
-    "pack": "report a data set's lengths and packing, and show what would be trained",
+    "pack": "report a dataset's lengths and packing, and show what would be trained",
     "runs": "list, show, compare or delete recorded runs",
     "merge": "merge a LoRA adapter into its base, and write a plain model",
 }

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from axo_core.monitoring.text import printable as printable_line
+from axo_core.names import printable as printable_line
 from axo_core.redaction import environment_secrets, without_secrets
 
 _PACKAGE = Path(__file__).parents[1]

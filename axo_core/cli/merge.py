@@ -47,8 +47,10 @@ def _merged(flags: argparse.Namespace) -> tuple[Any, Any]:
     # Imported here, so that --help and a mistake in OUT do not wait for torch.
     import torch
 
-    from axo_core.cli import adapters, base_record, loading, vocabulary
-    from axo_core.cli.options import ModelOptions
+    from axo_core.loading import adapters, base_record
+    from axo_core.loading.model import load_base, load_model_config
+    from axo_core.loading.options import ModelOptions
+    from axo_core.loading.tokenizer import fit_embeddings, load_tokenizer, set_stop_tokens
 
     options = ModelOptions(
         model_name_or_path=flags.model_name_or_path,
@@ -57,17 +59,17 @@ def _merged(flags: argparse.Namespace) -> tuple[Any, Any]:
     )
     adapter = str(options.adapter_path)
     adapters.adopt_adapter(options, given={})
-    config = loading.load_model_config(options)
+    config = load_model_config(options)
     if getattr(config, "quantization_config", None):
         raise ValueError(
             f"{options.model_name_or_path} is stored quantised, and merging into it would lose the training. "
             "Name its unquantised original with --model_name_or_path."
         )
-    tokenizer, _ = vocabulary.load_tokenizer(options)
-    model = loading.load_base(options, config, dtype=getattr(torch, flags.dtype))
+    tokenizer, _ = load_tokenizer(options)
+    model = load_base(options, config, dtype=getattr(torch, flags.dtype))
     base_record.check_record(Path(adapter), str(options.model_name_or_path), options.model_revision)
-    vocabulary.fit_embeddings(model, tokenizer)
-    vocabulary.set_stop_tokens(model, tokenizer)
+    fit_embeddings(model, tokenizer)
+    set_stop_tokens(model, tokenizer)
     return adapters.merge_adapter(model, adapter), tokenizer
 
 

@@ -1,4 +1,4 @@
-"""`axo pack`: a data set's lengths, what each limit would cut, and the steps with and without packing."""
+"""`axo pack`: a dataset's lengths, what each limit would cut, and the steps with and without packing."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -40,12 +40,13 @@ def run(argv: Sequence[str]) -> int:
         raise ValueError("Give the data and --model_name_or_path, or a config. `axo pack --help` lists the options.")
     # Imported here, so that --help does not wait for torch.
     from axo_core.cli import pack_report
-    from axo_core.cli.adapters import adopt_adapter
-    from axo_core.cli.loading import locate
-    from axo_core.cli.options import DataOptions, ModelOptions
+    from axo_core.cli.datasets import DataOptions
     from axo_core.cli.settings import build, read_settings
-    from axo_core.cli.vocabulary import load_tokenizer
-    from axo_core.data.prepare import prepare_dataset, split_for_evaluation
+    from axo_core.data.prepare import split_for_evaluation
+    from axo_core.loading.adapters import adopt_adapter
+    from axo_core.loading.model import locate
+    from axo_core.loading.options import ModelOptions
+    from axo_core.loading.tokenizer import load_tokenizer
     from axo_core.trainer.arguments import AxolotlTrainingArguments
 
     loose = list(takewhile(lambda word: not word.startswith("--"), argv))
@@ -69,16 +70,7 @@ def run(argv: Sequence[str]) -> int:
     tokenizer, _ = load_tokenizer(options)
 
     def prepare(limit: int) -> Any:
-        return prepare_dataset(
-            data.dataset,
-            tokenizer,
-            max_seq_length=limit,
-            train_on=data.train_on,
-            excess_length_strategy=given.get("excess_length_strategy"),
-            columns=data.columns,
-            keep_columns=data.keep_columns or (),
-            chat_template=data.chat_template,
-        )
+        return data.prepare(data.dataset, tokenizer, limit, given.get("excess_length_strategy"))
 
     whole = prepare(_NO_LIMIT)
     lengths = pack_report.Lengths(whole)

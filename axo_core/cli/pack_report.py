@@ -4,13 +4,15 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from itertools import groupby
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 
+from axo_core.batch.dataset import get_dataset_lengths
+from axo_core.batch.samplers import packing_options
 from axo_core.cli.errors import printable
-from axo_core.data.dataset import get_dataset_lengths
+from axo_core.data.layouts import layout_of
 from axo_core.labels import IGNORE
 from axo_core.packing import MultipackBatchSampler
 from axo_core.packing.checks import MAX_CAPACITY, checked_effort, whole_number
@@ -25,11 +27,7 @@ class Lengths:
 
     def __init__(self, dataset: Any) -> None:
         self.total = get_dataset_lengths(dataset)
-        self.sides = self.total[None]
-        if "rejected_input_ids" in dataset.column_names:
-            table = dataset.with_format("arrow")[:]
-            names = ("input_ids", "rejected_input_ids")
-            self.sides = np.stack([pc.list_value_length(table[name]).to_numpy() for name in names]).astype(np.int64)
+        self.sides = layout_of(dataset[0]).dataset_lengths(dataset)
 
     def limited(self, limit: int, strategy: str) -> tuple[Ints, Ints]:
         """`total` and `sides` of what a limit leaves, without knowing which pieces have no target."""
@@ -53,27 +51,16 @@ class Job:
         self.limit = whole_number("max_seq_length", args["max_seq_length"], 2, MAX_CAPACITY)
         self.batch = whole_number("per_device_train_batch_size", args["per_device_train_batch_size"])
         self.accumulation = whole_number("gradient_accumulation_steps", args["gradient_accumulation_steps"])
-        self.effort = checked_effort(args["sample_packing_effort"])
+        checked_effort(args["sample_packing_effort"])
         self.seed: int = args["seed"] if args["data_seed"] is None else args["data_seed"]
         self.keeps_order = args["curriculum_sampling"] or args["train_sampling_strategy"] == "sequential"
 
     def packed(self, lengths: Ints, limit: int) -> tuple[int, float]:
         """An epoch's optimizer steps, and its real tokens over the capacity of its rows."""
-        args, rows = self.args, self.batch if self.args["multipack_real_batches"] else 1
-        capacity, group_size = limit * self.batch // rows, args["sample_packing_group_size"]
-        sampler = MultipackBatchSampler(
-            range(len(lengths)) if self.keeps_order else None,
-            lengths=lengths.clip(max=capacity),  # a pair longer than a row has one to itself
-            batch_max_len=capacity,
-            batch_size=rows,
-            bin_size=args["sample_packing_bin_size"],
-            group_size=group_size,
-            sequential=args["sample_packing_sequentially"] or (self.keeps_order and group_size is None),
-            effort=self.effort,
-            seed=self.seed,
-            num_replicas=self.ranks,
-            drop_last=args["dataloader_drop_last"],
-        )
+        options = packing_options(SimpleNamespace(**{**self.args, "max_seq_length": limit}), self.batch)
+        lengths = lengths.clip(max=options["batch_max_len"])  # a pair longer than a row has one to itself
+        order = range(len(lengths)) if self.keeps_order else None
+        sampler = MultipackBatchSampler(order, lengths=lengths, num_replicas=self.ranks, **options)
         try:
             return -(-len(sampler) // self.accumulation), sampler.efficiency()
         except NoBatchError:
@@ -145,11 +132,10 @@ def sample(index: int, row: Mapping[str, Any], tokenizer: Any) -> str:
     """A sample's text, with its trained tokens in colour on a terminal and in double brackets elsewhere."""
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     opening, closing = ("\x1b[1;32m", "\x1b[0m") if coloured else ("[[", "]]")
-    sides = {" (chosen)": "", " (rejected)": "rejected_"} if "rejected_input_ids" in row else {"": ""}
-    parts = []
-    for name, prefix in sides.items():
-        ids = row[f"{prefix}input_ids"]
-        trained = [False] + [label != IGNORE for label in row[f"{prefix}labels"][1:]]  # nothing predicts the first
+    layout, parts = layout_of(row), []
+    names = (" (chosen)", " (rejected)") if layout.is_group else ("",)
+    for name, (ids, labels, *_) in zip(names, layout.sequences(row), strict=True):
+        trained = [False, *(labels[1:] != IGNORE)]  # nothing predicts the first
         text, done, end = "", "", 0
         for is_trained, run in groupby(trained):
             # Decoding from the start keeps the spaces and characters that depend on the token before.

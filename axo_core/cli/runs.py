@@ -12,7 +12,7 @@ from axo_core.monitoring import report
 from axo_core.monitoring.charts import save_png
 from axo_core.monitoring.logs import evaluation_losses
 from axo_core.monitoring.store import Curve, Run, RunStore, default_store_path, open_store
-from axo_core.monitoring.text import printable
+from axo_core.names import printable
 
 
 def run(argv: Sequence[str]) -> int:

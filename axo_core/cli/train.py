@@ -12,19 +12,19 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from axo_core.cli.adapters import adopt_adapter
-from axo_core.cli.base_record import check_record, write_record
-from axo_core.cli.data_sets import load_data
+from axo_core.cli.datasets import DataOptions, load_data
 from axo_core.cli.defaults import make_arguments
 from axo_core.cli.errors import exit_status, printable
 from axo_core.cli.help import asked_about, help_text
-from axo_core.cli.loading import load_model, load_model_config
-from axo_core.cli.one_loader import prefer_one_loader
-from axo_core.cli.options import DataOptions, ModelOptions
 from axo_core.cli.output_folder import checkpoint_to_resume
-from axo_core.cli.precision import describe_precision
 from axo_core.cli.settings import build, read_settings
-from axo_core.cli.vocabulary import adopt_template, load_tokenizer
+from axo_core.loading.adapters import adopt_adapter
+from axo_core.loading.base_record import check_record, write_record
+from axo_core.loading.fsdp_broadcast import prefer_one_loader
+from axo_core.loading.model import load_model, load_model_config
+from axo_core.loading.options import ModelOptions
+from axo_core.loading.precision import describe_precision
+from axo_core.loading.tokenizer import adopt_template, load_tokenizer
 from axo_core.monitoring.otel import configure_from_environment
 from axo_core.trainer.arguments import AxolotlTrainingArguments
 from axo_core.trainer.trainer import AxolotlTrainer
@@ -81,7 +81,7 @@ def _train(
     args = make_arguments(args_cls, given, data)
     if args.n_gpu > 1 and (getattr(args, "uses_segments", False) or options.quantised):
         raise ValueError(
-            f"Packing, ORPO and quantised models need one process for each of the {args.n_gpu} GPUs. Launch with "
+            f"Packing, pairs and quantised models need one process for each of the {args.n_gpu} GPUs. Launch with "
             f"`torchrun --nproc-per-node {args.n_gpu} -m axo_core train ...` (or with your script in place of "
             "`-m axo_core train`), or choose one GPU with CUDA_VISIBLE_DEVICES=0."
         )

@@ -1,1 +1,1 @@
-"""From files to batches: sources, record shapes, labels, collators and loaders."""
+"""From records to examples: record shapes, tokens and labels, the length limit and the cache."""

@@ -23,8 +23,8 @@ import pyarrow as pa
 import transformers
 from filelock import FileLock
 
+from axo_core.data.readers.tables import Cell
 from axo_core.data.summary import Summary
-from axo_core.data.tables import Cell
 from axo_core.data.tokenised import Row
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from unicodedata import normalize
 
-from axo_core.data.text import excerpt
+from axo_core.data.readers.text import excerpt
 
 _TOKEN_FIELDS = (
     "input_ids",

@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from axo_core.data.chat.label_cache import Labeller
+from axo_core.data.chat.template import ADVICE, Template, any_of, resolve_template, start_ids
+from axo_core.data.chat.trained_text import Rendered
 from axo_core.data.columns import Columns, plain_name
-from axo_core.data.excess import count_targets, fit_row, row_length
-from axo_core.data.jsonfile import check_limits
+from axo_core.data.layouts import common_length, layout_of
+from axo_core.data.length_limit import fit_row
+from axo_core.data.readers.jsonfile import check_limits
+from axo_core.data.readers.text import excerpt
 from axo_core.data.shapes import EMPTY_RESPONSE, Chat, Side, read_sides
-from axo_core.data.spans import Rendered
-from axo_core.data.stencil import Labeller
 from axo_core.data.summary import Summary, UnusableRow
-from axo_core.data.template import ADVICE, Template, any_of, resolve_template, start_ids
-from axo_core.data.text import excerpt
-from axo_core.data.tokenised import Row, Tokens, common_length, first_label, pair_row, read_tokens
+from axo_core.data.tokenised import Row, Tokens, first_label, pair_row, read_tokens
 from axo_core.labels import IGNORE
 
 _BATCH_ROWS = 256
@@ -218,7 +219,7 @@ class Encoder:
         return slice(first, bisect_left(positions, end, key=lambda i: encoding.token_to_chars(i)[0]))
 
     def _check(self, row: Row, where: str) -> None:
-        if not count_targets(row):
+        if not all(layout_of(row).count_targets(row)):
             raise UnusableRow("there is no trainable token")
         self._first = self._first or (where, set(row))
         if different := set(row) ^ self._first[1]:
@@ -229,11 +230,11 @@ class Encoder:
         strategy = self.strategy or ("split" if draft.shape == "text" else "drop")
         rows = fit_row({**draft.kept, **row}, self.max_seq_length, strategy, self.summary, draft.where)
         for piece in rows:
-            piece["length"] = row_length(piece)
+            piece["length"] = layout_of(piece).packed_length(piece)
             self.summary.shapes[draft.shape] += 1
             self.summary.samples += 1
             self.summary.tokens += piece["length"]
-            self.summary.trained_tokens += count_targets(piece) + count_targets(piece, "rejected_")
+            self.summary.trained_tokens += sum(layout_of(piece).count_targets(piece))
         return rows
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from copy import copy
+from functools import partial
 from typing import Any
 
 import datasets
 from torch.utils.data import IterableDataset as TorchStream
 
 from axo_core.data.encode import Encoder
-from axo_core.data.files import arrow_record
+from axo_core.data.readers.files import arrow_record
 from axo_core.data.summary import Summary
 from axo_core.data.tokenised import Row
 
@@ -21,16 +22,12 @@ def prepare_lazily(stream: Any, encoder: Encoder) -> Any:
         return _PreparedStream(stream, encoder)
     schema = stream.features.arrow_schema if stream.features else None
     # Wrapped, each record reaches the batch as it is. As columns, records would gain each other's keys.
-    wrapped = stream.with_format(None).map(_Wrap(schema), with_indices=True).select_columns(["record"])
+    wrapped = stream.with_format(None).map(partial(_wrap, schema), with_indices=True).select_columns(["record"])
     return wrapped.map(_EncodeBatch(encoder), batched=True, batch_size=_BATCH, remove_columns=["record"])
 
 
-class _Wrap:
-    def __init__(self, schema: Any) -> None:
-        self.schema = schema
-
-    def __call__(self, row: Row, index: int) -> Row:
-        return {"record": (f"the stream, row {index}", arrow_record(row, self.schema) if self.schema else dict(row))}
+def _wrap(schema: Any, row: Row, index: int) -> Row:
+    return {"record": (f"the stream, row {index}", arrow_record(row, schema) if schema else dict(row))}
 
 
 class _EncodeBatch:

@@ -13,12 +13,12 @@ from torch.utils.data import IterableDataset as TorchStream
 from transformers import PreTrainedTokenizerBase
 
 from axo_core.data.cache import cached_dataset
+from axo_core.data.chat.template import resolve_template, start_ids
 from axo_core.data.columns import Columns
 from axo_core.data.encode import Encoder
-from axo_core.data.excess import check_limit
 from axo_core.data.lazy import prepare_lazily
-from axo_core.data.sources import Source, find_sources
-from axo_core.data.template import resolve_template, start_ids
+from axo_core.data.length_limit import check_limit
+from axo_core.data.readers.sources import Source, find_sources
 from axo_core.data.tokenised import Row
 
 _TRAIN_ON = ("assistant", "last", "all")

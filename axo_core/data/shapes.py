@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
-from axo_core.data.messages import REASONING_KEYS, Message, as_structure, as_text, as_turns, read_messages, read_tools
+from axo_core.data.chat.messages import Message, as_structure, as_text, as_turns, is_empty, read_messages, read_tools
+from axo_core.data.readers.text import excerpt
 from axo_core.data.summary import UnusableRow
-from axo_core.data.text import excerpt
 
 IDENTICAL = "the chosen and the rejected response are identical"
 EMPTY_PROMPT = "the prompt is empty"
@@ -45,7 +45,7 @@ def read_sides(shape: str, fields: Mapping[str, Any]) -> tuple[Side, ...]:
         prompt_turns = 0 if "history" in fields else len(prompt)
     _require_answers(messages[prompt_turns:])
     opening = list(takewhile(lambda message: message["role"] != "assistant", messages))
-    if opening and all(map(_is_empty, opening)):
+    if opening and all(map(is_empty, opening)):
         raise UnusableRow(EMPTY_PROMPT)
     return (Chat(messages, read_tools(fields.get("tools")), prompt_turns),)
 
@@ -55,7 +55,7 @@ def _pair(fields: Mapping[str, Any]) -> tuple[Side, Side]:
     if not chosen or not rejected:
         raise UnusableRow(EMPTY_RESPONSE)
     if chosen == rejected:
-        raise UnusableRow(EMPTY_RESPONSE if all(map(_is_empty, chosen)) else IDENTICAL)
+        raise UnusableRow(EMPTY_RESPONSE if all(map(is_empty, chosen)) else IDENTICAL)
     if chosen[0]["role"] != "assistant" or rejected[0]["role"] != "assistant":
         # Each side is a whole conversation. A prompt column beside them only repeats how they start.
         shared = next((i for i, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b), None)
@@ -76,7 +76,7 @@ def _pair(fields: Mapping[str, Any]) -> tuple[Side, Side]:
         return str(fields["chosen"]), str(fields["rejected"])
     else:
         raise ValueError('the pair has no prompt. Name its column, as in columns={"prompt": "my_question"}.')
-    if all(map(_is_empty, prompt)):
+    if all(map(is_empty, prompt)):
         raise UnusableRow(EMPTY_PROMPT)
     _require_answers(chosen)
     _require_answers(rejected)
@@ -93,7 +93,7 @@ def _prompt(fields: Mapping[str, Any]) -> list[Message]:
             raise ValueError("there is an input, but the prompt does not end with a user turn to add it to.")
         last = turns[-1]["content"]
         turns[-1]["content"] = f"{last}\n\n{extra}" if last.strip() else extra
-    if all(map(_is_empty, turns)):
+    if all(map(is_empty, turns)):
         raise UnusableRow(EMPTY_PROMPT)
     return turns
 
@@ -123,9 +123,5 @@ def _require_answers(messages: list[Message]) -> None:
     answers = [message for message in messages if message["role"] == "assistant"]
     if not answers:
         raise UnusableRow("there is no assistant turn")
-    if any(map(_is_empty, answers)):
+    if any(map(is_empty, answers)):
         raise UnusableRow(EMPTY_RESPONSE)
-
-
-def _is_empty(message: Message) -> bool:
-    return not (message["content"].strip() or "tool_calls" in message or any(map(message.get, REASONING_KEYS)))

@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from dataclasses import dataclass, field
 
-from axo_core.data.text import printable
+from axo_core.names import printable
 
 _MOST_LINES = 20  # of each kind: a folder of a thousand files can have a note for each
 

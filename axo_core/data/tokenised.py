@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from axo_core.data.messages import as_structure
+from axo_core.data.chat.messages import as_structure
+from axo_core.data.layouts import common_length
+from axo_core.data.readers.text import excerpt
 from axo_core.data.shapes import EMPTY_RESPONSE, IDENTICAL
 from axo_core.data.summary import UnusableRow
-from axo_core.data.text import excerpt
 from axo_core.labels import IGNORE
 
 Row = dict[str, Any]
@@ -59,13 +60,6 @@ def first_label(labels: Any) -> int:
     """How many tokens come before the first label."""
     labelled = np.flatnonzero(np.asarray(labels) != IGNORE)
     return int(labelled[0]) if len(labelled) else len(labels)
-
-
-def common_length(a: Any, b: Any) -> int:
-    """How many tokens two sequences start with in common."""
-    size = min(len(a), len(b))
-    different = np.flatnonzero(np.asarray(a[:size]) != np.asarray(b[:size]))
-    return int(different[0]) if len(different) else size
 
 
 def _side(given: Mapping[str, Tokens], side: str, train_all: bool) -> tuple[Tokens, Tokens, NDArray[np.bool_]]:

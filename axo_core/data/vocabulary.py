@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from axo_core.data.layouts import TOKEN_COLUMNS
 from axo_core.labels import IGNORE
 
-_COLUMNS = ("input_ids", "rejected_input_ids", "labels", "rejected_labels", "shift_labels")
+_COLUMNS = (*sorted(TOKEN_COLUMNS, key=lambda name: name.endswith("labels")), "shift_labels")
 _ROWS_AT_ONCE = 16384
 
 

@@ -1,1 +1,1 @@
-"""Puts segment attention and the fused head on a model, and probes both."""
+"""What a model can do, and the forward pass that scores a batch with it."""

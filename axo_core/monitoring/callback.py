@@ -66,9 +66,7 @@ class MonitorCallback(TrainerCallback):
     def _abandon(self) -> None:
         self.close(getattr(sys, "last_value", None) or _unfinished())
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self.close(_unfinished())
         meter = Meter.of(state)
         if meter is None:
@@ -81,9 +79,7 @@ class MonitorCallback(TrainerCallback):
             self.begin(args, state, meter, kwargs.get("model"))
             self._writes = True  # only now, so that `end` never meets a `begin` that was cut short
 
-    def on_step_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         if self.meter is not None:
             self.meter.step_began()
 
@@ -91,18 +87,12 @@ class MonitorCallback(TrainerCallback):
         if self.meter is None:
             return
         self.meter.step_ended()
-        self._settle_before(control)
+        if control.should_save or control.should_evaluate:  # no event announces a save; an evaluation may lead to one
+            self.meter.settle()
         if self._writes:
             self.step(state, self.meter)
 
-    def _settle_before(self, control: TrainerControl) -> None:
-        # No event announces a save, and an evaluation may lead to one.
-        if self.meter is not None and (control.should_save or control.should_evaluate):
-            self.meter.settle()
-
-    def on_epoch_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
         if self.meter is not None:
             self.meter.settle()
 
@@ -113,24 +103,16 @@ class MonitorCallback(TrainerCallback):
         if state.is_world_process_zero:
             self.record(args, state, logs)
 
-    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+    def on_save(self, *args: Any, **kwargs: Any) -> None:
         self._pause_ended()
 
-    def on_predict(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, metrics: Any, **kwargs: Any
-    ) -> None:
-        self._pause_ended()
-
-    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        self._pause_ended()
+    on_evaluate = on_predict = on_save
 
     def _pause_ended(self) -> None:
         if self.meter is not None:
             self.meter.pause_ended()
 
-    def on_train_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         self.close(self.stopped_by)
 
 

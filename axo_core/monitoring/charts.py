@@ -8,7 +8,8 @@ from pathlib import Path
 from rich.text import Text
 
 from axo_core.extras import require_extra
-from axo_core.monitoring.text import number, printable
+from axo_core.monitoring.text import number
+from axo_core.names import printable
 
 Points = Sequence[tuple[int, float]]
 

@@ -20,9 +20,7 @@ class FlowCallback(MonitorCallback):
         self.max_epochs = max_epochs
         self._step = self._epoch_began_at = self._evaluated = self._saved = 0
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
         limit = self.max_epochs
         if limit is not None and limit <= (state.epoch or 0) < state.num_train_epochs:
             # The loop asks whether to stop only after it has trained another step.
@@ -38,9 +36,7 @@ class FlowCallback(MonitorCallback):
             steps_left = max(round((limit - (state.epoch or 0)) * steps_an_epoch), 0)
             self.meter.last_step = min(state.max_steps, state.global_step + steps_left)
 
-    def on_epoch_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self._epoch_began_at = state.global_step
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""Memory figures. None of these calls waits for a device."""
+"""Memory figures. None of these calls causes a host sync."""
 
 import sys
 

@@ -12,7 +12,8 @@ from rich.text import Text
 
 from axo_core.monitoring.charts import sparkline
 from axo_core.monitoring.screen import Screen
-from axo_core.monitoring.text import duration, number, printable
+from axo_core.monitoring.text import duration, number
+from axo_core.names import printable
 
 _WIDEST = 120
 _CELL = 27  # the least width that holds a label and its value

@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tqdm import tqdm
-from transformers import TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerState, TrainingArguments
 from transformers.trainer_utils import has_length
 
 from axo_core.monitoring import logfile
 from axo_core.monitoring.callback import MonitorCallback
 from axo_core.monitoring.logs import is_evaluation, is_summary, is_training
 from axo_core.monitoring.meter import Meter
-from axo_core.monitoring.text import WarnOnce, as_number, duration, number, printable
+from axo_core.monitoring.text import WarnOnce, as_number, duration, number
+from axo_core.names import printable
 
 STYLES = ("bar", "plain", "brief", "none")
 _LONGEST_TEXT = 100
@@ -76,9 +77,7 @@ class ProgressLogCallback(MonitorCallback):
     def failed_outside_training(self, args: TrainingArguments, error: BaseException) -> None:
         self._close_val_bar()
 
-    def on_prediction_step(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_prediction_step(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
         alone_on_screen = self.style == "brief" and self.meter is None  # no panel is up outside `train()`
         if not state.is_world_process_zero or not (self.style == "bar" or alone_on_screen):
             return

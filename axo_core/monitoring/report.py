@@ -12,7 +12,8 @@ from rich.text import Text
 
 from axo_core.monitoring.charts import chart
 from axo_core.monitoring.store import Curve, Run
-from axo_core.monitoring.text import duration, number, printable
+from axo_core.monitoring.text import duration, number
+from axo_core.names import printable
 
 Latest = Mapping[str, Any]
 

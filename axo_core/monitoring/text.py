@@ -6,13 +6,9 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
+from axo_core.names import printable
+
 logger = logging.getLogger("axo_core.monitoring")
-
-
-def printable(text: object) -> str:
-    """`text` on one line, with its control characters spelled out so that it cannot drive a terminal."""
-    shown = str(text)
-    return shown if shown.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in shown)
 
 
 def encodable(text: str) -> str:

@@ -85,9 +85,7 @@ class TracingCallback(MonitorCallback):
             run.add_event("parameters", chunk)
         self._step = state.global_step
 
-    def on_epoch_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
         if "run" in self._open:
             # Not at `on_epoch_end`: the epoch's evaluation and save come after that.
             first = "epoch" not in self._open
@@ -95,9 +93,7 @@ class TracingCallback(MonitorCallback):
             self._epoch = int(state.epoch or 0) if first else self._epoch + 1
             self._start("epoch", {"epoch": self._epoch})
 
-    def on_step_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
         super().on_step_begin(args, state, control, **kwargs)
         self._release_step()
         step = state.global_step + 1
@@ -137,9 +133,7 @@ class TracingCallback(MonitorCallback):
             (span, end), self._ended_step = self._ended_step, None
             span.end(end)
 
-    def on_prediction_step(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_prediction_step(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
         if state.is_world_process_zero and "evaluation" not in self._open:
             if self.meter is None:
                 self._idle_since = time_ns()
@@ -213,7 +207,7 @@ def _rank(key: str, value: Any, defaults: Mapping[str, Any]) -> int:
 
 
 def _attribute(value: Any) -> Any:
-    """Back ends take scalars and lists of text. Anything else goes as JSON."""
+    """Backends take scalars and lists of text. Anything else goes as JSON."""
     if isinstance(value, str | float) or (isinstance(value, int) and abs(value) < 2**63):
         return value
     return value if isinstance(value, list) and all(isinstance(item, str) for item in value) else json.dumps(value)

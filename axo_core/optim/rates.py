@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import yaml
 
-from axo_core.optim.values import number
+from axo_core.options import number
 
 DEFAULT, EMBEDDINGS, LORA_B, LORA_EMBEDDINGS = "default", "embeddings", "lora_B", "lora_embeddings"
 LORAPLUS_LR_EMBEDDING = 1e-6

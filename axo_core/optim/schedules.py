@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
-from axo_core.optim.values import number
+from axo_core.options import number
 
 ALTERNATES = ("rex", "one_cycle")
 # Where torch's OneCycleLR starts and ends by default, relative to its peak.

@@ -51,7 +51,7 @@ def checked_lengths(lengths: Any, capacity: int, capacity_name: str) -> Lengths:
         index = int(np.argmax(values < 1))
         raise ValueError(
             f"sample {index} has length {int(values[index]):,}, but a length must be at least 1. "
-            "Remove empty samples from the data set."
+            "Remove empty samples from the dataset."
         )
     longest = int(values.max())
     if longest > capacity:
@@ -72,7 +72,7 @@ def checked_indices(indices: Any, samples: int, name: str) -> Indices:
         place = int(np.argmax((values < 0) | (values >= np.int64(samples))))
         raise ValueError(
             f"{name} gave index {int(values[place])} at position {place}, but there are {samples:,} lengths. "
-            "Pass the lengths of the whole data set, and indices into it."
+            "Pass the lengths of the whole dataset, and indices into it."
         )
     return values.astype(np.int32)
 

@@ -49,7 +49,7 @@ class BinMaker:
         self._last: tuple[Problem, Plan] | None = None
 
     def bins(self, draw: Indices | None, epoch: int) -> tuple[Indices, Indices]:
-        """Indices and offsets of the bins. A draw of None is every sample, in the data set's order."""
+        """Indices and offsets of the bins. A draw of None is every sample, in the dataset's order."""
         settings, seed = self.settings, derive_seed(self.settings.seed, epoch)
         if draw is None:
             if not settings.ordered:

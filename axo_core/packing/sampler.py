@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from axo_core.packing import state as stored
 from axo_core.packing.checks import MAX_CAPACITY, checked_effort, checked_indices, checked_lengths, whole_number
@@ -29,7 +30,7 @@ class MultipackBatchSampler:
     Args:
         sampler: any iterable of indices, the same on every rank. It says which samples an epoch holds and, with
             `sequential` or `group_size`, in what order. None is every sample, shuffled by `seed`.
-        lengths: the tokens of every sample of the data set.
+        lengths: the tokens of every sample of the dataset.
         batch_max_len: the most tokens in a bin.
         batch_size: the bins in a batch.
         bin_size: the most samples in a bin.
@@ -245,7 +246,7 @@ class MultipackBatchSampler:
         draw = self._draw(self._epoch)
         if self._excluded is None:
             return draw
-        return _without(np.arange(len(self._lengths), dtype=np.int32) if draw is None else draw, self._excluded)
+        return without(np.arange(len(self._lengths), dtype=np.int32) if draw is None else draw, self._excluded)
 
     def _current(self) -> Epoch:
         if self._dealt is None:
@@ -268,7 +269,7 @@ class MultipackBatchSampler:
         return stored.digest(self._lengths)
 
 
-def _without(draw: Indices, excluded: Indices) -> Indices:
+def without(draw: NDArray[Any], excluded: NDArray[Any]) -> NDArray[Any]:
     """`draw` in its order, less the first k occurrences of an index that the sorted `excluded` lists k times."""
     order = np.argsort(draw, kind="stable")
     ascending = draw[order]

@@ -1,64 +1,50 @@
 """Differentiable collectives. Every rank's loss counts, so a gradient goes back to whichever rank sent the value."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+Collective = Callable[[Tensor, Any], Tensor]
 
-def all_to_all(x: Tensor, group: Any) -> Tensor:
-    """Send `x[r]` to rank r, and return what each rank sent here: [ranks, ...]."""
-    received: Tensor = _AllToAll.apply(x, group)  # type: ignore[no-untyped-call]
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Any, collective: Collective, adjoint: Collective) -> Tensor:
+        ctx.group, ctx.adjoint = group, adjoint
+        return collective(x.contiguous(), group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.adjoint(gradient.contiguous(), ctx.group), None, None, None
+
+
+def _with_adjoint(collective: Collective, adjoint: Collective) -> Collective:
+    return lambda x, group: _Differentiable.apply(x, group, collective, adjoint)  # type: ignore[no-untyped-call]
+
+
+def _all_to_all(x: Tensor, group: Any) -> Tensor:
+    dist.all_to_all_single(received := x.new_empty(x.shape), x, group=group)
     return received
 
 
-def all_gather(x: Tensor, group: Any) -> Tensor:
-    """All ranks' `x`, joined along the first dimension."""
-    gathered: Tensor = _AllGather.apply(x, group)  # type: ignore[no-untyped-call]
-    return gathered
+def _all_gather(x: Tensor, group: Any) -> Tensor:
+    dist.all_gather(list(gathered := x.new_empty(group.size(), *x.shape)), x, group=group)
+    return gathered.flatten(0, 1)
 
 
-def all_sum(x: Tensor, group: Any) -> Tensor:
-    total: Tensor = _AllSum.apply(x, group)  # type: ignore[no-untyped-call]
+def _reduce_scatter(x: Tensor, group: Any) -> Tensor:
+    """As many bytes as torch's own, but the sum is taken here, so half precision is rounded once."""
+    return _all_to_all(x.unflatten(0, (group.size(), -1)), group).sum(0).to(x.dtype)
+
+
+def _all_sum(x: Tensor, group: Any) -> Tensor:
+    dist.all_reduce(total := x.clone(), group=group)
     return total
 
 
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
-        ctx.group = group
-        received = x.new_empty(x.shape)
-        dist.all_to_all_single(received, x.contiguous(), group=group)
-        return received
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return all_to_all(gradient, ctx.group), None
-
-
-class _AllGather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
-        ctx.group = group
-        gathered = x.new_empty(group.size(), *x.shape)
-        dist.all_gather(list(gathered), x.contiguous(), group=group)
-        return gathered.flatten(0, 1)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        # As many bytes as a reduce-scatter, but the sum is taken here, so half precision is rounded once.
-        return all_to_all(gradient.unflatten(0, (ctx.group.size(), -1)), ctx.group).sum(0).to(gradient.dtype), None
-
-
-class _AllSum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
-        ctx.group = group
-        total = x.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=group)
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return all_sum(gradient, ctx.group), None
+all_to_all = _with_adjoint(_all_to_all, _all_to_all)  # sends `x[r]` to rank r, and returns what each sent here
+all_gather = _with_adjoint(_all_gather, _reduce_scatter)  # joins all ranks' `x` along the first dimension
+all_sum = _with_adjoint(_all_sum, _all_sum)

@@ -54,3 +54,4 @@ def wait_without_limit() -> None:
     if store.add(key, 1) % dist.get_world_size() == 0:
         store.set(f"{key}/complete", "")
     store.wait([f"{key}/complete"], timedelta(days=20))
+    gather_object([None])  # the rank that hosts the store must not exit while another still reads it

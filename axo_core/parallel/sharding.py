@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from axo_core.attention.segments import Segments
+from axo_core.attention.segments import VARLEN_KEYS, Segments
 from axo_core.labels import IGNORE
 from axo_core.parallel.schemes import AllGather, Ulysses
 
 _FILLS = {"shift_labels": IGNORE, "sample_ids": -1}
 # These describe whole rows. A shard's `labels` could not be shifted, and stock isolation would be wrong on it.
-_WHOLE_ROW_KEYS = ("labels", "attention_mask", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+_WHOLE_ROW_KEYS = ("labels", "attention_mask", *VARLEN_KEYS)
 
 
 def shard_batch(batch: Mapping[str, Any], group: Any, scheme: str) -> dict[str, Any]:
@@ -37,9 +37,9 @@ def shard_batch(batch: Mapping[str, Any], group: Any, scheme: str) -> dict[str, 
         for name, values in batch.items()
         if name not in _WHOLE_ROW_KEYS
     }
-    part = padded.relaid(exchange.blocks, len(exchange.places), exchange)
-    part.capacity = whole.capacity // degree + (rank < whole.capacity % degree)
-    part.real_tokens = int((shard["sample_ids"] >= 0).sum())
+    capacity = whole.capacity // degree + (rank < whole.capacity % degree)
+    real = int((shard["sample_ids"] >= 0).sum())
+    part = padded.relaid(exchange.blocks, len(exchange.places), exchange=exchange, capacity=capacity, real_tokens=real)
     return {**shard, "segments": part}
 
 

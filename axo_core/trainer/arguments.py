@@ -2,24 +2,24 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, cast
 
 from transformers import TrainingArguments
 
-from axo_core.data.excess import check_limit
+from axo_core.data.length_limit import check_limit
+from axo_core.objectives import ObjectiveOptions, objective_of
 from axo_core.options import declared_by_user, own_option
 from axo_core.parallel.schemes import SCHEMES
 from axo_core.redaction import hide_credentials
+from axo_core.trainer.accelerator import AcceleratorOptions
 from axo_core.trainer.fsdp_options import check_fsdp_options, fsdp_set_up
-from axo_core.trainer.mixins.accelerator import AcceleratorOptions
-from axo_core.trainer.mixins.loss import LossOptions
+from axo_core.trainer.loss import LossOptions
 from axo_core.trainer.mixins.monitoring import MonitoringOptions
-from axo_core.trainer.mixins.non_finite import NonFiniteOptions
 from axo_core.trainer.mixins.optimizer import OptimizerOptions
-from axo_core.trainer.mixins.orpo import OrpoOptions
-from axo_core.trainer.mixins.sampling import PackingOptions
 from axo_core.trainer.mixins.scheduler import SchedulerOptions
 from axo_core.trainer.mixins.sequence_parallel import SequenceParallelOptions
+from axo_core.trainer.non_finite import NonFiniteOptions
+from axo_core.trainer.samplers import PackingOptions
 
 _COUNTS = ("sequence_parallel_degree", "sample_packing_group_size", "sample_packing_bin_size")
 _NEED_PACKING = (
@@ -36,7 +36,7 @@ class AxolotlTrainingArguments(
     NonFiniteOptions,
     PackingOptions,
     LossOptions,
-    OrpoOptions,
+    ObjectiveOptions,  # type: ignore[misc]
     SequenceParallelOptions,
     AcceleratorOptions,
     OptimizerOptions,
@@ -64,9 +64,14 @@ class AxolotlTrainingArguments(
         return f"{type(self).__name__}(\n{''.join(lines)})"
 
     @property
+    def trains_on_groups(self) -> bool:
+        """Whether the objective compares whole responses."""
+        return objective_of(self).counts_groups
+
+    @property
     def trains_on_segments(self) -> bool:
         """Whether training batches are packed ones."""
-        whole_rows = self.orpo_alpha is not None or self.sequence_parallel_degree > 1
+        whole_rows = self.trains_on_groups or self.sequence_parallel_degree > 1
         return self.sample_packing or self.pretraining or whole_rows
 
     @property
@@ -86,18 +91,14 @@ class AxolotlTrainingArguments(
         for name, choices in (("sample_packing_effort", ("tight", "fast")), ("sequence_parallel_scheme", SCHEMES)):
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}; got {getattr(self, name)!r}.")
-        alpha: Any = self.orpo_alpha
-        if alpha is not None and (not isinstance(alpha, int | float) or not 0 <= alpha < float("inf")):
-            raise ValueError(f"orpo_alpha must be a finite number, 0 or more; got {alpha!r}.")
 
     def _check_combinations(self) -> None:
         defaults = {option.name: option.default for option in fields(self)}
-        orpo, split = self.orpo_alpha is not None, self.sequence_parallel_degree > 1
+        groups, split = self.trains_on_groups, self.sequence_parallel_degree > 1
         packs = self.sample_packing or bool(self.eval_sample_packing) or self.pretraining
         for names, effective, needs in (
             (_NEED_PACKING, packs, "sample_packing"),
-            (("excess_length_strategy",), packs or orpo, "sample_packing or orpo_alpha"),
-            (("orpo_nll_on_prompt",), orpo, "orpo_alpha"),
+            (("excess_length_strategy",), packs or groups, "sample_packing or an objective on pairs"),
             (("sequence_parallel_scheme",), split, "a sequence_parallel_degree above 1"),
         ):
             if not effective and (idle := [name for name in names if getattr(self, name) != defaults[name]]):
@@ -106,18 +107,18 @@ class AxolotlTrainingArguments(
             raise ValueError(f"{first} cannot go with {second}: {reason}.")
 
     def _clashes(self) -> Iterator[tuple[str, str, str]]:
-        orpo, split = self.orpo_alpha is not None, self.sequence_parallel_degree > 1
-        segments = "sample_packing, orpo_alpha or sequence_parallel_degree"
+        groups, setting, split = self.trains_on_groups, objective_of(self).setting, self.sequence_parallel_degree > 1
+        segments = setting if groups else "sample_packing or sequence_parallel_degree"
         sampling = f"train_sampling_strategy={self.train_sampling_strategy!r}"
         by_length = self.train_sampling_strategy in ("group_by_length", "batch_rebalance")
         if self.fp8 and self.fp16:
             yield "fp8", "fp16", "what is not float8 runs in bfloat16"
-        if orpo and self.pretraining:
-            yield "orpo_alpha", "pretraining", "ORPO trains on preference pairs"
-        if orpo and self.label_smoothing_factor:
-            yield "orpo_alpha", "label_smoothing_factor", "ORPO has its own loss"
-        if orpo and self.excess_length_strategy == "split":
-            yield "orpo_alpha", "excess_length_strategy='split'", "a pair cannot be split"
+        if groups and self.pretraining:
+            yield setting, "pretraining", "it trains on preference pairs"
+        if groups and self.label_smoothing_factor:
+            yield setting, "label_smoothing_factor", "it has its own loss"
+        if groups and self.excess_length_strategy == "split":
+            yield setting, "excess_length_strategy='split'", "a pair cannot be split"
         if self.fused_loss and self.label_smoothing_factor:
             yield "fused_loss", "label_smoothing_factor", "smoothing needs the logits"
         if self.curriculum_sampling and by_length:
@@ -140,10 +141,10 @@ def with_all_options(args: TrainingArguments | None) -> AxolotlTrainingArguments
         return AxolotlTrainingArguments(output_dir="tmp_trainer")
     if isinstance(args, AxolotlTrainingArguments):
         return args
-    complete = object.__new__(AxolotlTrainingArguments)  # `args` has already set up its devices
+    complete: Any = object.__new__(AxolotlTrainingArguments)  # `args` has already set up its devices
     vars(complete).update(vars(args))
     theirs = {option.name for option in fields(complete) if declared_by_user(type(args), option.name)}
     vars(complete)["_declared_by_user"] = theirs
     complete._check_values()
     complete._check_combinations()
-    return complete
+    return cast(AxolotlTrainingArguments, complete)

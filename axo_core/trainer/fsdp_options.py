@@ -1,14 +1,14 @@
-"""FSDP settings that transformers would pass over without a word."""
+"""FSDP settings that transformers would pass over silently."""
 
-import json
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from accelerate.utils import patch_environment
+
+from axo_core.options import as_mapping
 
 _BOTH = """
     version cpu_offload auto_wrap_policy min_num_params transformer_layer_cls_to_wrap cpu_ram_efficient_loading
@@ -24,7 +24,7 @@ def fsdp_set_up(args: Any) -> Iterator[None]:
     if not args.fsdp:
         yield
         return
-    config = _as_dict(args.fsdp_config)
+    config = as_mapping(args.fsdp_config)
     for key in ("offload_params", "fsdp_offload_params"):  # accelerate's and Axolotl's name for it
         if key in config:
             config["cpu_offload"] = config.pop(key) or config.get("cpu_offload", False)
@@ -42,9 +42,3 @@ def check_fsdp_options(args: Any) -> None:
         raise ValueError("fsdp_config would have no effect without fsdp. Set fsdp=True, or remove fsdp_config.")
     if args.fsdp and (unread := sorted(args.fsdp_config.keys() - _READ)):
         warnings.warn(f"These keys of fsdp_config have no effect: {', '.join(unread)}.", stacklevel=4)
-
-
-def _as_dict(config: Any) -> dict[str, Any]:
-    if isinstance(config, str):
-        return json.loads(config if config.lstrip().startswith("{") else Path(config).read_bytes())  # type: ignore[no-any-return]
-    return dict(config or {})

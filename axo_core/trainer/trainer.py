@@ -3,51 +3,39 @@
 from contextlib import nullcontext
 from typing import Any
 
-from axo_core.model.packing import model_name
-from axo_core.model.scoring import is_causal
+from axo_core.model.structure import is_causal, model_name
+from axo_core.objectives.sft import Sft
+from axo_core.trainer.accelerator import AcceleratorSetup
 from axo_core.trainer.arguments import AxolotlTrainingArguments, with_all_options
-from axo_core.trainer.mixins.accelerator import AcceleratorMixin
+from axo_core.trainer.dataloaders import Dataloaders
+from axo_core.trainer.evaluation import Evaluation
+from axo_core.trainer.metrics import Metrics
 from axo_core.trainer.mixins.checkpoint import CheckpointMixin
-from axo_core.trainer.mixins.collation import CollationMixin
-from axo_core.trainer.mixins.evaluation import EvaluationMixin
 from axo_core.trainer.mixins.hub import HubMixin
-from axo_core.trainer.mixins.loaders import LoaderMixin
-from axo_core.trainer.mixins.loss import LossMixin
-from axo_core.trainer.mixins.metrics import MetricsMixin
 from axo_core.trainer.mixins.monitoring import MonitoringMixin
-from axo_core.trainer.mixins.non_finite import NonFiniteMixin
 from axo_core.trainer.mixins.optimizer import OptimizerMixin
-from axo_core.trainer.mixins.orpo import OrpoMixin
 from axo_core.trainer.mixins.position import DataPositionMixin
 from axo_core.trainer.mixins.rng import RngLoaderMixin
-from axo_core.trainer.mixins.sampling import SamplingMixin
 from axo_core.trainer.mixins.scheduler import SchedulerMixin
-from axo_core.trainer.mixins.sequence_parallel import SequenceParallelMixin
-from axo_core.trainer.mixins.stream import StreamMixin
-from axo_core.trainer.mixins.token_ids import TokenIdsMixin
+from axo_core.trainer.non_finite import NonFiniteGuard
+from axo_core.trainer.orpo_compat import OrpoHooks
 
 
 class AxolotlTrainer(
-    # A mixin that adds keys to a log comes before MonitoringMixin, which writes the log out.
-    NonFiniteMixin,
-    MetricsMixin,
+    NonFiniteGuard,
+    # The loss half. Whatever adds keys to a log comes before MonitoringMixin, which writes the log out.
+    OrpoHooks,
+    Evaluation,
+    Metrics,
     SchedulerMixin,
     OptimizerMixin,
     MonitoringMixin,
     CheckpointMixin,
     RngLoaderMixin,
     DataPositionMixin,
-    StreamMixin,
     HubMixin,
-    AcceleratorMixin,
-    SequenceParallelMixin,
-    EvaluationMixin,
-    OrpoMixin,
-    LossMixin,
-    TokenIdsMixin,
-    LoaderMixin,
-    SamplingMixin,
-    CollationMixin,
+    AcceleratorSetup,
+    Dataloaders,  # the loader half
 ):
     """A Trainer that packs samples, fuses the loss and trains ORPO, with the same result in any layout.
 
@@ -82,11 +70,7 @@ class AxolotlTrainer(
                 "sample_packing, orpo_alpha, fused_loss and sequence_parallel_degree need a causal language model, "
                 f"and {model_name(self.model)} is not one."
             )
-        if self.compute_loss_func is not None and (args.orpo_alpha is not None or args.fused_loss):
-            option = "fused_loss" if args.orpo_alpha is None else "orpo_alpha"
+        objective = self._get_objective()
+        if self.compute_loss_func is not None and (args.fused_loss or not isinstance(objective, Sft)):
+            option = "fused_loss" if isinstance(objective, Sft) else objective.setting
             raise ValueError(f"compute_loss_func cannot go with {option}, which computes the loss in its own way.")
-        if args.orpo_alpha is not None and args.sequence_parallel_degree > 1 and self._orpo_is_padded():
-            raise ValueError(
-                "This trainer overrides one of ORPO's helpers for padded logits, which need whole rows, so it cannot "
-                "go with sequence_parallel_degree. Override orpo_compute_loss instead."
-            )

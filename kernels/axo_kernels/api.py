@@ -1,4 +1,4 @@
-"""The public functions: check the arguments, pick out the labelled positions and call a back end."""
+"""The public functions: check the arguments, pick out the labelled positions and call a backend."""
 
 import math
 
@@ -26,10 +26,10 @@ def linear_logprobs(
     """Each target's log-probability under `softmax(hidden @ weight.T + bias)`, without holding the logits.
 
     Args:
-        hidden: [..., width].
-        weight: [words, width].
+        hidden: [..., hidden_size].
+        weight: [vocab_size, hidden_size].
         targets: [...], already shifted; -100 marks a position that is not projected.
-        bias: [words].
+        bias: [vocab_size].
         softcap: if given, the scaled logits z become `softcap * tanh(z / softcap)`.
         logit_scale: multiplies the logits, bias included.
         backend: `torch`, `triton` or `reference`; `auto` is Triton on CUDA and torch elsewhere.
@@ -115,7 +115,7 @@ def _check_tensors(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor
     if weight.ndim != 2 or 0 in weight.shape or hidden.shape[-1:] != weight.shape[1:]:
         raise ValueError(
             f"hidden is {tuple(hidden.shape)} and weight is {tuple(weight.shape)}. "
-            "They must be [..., width] and [words, width], as for torch.nn.Linear."
+            "They must be [..., hidden_size] and [vocab_size, hidden_size], as for torch.nn.Linear."
         )
     if targets.shape != hidden.shape[:-1]:
         raise ValueError(
@@ -123,9 +123,9 @@ def _check_tensors(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor
             "Give one target a position, already shifted, with -100 where there is none."
         )
     if targets.is_floating_point() or targets.dtype == torch.bool:
-        raise ValueError(f"targets is {targets.dtype}. It must hold integer word ids.")
+        raise ValueError(f"targets is {targets.dtype}. It must hold integer token ids.")
     if bias is not None and bias.shape != weight.shape[:1]:
-        raise ValueError(f"bias is {tuple(bias.shape)}, but weight has {len(weight):,} words. Give one value a word.")
+        raise ValueError(f"bias is {tuple(bias.shape)}, but weight has {len(weight):,} rows. Give one value a row.")
     for name, tensor in (("hidden", hidden), ("weight", weight), ("bias", bias)):
         if tensor is not None and not (tensor.is_floating_point() and tensor.dtype.itemsize >= 2):
             raise ValueError(f"{name} is {tensor.dtype}. Dequantise it to float16, bfloat16 or float32.")
@@ -133,12 +133,12 @@ def _check_tensors(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor
             raise ValueError(f"{name} is on {tensor.device} and hidden on {hidden.device}. Move them to one device.")
 
 
-def check_targets(flat: Tensor, words: int) -> None:
-    """Refuse a target that is neither a word nor -100. This waits for the device that `flat` is on."""
-    outside = ((flat < 0) | (flat >= words)) & (flat != IGNORE_INDEX)
+def check_targets(flat: Tensor, vocab_size: int) -> None:
+    """Refuse a target that is neither a token id nor -100. On a device, this is a host sync."""
+    outside = ((flat < 0) | (flat >= vocab_size)) & (flat != IGNORE_INDEX)
     if outside.any():
         place = int(outside.nonzero()[0])
         raise ValueError(
-            f"the target at flat position {place:,} is {int(flat[place])}, but the head has {words:,} words. "
+            f"the target at flat position {place:,} is {int(flat[place])}, but the head has {vocab_size:,} tokens. "
             "Mark ignored positions with -100; after adding tokens, resize the model's embeddings."
         )

@@ -7,12 +7,12 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
+from axo_kernels.head_pass import Plan
 from axo_kernels.rows import RowKernel, new_logits, torch_rows
-from axo_kernels.sweep import Plan
 
 
 def plan_for(backend: str, hidden: Tensor, weight: Tensor, scale: float, softcap: float | None) -> Plan:
-    """How the `auto`, `torch` or `triton` back end computes a call with these tensors."""
+    """How the `auto`, `torch` or `triton` backend computes a call with these tensors."""
     device = hidden.device
     dtype = torch.promote_types(hidden.dtype, weight.dtype)
     if dtype != torch.float64 and torch.is_autocast_enabled(device.type):
@@ -22,7 +22,7 @@ def plan_for(backend: str, hidden: Tensor, weight: Tensor, scale: float, softcap
     if backend == "triton" or (backend == "auto" and device.type == "cuda" and dtype != torch.float64):
         return Plan(_checked_triton(device, dtype, len(weight), softcap is not None), dtype, scale, softcap)
     if device.type == "cpu":
-        # torch has no CPU product of half operands into float32, and most CPUs are slower in half anyway.
+        # torch has no CPU matmul of half operands into float32, and most CPUs are slower in half anyway.
         dtype = torch.promote_types(dtype, torch.float32)
     return Plan(torch_rows, dtype, scale, softcap)
 
@@ -40,17 +40,17 @@ def _require_triton(device: torch.device, dtype: torch.dtype) -> None:
 
 
 @cache
-def _checked_triton(device: torch.device, dtype: torch.dtype, words: int, capped: bool) -> RowKernel:
+def _checked_triton(device: torch.device, dtype: torch.dtype, vocab_size: int, capped: bool) -> RowKernel:
     """The Triton kernel if this variant of it builds and agrees with torch on `device`; else torch, with a warning."""
     try:
         from axo_kernels.rows_triton import triton_rows
 
-        _compare_with_torch(triton_rows, device, dtype, words, 5.0 if capped else None)
+        _compare_with_torch(triton_rows, device, dtype, vocab_size, 5.0 if capped else None)
     except torch.OutOfMemoryError:
         raise  # no fault of the kernel, and a retry with a smaller batch should still get it
     except Exception as error:  # Triton's compiler, its launcher and the driver share no base class
         warnings.warn(
-            f"The Triton loss kernel failed its check on {device} in {dtype}, so the slower torch back end is used. "
+            f"The Triton loss kernel failed its check on {device} in {dtype}, so the slower torch backend is used. "
             f"{type(error).__name__}: {error}",
             RuntimeWarning,
             stacklevel=2,
@@ -60,14 +60,14 @@ def _checked_triton(device: torch.device, dtype: torch.dtype, words: int, capped
 
 
 def _compare_with_torch(
-    kernel: RowKernel, device: torch.device, dtype: torch.dtype, words: int, softcap: float | None
+    kernel: RowKernel, device: torch.device, dtype: torch.dtype, vocab_size: int, softcap: float | None
 ) -> None:
     generator = torch.Generator().manual_seed(0)  # its own, so that the check leaves a run's random state alone
-    logits = (3 * torch.randn(4, words, generator=generator, device="cpu")).to(device, dtype)
-    targets = torch.tensor([0, words - 1, words // 2, int(logits[3].argmax())], device=device)
-    # Large enough that float16 holds the gradient of every word.
+    logits = (3 * torch.randn(4, vocab_size, generator=generator, device="cpu")).to(device, dtype)
+    targets = torch.tensor([0, vocab_size - 1, vocab_size // 2, int(logits[3].argmax())], device=device)
+    # Large enough that float16 holds the gradient of every token.
     for weights in (None, 2**13 * torch.tensor([1.0, -2.0, 0.5, 3.0], device=device, dtype=torch.float32)):
-        found, expected = new_logits(4, words, dtype, device).copy_(logits), logits.clone()
+        found, expected = new_logits(4, vocab_size, dtype, device).copy_(logits), logits.clone()
         results = kernel(found, targets, weights, 0.75, softcap), torch_rows(expected, targets, weights, 0.75, softcap)
         torch.testing.assert_close(*results, atol=1e-4, rtol=1e-5)
         torch.testing.assert_close(found, expected, atol=0.02, rtol=max(1e-3, 2 * torch.finfo(dtype).eps))

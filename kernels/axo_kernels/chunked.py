@@ -1,6 +1,6 @@
 """The chunked head as an autograd function, which decides when the gradients are formed.
 
-A summed loss takes three matrix products, as plain torch does, because its gradients are formed while each chunk is at
+A summed loss takes three matmuls, as plain torch does, because its gradients are formed while each chunk is at
 hand. Per-position values do not know their weights until the backward pass. They keep one chunk of logits and project
 the others again, unless the head is frozen or the caller forecasts the loss.
 """
@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from axo_kernels.sweep import Plan, Sweep
+from axo_kernels.head_pass import HeadPass, Plan
 
 CHUNK_BYTES = 384 * 2**20
-# A CPU's products reach their full rate by this many rows, and a larger chunk only costs page faults.
+# A CPU's matmuls reach their full rate by this many rows, and a larger chunk only costs page faults.
 _CPU_ROWS = 512
 
 
@@ -61,12 +61,12 @@ def chunked_logprobs(
 ) -> tuple[Tensor, Tensor]:
     """Return the log-probabilities, or with `reduce` their negated sum; and the count of argmax hits.
 
-    `hidden` is [positions, width] and `targets` [positions]. Every position has a target.
+    `hidden` is [positions, hidden_size] and `targets` [positions]. Every position has a target.
     """
     needs = tuple(torch.is_grad_enabled() and t is not None and t.requires_grad for t in (hidden, weight, bias))
-    head: Any = _ChunkedHead  # `apply` has no annotations
+    function: Any = _ChunkedHead  # `apply` has no annotations
     with torch.autocast(hidden.device.type, enabled=False):
-        values, correct = head.apply(hidden, weight, bias, targets, plan, needs, reduce, forecast)
+        values, correct = function.apply(hidden, weight, bias, targets, plan, needs, reduce, forecast)
     return values, correct
 
 
@@ -87,30 +87,30 @@ class _ChunkedHead(torch.autograd.Function):
         everything, most = slice(0, count), _most_rows(weight, plan)
         ctx.formed = ctx.logits = ctx.expected = None
         if not any(needs):
-            sweep = Sweep(*inputs, plan, needs, _chunk_rows(count, weight, plan))
-            sweep.score(everything)
+            head = HeadPass(*inputs, plan, needs, _chunk_rows(count, weight, plan))
+            head.score(everything)
         elif reduce or not any(needs[1:]):  # a position's own gradient can be weighted afterwards
-            sweep = Sweep(*inputs, plan, needs, _chunk_rows(count, weight, plan))
-            sweep.differentiate(everything, torch.full_like(sweep.logprobs, 1.0 if reduce else -1.0))
-            ctx.formed = sweep.gradients, sweep.factor  # not the sweep: it holds the output, which would close a cycle
+            head = HeadPass(*inputs, plan, needs, _chunk_rows(count, weight, plan))
+            head.differentiate(everything, torch.full_like(head.logprobs, 1.0 if reduce else -1.0))
+            ctx.formed = head.gradients, head.factor  # not the pass: it holds the output, which would close a cycle
         elif forecast and plan.dtype != torch.float16 and count > _best_rows(weight, plan):
             runs = forecast.runs(count, _best_rows(weight, plan))
-            sweep = Sweep(*inputs, plan, needs, min(most, max(run.stop - run.start for run in runs)))
-            ctx.expected = torch.zeros_like(sweep.logprobs)
+            head = HeadPass(*inputs, plan, needs, min(most, max(run.stop - run.start for run in runs)))
+            ctx.expected = torch.zeros_like(head.logprobs)
             for run in runs:
-                sweep.score(run)
-                ctx.expected[run] = forecast.gradient(sweep.logprobs)[run]
-                sweep.differentiate(run, -ctx.expected, scored=True)
-            ctx.formed = sweep.gradients, sweep.factor
+                head.score(run)
+                ctx.expected[run] = forecast.gradient(head.logprobs)[run]
+                head.differentiate(run, -ctx.expected, scored=True)
+            ctx.formed = head.gradients, head.factor
         else:
-            sweep = Sweep(*inputs, plan, (False,) * 3, max(1, min(count, most)))
-            sweep.score(everything)
-            ctx.logits = sweep.logits
-        correct = sweep.hits.sum()
+            head = HeadPass(*inputs, plan, (False,) * 3, max(1, min(count, most)))
+            head.score(everything)
+            ctx.logits = head.logits
+        correct = head.hits.sum()
         ctx.mark_non_differentiable(correct)
         ctx.save_for_backward(*inputs)
         ctx.plan, ctx.needs, ctx.dtypes = plan, needs, [t if t is None else t.dtype for t in inputs[:3]]
-        return (-sweep.logprobs).sum() if reduce else sweep.logprobs, correct
+        return (-head.logprobs).sum() if reduce else head.logprobs, correct
 
     @staticmethod
     @once_differentiable
@@ -134,13 +134,13 @@ def _differentiate(ctx: Any, upstream: Tensor) -> tuple[list[Tensor | None], Ten
     kept, ctx.logits, count = ctx.logits, None, len(targets)
     with torch.autocast(hidden.device.type, enabled=False):
         logits = _chunk_rows(count, weight, ctx.plan) if kept is None else kept
-        sweep = Sweep(hidden, weight, bias, targets, ctx.plan, ctx.needs, logits)
-        sweep.differentiate(slice(0, count), -upstream if upstream.ndim else upstream.expand(count), kept is not None)
-    return sweep.gradients, sweep.factor
+        head = HeadPass(hidden, weight, bias, targets, ctx.plan, ctx.needs, logits)
+        head.differentiate(slice(0, count), -upstream if upstream.ndim else upstream.expand(count), kept is not None)
+    return head.gradients, head.factor
 
 
 def _multiple(found: Tensor, expected: Tensor) -> Tensor | None:
-    """The factor that turns `expected` into `found` but for rounding, if there is one. This waits for the device."""
+    """The factor that turns `expected` into `found` but for rounding, if there is one. This is a host sync."""
     largest = expected.abs().argmax()
     factor = found[largest] / expected[largest]
     return factor if torch.allclose(found, factor * expected, rtol=16 * torch.finfo(found.dtype).eps, atol=0) else None
@@ -148,7 +148,7 @@ def _multiple(found: Tensor, expected: Tensor) -> Tensor | None:
 
 def _most_rows(weight: Tensor, plan: Plan) -> int:
     most = max(1, CHUNK_BYTES // (len(weight) * plan.dtype.itemsize))
-    return most - most % 128 or most  # whole tiles of a GPU's products
+    return most - most % 128 or most  # whole tiles of a GPU's matmuls
 
 
 def _best_rows(weight: Tensor, plan: Plan) -> int:

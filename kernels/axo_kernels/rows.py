@@ -10,39 +10,39 @@ _SEGMENT = 256
 
 
 class RowKernel(Protocol):
-    """What a back end supplies. The matrix products around it are the same for all."""
+    """What a backend supplies. The matmuls around it are the same for all."""
 
     def __call__(
         self, logits: Tensor, targets: Tensor, weights: Tensor | None, scale: float, softcap: float | None
     ) -> tuple[Tensor, Tensor]:
         """Return each row's target log-probability, and whether the target is the row's argmax.
 
-        `logits` [rows, words] has contiguous rows, and is neither scaled nor capped yet. With `weights` [rows]
+        `logits` [rows, vocab_size] has contiguous rows, and is neither scaled nor capped yet. With `weights` [rows]
         it is overwritten by the gradient of -sum(weights * logprobs) with respect to `scale * logits`; without,
         it is left as it is.
         """
 
 
-def new_logits(rows: int, words: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """An empty [rows, words] buffer whose rows start an odd number of cache lines apart.
+def new_logits(rows: int, vocab_size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An empty [rows, vocab_size] buffer whose rows start an odd number of cache lines apart.
 
     Vocabularies are often a multiple of 1,024, which maps a whole column to one cache set and slows a CPU's
-    products. An odd vocabulary leaves a GPU's rows unaligned.
+    matmuls. An odd vocabulary leaves a GPU's rows unaligned.
     """
     line = (64 if device.type == "cpu" else 128) // dtype.itemsize
-    return torch.empty((rows, (-(-words // line) | 1) * line), dtype=dtype, device=device)[:, :words]
+    return torch.empty((rows, (-(-vocab_size // line) | 1) * line), dtype=dtype, device=device)[:, :vocab_size]
 
 
 def torch_rows(
     logits: Tensor, targets: Tensor, weights: Tensor | None, scale: float, softcap: float | None
 ) -> tuple[Tensor, Tensor]:
     """A `RowKernel` for any device. It takes a few rows at a time, so that its passes over them hit the cache."""
-    rows, words = logits.shape
+    rows, vocab_size = logits.shape
     wide = torch.promote_types(logits.dtype, torch.float32)
     elements = 2**19 * min(torch.get_num_threads(), 16) if logits.is_cpu else 2**23
-    step = min(rows, max(1, elements // words))
+    step = min(rows, max(1, elements // vocab_size))
     in_place = weights is not None and logits.dtype == wide
-    scratch = None if in_place else logits.new_empty((step, words), dtype=wide)
+    scratch = None if in_place else logits.new_empty((step, vocab_size), dtype=wide)
     logprobs = logits.new_empty(rows, dtype=wide)
     hits = logits.new_empty(rows, dtype=torch.bool)
 
@@ -76,15 +76,15 @@ def torch_rows(
 
 
 def _exp_(z: Tensor) -> Tensor:
-    """On AMD's CPUs, torch's `exp` takes twice as long as a product and `exp2`."""
+    """On AMD's CPUs, torch's `exp` takes twice as long as a multiplication and `exp2`."""
     return z.mul_(math.log2(math.e)).exp2_() if z.is_cpu else z.exp_()
 
 
 def _argmax(z: Tensor) -> Tensor:
     """`z.argmax(1, keepdim=True)` at the cost of `amax`, which a CPU vectorises and runs four times as fast."""
-    words = z.shape[1]
-    if not z.is_cpu or words <= _SEGMENT:
+    vocab_size = z.shape[1]
+    if not z.is_cpu or vocab_size <= _SEGMENT:
         return z.argmax(1, keepdim=True)
     peaks = torch.cat([z.unfold(1, _SEGMENT, _SEGMENT).amax(2), z[:, -_SEGMENT:].amax(1, keepdim=True)], dim=1)
-    start = (peaks.argmax(1, keepdim=True) * _SEGMENT).clamp_(max=words - _SEGMENT)
+    start = (peaks.argmax(1, keepdim=True) * _SEGMENT).clamp_(max=vocab_size - _SEGMENT)
     return start + z.gather(1, start + torch.arange(_SEGMENT)).argmax(1, keepdim=True)

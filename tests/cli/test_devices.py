@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file
 
 from axo_core import AxolotlTrainer, main
-from axo_core.cli import data_sets
+from axo_core.cli import datasets as data_sets
 from axo_core.cli.entry import run
-from axo_core.cli.loading import weight_dtype
-from axo_core.cli.options import ModelOptions
-from axo_core.cli.precision import default_precision
+from axo_core.loading.model import weight_dtype
+from axo_core.loading.options import ModelOptions
+from axo_core.loading.precision import default_precision
 from tests.checkpoint.jobs import fork
 from tests.cli.conftest import save_model
 from tests.parallel.engines import EXAMPLES, engine

@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from axo_core import main
-from axo_core.cli.base_record import FILE_NAME, check_record
 from axo_core.cli.entry import run
+from axo_core.loading.base_record import FILE_NAME, check_record
 from tests.checkpoint.jobs import attempt
 from tests.cli.conftest import files_of, save_model
 

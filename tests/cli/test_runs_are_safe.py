@@ -8,7 +8,7 @@ from axo_core.checkpoint.lock import owning
 from axo_core.cli.entry import run
 from tests.checkpoint.test_checksums import zero_the_end
 from tests.cli.conftest import eval_losses, files_of
-from tests.trainer.mixins.test_non_finite import failing
+from tests.trainer.test_non_finite import failing
 
 
 def test_a_nan_gives_one_message_and_status_1(flags, tmp_path, capsys):

@@ -7,8 +7,9 @@ import pytest
 import yaml
 from transformers import TrainingArguments
 
-from axo_core.cli.options import DataOptions, ModelOptions
+from axo_core.cli.datasets import DataOptions
 from axo_core.cli.settings import build, read_settings
+from axo_core.loading.options import ModelOptions
 
 
 @dataclass

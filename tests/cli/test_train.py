@@ -14,12 +14,13 @@ from transformers.training_args import OptimizerNames
 
 from axo_core import AxolotlTrainer, AxolotlTrainingArguments, main
 from axo_core.cli import foreign_keys
+from axo_core.cli.datasets import DataOptions
 from axo_core.cli.defaults import _BITSANDBYTES_OPTIMIZER, _defaults, make_arguments
 from axo_core.cli.entry import run
 from axo_core.cli.help import OVERVIEW
-from axo_core.cli.options import DataOptions, ModelOptions
 from axo_core.cli.settings import option_types
 from axo_core.cli.values import convert
+from axo_core.loading.options import ModelOptions
 from axo_core.monitoring.store import default_store_path
 from tests.cli.conftest import eval_losses, files_of, save_model
 from tests.paths import ROOT

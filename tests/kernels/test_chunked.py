@@ -7,11 +7,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from axo_kernels import api, linear_cross_entropy, products
+from axo_kernels import api, linear_cross_entropy, matmul
 from axo_kernels.api import project
 from axo_kernels.chunked import Forecast
+from axo_kernels.head_pass import Plan
 from axo_kernels.rows import torch_rows
-from axo_kernels.sweep import Plan
 from tests.kernels.cases import error, make_case, oracle, rms_error, run
 
 both_forms = pytest.mark.parametrize("reduce", [True, False])
@@ -23,7 +23,7 @@ def half_products(monkeypatch):
 
     def use(dtype):
         monkeypatch.setattr(api, "plan_for", lambda *call: Plan(torch_rows, dtype, *call[-2:]))
-        monkeypatch.setattr(products, "_SLICE_ELEMENTS", 4000)
+        monkeypatch.setattr(matmul, "_SLICE_ELEMENTS", 4000)
 
     return use
 

@@ -95,7 +95,7 @@ def test_a_faulty_kernel_falls_back_with_one_warning(monkeypatch, request, fault
     backends._checked_triton.cache_clear()
     request.addfinalizer(backends._checked_triton.cache_clear)
     random_state = torch.get_rng_state()
-    with pytest.warns(RuntimeWarning, match="failed its check.*torch back end is used"):
+    with pytest.warns(RuntimeWarning, match="failed its check.*torch backend is used"):
         assert_exact(case_on_device(), True, backend="triton")
     assert_exact(case_on_device(), True, backend="triton")
     assert torch.equal(torch.get_rng_state(), random_state)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from axo_core import PackedCollator
-from axo_core.model.scoring import Scorer
+from axo_core.model.forward import Scorer
 from tests import reference
 from tests.tiny import tiny_model, token_rows
 from tests.training import make_trainer, one_step, with_lora

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from axo_core.cli.adapters import load_adapter
+from axo_core.loading.adapters import load_adapter
 from tests.sweep import checks, table
 from tests.sweep.families import FAMILIES, family_model
 

@@ -3,9 +3,9 @@ import torch
 from datasets import Dataset
 
 from axo_core import AxolotlTrainer
-from axo_core.losses.orpo import orpo_losses
+from axo_core.objectives.orpo import orpo_losses
 from axo_kernels import chunked
-from axo_kernels.sweep import Sweep
+from axo_kernels.head_pass import HeadPass
 from tests import reference
 from tests.tiny import pair_rows, tiny_model, tiny_tokenizer
 from tests.training import QUIET, make_trainer, one_step, with_lora
@@ -72,14 +72,14 @@ def test_each_prompt_goes_through_the_model_once(tmp_path):
 def test_the_head_projects_each_target_once(tmp_path, monkeypatch, layout, rows, on_prompt):
     """With chunks smaller than the batch, and the gradients still right."""
     monkeypatch.setattr(chunked, "_CPU_ROWS", rows)
-    visit, visits = Sweep._visit, []
+    visit, visits = HeadPass._visit, []
 
     def counting(self, part, weights, projected=False):
         if weights is not None:
             visits.append(projected)
         visit(self, part, weights, projected)
 
-    monkeypatch.setattr(Sweep, "_visit", counting)
+    monkeypatch.setattr(HeadPass, "_visit", counting)
     monkeypatch.setattr(chunked, "_differentiate", None)  # the backward pass has nothing left to compute
     check_step(tmp_path, tiny_model(), orpo_nll_on_prompt=on_prompt, **LAYOUTS[layout])
     assert len(visits) > 1

@@ -12,7 +12,7 @@ Tags = str | Iterable[str] | None
 
 
 class HubMixin(Trainer):
-    """Adds `tag_names` to the model card's tags, and `dataset_tags` to its data sets."""
+    """Adds `tag_names` to the model card's tags, and `dataset_tags` to its datasets."""
 
     tag_names: Tags = ["axolotl"]  # noqa: RUF012 - never changed in place
 
@@ -42,7 +42,7 @@ class HubMixin(Trainer):
 
 
 def _complete_card(path: Path, **wanted: list[str]) -> None:
-    """Put back what the card lacks: PEFT replaces its tags, and TRL's card takes no data set tags."""
+    """Put back what the card lacks: PEFT replaces its tags, and TRL's card takes no dataset tags."""
     card = ModelCard.load(path)
     complete = {key: _merged(card.data.get(key), values) for key, values in wanted.items()}
     changed = {key: values for key, values in complete.items() if values != _merged(card.data.get(key))}

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from transformers import PrinterCallback, Trainer, TrainingArguments
@@ -20,6 +20,7 @@ from axo_core.monitoring.progress import ProgressLogCallback
 from axo_core.monitoring.recorder import RunStoreCallback
 from axo_core.monitoring.screen import is_terminal
 from axo_core.monitoring.tracing import TracingCallback
+from axo_core.options import option
 
 PROGRESS = ("auto", "panel", "bar", "plain", "none")
 
@@ -28,20 +29,17 @@ PROGRESS = ("auto", "panel", "bar", "plain", "none")
 class MonitoringOptions:
     """The arguments that `MonitoringMixin` reads."""
 
-    progress: str = field(
-        default="auto",
-        metadata={"help": "auto, panel, bar, plain or none. auto is the panel on a terminal, plain lines elsewhere."},
+    progress: str = option(
+        "auto", "auto, panel, bar, plain or none. auto is the panel on a terminal, plain lines elsewhere."
     )
-    max_epochs: int | None = field(
-        default=None,
-        metadata={"help": "Stop after this many epochs, evaluating and saving. The schedule is unchanged."},
+    max_epochs: int | None = option(
+        None, "Stop after this many epochs, evaluating and saving. The schedule is unchanged."
     )
-    run_store: str | None = field(default=None, metadata={"help": "SQLite file that records the run for `axo runs`."})
-    tracing: bool = field(default=False, metadata={"help": "Emit OpenTelemetry spans and metrics."})
+    run_store: str | None = option(None, "SQLite file that records the run for `axo runs`.")
+    tracing: bool = option(False, "Emit OpenTelemetry spans and metrics.")
 
     def __post_init__(self) -> None:
-        if (following := getattr(super(), "__post_init__", None)) is not None:
-            following()
+        getattr(super(), "__post_init__", lambda: None)()
         if self.progress not in PROGRESS:
             raise ValueError(f"progress={self.progress!r} is not one of {', '.join(PROGRESS)}.")
         check_max_epochs(self.max_epochs)
@@ -82,7 +80,7 @@ class MonitoringMixin(Trainer):
         return [callback for callback in self.callback_handler.callbacks if isinstance(callback, MonitorCallback)]
 
     def record_settings(self, settings: Mapping[str, Any]) -> None:
-        """Have the run store and the trace hold these too, such as the data set's name. Call it before `train()`."""
+        """Have the run store and the trace hold these too, such as the dataset's name. Call it before `train()`."""
         for monitor in self._monitors():
             monitor.settings = {**monitor.settings, **settings}
 

@@ -1,7 +1,7 @@
 """Learning rates for parts of a model: embeddings, named groups and LoRA+."""
 
 import inspect
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,35 +11,24 @@ from transformers.trainer_optimizer import is_optimizer_factory
 from axo_core.optim.groups import assign_rates, decay_groups, split_groups
 from axo_core.optim.ownership import require_no_deepspeed_section, require_own
 from axo_core.optim.rates import LORAPLUS_LR_EMBEDDING, Rates
+from axo_core.options import option
 
 
 @dataclass
 class OptimizerOptions:
     """The options of `OptimizerMixin`. Combine them with a `TrainingArguments` class by inheriting from both."""
 
-    embedding_lr: float | None = field(
-        default=None,
-        metadata={"help": "Learning rate of the input and output embeddings, which are then not decayed."},
+    embedding_lr: float | None = option(
+        None, "Learning rate of the input and output embeddings, which are then not decayed."
     )
-    embedding_lr_scale: float | None = field(
-        default=None,
-        metadata={"help": "As embedding_lr, but as a multiple of the learning rate."},
+    embedding_lr_scale: float | None = option(None, "As embedding_lr, but as a multiple of the learning rate.")
+    lr_groups: list[dict[str, Any]] | str | None = option(
+        None,
+        "A list of {name, modules, lr}, or its JSON. Modules match whole parts of a dotted parameter "
+        "name, and the first group that matches wins.",
     )
-    lr_groups: list[dict[str, Any]] | str | None = field(
-        default=None,
-        metadata={
-            "help": "A list of {name, modules, lr}, or its JSON. Modules match whole parts of a dotted parameter "
-            "name, and the first group that matches wins."
-        },
-    )
-    loraplus_lr_ratio: float | None = field(
-        default=None,
-        metadata={"help": "LoRA+: the rate of the B matrices over that of the A matrices."},
-    )
-    loraplus_lr_embedding: float = field(
-        default=LORAPLUS_LR_EMBEDDING,
-        metadata={"help": "LoRA+: the learning rate of LoRA embeddings."},
-    )
+    loraplus_lr_ratio: float | None = option(None, "LoRA+: the rate of the B matrices over that of the A matrices.")
+    loraplus_lr_embedding: float = option(LORAPLUS_LR_EMBEDDING, "LoRA+: the learning rate of LoRA embeddings.")
 
     def __post_init__(self) -> None:
         getattr(super(), "__post_init__", lambda: None)()

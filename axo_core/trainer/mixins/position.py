@@ -8,13 +8,13 @@ from typing import Any, cast
 
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from axo_core.batch.dataset import PackedDataset
+from axo_core.batch.stream import PackedStream
 from axo_core.checkpoint.cursors import Cursor, Rest, cursor_for
 from axo_core.checkpoint.fingerprint import difference, fingerprint
 from axo_core.checkpoint.manifest import TRAINER_STATE
 from axo_core.checkpoint.position import Position
 from axo_core.checkpoint.settings import follow_schedule
-from axo_core.data.dataset import PackedDataset
-from axo_core.data.stream import PackedStream
 from axo_core.packing import MultipackBatchSampler
 
 logger = logging.getLogger(__name__)
@@ -118,7 +118,7 @@ class DataPositionMixin(Trainer):
             elif isinstance(dataset, PackedStream):
                 dataset = dataset.source
             # A sampler's lengths of pairs are capped at a row, so they change with the batch size.
-            pairs = getattr(self.args, "orpo_alpha", None) is not None
+            pairs = getattr(self.args, "trains_on_groups", False)
             sampler = getattr(cursor.loader, "batch_sampler", None)
             lengths = sampler.lengths if isinstance(sampler, MultipackBatchSampler) and not pairs else None
             self._data_fingerprint = fingerprint(dataset, lengths)

@@ -71,7 +71,7 @@ class RngLoaderMixin(Trainer):
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         if self._rng_checkpoint is not None:
             # In mid-epoch the Trainer restores after this fetch, since starting an ordinary loader draws a seed that
-            # the unbroken run drew long before. A loader with its own generator does not, so what its data set and
+            # the unbroken run drew long before. A loader with its own generator does not, so what its dataset and
             # collator draw can follow the restored state too.
             loader = self.callback_handler.train_dataloader
             self._rng_is_current = getattr(loader, "generator", None) is not None

@@ -1,6 +1,6 @@
 """More learning-rate schedules."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch.optim import Optimizer
@@ -10,28 +10,21 @@ from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
 from axo_core.optim.ownership import require_own
 from axo_core.optim.schedules import Schedule
+from axo_core.options import option
 
 
 @dataclass
 class SchedulerOptions:
     """The options of `SchedulerMixin`. Combine them with a `TrainingArguments` class by inheriting from both."""
 
-    lr_quadratic_warmup: bool = field(
-        default=False,
-        metadata={"help": "Warm up along a parabola instead of a line. Needs the cosine schedule."},
+    lr_quadratic_warmup: bool = option(False, "Warm up along a parabola instead of a line. Needs the cosine schedule.")
+    cosine_min_lr_ratio: float | None = option(
+        None, "The share of each group's rate at which the cosine or rex schedule ends."
     )
-    cosine_min_lr_ratio: float | None = field(
-        default=None,
-        metadata={"help": "The share of each group's rate at which the cosine or rex schedule ends."},
+    cosine_constant_lr_ratio: float | None = option(
+        None, "The share of the run after which the cosine has reached its minimum, and stays there."
     )
-    cosine_constant_lr_ratio: float | None = field(
-        default=None,
-        metadata={"help": "The share of the run after which the cosine has reached its minimum, and stays there."},
-    )
-    alternate_lr_scheduler_type: str | None = field(
-        default=None,
-        metadata={"help": "rex or one_cycle. Overrides lr_scheduler_type."},
-    )
+    alternate_lr_scheduler_type: str | None = option(None, "rex or one_cycle. Overrides lr_scheduler_type.")
 
     def __post_init__(self) -> None:
         getattr(super(), "__post_init__", lambda: None)()

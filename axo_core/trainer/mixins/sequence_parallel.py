@@ -1,15 +1,15 @@
 """Sequence parallelism: consecutive ranks load the same rows, and each runs the model on its share of their tokens."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import Trainer
 
-from axo_core.model.targets import targets_of
-from axo_core.parallel.collectives import all_sum
+from axo_core.batch.targets import targets_of
+from axo_core.options import option
 from axo_core.parallel.groups import sequence_group
 from axo_core.parallel.schemes import choose_scheme
 from axo_core.parallel.sharding import shard_batch
@@ -17,10 +17,9 @@ from axo_core.parallel.sharding import shard_batch
 
 @dataclass
 class SequenceParallelOptions:
-    sequence_parallel_degree: int = field(default=1, metadata={"help": "Consecutive ranks that share each row."})
-    sequence_parallel_scheme: str = field(
-        default="auto",
-        metadata={"help": "`ulysses` deals heads to ranks, `allgather` gathers keys; `auto` moves the fewest bytes."},
+    sequence_parallel_degree: int = option(1, "Consecutive ranks that share each row.")
+    sequence_parallel_scheme: str = option(
+        "auto", "`ulysses` deals heads to ranks, `allgather` gathers keys; `auto` moves the fewest bytes."
     )
 
 
@@ -74,7 +73,3 @@ class SequenceParallelMixin(Trainer):
         if self._sequence_degree == 1 or "segments" not in batch:
             return batch
         return shard_batch({**batch, "shift_labels": targets_of(batch)}, self._sequence_group, self._sequence_scheme)
-
-    def _sum_over_row(self, values: Tensor) -> Tensor:
-        """Sum, differentiably, over the ranks that share this rank's rows."""
-        return values if self._sequence_degree == 1 else all_sum(values, self._sequence_group)

@@ -1,0 +1,1 @@
+"""From examples to batches: collators, loaders, streams and prefix sharing."""

@@ -1,0 +1,62 @@
+"""Prefix sharing: lays a batch out again with only the tokens that its targets depend on.
+
+Samples with a common prefix, such as a system prompt, have the same hidden states there, so it is computed once.
+Tokens after a sample's last target affect no target, and are left out.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from axo_core.attention.segments import Block, Segments, Span
+from axo_core.data.example import Ints
+from axo_core.data.layouts import common_length
+
+# A shorter common prefix saves less than the masked attention and the copied keys cost.
+_SHORTEST_SHARED = 8
+_LEAST_SAVING = 0.02
+
+
+class SharedRow(NamedTuple):
+    """`tokens` are the old places of the new row's tokens; `places` are the new places of the needed ones, in order."""
+
+    segments: Segments
+    tokens: Ints
+    places: Ints
+
+
+def share_prefixes(segments: Segments, ids: Ints, positions: Ints, needed: NDArray[np.bool_]) -> SharedRow | None:
+    """The shorter layout, or None where it would save next to nothing. All arrays are [tokens]."""
+    content = np.stack([ids, positions], axis=1).astype(np.int64)
+    sequences, start = [], 0
+    for block in segments.blocks:
+        own = np.flatnonzero(needed[start : start + block.queries])
+        start += block.queries
+        if len(own):
+            keys = np.concatenate([np.arange(*span) for span in block.keys])
+            sequences.append(keys[: len(keys) - block.queries + own[-1] + 1])
+    # In sorted order, a sequence has its longest common prefix with the one before it.
+    sequences.sort(key=lambda sequence: content[sequence].tobytes())
+
+    new_place = np.empty(len(ids), dtype=np.int64)
+    tokens, blocks, count = [], [], 0
+    before = before_places = np.empty(0, dtype=np.int64)
+    for sequence in sequences:
+        shared = common_length(content[before], content[sequence])
+        shared = shared if shared >= _SHORTEST_SHARED else 0
+        fresh = len(sequence) - shared
+        before, before_places = sequence, np.concatenate([before_places[:shared], np.arange(count, count + fresh)])
+        new_place[sequence] = before_places
+        if fresh:
+            tokens.append(sequence[shared:])
+            blocks.append(Block(fresh, _spans(before_places)))
+            count += fresh
+    if not 2 <= count <= (1 - _LEAST_SAVING) * len(ids):
+        return None
+    return SharedRow(segments.relaid(blocks, count), np.concatenate(tokens), new_place[needed])
+
+
+def _spans(places: Ints) -> tuple[Span, ...]:
+    runs = np.split(places, np.flatnonzero(np.diff(places) != 1) + 1)
+    return tuple((int(run[0]), int(run[-1]) + 1) for run in runs)

@@ -1,0 +1,82 @@
+"""Collators that wrap another one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from axo_core.batch.collator import PackedCollator
+from axo_core.batch.dataset import Bin
+from axo_core.data.example import Row
+from axo_core.data.layouts import COLUMNS, has_length, layout_of
+
+Collator = Callable[[Any], Any]
+
+
+class RepackingCollator:
+    """Lets a collator that was written for a list of samples serve bins: its batch is unpadded and packed."""
+
+    def __init__(self, collator: Collator, packer: PackedCollator) -> None:
+        self.collator, self.packer = collator, packer
+
+    def __call__(self, bins: Sequence[Sequence[Row]]) -> dict[str, Any]:
+        rows = [row for group in bins for row in group]
+        example = getattr(bins[0], "example", None)
+        if not rows and example is None:
+            return self.packer(bins)
+        batch = self.collator(rows or [example])
+        if "segments" in batch:  # it packs by itself
+            return dict(batch if rows else self.collator(bins))
+        made = iter(_checked_rows(batch, rows or [example]))
+        return self.packer([Bin(next(made) for _ in group) for group in bins] if rows else [Bin(example=next(made))])
+
+
+def _checked_rows(batch: Mapping[str, Any], originals: Sequence[Any]) -> list[Row]:
+    if len(batch.get("input_ids", ())) != len(originals):
+        raise ValueError(
+            "With packing, pairs or sequence parallelism a data_collator must return one row of `input_ids` a sample. "
+            "Leave data_collator out, or subclass axo_core.PackedCollator."
+        )
+    rows = rows_of(batch)
+    for row, original in zip(rows, originals, strict=True):
+        for name in ("input_ids", "rejected_input_ids"):
+            mask = name.replace("input_ids", "attention_mask")
+            if name in row and mask not in row and len(row[name]) > len(original.get(name, row[name])):
+                raise ValueError(f"The data_collator pads `{name}` but returns no `{mask}`, so it cannot be packed.")
+        if layout_of(original).is_group and not layout_of(row).is_group:
+            raise ValueError(f"The data_collator loses a pair's columns; it must keep {', '.join(COLUMNS)}.")
+    return rows
+
+
+def rows_of(batch: Mapping[str, Any]) -> list[Row]:
+    """A padded batch, one row a sample."""
+    count = len(batch["input_ids"])
+    return [{name: values[i] for name, values in batch.items() if has_length(values, count)} for i in range(count)]
+
+
+class ColumnFilter:
+    """Hands a collator only these columns, of samples or of bins of samples."""
+
+    def __init__(self, collator: Collator, columns: Sequence[str]) -> None:
+        self.collator, self.columns = collator, frozenset(columns)
+
+    def __call__(self, items: Sequence[Any]) -> Any:
+        return self.collator([self._kept(item) for item in items])
+
+    def _kept(self, item: Any) -> Any:
+        if isinstance(item, Mapping):
+            return {name: value for name, value in item.items() if name in self.columns}
+        if isinstance(item, list) and all(isinstance(row, Mapping) for row in item):
+            return Bin(map(self._kept, item), self._kept(getattr(item, "example", None)))
+        return item
+
+
+class WithCapacity:
+    """Notes on each packed batch how many tokens its bins could have held."""
+
+    def __init__(self, collator: Collator, capacity: int) -> None:
+        self.collator, self.capacity = collator, capacity
+
+    def __call__(self, bins: Sequence[Sequence[Row]]) -> Any:
+        batch = self.collator(bins)
+        whole = batch["segments"]
+        batch["segments"] = whole.relaid(whole.blocks, whole.tokens, capacity=max(self.capacity, whole.tokens))
+        return batch

@@ -1,0 +1,1 @@
+"""Messages, chat templates, and which of their tokens are trained."""

@@ -1,0 +1,168 @@
+"""The column layouts of a tokenised row. Nothing else knows which columns hold an example's sequences."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+from datasets import Dataset
+
+from axo_core.data.example import Example, Ints, Row, TokenSequence
+from axo_core.labels import IGNORE
+
+TOKEN_COLUMNS = ("input_ids", "labels", "rejected_input_ids", "rejected_labels")
+COLUMNS = (*TOKEN_COLUMNS, "attention_mask", "rejected_attention_mask", "prompt_attention_mask")
+
+
+class SampleLayout:
+    """`input_ids`, with optional `labels`, `attention_mask`, and `position_ids` that restart if it arrived packed."""
+
+    is_group = False
+    prefixes: tuple[str, ...] = ("",)  # of each sequence's columns
+
+    def examples(self, row: Row) -> list[Example]:
+        (whole,) = self.sequences(row)
+        if (given := row.get("position_ids")) is None:
+            return [Example([whole], row)]
+        if len(given) != len(row["input_ids"]):
+            raise ValueError(f"A sample has {len(row['input_ids']):,} tokens but {len(given):,} `position_ids`.")
+        whole = whole._replace(positions=np.asarray(given, dtype=np.int64)[whole.kept])
+        cuts = np.flatnonzero(np.diff(whole.positions) <= 0) + 1
+        parts = zip(*(np.split(column, cuts) for column in whole), strict=True)
+        return [Example([TokenSequence(*part)], row) for part in parts]
+
+    def sequences(self, row: Row) -> list[TokenSequence]:
+        """Each sequence without its padding. One without labels trains all its tokens."""
+        return [_sequence(row, prefix) for prefix in self.prefixes]
+
+    def packed_length(self, row: Row) -> int:
+        """The tokens that the row takes in a bin."""
+        mask = row.get("attention_mask")
+        return len(row["input_ids"]) if mask is None else max(1, int(np.count_nonzero(np.asarray(mask))))
+
+    def lengths(self, row: Row) -> list[int]:
+        """Each sequence's tokens with its padding. `max_seq_length` limits these."""
+        return [len(row.get(f"{prefix}input_ids", ())) for prefix in self.prefixes]
+
+    def dataset_lengths(self, dataset: Dataset) -> Ints:
+        """`lengths` of all rows, [sequences, rows], from Arrow's offsets and without loading the tokens."""
+        if dataset.format["type"] == "custom":
+            return np.array([self.lengths(row) for row in dataset], np.int64).reshape(-1, len(self.prefixes)).T
+        return np.stack([list_lengths(dataset, f"{prefix}input_ids") for prefix in self.prefixes])
+
+    def count_targets(self, row: Row) -> list[int]:
+        """Each sequence's labelled tokens that have a token before them to be predicted from."""
+        counts = []
+        for prefix in self.prefixes:
+            targets = np.asarray(row.get(f"{prefix}labels", row.get(f"{prefix}input_ids", ())))[1:] != IGNORE
+            for name in {f"{prefix}position_ids", f"{prefix}attention_mask"} & row.keys():
+                targets &= np.asarray(row[name])[1:] != 0
+            counts.append(int(np.count_nonzero(targets)))
+        return counts
+
+    def teaches(self, row: Row) -> bool:
+        return all(self.count_targets(row))
+
+    def per_token_columns(self, row: Row) -> list[str]:
+        sizes = self.lengths(row)
+        return [name for name, value in row.items() if has_length(value, sizes[-name.startswith("rejected_")])]
+
+    def cut(self, row: Row, start: int, stop: int) -> dict[str, Any]:
+        """These tokens of each sequence, and of every column that has one value a token."""
+        names = {*self.per_token_columns(row), *{"prompt_attention_mask"} & row.keys()}
+        part = {name: value[start:stop] if name in names else value for name, value in row.items()}
+        if start and "position_ids" in part:  # the sample that the cut runs through starts again at 0
+            positions = np.array(part["position_ids"], dtype=np.int32)
+            restarts = np.flatnonzero(positions == 0)
+            positions[: restarts[0] if len(restarts) else None] -= positions[0]
+            part["position_ids"] = positions if isinstance(row["position_ids"], np.ndarray) else positions.tolist()
+        return part
+
+    def without_padding(self, row: Row) -> dict[str, Any]:
+        bare = dict(row)
+        for name in self.per_token_columns(row):
+            mask = row.get("rejected_attention_mask" if name.startswith("rejected_") else "attention_mask")
+            if mask is not None and name != "prompt_attention_mask":
+                bare[name] = [value for value, real in zip(row[name], mask, strict=True) if real]
+        return bare
+
+
+class PairLayout(SampleLayout):
+    """The chosen sequence as a sample, and the rejected one under `rejected_`. Labels or a mask tell the prompt."""
+
+    is_group = True
+    prefixes = ("", "rejected_")
+
+    def examples(self, row: Row) -> list[Example]:
+        sequences, mask = self.sequences(row), row.get("prompt_attention_mask")
+        if mask is None and (row.get("labels") is None or row.get("rejected_labels") is None):
+            raise ValueError(
+                "A preference pair needs `labels` and `rejected_labels`, or `prompt_attention_mask`, to tell the "
+                f"prompt from the responses; its columns are {', '.join(row)}."
+            )
+        prompt = 1 if mask is None else max(1, int(np.count_nonzero(np.asarray(mask))))
+        responses = [(each.labels != IGNORE) & (each.positions >= prompt) for each in sequences]
+        if not all(response.any() for response in responses):
+            raise ValueError(
+                "A preference pair has a response with no trained token. Remove such pairs; "
+                "axo_core.prepare_dataset drops and counts them."
+            )
+        limit = min(int(response.argmax()) for response in responses)
+        shared = max(0, common_length(*(each.ids[:limit] for each in sequences)) - 1)
+        sequences = [s._replace(labels=np.where(on, s.ids, IGNORE)) for s, on in zip(sequences, responses, strict=True)]
+        return [Example(sequences, row, shared, scores=(1.0, 0.0))]
+
+    def packed_length(self, row: Row) -> int:
+        return len(self.examples(row)[0])
+
+    def teaches(self, row: Row) -> bool:
+        return super().teaches(row) and not np.array_equal(row["input_ids"], row["rejected_input_ids"])
+
+
+SAMPLE, PAIR = SampleLayout(), PairLayout()
+
+
+def layout_of(row: Row) -> SampleLayout:
+    return SAMPLE if row.get("rejected_input_ids") is None else PAIR
+
+
+def has_length(values: Any, count: int) -> bool:
+    """Whether a column's value is a list or an array of `count` items. Text is one value."""
+    return (isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0) and len(values) == count
+
+
+def common_length(a: Any, b: Any) -> int:
+    """The length of two sequences' common prefix. A token may be a number or a vector."""
+    size = min(len(a), len(b))
+    different = np.nonzero(np.asarray(a[:size]) != np.asarray(b[:size]))[0]
+    return int(different[0]) if len(different) else size
+
+
+def list_lengths(dataset: Dataset, column: str) -> Ints:
+    if column not in dataset.column_names:
+        raise ValueError(f"The dataset has {dataset.column_names} and no {column}. Tokenise it with prepare_dataset.")
+    tables = dataset.select_columns(column).with_format("arrow").iter(65536)
+    parts = (pc.list_value_length(table[column]).fill_null(0).to_numpy() for table in tables)
+    return np.concatenate([np.zeros(0, np.int64), *parts])
+
+
+def _sequence(row: Row, prefix: str) -> TokenSequence:
+    if row.get(prefix + "input_ids") is None:
+        raise ValueError(
+            f"A sample has no `{prefix}input_ids`; its columns are {', '.join(row)}. "
+            "Tokenise the data first, for example with axo_core.prepare_dataset."
+        )
+    ids = np.asarray(row[prefix + "input_ids"], dtype=np.int64)
+    labels, mask = (row.get(prefix + name) for name in ("labels", "attention_mask"))
+    if labels is None and not prefix and row.get("shift_labels") is not None:
+        labels = np.append(IGNORE, np.asarray(row["shift_labels"])[:-1])
+    for name, column in (("input_ids", ids), ("labels", labels), ("attention_mask", mask)):
+        if column is not None and np.shape(column) != (ids.size,):
+            raise ValueError(
+                f"A sample has {ids.size:,} tokens, but its `{prefix}{name}` has the shape {np.shape(column)}. "
+                "It needs one value a token; labels are unshifted, with -100 where a token is not trained."
+            )
+    kept = np.arange(len(ids)) if mask is None else np.flatnonzero(np.asarray(mask))
+    if len(kept) == 0:
+        raise ValueError(f"A sample's `{prefix}input_ids` has no tokens. Remove empty rows from the data.")
+    labels = ids if labels is None else np.asarray(labels, dtype=np.int64)
+    return TokenSequence(ids[kept], labels[kept], np.arange(len(kept)), kept)

@@ -1,0 +1,110 @@
+"""What happens to a sample that is longer than the limit."""
+
+from collections.abc import Iterator
+from itertools import islice
+from numbers import Integral
+
+import numpy as np
+from datasets import Dataset
+from numpy.typing import NDArray
+
+from axo_core.data.cache import cached_dataset
+from axo_core.data.layouts import layout_of
+from axo_core.data.readers.sources import dataset_digest
+from axo_core.data.summary import Summary
+from axo_core.data.tokenised import Row
+
+STRATEGIES = ("drop", "truncate", "split", "raise")
+_MASKS = ("attention_mask", "rejected_attention_mask")
+_TITLE = "the dataset"
+
+
+def check_limit(max_seq_length: int, strategy: str) -> None:
+    if isinstance(max_seq_length, bool) or not isinstance(max_seq_length, Integral) or max_seq_length < 2:
+        raise ValueError(f"max_seq_length must be a whole number of tokens, 2 or more; got {max_seq_length!r}.")
+    if strategy not in STRATEGIES:
+        raise ValueError(f"excess_length_strategy must be one of {', '.join(STRATEGIES)}; got {strategy!r}.")
+
+
+def fit_dataset(dataset: Dataset, max_seq_length: int, strategy: str) -> Dataset:
+    """A tokenised dataset with no sample, or side of a pair, over the limit. The same object if all of it fits."""
+    check_limit(max_seq_length, strategy)
+    lengths = layout_of(dataset[0] if len(dataset) else {}).dataset_lengths(dataset)
+    too_long = np.flatnonzero(lengths.max(axis=0, initial=0) > max_seq_length)
+    if not len(too_long):
+        return dataset
+    padded = _has_padding(dataset, too_long)
+    if strategy == "raise" and not padded:
+        first = too_long[0]
+        raise ValueError(f"sample {first} {_refusal(lengths[:, first].max(), max_seq_length, len(too_long))}")
+    summary = Summary(read=len(dataset))
+    if strategy == "drop" and not padded:
+        for index in too_long:
+            summary.drop(_reason(max_seq_length), f"sample {index}", int(lengths[:, index].sum()))
+        summary.require_samples(_TITLE)
+        fitted = dataset.select(np.delete(np.arange(len(dataset)), too_long), keep_in_memory=True)
+    else:
+        transformed = dataset.format["type"] == "custom"
+
+        def batches() -> Iterator[list[Row]]:
+            rows = enumerate(dataset if transformed else dataset.with_format(None))
+            while batch := list(islice(rows, 256)):
+                yield [p for i, row in batch for p in fit_row(row, max_seq_length, strategy, summary, f"sample {i}")]
+            summary.require_samples(_TITLE)
+
+        fitted, summary, _ = cached_dataset([dataset_digest(dataset), max_seq_length, strategy], batches, summary)
+        if not transformed:
+            fitted.set_format(**{key: dataset.format[key] for key in ("type", "columns", "output_all_columns")})
+    summary.report(f"Fitted {_TITLE} to max_seq_length={max_seq_length}")
+    return fitted
+
+
+def fit_row(row: Row, max_seq_length: int, strategy: str, summary: Summary, where: str) -> list[Row]:
+    """What is left of one tokenised row: itself, its start, its pieces or nothing. `summary` counts the loss."""
+    layout = layout_of(row)
+    if max(layout.lengths(row)) <= max_seq_length:
+        return [row]
+    row = layout.without_padding(row)  # which does not count towards the limit
+    if max(sizes := layout.lengths(row)) <= max_seq_length:
+        return [_measured(row)]
+    reason = _reason(max_seq_length)
+    if strategy == "raise":
+        raise ValueError(f"{where} {_refusal(max(sizes), max_seq_length)}")
+    if strategy == "drop":
+        summary.drop(reason, where, sum(sizes))
+        return []
+    if strategy == "split" and layout.is_group:
+        raise ValueError(f'{where} is a preference pair, which cannot be split. Choose "truncate" or "drop" instead.')
+    starts = range(0, sizes[0], max_seq_length) if strategy == "split" else [0]
+    pieces = [piece for start in starts if layout.teaches(piece := layout.cut(row, start, start + max_seq_length))]
+    lost = sum(sizes) - sum(sum(layout.lengths(piece)) for piece in pieces)
+    if not pieces:
+        left = "no target, or no difference between the responses," if layout.is_group else "no target"
+        summary.drop(f"{reason}, with {left} left within it", where, lost)
+    else:
+        summary.cut(f"{reason}, so {'split' if strategy == 'split' else 'truncated'}", where, lost)
+    return [_measured(piece) for piece in pieces]
+
+
+def _measured(row: Row) -> Row:
+    return {**row, "length": layout_of(row).packed_length(row)} if "length" in row else row
+
+
+def _has_padding(dataset: Dataset, indices: NDArray[np.intp]) -> bool:
+    if dataset.format["type"] != "custom":
+        if not (masks := [mask for mask in _MASKS if mask in dataset.column_names]):
+            return False
+        dataset = dataset.with_format(None, columns=masks)
+    return any(0 in row.get(mask, ()) for row in dataset.select(indices, keep_in_memory=True) for mask in _MASKS)
+
+
+def _reason(max_seq_length: int) -> str:
+    return f"longer than max_seq_length={max_seq_length}"
+
+
+def _refusal(size: int, max_seq_length: int, count: int = 1) -> str:
+    others = f" ({count:,} samples are too long)" if count > 1 else ""
+    return (
+        f"has {size:,} tokens, more than max_seq_length={max_seq_length}{others}. "
+        'Raise max_seq_length, or set excess_length_strategy to "truncate", "split" or "drop".'
+    )

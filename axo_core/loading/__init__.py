@@ -1,0 +1,1 @@
+"""Loads a model, its tokenizer and its adapters, from options."""

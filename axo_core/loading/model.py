@@ -1,0 +1,188 @@
+"""Loads the model of a run. The training arguments must exist first: ZeRO-3 and FSDP change how it loads."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, TrainingArguments, set_seed
+from transformers.models.auto import MODEL_FOR_CAUSAL_LM_MAPPING
+
+from axo_core.loading import adapters
+from axo_core.loading.base_record import check_record
+from axo_core.loading.fsdp_broadcast import loads_weights
+from axo_core.loading.options import ModelOptions
+from axo_core.loading.precision import has_bfloat16
+from axo_core.loading.tokenizer import fit_embeddings, set_stop_tokens
+
+logger = logging.getLogger(__name__)
+_HALF = (torch.bfloat16, torch.float16)
+
+
+def locate(name: str) -> str:
+    """A Hub name as it is, or a folder's absolute path, so that an adapter finds its base from anywhere."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        if (folder / "adapter_config.json").exists():
+            raise ValueError(f"{name} is an adapter. Continue it with adapter_path, or merge it with `axo merge`.")
+        if not (folder / "config.json").exists():
+            raise FileNotFoundError(f"{name} holds no model: config.json is missing.")
+        return str(folder.resolve())
+    if folder.exists():
+        raise ValueError(f"{name} is a file. model_name_or_path takes the model's folder, or a Hub name.")
+    if name.startswith((".", "/", "~")) or name.count("/") > 1 or "\\" in name:
+        raise FileNotFoundError(f"The model folder {name} does not exist. Check model_name_or_path.")
+    return name
+
+
+def load_model_config(options: ModelOptions) -> Any:
+    """The model's config. It is small, so a wrong name shows before anything large is read."""
+    name = options.model_name_or_path = locate(str(options.model_name_or_path))
+    try:
+        config = AutoConfig.from_pretrained(
+            name, revision=options.model_revision, trust_remote_code=options.trust_remote_code
+        )
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ValueError(f"Cannot load the model {name} as a folder or from the Hub: {cause}") from error
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
+        raise ValueError(f"{name} is a {config.model_type} model, and not a causal language model.")
+    return config
+
+
+def load_base(options: ModelOptions, config: Any, **loading: Any) -> Any:
+    """`from_pretrained`, refusing files that would leave some weights random."""
+    name, attention = options.model_name_or_path, _attention(options, config)
+    try:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            str(name),
+            revision=options.model_revision,
+            trust_remote_code=options.trust_remote_code,
+            attn_implementation=attention,
+            output_loading_info=True,
+            **loading,
+        )
+    except (OSError, ImportError, SafetensorError) as error:
+        raise ValueError(f"Cannot load the model {name}: {error}") from error
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"{name} lacks {len(missing)} of a causal language model's weights, such as {missing[0]}.")
+    return model
+
+
+def _without_weights(options: ModelOptions, config: Any, dtype: torch.dtype) -> Any:
+    """The model with its parameters on the meta device. Buffers that no file holds are real."""
+    with init_empty_weights(include_buffers=False):
+        model = AutoModelForCausalLM.from_config(
+            config,
+            dtype=dtype,
+            trust_remote_code=options.trust_remote_code,
+            attn_implementation=_attention(options, config),
+        )
+    model.tie_weights()
+    return model
+
+
+def _attention(options: ModelOptions, config: Any) -> str | None:
+    if options.attn_implementation is None and getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        return "eager"  # sdpa cannot soft-cap
+    return options.attn_implementation
+
+
+def load_model(options: ModelOptions, config: Any, args: TrainingArguments, tokenizer: Any, tokens: list[int]) -> Any:
+    """The model, ready to train. `tokens` are the ids whose embeddings must be trained."""
+    dtype = weight_dtype(options, config.dtype, args.device.type, mixed=args.mixed_precision != "no")
+    loading: dict[str, Any] = {"dtype": dtype}
+    if options.quantised:
+        loading["quantization_config"] = _quantisation(options, dtype, args)
+        if not _sharded(args):
+            loading["device_map"] = {"": "cpu" if args.device.type == "cpu" else args.device}
+    model = (
+        load_base(options, config, **loading)
+        if loads_weights(args, options)
+        else _without_weights(options, config, dtype)
+    )
+    for module in model.modules():
+        # On such CPUs bitsandbytes repacks a layer at its first evaluation, into a form that has no backward pass.
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            module.support_avx512bf16_for_cpu = False
+    set_seed(args.seed)  # for new embeddings and a new adapter; loading draws differently under each engine
+    tokens = sorted({*tokens, *fit_embeddings(model, tokenizer)})
+    set_stop_tokens(model, tokenizer)
+    if options.adapter_path:
+        check_record(Path(options.adapter_path), str(options.model_name_or_path), options.model_revision)
+        model = adapters.load_adapter(model, options.adapter_path, trainable=True)
+        adapters.check_trained_tokens(model, options.adapter_path, tokens)
+    elif options.use_peft:
+        model = adapters.add_adapter(model, options, tokens, sharded=_sharded(args))
+    _protect_updates(model, options, args)
+    return model
+
+
+def weight_dtype(options: ModelOptions, stored: torch.dtype | None, device: str, *, mixed: bool) -> torch.dtype:
+    """The type to load in. With `auto`, half precision is kept only where no update is rounded and it is fast."""
+    if options.dtype not in (None, "auto"):
+        named: torch.dtype = getattr(torch, str(options.dtype))
+        return named
+    # Without autocast, a module trained in float32 cannot sit among half-precision ones.
+    frozen = options.use_peft and (mixed or not options.lora_modules_to_save)
+    if stored is torch.bfloat16 and device == "cuda" and not has_bfloat16():
+        stored = torch.float16
+    safe = _HALF if mixed else (torch.bfloat16,)  # float16 gradients underflow without a loss scale
+    return stored if frozen and device != "cpu" and stored is not None and stored in safe else torch.float32
+
+
+def _has_engine(args: TrainingArguments) -> bool:
+    return bool(args.fsdp or getattr(args, "deepspeed_plugin", None))
+
+
+def _sharded(args: TrainingArguments) -> bool:
+    plugin = getattr(args, "deepspeed_plugin", None)
+    return bool(args.fsdp) or (plugin is not None and plugin.zero_stage == 3)
+
+
+def _quantisation(options: ModelOptions, dtype: torch.dtype, args: TrainingArguments) -> BitsAndBytesConfig:
+    if options.load_in_8bit:
+        return BitsAndBytesConfig(load_in_8bit=True)
+    compute = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision, dtype)
+    # FSDP and ZeRO-3 shard floating-point tensors only, and the engines cast every such tensor to the compute type.
+    quantisation = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_compute_dtype=compute,
+        bnb_4bit_quant_type=options.bnb_4bit_quant_type,
+        bnb_4bit_use_double_quant=options.use_bnb_nested_quant,
+        bnb_4bit_quant_storage=options.bnb_4bit_quant_storage or (compute if _sharded(args) else None),
+    )
+    storage = quantisation.bnb_4bit_quant_storage
+    if _has_engine(args) and storage.is_floating_point and storage != compute:
+        raise ValueError(
+            f"bnb_4bit_quant_storage is {storage}, but FSDP or DeepSpeed would cast those packed bytes to {compute} as "
+            "if they were numbers, which destroys the weights. Leave bnb_4bit_quant_storage out."
+        )
+    return quantisation
+
+
+def _protect_updates(model: Any, options: ModelOptions, args: TrainingArguments) -> None:
+    """An update smaller than the spacing of its weight's type is rounded away: in bfloat16, below about 0.3%."""
+    half = [p for p in model.parameters() if p.requires_grad and p.dtype in _HALF]
+    mixed = args.mixed_precision != "no"
+    way_out = "Leave dtype at auto, and set bf16: true to compute in half precision on float32 weights."
+    if options.dtype == "float16" and not mixed:
+        raise ValueError(f"dtype is float16, in which gradients underflow unless fp16: true scales the loss. {way_out}")
+    # The engines keep float32 master weights, except that accelerate makes none for FSDP on a 4-bit model.
+    if not half or (mixed and _has_engine(args) and not (args.fsdp and options.load_in_4bit)):
+        return
+    if mixed and options.use_peft:
+        for parameter in half:
+            parameter.data = parameter.data.float()
+        return
+    if half[0].dtype == torch.float16:
+        raise ValueError(f"dtype is float16, in which the optimizer's state underflows and training fails. {way_out}")
+    logger.warning(
+        "%s trained weights are in bfloat16, so any update below about 0.3%% of a weight is rounded away, and at usual "
+        "learning rates most are. %s",
+        f"{sum(p.numel() for p in half):,}",
+        way_out,
+    )

@@ -1,0 +1,1 @@
+"""Whatever is put on a model: hooks, the attention function and the fused head."""

@@ -1,0 +1,112 @@
+"""Segment attention as an entry in transformers' registries of attention and mask functions."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from axo_core.attention.dispatch import segment_attention
+from axo_core.attention.rules import Rule
+from axo_core.attention.segments import VARLEN_KEYS, Segments
+from axo_core.attention.varlen import TORCH_KERNEL, Kernel
+
+NAME = "axo_segments"
+# Arguments that models hand to their attention function and that do not change its result.
+_INERT = {"position_ids", "cache_position", "use_cache", "return_dict", "num_items_in_batch", "logits_to_keep"}
+_INERT |= {"output_attentions", "output_hidden_states", "output_router_logits", "deterministic", *VARLEN_KEYS}
+
+
+class PackingError(ValueError):
+    """This model, or this call of it, cannot keep packed samples apart."""
+
+
+class PackedCall:
+    """One forward pass over a packed batch. It reaches each attention layer as the `segments` argument.
+
+    Attributes:
+        given: the caller's own keywords, such as extra columns, which models pass down to attention unread.
+        layers: the modules whose attention has run.
+    """
+
+    def __init__(self, segments: Segments, kernel: Kernel, given: frozenset[str]) -> None:
+        self.segments, self.kernel, self.given = segments, kernel, given
+        self.layers: dict[nn.Module, None] = {}
+
+
+@dataclass(frozen=True)
+class _Reach:
+    """Stands in for a mask. The model hands each layer the mask for its type, so it also tells us the layer's rule."""
+
+    window: int | None = None
+    chunk: int | None = None
+
+
+def register() -> None:
+    AttentionInterface.register(NAME, _attention)
+    AttentionMaskInterface.register(NAME, _reach)
+
+
+def _reach(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **mask: Any) -> _Reach:
+    if use_vmap or _looks_ahead(**mask):
+        raise PackingError("it adds a rule of its own to the attention mask, which segment attention does not have")
+    if local_size is None:
+        return _Reach()
+    is_window, is_chunk = (
+        local_size == getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size")
+    )
+    if is_window == is_chunk:
+        raise PackingError(f"its mask reaches {local_size} tokens, and its config does not say by which rule")
+    return _Reach(window=local_size) if is_window else _Reach(chunk=local_size)
+
+
+def _looks_ahead(mask_function: Any, batch_size: int, q_length: int, device: Any = None, **_: Any) -> bool:
+    """Whether any token may see the next one, as in a prefix that `token_type_ids` make bidirectional."""
+    rows, places = torch.arange(batch_size, device=device)[:, None], torch.arange(q_length - 1, device=device)
+    return bool(torch.as_tensor(mask_function(rows, rows.new_zeros(()), places, places + 1)).any())
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # each batch has its own segments, and would be compiled anew
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    *,
+    segments: PackedCall | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    is_causal: bool | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """transformers' contract: [rows, heads, tokens, size] in, and [rows, tokens, heads, size] out."""
+    layer = type(module).__name__
+    if not isinstance(segments, PackedCall):
+        raise PackingError(f"keyword arguments do not reach its {layer}")
+    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        raise PackingError(f"its {layer} is not causal")
+    if unknown := sorted(k for k, v in others.items() if v is not None and k not in _INERT and k not in segments.given):
+        raise PackingError(f"its {layer} passes {', '.join(unknown)}, which segment attention does not implement")
+    # Flash-attention takes its window from this argument, and the others from the mask.
+    by_argument = attention_mask is None or (sliding_window and segments.kernel is not TORCH_KERNEL)
+    reach = _Reach(window=sliding_window) if by_argument else attention_mask
+    if not isinstance(reach, _Reach):
+        raise PackingError(f"its {layer} is given a mask of the model's own making")
+    rows, _, tokens, _ = query.shape
+    if key.shape[2] != tokens or rows * tokens != segments.segments.tokens:
+        raise PackingError(
+            f"the batch has {segments.segments.tokens} tokens, but {layer} got {rows * tokens} queries and "
+            f"{rows * key.shape[2]} keys; a filled cache or virtual prompt tokens cannot go with a packed batch"
+        )
+    segments.layers[module] = None
+    query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+    rule = Rule(scaling, reach.window, reach.chunk, softcap, dropout)
+    sinks = s_aux if sinks is None else sinks
+    output = segment_attention(query, key, value, segments.segments, rule, sinks, segments.kernel)
+    return output.contiguous().unflatten(0, (rows, tokens)), None

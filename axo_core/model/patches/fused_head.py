@@ -1,0 +1,164 @@
+"""Makes a model's output layer give its targets' log-probabilities, and not logits, for one call at a time.
+
+The work happens inside the layer's own call, so autocast, DDP, FSDP and ZeRO's gathering of weights all apply.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from axo_kernels.api import check_targets, project
+from axo_kernels.chunked import Forecast
+
+
+class FusionError(ValueError):
+    """The fused head would not compute what this model's own head does."""
+
+
+class LogitTransform(NamedTuple):
+    """What a model does to its output layer's result."""
+
+    scale: float | None = None
+    softcap: float | None = None
+
+
+@dataclass
+class Request:
+    """What one forward pass is to compute, and then its results.
+
+    Attributes:
+        targets: [targets], none of them -100.
+        places: [targets], the flat position that predicts each, among the `tokens` that the model is given.
+        reduce: whether `values` is the negated sum of the log-probabilities, and not each of them.
+        on_host: the batch's flat targets on the CPU, where checking them needs no host sync.
+        forecast: the loss that each of the values will go into, if that is known.
+    """
+
+    targets: Tensor
+    places: Tensor
+    tokens: int
+    reduce: bool
+    transform: LogitTransform
+    on_host: Tensor | None = None
+    forecast: Forecast | None = None
+    values: Tensor | None = None
+    correct: Tensor | None = None
+
+
+class FusedHead:
+    """The state of one output layer. Without a request the layer works as before."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.layer = layer
+        self.request: Request | None = None
+        self._capture: Any = None
+        layer.forward = partial(self._forward, layer.forward)
+
+    @staticmethod
+    def of(model: nn.Module) -> "FusedHead":
+        """The head of `model`, which is the outermost module below DDP or DeepSpeed."""
+        layer = output_layer(model)
+        if "_axo_head" not in vars(layer):
+            vars(layer)["_axo_head"] = FusedHead(layer)
+        head: FusedHead = vars(layer)["_axo_head"]
+        if head._publish not in model._forward_hooks.values():
+            model.register_forward_hook(head._publish, prepend=True)
+        return head
+
+    @contextmanager
+    def serving(self, request: Request) -> Iterator[None]:
+        hooks = self.layer._forward_hooks
+        if self._capture is None:
+            self._capture = self.layer.register_forward_hook(self._take).id
+        hooks.move_to_end(self._capture)  # type: ignore[attr-defined]  # ZeRO-3's hook must wrap what we take
+        self.request = request
+        try:
+            yield
+        finally:
+            self.request = None
+        if request.values is None:
+            raise FusionError("the model does not call its output layer")
+
+    def _forward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs) if self.request is None else self._project(self.request, args[0])
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _project(self, request: Request, hidden: Tensor) -> Tensor:
+        if request.values is not None or hidden.shape[:-1].numel() != request.tokens:
+            raise FusionError("the model does not call its output layer once, on every position")
+        hidden = hidden.flatten(0, -2).index_select(0, request.places.to(hidden.device))
+        hidden, weight, bias = _as_one_matmul(self.layer, hidden)
+        if request.on_host is not None:
+            check_targets(request.on_host, len(weight))
+        values: Tensor
+        values, request.correct = project(
+            hidden.to(weight.device),
+            weight,
+            request.targets,
+            bias=bias,
+            softcap=request.transform.softcap,
+            logit_scale=request.transform.scale,
+            reduce=request.reduce,
+            forecast=request.forecast,
+            index=torch.arange(len(hidden), device=weight.device),
+        )
+        return values
+
+    def _take(self, layer: nn.Module, args: Any, values: Tensor) -> Tensor | None:
+        if self.request is None:
+            return None
+        self.request.values = values
+        return values.new_zeros(1, 0, 1)  # for the model to scale and cap
+
+    def _publish(self, model: nn.Module, args: Any, output: Any) -> None:
+        """Put the result in the model's output, where DDP and FSDP look for the graph."""
+        if self.request is not None and self.request.values is not None:
+            output["logits"] = self.request.values
+
+
+def output_layer(model: Any) -> nn.Module:
+    """The layer that projects onto the vocabulary, if it is one that the fused head can stand in for."""
+    if type(model).__name__ == "FullyShardedDataParallel":
+        raise FusionError("FSDP 1 hooks a model's output before the fused result is in it; use version 2")
+    layer: Any = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    if hasattr(layer, "modules_to_save"):  # PEFT trains a copy, and keeps the original for when adapters are off
+        if layer.disable_adapters or not layer.active_adapters or layer.active_adapters[0] not in layer.modules_to_save:
+            layer = layer.original_module
+        else:
+            layer = layer.modules_to_save[layer.active_adapters[0]]
+    layer = getattr(layer, "token_adapter", layer)  # PEFT trains some rows, such as those of added tokens
+    base = layer.base_layer if _is_plain_lora(layer) or hasattr(layer, "trainable_tokens_delta") else layer
+    if getattr(type(base), "forward", None) is not nn.Linear.forward or not base.weight.is_floating_point():
+        raise FusionError(f"its output layer is a {type(layer).__module__}.{type(layer).__name__}, not a plain Linear")
+    if base.weight.is_meta or (base is not layer and hasattr(base.weight, "ds_id")):
+        raise FusionError("its output layer's weights are loaded only when that layer runs")
+    assert isinstance(layer, nn.Module)
+    return layer
+
+
+def _is_plain_lora(layer: Any) -> bool:
+    if (type(layer).__module__, type(layer).__name__) != ("peft.tuners.lora.layer", "Linear"):
+        return False
+    return not layer.lora_variant and not any(layer.lora_bias.values()) and not layer.merged
+
+
+def _as_one_matmul(layer: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The layer as `hidden @ weight.T + bias`. LoRA's W h + B a is [W B] times [h a]."""
+    if not hasattr(layer, "base_layer"):
+        return hidden, layer.weight, layer.bias
+    if hasattr(layer, "trainable_tokens_delta"):
+        active = () if layer.disable_adapters else layer.active_adapters
+        return hidden, layer.get_merged_weights(active), layer.base_layer.bias
+    states, weights = [hidden], [layer.base_layer.weight]
+    for name in () if layer.disable_adapters else layer.active_adapters:
+        if name in layer.lora_A:
+            down = layer.lora_A[name]
+            states.append(down(layer.lora_dropout[name](hidden.to(down.weight.dtype))) * layer.scaling[name])
+            weights.append(layer.lora_B[name].weight)
+    joined = (torch.cat([part.to(parts[0].dtype) for part in parts], -1) for parts in (states, weights))
+    return *joined, layer.base_layer.bias  # type: ignore[return-value]

@@ -1,0 +1,38 @@
+"""NEFTune's noise, scaled by each sample's own length. transformers scales it by the row's, whatever the row holds."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from axo_core.attention.segments import Segments
+from axo_core.batch.micro_batch import current_micro_batch
+
+
+def add_noise(embedding: nn.Module, args: Any, output: Tensor) -> Tensor:
+    """A forward hook for the input embeddings."""
+    if not embedding.training:
+        return output
+    lengths = sample_lengths(step.inputs) if (step := current_micro_batch()) else None
+    if lengths is None or lengths.shape != output.shape[:2]:  # a call on other tokens than the batch's
+        lengths = torch.full(output.shape[:2], output.shape[1])
+    alpha: Any = embedding.neftune_noise_alpha
+    bound = alpha * (lengths.to(output.device) * output.shape[2]).rsqrt()
+    noise: Tensor = torch.empty_like(output).uniform_(-1, 1) * bound[..., None].to(output.dtype)
+    return output + noise
+
+
+def sample_lengths(batch: Mapping[str, Any]) -> Tensor | None:
+    """For each token, the length of its sample: [rows, tokens]. A pair's prompt counts with its chosen response."""
+    if not isinstance(segments := batch.get("segments"), Segments):
+        mask = batch.get("attention_mask")
+        if not isinstance(mask, Tensor) or mask.ndim != 2:
+            return None
+        return mask.count_nonzero(1)[:, None].clamp(min=1).expand_as(mask)
+    blocks = Segments(segments.lengths, segments.parents).blocks
+    lengths = torch.from_numpy(np.repeat([b.key_count for b in blocks], [b.queries for b in blocks]))
+    if (places := getattr(segments.exchange, "places", None)) is not None:  # this rank's share of the rows
+        lengths = lengths[places.cpu()]
+    return lengths.view(batch["input_ids"].shape)

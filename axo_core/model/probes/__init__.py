@@ -1,0 +1,1 @@
+"""Tiny forward passes that find out what a model can do."""

@@ -1,0 +1,84 @@
+"""Checks a model's own loss and logits against the plain cross-entropy that the fused head computes."""
+
+import inspect
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from axo_core.batch.targets import target_logprobs
+from axo_core.labels import shift
+from axo_core.model.moe import auxiliary_loss
+from axo_core.model.patches.fused_head import FusedHead, FusionError, LogitTransform, Request
+from axo_core.model.probes.tools import random_tokens, tolerance, untouched
+from axo_core.model.structure import base_model, device_of
+
+
+def why_loss_is_not_plain(model: nn.Module) -> str | None:
+    ids = _input(model)
+    # Liger's forward returns no logits in training, unless it is asked to.
+    skips = "skip_logits" in inspect.signature(base_model(model).forward).parameters
+    with untouched(model):
+        base_model(model).training = True  # it alone: some terms are added only in training
+        keep = {"skip_logits": False} if skips else {}
+        outputs = model(input_ids=ids, labels=ids, use_cache=False, return_dict=True, **keep)
+    if outputs.get("loss") is None:
+        return None
+    expected = -target_logprobs(outputs["logits"], shift(ids))[:, :-1].mean()
+    if (auxiliary := auxiliary_loss(model, outputs)) is not None:
+        expected = expected + auxiliary.to(expected.device)
+    own = outputs["loss"].float()
+    in_half = any(own.to(half).float() == own for half in (torch.bfloat16, torch.float16))
+    close = (own - expected).abs() <= (1e-2 if in_half else 1e-5) * expected.abs() + 1e-6
+    return None if close else "its own loss is not the plain next-token cross-entropy"
+
+
+def probe_head(model: Any) -> LogitTransform:
+    """The head's scale and soft-cap, from the config. Raises FusionError unless it then agrees with the model."""
+    head = FusedHead.of(model)
+    config = model.config.get_text_config()
+    ids = _input(model)
+    inputs = {"input_ids": ids, "use_cache": False, "return_dict": True}
+    with untouched(model):
+        transform = _transform(model, head, config, inputs)
+        logits = model(**inputs)["logits"]
+        request = Request(ids[0, 1:], torch.arange(ids.numel() - 1), ids.numel(), False, transform)
+        with head.serving(request):
+            try:
+                model(**inputs)
+            except (RuntimeError, IndexError) as error:
+                raise FusionError(f"it does more with its logits than scale and cap them ({error})") from error
+    assert request.values is not None
+    gap = (request.values - target_logprobs(logits[0, :-1], ids[0, 1:])).abs().max()
+    if not gap <= tolerance(model, logits) * logits.float().std().clamp(min=1e-3):
+        raise FusionError("the fused log-probabilities differ from those of its own logits")
+    return transform
+
+
+def _transform(model: nn.Module, head: FusedHead, config: Any, inputs: Any) -> LogitTransform:
+    """What the model does to its output layer's result. Large made-up logits show a cap that real ones would not."""
+    sent: list[Tensor] = []
+
+    def replace(layer: nn.Module, args: Any, logits: Tensor) -> Tensor:
+        sent.append(torch.linspace(-200, 200, logits.shape[-1], device=logits.device).to(logits.dtype))
+        return sent[-1].expand_as(logits).clone()
+
+    with head.layer.register_forward_hook(replace):
+        returned = model(**inputs)["logits"].float()
+    if len(sent) != 1 or returned.shape[-1] != len(sent[0]):
+        raise FusionError("its logits are not those of one call of its output layer")
+    divisor = getattr(config, "logits_scaling", None)
+    scales = [divisor and 1 / divisor, *(getattr(config, key, None) for key in ("logit_scale", "output_multiplier"))]
+    caps = [getattr(config, key, None) for key in ("final_logit_softcapping", "logits_soft_cap")]
+    slack = 4 * max(torch.finfo(sent[0].dtype).eps, 1e-6)
+    # None comes last: it is right where the model applies its scale before the output layer.
+    for scale, cap in product([*filter(None, scales), None], [*filter(None, caps), None]):
+        expected = sent[0].float().to(returned.device) * (scale or 1)
+        if torch.allclose(returned, torch.tanh(expected / cap) * cap if cap else expected, slack, slack):
+            return LogitTransform(scale, cap)
+    raise FusionError("it changes its logits in a way that its config does not describe")
+
+
+def _input(model: nn.Module) -> Tensor:
+    return torch.tensor([random_tokens(model, 6)], device=device_of(model))

@@ -1,0 +1,47 @@
+"""What can be read off a model without running it."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+# DDP, DeepSpeed and torch.compile, by class name so that none has to be imported.
+_WRAPPERS = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "DeepSpeedEngine": "module",
+    "OptimizedModule": "_orig_mod",
+}
+
+
+def unwrapped(model: Any) -> Any:
+    """The model inside whatever distributes or compiles it. A PEFT model stays one."""
+    while type(model).__name__ in _WRAPPERS:
+        model = getattr(model, _WRAPPERS[type(model).__name__])
+    return model
+
+
+def base_model(model: Any) -> Any:
+    """The transformers model inside a PEFT one."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def model_name(model: Any) -> str:
+    return type(base_model(model)).__name__
+
+
+def is_causal(model: Any) -> bool:
+    """Whether a model predicts the next token from unshifted labels."""
+    base = base_model(model)
+    if getattr(getattr(base, "config", None), "is_encoder_decoder", False):
+        return False
+    known = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    named = any(cls.__name__ in known or cls.__name__.endswith("ForCausalLM") for cls in type(base).__mro__)
+    return named or getattr(base, "loss_type", None) in ("ForCausalLM", "ForConditionalGeneration")
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """Where the model takes its input. Offloaded weights rest on the CPU, so buffers have a say too."""
+    devices = [x.device for x in (*model.parameters(), *model.buffers()) if not x.is_meta]
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))

@@ -1,0 +1,112 @@
+"""Which collator each loader gets, and which columns it sees."""
+
+from functools import partial
+from typing import Any
+
+import datasets
+from transformers import DataCollatorWithPadding, default_data_collator
+from transformers.trainer_utils import seed_worker
+
+from axo_core.batch.collator import PackedCollator
+from axo_core.batch.padded import PaddedCollator
+from axo_core.batch.wrappers import ColumnFilter, RepackingCollator
+from axo_core.data.layouts import COLUMNS
+from axo_core.model.structure import is_causal
+from axo_core.trainer.base import TrainerBase
+
+
+class Collators(TrainerBase):
+    """`train_data_collator` and `eval_data_collator`, if set, replace `data_collator` for their loaders."""
+
+    eval_data_collator: Any = None
+    bench_data_collator: Any = None
+    _train_collator: Any = None
+
+    def __init__(
+        self, *args: Any, bench_data_collator: Any = None, eval_data_collator: Any = None, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        if eval_data_collator is not None:
+            self.eval_data_collator = eval_data_collator
+        if bench_data_collator is not None:
+            self.bench_data_collator = bench_data_collator
+        given = kwargs.get("data_collator", args[2] if len(args) > 2 else None)
+        is_stock = self.data_collator is default_data_collator or type(self.data_collator) is DataCollatorWithPadding
+        if given is None and is_stock and is_causal(self.model):
+            self.data_collator = self._packer() if self.args.trains_on_segments else self._padder()
+
+    @property
+    def train_data_collator(self) -> Any:
+        return self.data_collator if self._train_collator is None else self._train_collator
+
+    @train_data_collator.setter
+    def train_data_collator(self, collator: Any) -> None:
+        self._train_collator = collator
+
+    def _create_dataloader_params(self, is_eval: bool = False, custom_batch_size: int | None = None) -> dict[str, Any]:
+        """The keywords for a DataLoader. `batch_size` counts samples, or with packing rows of `max_seq_length`."""
+        args = self.args
+        options = {
+            "batch_size": custom_batch_size or (args.eval_batch_size if is_eval else self._train_batch_size),
+            "collate_fn": self._collator(is_eval),
+            "num_workers": args.dataloader_num_workers,
+            "pin_memory": args.dataloader_pin_memory and args.device.type != "cpu",
+            "persistent_workers": args.dataloader_persistent_workers,
+            "multiprocessing_context": args.dataloader_multiprocessing_context,
+            "prefetch_factor": args.dataloader_prefetch_factor,
+            "in_order": args.dataloader_in_order,
+        }
+        if not is_eval:
+            options["worker_init_fn"] = partial(
+                seed_worker, num_workers=args.dataloader_num_workers, rank=args.process_index // self.get_cp_size()
+            )
+        return options
+
+    def _collator(self, is_eval: bool) -> Any:
+        chosen = self.eval_data_collator if is_eval else self.train_data_collator
+        return self.data_collator if chosen is None else chosen
+
+    def _bin_collator(self, dataset: Any, is_eval: bool, collator: Any = None) -> Any:
+        """A function from a list of bins to a packed batch, by way of the user's collator if there is one."""
+        collator = self._create_dataloader_params(is_eval)["collate_fn"] if collator is None else collator
+        if type(collator) is PaddedCollator:
+            collator = self._packer()
+        elif not isinstance(collator, PackedCollator):
+            collator = RepackingCollator(collator, self._packer())
+        elif self._get_objective().trains_prompt > collator.orpo_nll_on_prompt:
+            raise ValueError(
+                "orpo_nll_on_prompt is on in the arguments but off in the PackedCollator. Make them agree."
+            )
+        return self._kept_columns(None, collator)[1]
+
+    def _padded_collator(self, collator: Any) -> Any:
+        return self._padder() if collator is None or isinstance(collator, PackedCollator) else collator
+
+    def _kept_columns(self, dataset: Any, collator: Any) -> tuple[Any, Any]:
+        """The dataset and the collator as `remove_unused_columns` leaves them."""
+        if not self.args.remove_unused_columns:
+            return dataset, collator
+        if not self.args.uses_segments and not isinstance(collator, PackedCollator):
+            if isinstance(dataset, datasets.Dataset):
+                return self._remove_unused_columns(dataset), collator
+            return dataset, self._get_collator_with_removed_columns(collator)
+        self._set_signature_columns_if_needed()
+        kept = {*(self._signature_columns or ()), *COLUMNS, "position_ids", "shift_labels"}
+        if isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom":
+            dataset = dataset.remove_columns([name for name in dataset.column_names if name not in kept])
+        return dataset, ColumnFilter(collator, list(kept))
+
+    def _packer(self) -> PackedCollator:
+        objective = self._get_objective()
+        on_prompt = objective.trains_prompt or not objective.counts_groups
+        return PackedCollator(self._pad_token_id(), orpo_nll_on_prompt=on_prompt)
+
+    def _padder(self) -> PaddedCollator:
+        # A model prefers `shift_labels` to `labels`. Without segments it is left out, so that a subclass written for
+        # the stock Trainer, which edits `labels`, keeps its meaning.
+        if self.args.uses_segments:
+            return PaddedCollator(self._pad_token_id(), ("sample_ids", "shift_labels"))
+        return PaddedCollator(self._pad_token_id(), ("sample_ids",) if self.model_accepts_loss_kwargs else ())
+
+    def _pad_token_id(self) -> int:
+        return getattr(getattr(self.processing_class, "tokenizer", self.processing_class), "pad_token_id", None) or 0

@@ -1,0 +1,236 @@
+"""Every loss is a local sum over the step's global count, so the layout of a step never changes its gradient."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from accelerate.utils import send_to_device
+from torch import Tensor, nn
+
+from axo_core.batch.collator import PackedCollator
+from axo_core.batch.micro_batch import MicroBatch, current_micro_batch, in_micro_batch
+from axo_core.batch.targets import has_targets, targets_of
+from axo_core.batch.wrappers import rows_of
+from axo_core.labels import IGNORE
+from axo_core.model.forward import Scorer
+from axo_core.model.moe import auxiliary_loss, keep_router_gradients
+from axo_core.model.patches.neftune import add_noise
+from axo_core.model.structure import is_causal, model_name, unwrapped
+from axo_core.objectives.base import Objective
+from axo_core.objectives.sft import Sft
+from axo_core.options import option
+from axo_core.overrides import is_overridden, shadowed
+from axo_core.parallel.groups import sum_over_ranks
+from axo_core.trainer.metrics import Metrics
+
+
+@dataclass
+class LossOptions:
+    fused_loss: bool | None = option(None, "Compute the loss without logits. Unset: wherever batches are packed.")
+
+
+class Loss(Metrics):
+    """From a micro-batch to its loss: the scorer runs the model, and the objective sums what that gives."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._scorers: dict[nn.Module, Scorer] = {}
+        super().__init__(*args, **kwargs)
+        self._model_takes_count = self.model_accepts_loss_kwargs
+
+    def count_items(self, batch: Mapping[str, Any]) -> int | float | Tensor:
+        """What a micro-batch adds to `num_items_in_batch`: its targets, or its groups. It never sees a shard."""
+        return self._get_objective().count(batch)
+
+    def token_logprobs(self, model: nn.Module, inputs: Mapping[str, Any]) -> Tensor:
+        """Each target's log-probability, shaped as `shift_labels` and 0 at -100, without building logits."""
+        scores = self._scorer(model, inputs).score(model, inputs, reduce=False, fuse=self.args.fused_loss is not False)
+        if isinstance(objective := self._get_objective(), Sft):
+            self._record(model, objective.loss(inputs, scores)[1], objective.count(inputs))
+        return scores.values
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> Any:
+        """The micro-batch's summed loss over `num_items_in_batch`. Outside a step, None gives its mean."""
+        if not self._counts(inputs) or not has_targets(inputs):
+            return super().compute_loss(model, _without_extras(inputs), return_outputs, num_items_in_batch)
+        objective, micro_batch = self._get_objective(), self._micro_batch(inputs, num_items_in_batch)
+        if isinstance(objective, Sft) and self._needs_stock_loss(model, inputs):
+            loss, outputs = self._stock_loss(model, micro_batch)
+        else:
+            loss, outputs = self._objective_loss(model, objective, micro_batch, return_outputs)
+        return (loss, outputs) if return_outputs else loss
+
+    def _micro_batch(self, inputs: Mapping[str, Any], count: Tensor | int | None) -> MicroBatch:
+        """An override that does not pass the count on still gets a loss that is scaled for its step."""
+        step = current_micro_batch()
+        return MicroBatch(inputs, step.items if count is None and step else count)
+
+    def _objective_loss(
+        self, model: nn.Module, objective: Objective, micro_batch: MicroBatch, logits: bool
+    ) -> tuple[Tensor, Any]:
+        batch, scorer = micro_batch.inputs, self._scorer(model, micro_batch.inputs)
+        fuse, items = self._fuses and not logits, objective.count(batch)
+        if objective.counts_groups and "segments" not in batch:  # padded pairs, as `predict` has them
+            batch = send_to_device(PackedCollator()(rows_of(send_to_device(batch, "cpu"))), self.args.device)
+            scores = scorer.score_padded(model, batch, fuse)
+            scores.outputs["logits"] = scores.outputs["logits"][:items] if logits else None
+        else:
+            forecast = objective.forecast(batch)
+            scores = scorer.score(model, batch, reduce=not objective.counts_groups, fuse=fuse, loss=forecast)
+        total, metrics = objective.loss(batch, scores)
+        self._record(model, metrics, items)
+        if scores.auxiliary is not None:
+            total = total + scores.auxiliary * items
+        if objective.counts_groups and batch["segments"].exchange is not None:
+            total = total / self.get_cp_size()  # every rank that shares the row holds the same sum
+        loss = total / micro_batch.divisor(items)
+        return loss, type(scores.outputs)(**{**scores.outputs, "loss": loss}) if logits else None
+
+    def _record(self, model: nn.Module, metrics: Mapping[str, Tensor], items: Tensor | int) -> None:
+        if unwrapped(model) is unwrapped(self.model):  # and not a subclass's teacher
+            self.store_metrics(metrics, "train" if self.model.training else "eval", items)
+
+    def _needs_stock_loss(self, model: nn.Module, inputs: Mapping[str, Any]) -> bool:
+        if self.label_smoother or self.compute_loss_func or not ("segments" in inputs or self._fuses):
+            return True
+        scorer = self._scorer(model, inputs)
+        return not scorer.capabilities.plain_loss or scorer.may_read_columns(inputs)
+
+    def _stock_loss(self, model: nn.Module, micro_batch: MicroBatch) -> tuple[Any, Any]:
+        """The model's own loss, `compute_loss_func` or label smoothing, without the stock factor for ranks."""
+        inputs = _without_extras(micro_batch.inputs)
+        targets = (targets_of(inputs) != IGNORE).sum()
+        divisor = micro_batch.divisor(targets)
+        if self.label_smoother is not None and self.compute_loss_func is None:
+            # The stock Trainer shifts the labels only for a class name that it knows, and FSDP changes the name.
+            outputs = model(**{name: value for name, value in inputs.items() if name not in ("labels", "shift_labels")})
+            shifted = targets_of(inputs)
+            logits = {"logits": outputs["logits"][:, -shifted.shape[1] :]}
+            loss = self.label_smoother(logits, shifted, num_items_in_batch=divisor)
+            auxiliary = auxiliary_loss(unwrapped(model), outputs)
+            return loss if auxiliary is None else loss + auxiliary * (targets / divisor), outputs
+        with shadowed(self.args, average_tokens_across_devices=False), in_micro_batch(MicroBatch(dict(inputs))):
+            loss, outputs = super().compute_loss(model, inputs, True, divisor)
+        if not (self.model_accepts_loss_kwargs or self.compute_loss_func):  # so it is a mean
+            return torch.where(targets > 0, loss * (targets / divisor), 0.0), outputs
+        # The model has added its whole load-balancing loss. On a packed batch, its hook has weighted that already.
+        whole = self.compute_loss_func is None and "segments" not in inputs and isinstance(outputs, Mapping)
+        if whole and (auxiliary := auxiliary_loss(unwrapped(model), outputs)) is not None:
+            loss = loss + auxiliary * (targets / divisor - 1)
+        return loss, outputs
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        keep_router_gradients(self.model)
+        if self.neftune_noise_alpha is not None and is_causal(self.model):
+            self.neftune_hook_handle.remove()
+            self.neftune_hook_handle = self.model.get_input_embeddings().register_forward_hook(add_noise)
+        return cast(Any, super())._prepare_for_training(*args, **kwargs)
+
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Tensor | int | None = None) -> Tensor:
+        self._check_model(model, inputs)
+        scaled = num_items_in_batch is not None and self._counts(inputs) and not self._returns_mean
+        # Engines average gradients over ranks, where we want their sum.
+        ranks = self.args.world_size if scaled and self.args.average_tokens_across_devices else 1
+        with (
+            self._around_compute_loss(MicroBatch(inputs, num_items_in_batch if scaled else None), ranks),
+            shadowed(self, **({"loss_is_scaled_for_ga": True} if scaled else {})),
+        ):
+            return super().training_step(model, inputs, num_items_in_batch)
+
+    @contextmanager
+    def _around_compute_loss(self, micro_batch: MicroBatch, factor: int = 1) -> Iterator[None]:
+        """The stock step has no hook before or after `compute_loss`, and an override must not lose the factor."""
+        compute_loss = self.compute_loss
+
+        def wrapped(model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            # These inputs are on the device. They are copied, since a subclass may pop keys.
+            with in_micro_batch(micro_batch._replace(inputs=dict(inputs) if isinstance(inputs, Mapping) else {})):
+                loss = compute_loss(model, inputs, *args, **kwargs)
+            return loss if factor == 1 else loss * factor
+
+        with shadowed(self, compute_loss=wrapped):
+            yield
+
+    @property
+    def _returns_mean(self) -> bool:
+        """Whether a subclass says, in either of the stock Trainer's two ways, that its loss is a plain mean."""
+        if self.loss_is_scaled_for_ga is not None:
+            return not self.loss_is_scaled_for_ga
+        return bool(self._model_takes_count and not self.model_accepts_loss_kwargs and not self.compute_loss_func)
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Tensor | int | None:
+        if not batch_samples or not self._counts(batch_samples[0]):
+            return super()._get_num_items_in_batch(batch_samples, device)
+        if (evaluated := current_micro_batch()) is not None:  # it is divided by its own count, on each rank alone
+            return evaluated.items
+        if self._returns_mean and not self.model_accepts_loss_kwargs:
+            return None
+        count = torch.as_tensor(sum(self.count_items(batch) for batch in batch_samples), device=device)
+        if self.args.average_tokens_across_devices and self.args.world_size > 1:
+            count = (sum_over_ranks(count) / self.get_cp_size()).float()
+        return torch.where(count == 0, 1, count)
+
+    def _counts(self, batch: Any) -> bool:
+        """Whether this batch falls under the sum-over-count contract. Any other is the stock Trainer's business."""
+        if not isinstance(batch, Mapping):
+            return False
+        if "segments" in batch:
+            return True
+        stock_parallel = getattr(self.accelerator.parallelism_config, "non_data_parallel_size", 1) > 1
+        countable = has_targets(batch) or is_overridden(self, Loss, "count_items")
+        return countable and self.args.n_gpu <= 1 and not stock_parallel and is_causal(unwrapped(self.model))
+
+    @property
+    def _fuses(self) -> bool:
+        return bool(self.args.uses_segments if self.args.fused_loss is None else self.args.fused_loss)
+
+    def _check_model(self, model: nn.Module, batch: Any = None) -> None:
+        """Probe a model that is to get packed batches now, so that all ranks make those passes together."""
+        if self.args.uses_segments or (isinstance(batch, Mapping) and "segments" in batch):
+            self._scorer(model, batch or {})
+
+    def _scorer(self, model: nn.Module, batch: Mapping[str, Any] | None = None) -> Scorer:
+        model = unwrapped(model)
+        is_own = model is unwrapped(self.model)
+        packed = "segments" in (batch or ()) or (is_own and self.args.uses_segments)
+        if model not in self._scorers or packed > self._scorers[model].packed:
+            if self.model_init is not None and is_own:
+                self._scorers.clear()  # each run has a new model, and the old one should be freed
+            scorer = Scorer(model, packed, fused=self.args.fused_loss is not False)
+            self._check_capabilities(scorer)
+            self._scorers[model] = scorer
+        return self._scorers[model]
+
+    def _check_capabilities(self, scorer: Scorer) -> None:
+        """Raise if the model cannot do what the arguments ask, and warn where it takes a slower path."""
+        able, name = scorer.capabilities, model_name(scorer.model)
+        groups, split = self._get_objective().counts_groups, self.get_cp_size() > 1
+        if scorer.packed and (refusal := scorer.refusal(groups, split)):
+            if not groups or split or self.args.sample_packing:
+                raise refusal
+            warnings.warn(f"{name} runs its pairs as padded batches, because {refusal.__cause__}.", stacklevel=2)
+        if self.label_smoother or self.compute_loss_func:
+            return
+        if not (groups or able.plain_loss):
+            if split:
+                raise ValueError("sequence_parallel_degree needs a model whose loss is the plain cross-entropy.")
+            message = "So that loss is used, with full logits, and may depend on how samples are split into batches."
+            warnings.warn(f"{name}: {able.plain_loss.reason}. {message}", stacklevel=2)
+        elif self.args.fused_loss is not False and not able.fused_head:
+            message = f"{name} trains on full logits, without the fused loss: {able.fused_head.reason}."
+            warnings.warn(message, stacklevel=2)
+
+
+def _without_extras(inputs: Any) -> Any:
+    """A batch of our collators' making without what no model reads: `sample_ids`, and columns of text."""
+    if not isinstance(inputs, Mapping) or "sample_ids" not in inputs:
+        return inputs
+    return {name: value for name, value in inputs.items() if name != "sample_ids" and not isinstance(value, list)}

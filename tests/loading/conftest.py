@@ -1,0 +1,1 @@
+from tests.cli.conftest import base, chat, flags  # noqa: F401
