@@ -13,7 +13,7 @@ DOCS = Path(__file__).resolve().parents[1] / "docs"
 # A picture's name, the heading of its table, and the columns to draw.
 PLOTS = {
     "fine-tuning": ("Fine-tuning", ["real tokens/s", "peak GiB"]),
-    "orpo": ("ORPO", ["pairs a minute", "peak GiB"]),
+    "orpo": ("ORPO", ["pairs per minute", "peak GiB"]),
     "fused-loss": ("The fused loss", ["time over ours", "MiB beyond inputs and gradients"]),
 }
 OURS = ("AxolotlTrainer", "linear_cross_entropy")
