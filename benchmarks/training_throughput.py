@@ -28,11 +28,36 @@ import torch
 from datasets import Dataset
 from tokenizers import Tokenizer, models
 from training_contenders import CONTENDERS, ON_REQUEST
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast, TrainerCallback
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, TrainerCallback
 
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_LLAMA = {"model_type": "llama", "num_attention_heads": 32, "num_key_value_heads": 8}
+_SMALL = {"vocab_size": 49152, "hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}
+_DELTA = {
+    "linear_num_key_heads": 8,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+}
+_EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
+# Random weights. With --data they use SmolLM2's tokenizer.
 FROM_CONFIG = {
-    "llama-1b": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256},
-    "llama-tiny": {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 512},
+    "llama-1b": {
+        **_LLAMA,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "vocab_size": 128256,
+    },
+    "llama-tiny": {**_LLAMA, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 512},
+    "hybrid-100m": {
+        "model_type": "qwen3_5_text",
+        **_SMALL,
+        **_DELTA,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 16,
+    },
+    "moe-100m": {"model_type": "qwen3_moe", **_SMALL, **_EXPERTS, "num_hidden_layers": 9},
 }
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -47,7 +72,7 @@ def load_tokenizer(name):
 def load_model(name):
     if name not in FROM_CONFIG:
         return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    config = LlamaConfig(**FROM_CONFIG[name], num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True)
+    config = AutoConfig.for_model(**FROM_CONFIG[name], tie_word_embeddings=True)
     with torch.device(DEVICE):
         return AutoModelForCausalLM.from_config(config)
 
@@ -56,7 +81,8 @@ def read_rows(options):
     if options.data:
         from axo_core import prepare_dataset
 
-        data = prepare_dataset(options.data, load_tokenizer(options.model), max_seq_length=options.max_seq_length)
+        tokenizer = load_tokenizer(SMOL if options.model in FROM_CONFIG else options.model)
+        data = prepare_dataset(options.data, tokenizer, max_seq_length=options.max_seq_length)
         return data.remove_columns("length").to_list()
     rng, rows = np.random.default_rng(0), []
     for sizes in np.clip(rng.lognormal(4.6, 0.45, (4000, 3)), 4, options.max_seq_length // 2).astype(int):
@@ -130,6 +156,7 @@ def measure(job, name):
     return {
         "seconds": watch.end - watch.start,
         "steps": trainer.state.global_step,
+        "weights": model.num_parameters(),
         "GiB": peak / 2**30,
         "positions": sum(positions),
         "loading": sum(loading),
@@ -174,7 +201,7 @@ def report(job, results, rate):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--task", choices=CONTENDERS, default="sft")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help=f"or one of {[*FROM_CONFIG]}")
+    parser.add_argument("--model", default=SMOL, help=f"or one of {[*FROM_CONFIG]}")
     parser.add_argument("--data", help="anything that prepare_dataset reads; by default, seeded random tokens")
     parser.add_argument("--max-seq-length", type=int, default=768, help="longer samples are left out")
     parser.add_argument("--batch-size", type=int, help="samples a step (default: 9, about 2,000 tokens; 4 pairs)")

@@ -30,3 +30,11 @@ def target_logprobs(logits: Tensor, targets: Tensor) -> Tensor:
     wide = logits.to(torch.promote_types(logits.dtype, torch.float32)).flatten(0, -2)
     flat = targets.flatten().to(logits.device)
     return -torch.nn.functional.cross_entropy(wide, flat, reduction="none").view(targets.shape)
+
+
+def labels_are_tokens(batch: Mapping[str, Any]) -> bool:
+    """Whether each label is its own position's token, and not one that the user has shifted or masked."""
+    if "segments" in batch or "labels" not in batch:
+        return True
+    labels, ids = batch["labels"], batch.get("input_ids")
+    return ids is not None and labels.shape == ids.shape and bool(((labels == ids) | (labels == IGNORE)).all())

@@ -37,19 +37,19 @@ def run(argv: Sequence[str]) -> int:
     if out.exists() and (not out.is_dir() or set(out.iterdir()) - _left_by_killed_merges(out)):
         raise ValueError(f"{flags.out} exists and is not an empty folder. Name a new one: nothing is overwritten.")
     require_extra("peft", "peft", "axo merge")
-    model, tokenizer = _merged(flags)
-    _write(model, tokenizer, out)
+    _write(*_merged(flags), out)
     print(f"The merged model is in {printable(flags.out)}")
     return 0
 
 
-def _merged(flags: argparse.Namespace) -> tuple[Any, Any]:
+def _merged(flags: argparse.Namespace) -> tuple[Any, Any, Any]:
     # Imported here, so that --help and a mistake in OUT do not wait for torch.
     import torch
 
     from axo_core.loading import adapters, base_record
     from axo_core.loading.model import load_base, load_model_config
     from axo_core.loading.options import ModelOptions
+    from axo_core.loading.stored import StoredRun
     from axo_core.loading.tokenizer import fit_embeddings, load_tokenizer, set_stop_tokens
 
     options = ModelOptions(
@@ -66,11 +66,11 @@ def _merged(flags: argparse.Namespace) -> tuple[Any, Any]:
             "Name its unquantised original with --model_name_or_path."
         )
     tokenizer, _ = load_tokenizer(options)
-    model = load_base(options, config, dtype=getattr(torch, flags.dtype))
+    model = load_base(options, config, StoredRun.read(adapter), dtype=getattr(torch, flags.dtype))
     base_record.check_record(Path(adapter), str(options.model_name_or_path), options.model_revision)
     fit_embeddings(model, tokenizer)
     set_stop_tokens(model, tokenizer)
-    return adapters.merge_adapter(model, adapter), tokenizer
+    return adapters.merge_adapter(model, adapter), tokenizer, options
 
 
 def _left_by_killed_merges(out: Path) -> set[Path]:
@@ -90,9 +90,11 @@ def _left_by_killed_merges(out: Path) -> set[Path]:
     return left
 
 
-def _write(model: Any, tokenizer: Any, out: Path) -> None:
+def _write(model: Any, tokenizer: Any, options: Any, out: Path) -> None:
     """Stage the files, so that a failure leaves nothing that looks like a model."""
     from safetensors import SafetensorError
+
+    from axo_core.loading.towers import copy_processor_files
 
     for path in sorted(_left_by_killed_merges(out), key=Path.is_dir):  # last goes the folder that lists the files
         shutil.rmtree(path) if path.is_dir() else path.unlink()
@@ -103,6 +105,7 @@ def _write(model: Any, tokenizer: Any, out: Path) -> None:
     try:
         model.save_pretrained(staging)
         tokenizer.save_pretrained(staging)
+        copy_processor_files(model, options, staging)
         if existed:
             files = sorted(staging.iterdir(), key=lambda file: file.name == "config.json")
             (staging / _MOVING).write_text("\n".join(file.name for file in files), encoding="utf-8")

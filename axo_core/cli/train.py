@@ -5,6 +5,7 @@ The cheap checks come first: settings, output folder, model config, tokenizer an
 
 import sys
 from collections.abc import Sequence
+from dataclasses import asdict
 from inspect import get_annotations
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,12 @@ from axo_core.cli.settings import build, read_settings
 from axo_core.loading.adapters import adopt_adapter
 from axo_core.loading.base_record import check_record, write_record
 from axo_core.loading.fsdp_broadcast import prefer_one_loader
+from axo_core.loading.lora_targets import describe_training
 from axo_core.loading.model import load_model, load_model_config
 from axo_core.loading.options import ModelOptions
 from axo_core.loading.precision import describe_precision
 from axo_core.loading.tokenizer import adopt_template, load_tokenizer
+from axo_core.loading.towers import copy_processor_files
 from axo_core.monitoring.otel import configure_from_environment
 from axo_core.trainer.arguments import AxolotlTrainingArguments
 from axo_core.trainer.trainer import AxolotlTrainer
@@ -104,9 +107,9 @@ def _train(
     # A subclass's constructor may read or copy the weights, so there every rank has them unless it is told otherwise.
     if trainer_cls.__init__ is AxolotlTrainer.__init__:
         prefer_one_loader(args, options, config, tokens)
-    model = load_model(options, config, args, tokenizer, tokens)
+    model = load_model(options, config, args, tokenizer, tokens, checkpoint)
     if args.process_index == 0:
-        print(describe_precision(args, model), file=sys.stderr)
+        print(describe_precision(args, model), describe_training(model), sep="\n", file=sys.stderr)
     trainer = trainer_cls(
         model=model,
         args=args,
@@ -116,7 +119,7 @@ def _train(
         callbacks=list(callbacks),
     )
     if hasattr(trainer, "record_settings"):
-        trainer.record_settings(vars(data) | vars(options))
+        trainer.record_settings(asdict(data) | asdict(options))
     if options.use_peft:
         base = str(options.model_name_or_path), options.model_revision
         if checkpoint:
@@ -134,7 +137,7 @@ def _train(
                 file=sys.stderr,
             )
         raise SystemExit(INTERRUPTED)
-    _save(trainer, model, adapter=options.use_peft)
+    _save(trainer, model, options)
     return trainer
 
 
@@ -163,8 +166,8 @@ def _evaluate(trainer: Trainer, checkpoint: str | None) -> None:
             print(printable(f"{name}: {value:.6g}" if isinstance(value, float) else f"{name}: {value}"))
 
 
-def _save(trainer: Trainer, model: Any, *, adapter: bool) -> None:
-    args = trainer.args
+def _save(trainer: Trainer, model: Any, options: ModelOptions) -> None:
+    args, adapter = trainer.args, options.use_peft
     if trainer.is_fsdp_enabled:
         trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")  # any other type saves nothing
     if adapter and args.should_save:
@@ -174,6 +177,7 @@ def _save(trainer: Trainer, model: Any, *, adapter: bool) -> None:
         trainer.accelerator.wait_for_everyone()
     if not args.should_save:
         return
+    copy_processor_files(model, options, Path(str(args.output_dir)))
     losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
     if losses and not args.load_best_model_at_end:
         print(f"Last evaluation loss: {losses[-1]:.4f}")

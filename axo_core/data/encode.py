@@ -22,6 +22,8 @@ from axo_core.data.summary import Summary, UnusableRow
 from axo_core.data.tokenised import Row, Tokens, first_label, pair_row, read_tokens
 from axo_core.labels import IGNORE
 
+_MEDIA = re.compile(r"(image|video|audio)s?(_(path|url|file)s?)?")
+_PLACEHOLDER = re.compile(r"<\|?(image|video|audio|start_of_image)(_pad|_\d+)?\|?>|\[IMG\]")
 _BATCH_ROWS = 256
 _BATCH_CHARACTERS = 1 << 20
 
@@ -121,6 +123,9 @@ class Encoder:
                     draft.kept[name] = [item for item, keep in zip(value, real, strict=True) if keep]
             return draft
         sides = read_sides(layout.shape, fields)
+        for column in layout.unused:
+            if _MEDIA.fullmatch(plain_name(column)) and record[column] and (mark := _spelled(sides, _PLACEHOLDER)):
+                raise ValueError(f"{mark} stands for an item of the column {column!r}. Only text can be trained.")
         if spelled := _spelled(sides, self._special):
             self.summary.note(f"the data spells {spelled}, which is read as that special token", where)
         draft.documents = isinstance(sides[0], str)

@@ -9,7 +9,10 @@ from safetensors import SafetensorError
 
 from axo_core.checkpoint.adapters import is_second_name, keeping_own_keys, saved_adapters
 from axo_core.checkpoint.weights import read_tensors
+from axo_core.loading.lora_targets import unsuited_modules, without_dropout_on_experts
 from axo_core.loading.options import LORA_KEYS, ModelOptions
+from axo_core.loading.stored import StoredRun
+from axo_core.loading.towers import tower_modules
 
 logger = logging.getLogger(__name__)
 _PEFT_NAMES = {
@@ -67,8 +70,10 @@ def adopt_adapter(options: ModelOptions, given: dict[str, Any]) -> None:
             )
 
 
-def add_adapter(model: Any, options: ModelOptions, token_ids: list[int], *, sharded: bool) -> Any:
-    """Wrap `model` in a new LoRA adapter that also trains the embedding rows of `token_ids`."""
+def add_adapter(
+    model: Any, options: ModelOptions, token_ids: list[int], *, sharded: bool, stored: StoredRun | None = None
+) -> Any:
+    """Wrap `model` in a new LoRA adapter that also trains the embedding rows of `token_ids`. A resume has `stored`."""
     from peft import LoraConfig, get_peft_model
 
     names = {id(module): name for name, module in model.named_modules()}
@@ -93,19 +98,27 @@ def add_adapter(model: Any, options: ModelOptions, token_ids: list[int], *, shar
         rows = {ends[0]: token_ids} if len(rows) == 2 else {}
     if rows and sharded:  # peft's single rows do not support sharded weights
         whole, rows = [*whole, *rows], {}
+    places: dict[str, Any] = {"target_modules": targets, "target_parameters": options.lora_target_parameters}
+    if targets == "all-linear" and stored:
+        places |= stored.lora_targets()
+    if isinstance(targets, list) or targets == "all-linear":
+        left_out = _in_towers(model, targets) if isinstance(targets, list) else unsuited_modules(model)
+        places["exclude_modules"] = [name for name in left_out if not (stored and stored.trains([name]))] or None
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=options.lora_r,
         lora_alpha=options.lora_alpha,
         lora_dropout=options.lora_dropout,
-        target_modules=targets,
-        target_parameters=options.lora_target_parameters,
+        **places,
         modules_to_save=whole or None,
         use_rslora=options.use_rslora,
         use_dora=options.use_dora,
         trainable_token_indices=rows or None,
         ensure_weight_tying=tied and any(_matches(name, whole) for name in ends),
     )
+    if not model.supports_gradient_checkpointing:  # reversible layers have no backward pass from a frozen input
+        model.enable_input_require_grads()
+    without_dropout_on_experts(config, model, options.sets_dropout)
     return get_peft_model(model, config, revision=options.model_revision)
 
 
@@ -164,6 +177,12 @@ def check_trained_tokens(model: Any, adapter: str, token_ids: list[int]) -> None
             f"eos_token, pad_token or added_tokens name tokens that the adapter in {adapter} does not train. "
             "Merge it with `axo merge`, and start a new adapter on the result."
         )
+
+
+def _in_towers(model: Any, wanted: list[str]) -> list[str]:
+    """A short name such as `q_proj` also matches a tower's layers, which text never reaches."""
+    towers = tuple(f"{name}." for name in tower_modules(model))
+    return [name for name, _ in model.named_modules() if name.startswith(towers) and _matches(name, wanted)]
 
 
 def _matches(name: str, wanted: list[str]) -> bool:

@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, TrainingArguments, set_seed
-from transformers.models.auto import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers import AutoConfig, BitsAndBytesConfig, TrainingArguments, set_seed
 
 from axo_core.loading import adapters
 from axo_core.loading.base_record import check_record
 from axo_core.loading.fsdp_broadcast import loads_weights
 from axo_core.loading.options import ModelOptions
 from axo_core.loading.precision import has_bfloat16
+from axo_core.loading.stored import StoredRun
 from axo_core.loading.tokenizer import fit_embeddings, set_stop_tokens
+from axo_core.loading.towers import freeze_towers, model_class, tower_modules
 
 logger = logging.getLogger(__name__)
 _HALF = (torch.bfloat16, torch.float16)
@@ -47,16 +48,16 @@ def load_model_config(options: ModelOptions) -> Any:
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(f"Cannot load the model {name} as a folder or from the Hub: {cause}") from error
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
+    if model_class(config) is None:
         raise ValueError(f"{name} is a {config.model_type} model, and not a causal language model.")
     return config
 
 
-def load_base(options: ModelOptions, config: Any, **loading: Any) -> Any:
+def load_base(options: ModelOptions, config: Any, stored: StoredRun | None, **loading: Any) -> Any:
     """`from_pretrained`, refusing files that would leave some weights random."""
     name, attention = options.model_name_or_path, _attention(options, config)
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = model_class(config, stored).from_pretrained(
             str(name),
             revision=options.model_revision,
             trust_remote_code=options.trust_remote_code,
@@ -72,10 +73,10 @@ def load_base(options: ModelOptions, config: Any, **loading: Any) -> Any:
     return model
 
 
-def _without_weights(options: ModelOptions, config: Any, dtype: torch.dtype) -> Any:
+def _without_weights(options: ModelOptions, config: Any, stored: StoredRun | None, dtype: torch.dtype) -> Any:
     """The model with its parameters on the meta device. Buffers that no file holds are real."""
     with init_empty_weights(include_buffers=False):
-        model = AutoModelForCausalLM.from_config(
+        model = model_class(config, stored).from_config(
             config,
             dtype=dtype,
             trust_remote_code=options.trust_remote_code,
@@ -91,8 +92,16 @@ def _attention(options: ModelOptions, config: Any) -> str | None:
     return options.attn_implementation
 
 
-def load_model(options: ModelOptions, config: Any, args: TrainingArguments, tokenizer: Any, tokens: list[int]) -> Any:
-    """The model, ready to train. `tokens` are the ids whose embeddings must be trained."""
+def load_model(
+    options: ModelOptions,
+    config: Any,
+    args: TrainingArguments,
+    tokenizer: Any,
+    tokens: list[int],
+    checkpoint: str | None = None,
+) -> Any:
+    """The model, ready to train or to resume `checkpoint`. `tokens` are the ids whose embeddings must be trained."""
+    stored = StoredRun.read(options.adapter_path or checkpoint)
     dtype = weight_dtype(options, config.dtype, args.device.type, mixed=args.mixed_precision != "no")
     loading: dict[str, Any] = {"dtype": dtype}
     if options.quantised:
@@ -100,9 +109,9 @@ def load_model(options: ModelOptions, config: Any, args: TrainingArguments, toke
         if not _sharded(args):
             loading["device_map"] = {"": "cpu" if args.device.type == "cpu" else args.device}
     model = (
-        load_base(options, config, **loading)
+        load_base(options, config, stored, **loading)
         if loads_weights(args, options)
-        else _without_weights(options, config, dtype)
+        else _without_weights(options, config, stored, dtype)
     )
     for module in model.modules():
         # On such CPUs bitsandbytes repacks a layer at its first evaluation, into a form that has no backward pass.
@@ -116,7 +125,9 @@ def load_model(options: ModelOptions, config: Any, args: TrainingArguments, toke
         model = adapters.load_adapter(model, options.adapter_path, trainable=True)
         adapters.check_trained_tokens(model, options.adapter_path, tokens)
     elif options.use_peft:
-        model = adapters.add_adapter(model, options, tokens, sharded=_sharded(args))
+        model = adapters.add_adapter(model, options, tokens, sharded=_sharded(args), stored=stored)
+    elif stored is None or not stored.trains(tower_modules(model)):
+        freeze_towers(model)
     _protect_updates(model, options, args)
     return model
 

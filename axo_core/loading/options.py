@@ -44,6 +44,7 @@ class ModelOptions(ModelConfig):
         None, "Tokens to add. Their embeddings are trained and saved, under LoRA too."
     )
     trust_remote_code: bool = option(False, "Run the Python code that the model's repository holds.")
+    sets_dropout = False  # whether `lora_dropout` is the user's choice
 
     def __post_init__(self) -> None:
         self.lora_target_modules = _split_names(self.lora_target_modules)
@@ -75,6 +76,7 @@ class ModelOptions(ModelConfig):
 
     def refuse_ineffective(self, given: dict[str, Any]) -> None:
         """Refuse settings whose switch was forgotten. One that was turned off on purpose may leave them behind."""
+        self.sets_dropout = "lora_dropout" in given
         for switch, keys in (("use_peft", LORA_KEYS), ("load_in_4bit", _FOUR_BIT_KEYS)):
             idle = [key for key in keys if given.get(key)]
             if idle and not getattr(self, switch) and switch not in given:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from torch import nn
 
 from axo_core.model.patches.fused_head import FusionError, LogitTransform
-from axo_core.model.probes.head import probe_head, why_loss_is_not_plain
-from axo_core.model.probes.isolation import install_segment_attention
+from axo_core.model.probes.head import probe_head, why_labels_are_not_shifted, why_loss_is_not_plain, why_not_causal
+from axo_core.model.probes.isolation import Isolation, install_segment_attention
 
 _NOT_ASKED = "it was not probed for that"
 _OTHER_INTERFACE = (TypeError, AttributeError, KeyError)  # from a user's `forward` with its own inputs or outputs
@@ -31,28 +31,34 @@ class Capabilities:
         shares_prefixes: also where its prefix lies elsewhere in the row, as for a pair's second response.
         splits_between_ranks: also where a rank holds only some of its tokens, under sequence parallelism.
         plain_loss: its own loss is the next-token cross-entropy, with at most a MoE's load-balancing loss.
+        shifts_labels: its own loss shifts the labels, as a decoder taken from an encoder-decoder's does not.
+        causal: no position sees a later one. It is probed only where the labels are not shifted.
         fused_head: its output layer, followed by `logit_transform`, can run as the fused head.
     """
 
+    logit_transform: LogitTransform
     isolates_samples: Verdict
     shares_prefixes: Verdict
     splits_between_ranks: Verdict
     plain_loss: Verdict
+    shifts_labels: Verdict
+    causal: Verdict
     fused_head: Verdict
-    logit_transform: LogitTransform
 
 
 def probe(model: nn.Module, packed: bool, fused: bool) -> Capabilities:
     """Run the probes, which all ranks must do together. `packed` and `fused` allow them to put patches on the model."""
-    leak, misplaced = install_segment_attention(model) if packed else (_NOT_ASKED, None)
+    leak, misplaced, whole_rows = install_segment_attention(model) if packed else Isolation(_NOT_ASKED)
     transform, unfusable = LogitTransform(), None if fused else _NOT_ASKED
     try:
         transform = probe_head(model) if fused else transform
     except (FusionError, *_OTHER_INTERFACE) as error:
         unfusable = str(error)
+    unshifted = sees_ahead = None
     try:
-        other_loss = why_loss_is_not_plain(model)
+        if (other_loss := why_loss_is_not_plain(model)) and (unshifted := why_labels_are_not_shifted(model)):
+            sees_ahead = why_not_causal(model)
     except _OTHER_INTERFACE as error:
         other_loss = f"its own loss needs more than input_ids and labels ({error})"
-    movable = Verdict(leak or misplaced)
-    return Capabilities(Verdict(leak), movable, movable, Verdict(other_loss), Verdict(unfusable), transform)
+    reasons = leak, leak or misplaced, leak or misplaced or whole_rows, other_loss, unshifted, sees_ahead, unfusable
+    return Capabilities(transform, *map(Verdict, reasons))

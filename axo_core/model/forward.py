@@ -38,7 +38,7 @@ class Scorer:
         """Why it cannot take packed batches: with `branches` those that hold groups, and with `split` shards."""
         able = self.capabilities
         verdict = able.splits_between_ranks if split else able.shares_prefixes if branches else able.isolates_samples
-        return None if verdict else refusal(self.model, str(verdict.reason))
+        return None if verdict else refusal(self.model, str(verdict.reason), split=bool(able.shares_prefixes))
 
     def can_fuse(self) -> bool:
         """Merging or switching an adapter can change the output layer after the probe."""

@@ -1,5 +1,6 @@
 """What can be read off a model without running it."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -45,3 +46,9 @@ def device_of(model: nn.Module) -> torch.device:
     """Where the model takes its input. Offloaded weights rest on the CPU, so buffers have a say too."""
     devices = [x.device for x in (*model.parameters(), *model.buffers()) if not x.is_meta]
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def may_not_shift_labels(model: Any) -> bool:
+    """Whether one of transformers' models computes its loss by hand, and not with their shared function."""
+    forward = inspect.unwrap(type(base_model(model)).forward)
+    return forward.__module__.startswith("transformers") and "loss_function" not in forward.__code__.co_names

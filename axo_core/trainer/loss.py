@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from axo_core.batch.collator import PackedCollator
 from axo_core.batch.micro_batch import MicroBatch, current_micro_batch, in_micro_batch
-from axo_core.batch.targets import has_targets, targets_of
+from axo_core.batch.targets import has_targets, labels_are_tokens, targets_of
 from axo_core.batch.wrappers import rows_of
 from axo_core.labels import IGNORE
 from axo_core.model.forward import Scorer
 from axo_core.model.moe import auxiliary_loss, keep_router_gradients
 from axo_core.model.patches.neftune import add_noise
-from axo_core.model.structure import is_causal, model_name, unwrapped
+from axo_core.model.structure import is_causal, may_not_shift_labels, model_name, unwrapped
 from axo_core.objectives.base import Objective
 from axo_core.objectives.sft import Sft
 from axo_core.options import option
@@ -99,10 +99,16 @@ class Loss(Metrics):
             self.store_metrics(metrics, "train" if self.model.training else "eval", items)
 
     def _needs_stock_loss(self, model: nn.Module, inputs: Mapping[str, Any]) -> bool:
-        if self.label_smoother or self.compute_loss_func or not ("segments" in inputs or self._fuses):
+        wanted = "segments" in inputs or self._fuses
+        if self.label_smoother or self.compute_loss_func or not (wanted or may_not_shift_labels(unwrapped(model))):
             return True
         scorer = self._scorer(model, inputs)
-        return not scorer.capabilities.plain_loss or scorer.may_read_columns(inputs)
+        able = scorer.capabilities
+        if able.shifts_labels or not labels_are_tokens(inputs):
+            return not (wanted and able.plain_loss) or scorer.may_read_columns(inputs)
+        if not able.causal and "perm_mask" not in inputs:  # with that, XLNet is trained on its own objective
+            raise ValueError(f"{model_name(scorer.model)} cannot learn the next token: {able.causal.reason}.")
+        return not able.causal  # its own loss would teach it to copy its input
 
     def _stock_loss(self, model: nn.Module, micro_batch: MicroBatch) -> tuple[Any, Any]:
         """The model's own loss, `compute_loss_func` or label smoothing, without the stock factor for ranks."""
@@ -204,8 +210,10 @@ class Loss(Metrics):
         if model not in self._scorers or packed > self._scorers[model].packed:
             if self.model_init is not None and is_own:
                 self._scorers.clear()  # each run has a new model, and the old one should be freed
-            scorer = Scorer(model, packed, fused=self.args.fused_loss is not False)
-            self._check_capabilities(scorer)
+            asked = packed or self._fuses or not may_not_shift_labels(model)  # or that is all that we want to know
+            scorer = Scorer(model, packed, fused=asked and self.args.fused_loss is not False)
+            if asked:
+                self._check_capabilities(scorer)
             self._scorers[model] = scorer
         return self._scorers[model]
 
@@ -219,7 +227,7 @@ class Loss(Metrics):
             warnings.warn(f"{name} runs its pairs as padded batches, because {refusal.__cause__}.", stacklevel=2)
         if self.label_smoother or self.compute_loss_func:
             return
-        if not (groups or able.plain_loss):
+        if not (groups or able.plain_loss) and able.shifts_labels:
             if split:
                 raise ValueError("sequence_parallel_degree needs a model whose loss is the plain cross-entropy.")
             message = "So that loss is used, with full logits, and may depend on how samples are split into batches."

@@ -88,3 +88,16 @@ def test_without_checksums_it_is_whole_until_its_structure_breaks():
 def test_the_arguments_unpickle():
     args = torch.load("gemma3/lora/checkpoint-2/training_args.bin", weights_only=False)
     assert (type(args), args.learning_rate, args.max_non_finite_steps) == (AxolotlTrainingArguments, 1e-2, 3)
+
+
+@pytest.mark.parametrize("name", ["gemma3/full", "gemma3/lora", "qwen3_5/lora"])
+def test_keeps_its_class_and_targets_through_a_second_resume(name):
+    first = main(argv=command(name, "--save_steps", 1))
+    second = main(argv=command(name, "--save_steps", 1, "--resume_from_checkpoint", f"{name}/checkpoint-3"))
+    torch.testing.assert_close(second.model.state_dict(), first.model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["gemma3/lora", "qwen3_5/lora"])
+def test_an_adapter_is_continued_in_its_own_class(name):
+    trainer = main(argv=["--adapter_path", name, "--dataset", "chat.jsonl", "--output_dir", "more", "--max_steps", "1"])
+    assert trainer.model.state_dict().keys() == loaded(name, name).state_dict().keys()

@@ -164,8 +164,6 @@ def with_position_bias():
 @pytest.mark.parametrize(
     ("build", "name", "cause"),
     [
-        (lambda: tiny_model("mamba", state_size=4), "MambaForCausalLM", "carry state"),
-        (lambda: tiny_model("lfm2", layer_types=["conv", "full_attention"]), "Lfm2ForCausalLM", "conv layers"),
         (lambda: tiny_model("bloom"), "BloomForCausalLM", "registry"),
         (with_hidden_convolution, "LlamaForCausalLM", "differ from its logits alone"),
         (lambda: with_hidden_convolution(torch.bfloat16), "LlamaForCausalLM", "differ from its logits alone"),

@@ -8,6 +8,10 @@ from typing import NamedTuple
 import torch
 from transformers import TrainerCallback
 
+from axo_core.checkpoint.weights import WeightsMismatchError
+from axo_core.loading.adapters import add_adapter
+from axo_core.loading.options import ModelOptions
+from axo_core.model.patches.attention_function import PackingError
 from tests import reference
 from tests.sweep.families import family_model
 from tests.tiny import token_rows
@@ -37,7 +41,7 @@ def column(check):
             return check(family, folder, **options)
         except Exception as error:
             ours = "/axo_core/" in traceback.extract_tb(error.__traceback__)[-1].filename
-            if ours and isinstance(error, ValueError) and check.__name__ not in ("resumed", "resumed_with_lora"):
+            if ours and isinstance(error, ValueError) and not isinstance(error, WeightsMismatchError):
                 return Result(REFUSED, str(error.__cause__ or error))
             return Result(CRASHED, _described(error))
 
@@ -60,10 +64,20 @@ def _described(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"
 
 
+def with_default_lora(family):
+    """As `use_peft` alone adapts it, but without dropout, and with no factor at zero."""
+    torch.manual_seed(0)
+    model = add_adapter(family_model(family), ModelOptions(family, lora_r=2, lora_dropout=0.0), [], sharded=False)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            torch.nn.init.normal_(weight, std=0.03)
+    return model
+
+
 @functools.cache
-def expected_gradients(family):
+def expected_gradients(family, build):
     """Each sample alone in float64, and the error allowed: 1e-5, unless float32 alone is that far off already."""
-    model = family_model(family).train()
+    model = build(family).train()
     exact = reference.reference_copy(model)
     with reference.only_float64():
         wanted = reference.gradients(exact, reference.token_loss(exact, ROWS))
@@ -71,9 +85,9 @@ def expected_gradients(family):
     return wanted, max(1e-5, min(1e-3, 3 * reference.relative_error(rounded, wanted)))
 
 
-def _step(family, folder, **layout):
-    found, _ = one_step(make_trainer(folder, family_model(family), ROWS, **layout))
-    wanted, allowed = expected_gradients(family)
+def _step(family, folder, build=family_model, **layout):
+    found, _ = one_step(make_trainer(folder, build(family), ROWS, **layout))
+    wanted, allowed = expected_gradients(family, build)
     error = reference.relative_error({name: torch.zeros_like(x) for name, x in wanted.items()} | found, wanted)
     return Result(EXACT) if error <= allowed else Result(WRONG, f"the gradient is off by {error:.1g}")
 
@@ -86,6 +100,17 @@ def padded(family, folder):
 @column
 def packed(family, folder):
     return _step(family, folder, sample_packing=True, max_seq_length=36, gradient_accumulation_steps=2)
+
+
+@column
+def lora(family, folder):
+    """Packed and with gradient checkpointing, or else padded."""
+    options = {"build": with_default_lora, "gradient_accumulation_steps": 2}
+    recompute = {"activation_checkpointing": family_model(family).supports_gradient_checkpointing}
+    try:
+        return _step(family, folder, sample_packing=True, max_seq_length=36, **recompute, **options)
+    except PackingError:
+        return _step(family, folder, per_device_train_batch_size=3, **options)
 
 
 class _LastState(TrainerCallback):
@@ -152,4 +177,4 @@ def resumed_with_lora(family, folder):
     return _save_and_resume(build, folder)
 
 
-COLUMNS = {"padded": padded, "packed": packed, "resume": resumed}
+COLUMNS = {"padded": padded, "packed": packed, "resume": resumed, "LoRA": lora}

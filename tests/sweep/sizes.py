@@ -11,9 +11,10 @@ _NAMES = {
         feed_forward_size intermediate_size_mlp dense_intermediate_size first_dense_intermediate_size
         mlp_only_intermediate_size
     """,
+    # With few indexer heads, sparse attention's scores tie, and the keys that it then picks are arbitrary.
     32: """
         hidden_size d_model n_embd emb_dim embedding_dim embedding_size input_embedding_size output_embedding_size
-        word_embed_proj_dim out_hidden_size lru_width backbone_hidden_size image_size
+        word_embed_proj_dim out_hidden_size lru_width backbone_hidden_size image_size index_n_heads indexer_n_heads
     """,
     16: """
         moe_intermediate_size shared_expert_intermediate_size shared_experts_intermediate_size shared_intermediate_size
@@ -27,7 +28,7 @@ _NAMES = {
         hidden_size_per_layer_input laurel_rank adapter_rank hc_lowrank pronunciation_embed_dim shape_embed_dim
     """,
     # Shorter than the samples, so that a window or a chunk matters.
-    6: "sliding_window sliding_window_size attention_chunk_size attention_window_size local_attention",
+    6: "sliding_window sliding_window_size attention_chunk_size attention_window_size local_attention index_topk",
     LAYERS: """
         num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_decoder_layers
         num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads encoder_attention_heads
@@ -37,7 +38,7 @@ _NAMES = {
     """,
     2: """
         num_key_value_heads num_kv_heads swa_num_key_value_heads linear_num_key_heads num_experts_per_tok
-        num_experts_per_token moe_k moe_topk top_k_experts index_n_heads index_num_heads indexer_n_heads depth
+        num_experts_per_token moe_k moe_topk top_k_experts index_num_heads depth
         zero_expert_num num_kv_shared_layers o_groups
     """,
     1: "n_group topk_group num_expert_group n_groups first_k_dense_replace num_dense_layers n_shared_experts",
@@ -49,10 +50,10 @@ ALWAYS_SET = {"num_key_value_heads", "num_experts_per_tok", "n_routed_experts", 
 _HYBRID = ["linear_attention", "full_attention"] * 2
 _CONVOLUTION = {"layer_types": ["conv", "full_attention"] * 2}
 _INDEXER = {
-    "indexer_n_heads": 2,
+    "indexer_n_heads": 32,
     "indexer_kv_heads": 1,
     "indexer_head_dim": 8,
-    "indexer_budget": 64,
+    "indexer_budget": 8,
     "indexer_compress_ratio": 4,
 }
 BY_FAMILY = {

@@ -29,7 +29,7 @@ DOZEN = {
 def test_as_documented(tmp_path, family, name):
     result = checks.COLUMNS[name](family, tmp_path)
     assert result.status == table.read()[family][name].status, result.reason
-    assert result.status in ((checks.EXACT, checks.REFUSED) if name == "packed" else (checks.EXACT,))
+    assert result.status == checks.EXACT
 
 
 @pytest.mark.parametrize("family", DOZEN)
@@ -54,4 +54,7 @@ def test_the_sweep_catches_the_stock_trainers_loading(tmp_path, monkeypatch):
 def test_the_table_has_only_real_families_and_every_one_that_trains_resumes():
     results = table.read()
     assert len(results.keys() & set(FAMILIES)) > 190
-    assert {row["resume"].status for row in results.values()} == {checks.EXACT, checks.UNUSABLE}
+    assert all(row["resume"].status == checks.EXACT for row in results.values() if row["padded"].status == checks.EXACT)
+    bad = (checks.WRONG, checks.CRASHED)
+    faults = [(family, name) for family, row in results.items() for name in row if row[name].status in bad]
+    assert faults == [("kolibri1_1", "padded")]  # in transformers itself, as the page says

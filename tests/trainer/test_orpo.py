@@ -131,11 +131,11 @@ def test_axolotls_columns_padded_to_any_width(tmp_path, cls, width):
 
 def test_a_model_that_fails_the_probe_trains_padded_but_not_packed(tmp_path):
     def model():
-        return tiny_model("lfm2", layer_types=["conv", "full_attention"])
+        return tiny_model("bloom")
 
     with pytest.warns(UserWarning, match="padded"):
         check_step(tmp_path, model(), **LAYOUTS["one batch"])
-    with pytest.raises(ValueError, match="Lfm2ForCausalLM cannot take packed batches"):
+    with pytest.raises(ValueError, match="BloomForCausalLM cannot take packed batches"):
         make_trainer(tmp_path, model(), PAIRS, orpo_alpha=ALPHA, **LAYOUTS["packed"])
 
 

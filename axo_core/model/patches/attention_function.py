@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import masking_utils as masks
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from axo_core.attention.dispatch import segment_attention
 from axo_core.attention.rules import Rule
@@ -22,25 +24,44 @@ class PackingError(ValueError):
     """This model, or this call of it, cannot keep packed samples apart."""
 
 
+class NeedsOwnAttention(PackingError):
+    """The layer computes with its mask, or chooses keys itself as sparse attention does."""
+
+
 class PackedCall:
-    """One forward pass over a packed batch. It reaches each attention layer as the `segments` argument.
+    """One forward pass over a packed batch. It reaches attention as the `segments` argument, or through the hooks.
 
     Attributes:
+        shape: the batch's rows and tokens.
         given: the caller's own keywords, such as extra columns, which models pass down to attention unread.
-        layers: the modules whose attention has run.
+        layers: the modules whose attention has run, and whether the argument reached each.
     """
 
-    def __init__(self, segments: Segments, kernel: Kernel, given: frozenset[str]) -> None:
-        self.segments, self.kernel, self.given = segments, kernel, given
-        self.layers: dict[nn.Module, None] = {}
+    def __init__(self, segments: Segments, shape: Any, kernel: Kernel, given: frozenset[str]) -> None:
+        self.segments, self.shape, self.kernel, self.given = segments, shape, kernel, given
+        self.layers: dict[nn.Module, bool] = {}
 
 
-@dataclass(frozen=True)
-class _Reach:
+@dataclass(eq=False)
+class Reach:
     """Stands in for a mask. The model hands each layer the mask for its type, so it also tells us the layer's rule."""
 
+    config: Any
     window: int | None = None
     chunk: int | None = None
+
+    def mask(self, rows: int, tokens: int, like: Tensor) -> Any:
+        """The real mask for right-padded rows, in the form of the attention that the config names now."""
+        rule = masks.sliding_window_causal_mask_function(self.window) if self.window else masks.causal_mask_function
+        if self.chunk:
+            rule = masks.chunked_causal_mask_function(self.chunk, like.new_zeros(rows, dtype=torch.long))
+        build = masks.ALL_MASK_ATTENTION_FUNCTIONS[self.config._attn_implementation]
+        options = {"dtype": like.dtype, "device": like.device, "config": self.config, "allow_is_causal_skip": False}
+        return build(batch_size=rows, q_length=tokens, kv_length=tokens, mask_function=rule, **options)
+
+
+class _OtherRule:
+    """Stands in for a mask that is not causal. A model may make one that no layer uses, such as for cross-attention."""
 
 
 def register() -> None:
@@ -48,17 +69,17 @@ def register() -> None:
     AttentionMaskInterface.register(NAME, _reach)
 
 
-def _reach(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **mask: Any) -> _Reach:
+def _reach(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **mask: Any) -> Reach | _OtherRule:
     if use_vmap or _looks_ahead(**mask):
-        raise PackingError("it adds a rule of its own to the attention mask, which segment attention does not have")
+        return _OtherRule()
     if local_size is None:
-        return _Reach()
+        return Reach(config)
     is_window, is_chunk = (
         local_size == getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size")
     )
     if is_window == is_chunk:
         raise PackingError(f"its mask reaches {local_size} tokens, and its config does not say by which rule")
-    return _Reach(window=local_size) if is_window else _Reach(chunk=local_size)
+    return Reach(config, window=local_size) if is_window else Reach(config, chunk=local_size)
 
 
 def _looks_ahead(mask_function: Any, batch_size: int, q_length: int, device: Any = None, **_: Any) -> bool:
@@ -87,24 +108,30 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """transformers' contract: [rows, heads, tokens, size] in, and [rows, tokens, heads, size] out."""
     layer = type(module).__name__
-    if not isinstance(segments, PackedCall):
+    by_keyword = isinstance(segments, PackedCall)
+    if (segments := segments if by_keyword else getattr(vars(module).get("_axo_hooks"), "call", None)) is None:
         raise PackingError(f"keyword arguments do not reach its {layer}")
+    if isinstance(attention_mask, _OtherRule):
+        raise PackingError("it adds a rule of its own to the attention mask, which segment attention does not have")
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        if query.shape[:2] == segments.shape and attention_mask is None:  # within each token, as over its layers
+            return sdpa_attention_forward(module, query, key, value, None, dropout, scaling, is_causal=False)
         raise PackingError(f"its {layer} is not causal")
     if unknown := sorted(k for k, v in others.items() if v is not None and k not in _INERT and k not in segments.given):
-        raise PackingError(f"its {layer} passes {', '.join(unknown)}, which segment attention does not implement")
+        kind = NeedsOwnAttention if all(getattr(others[k], "ndim", 0) > 2 for k in unknown) else PackingError
+        raise kind(f"its {layer} passes {', '.join(unknown)}, which segment attention does not implement")
     # Flash-attention takes its window from this argument, and the others from the mask.
     by_argument = attention_mask is None or (sliding_window and segments.kernel is not TORCH_KERNEL)
-    reach = _Reach(window=sliding_window) if by_argument else attention_mask
-    if not isinstance(reach, _Reach):
-        raise PackingError(f"its {layer} is given a mask of the model's own making")
+    reach = Reach(None, window=sliding_window) if by_argument else attention_mask
+    if not isinstance(reach, Reach):
+        raise NeedsOwnAttention(f"its {layer} is given a mask of the model's own making")
     rows, _, tokens, _ = query.shape
     if key.shape[2] != tokens or rows * tokens != segments.segments.tokens:
         raise PackingError(
             f"the batch has {segments.segments.tokens} tokens, but {layer} got {rows * tokens} queries and "
             f"{rows * key.shape[2]} keys; a filled cache or virtual prompt tokens cannot go with a packed batch"
         )
-    segments.layers[module] = None
+    segments.layers[module] = by_keyword
     query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
     rule = Rule(scaling, reach.window, reach.chunk, softcap, dropout)
     sinks = s_aux if sinks is None else sinks

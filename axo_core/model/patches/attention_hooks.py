@@ -4,42 +4,73 @@ At all other times its config names its original attention, so padded batches, c
 touched. Attention layers switch for themselves too, because gradient checkpointing reruns them outside the model.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from axo_core.attention.segments import Segments
+from axo_core.attention.segments import VARLEN_KEYS, Segments
 from axo_core.attention.varlen import TORCH_KERNEL, flash_kernel
 from axo_core.model.patches.attention_function import NAME, PackedCall, PackingError, register
+from axo_core.model.patches.mixers import Mixer
+from axo_core.overrides import shadowed
+
+# Where transformers, and torch's `checkpoint_wrapper`, keep the function that checkpoints a module.
+_CHECKPOINTERS = ("_gradient_checkpointing_func", "checkpoint_fn")
 
 
 class AttentionHooks:
-    """The hooks on one model. They hold no weights, and are copied with the model."""
+    """The hooks on one model. They hold no weights, and are copied with the model.
+
+    `call` is the packed call in progress, for mixers and for attention layers that keyword arguments do not reach.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
         if not self.models:
             raise PackingError("it is not a transformers model, so it has no attention function to replace")
-        self.layers: list[nn.Module] = []
+        self.layers: dict[nn.Module, bool] = {}
+        self.mixers: dict[nn.Module, Mixer] = {}
+        self.call: PackedCall | None = None
         self.last_call: PackedCall | None = None
         self._handles: list[Any] = []
-        self._active: list[tuple[nn.Module, Any, str]] = []  # (the module that switched, its config, the original)
+        self._switched: list[tuple[Any, str]] = []  # each config, with its original attention
+        self._owner: nn.Module | None = None  # the module at whose end they are put back
+        self._until_its_end = ExitStack()
+        self._marked = [module for module in model.modules() if hasattr(module, "config")]
+        for module in self._marked:
+            vars(module)["_axo_hooks"] = self
         for module in self.models:
             self._hook(module, self._enter_model)
 
-    def adopt(self, layers: list[nn.Module]) -> None:
+    def adopt(self, layers: Mapping[nn.Module, bool]) -> None:
         """Have these attention layers switch for themselves."""
-        for layer in layers:
-            if layer not in self.layers:
-                self.layers.append(layer)
-                self._hook(layer, self._enter_layer)
+        for layer in layers.keys() - self.layers.keys():
+            self._hook(layer, self._enter_layer)
+        self.layers.update(layers)
+
+    def isolate(self, module: nn.Module) -> None:
+        if module not in self.mixers:
+            self.mixers[module] = Mixer(module, self)
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        self._finish()
+        for each in (*self._handles, *self.mixers.values()):
+            each.remove()
+        for module in self._marked:
+            del vars(module)["_axo_hooks"]
+
+    @contextmanager
+    def unpacked(self) -> Iterator[None]:
+        """Inside a mixer, whose rows hold one sequence each, the model is its original self."""
+        with shadowed(self, call=None, last_call=None), ExitStack() as originals:
+            for config, original in self._switched:
+                originals.enter_context(shadowed(config, _attn_implementation_internal=original))
+            yield
 
     def _hook(self, module: nn.Module, enter: Any) -> None:
         self._handles.append(module.register_forward_pre_hook(enter, with_kwargs=True))
@@ -47,54 +78,89 @@ class AttentionHooks:
 
     def _enter_model(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         positions = kwargs.get("position_ids")
-        if "segments" in kwargs or self._active or (positions is not None and positions.shape[-1] > 1):
+        if "segments" in kwargs or self._owner is not None or (positions is not None and positions.shape[-1] > 1):
             return self._enter_packed(model, args, kwargs)
         return None  # a decoding step, which `generate` may compile, passes without a break in its graph
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _enter_packed(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        segments = kwargs.get("segments")
-        if not isinstance(segments, PackedCall):
-            self._restore(lambda _: True)  # Ctrl-C skips the hooks that would have done it
+    def _enter_packed(self, model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        segments, owner = kwargs.get("segments"), self._owner
+        if isinstance(segments, PackedCall):
+            self._switch(model, model.config)
+        elif segments is not None or owner is None or owner is model or model not in owner.modules():
+            self._finish()  # Ctrl-C skips the hook that would have done it
             if segments is None:
                 segments = _segments_from_positions(args, kwargs)
             elif _hides_real_tokens(kwargs):
                 raise PackingError("A packed batch takes no attention_mask that hides some of its tokens.")
-            if segments is None:
-                return args, kwargs
-            config: Any = model.config
-            text_config = config.get_text_config()
-            _check_limits(text_config, segments)
-            original = text_config._attn_implementation or ""
-            kernel = flash_kernel(original) if "flash" in original else TORCH_KERNEL
-            self.last_call = PackedCall(segments, kernel, frozenset(kwargs))
-            kwargs = {**kwargs, "segments": self.last_call}
-            kwargs.pop("attention_mask", None)
-            register()
-        self._switch(model)
+            if segments is not None:
+                kwargs = self._begin(model, segments, _tokens_of(args, kwargs).shape[:2], kwargs)
         return args, kwargs
+
+    def _begin(self, model: Any, segments: Segments, shape: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        text_config = model.config.get_text_config()
+        _check_limits(text_config, segments)
+        original = text_config._attn_implementation or ""
+        kernel = flash_kernel(original) if "flash" in original else TORCH_KERNEL
+        self.call = self.last_call = call = PackedCall(segments, shape, kernel, frozenset(kwargs))
+        register()
+        self._switch(model, model.config, text_config)
+        if self.mixers or not all(self.layers.values()):
+            for module in model.modules():
+                for name in vars(module).keys() & _CHECKPOINTERS:
+                    bound = partial(self._checkpoint, getattr(module, name), call)
+                    self._until_its_end.enter_context(shadowed(module, **{name: bound}))
+        dropped = ("attention_mask", *(VARLEN_KEYS if self.mixers else ()))  # a mixer makes its own offsets
+        kwargs = {key: value for key, value in kwargs.items() if key not in dropped}
+        return {**kwargs, "segments": call, **({"use_cache": False} if self.mixers else {})}
+
+    def _checkpoint(self, checkpoint: Any, call: PackedCall, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Gradient checkpointing reruns `function` after the call has ended, and perhaps after other calls."""
+        configs = [config for config, _ in self._switched]
+        return checkpoint(partial(self._rerun, call, configs, function), *args, **kwargs)
+
+    def _rerun(
+        self, call: PackedCall, configs: list[Any], function: Callable[..., Any], /, *args: Any, **kw: Any
+    ) -> Any:
+        if self._owner is not None:
+            return function(*args, **kw)
+        self.call = call
+        self._switch(nn.Module(), *configs)
+        try:
+            return function(*args, **kw)
+        finally:
+            self._finish()
 
     def _enter_layer(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         if "segments" in kwargs and getattr(layer.config, "_attn_implementation", NAME) != NAME:
-            self._switch(layer)
+            self._switch(layer, layer.config)
 
-    def _switch(self, module: nn.Module) -> None:
-        config: Any = module.config
-        if config._attn_implementation != NAME:
-            self._active.append((module, config, config._attn_implementation))
-            config._attn_implementation_internal = NAME  # the public setter would switch vision towers too
+    def _switch(self, module: nn.Module, *configs: Any) -> None:
+        self._owner = module if self._owner is None else self._owner
+        for config in configs:
+            if config._attn_implementation != NAME:
+                self._switched.append((config, config._attn_implementation))
+                config._attn_implementation_internal = NAME  # the public setter would switch vision towers too
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        if self._active and self._active[-1][0] is module:
-            self._restore(lambda owner: owner is module)
+        if self._owner is module:
+            self._finish()
 
-    def _restore(self, chosen: Any) -> None:
-        while self._active and chosen(self._active[-1][0]):
-            _, config, original = self._active.pop()
+    def _finish(self) -> None:
+        while self._switched:
+            config, original = self._switched.pop()
             config._attn_implementation_internal = original
+        self._until_its_end.close()
+        self.call = self._owner = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "last_call": None}
+        return {**self.__dict__, "last_call": None, "_until_its_end": ExitStack()}
+
+
+def _tokens_of(args: Any, kwargs: dict[str, Any]) -> Tensor:
+    names = ("input_ids", "inputs_embeds", "position_ids")
+    tokens: Tensor = next(x for x in (*args[:1], *map(kwargs.get, names)) if x is not None)
+    return tokens
 
 
 def _hides_real_tokens(kwargs: dict[str, Any]) -> bool:
@@ -113,8 +179,7 @@ def _segments_from_positions(args: Any, kwargs: dict[str, Any]) -> Segments | No
         return None
     if (mask is not None and getattr(mask, "ndim", 0) != 2) or (cache is not None and cache.get_seq_length() > 0):
         return None
-    tokens = next(x for x in (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds"), positions) if x is not None)
-    positions = positions.expand(len(tokens), -1)
+    positions = positions.expand(len(_tokens_of(args, kwargs)), -1)
     real = torch.ones_like(positions, dtype=torch.bool) if mask is None else mask != 0
     restarts = positions[:, 1:] <= positions[:, :-1]
     if real.shape != positions.shape or not (restarts & real[:, 1:] & real[:, :-1]).any():

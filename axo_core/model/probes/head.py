@@ -8,21 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from axo_core.batch.targets import target_logprobs
-from axo_core.labels import shift
+from axo_core.labels import IGNORE, shift
 from axo_core.model.moe import auxiliary_loss
 from axo_core.model.patches.fused_head import FusedHead, FusionError, LogitTransform, Request
-from axo_core.model.probes.tools import random_tokens, tolerance, untouched
+from axo_core.model.probes.tools import random_tokens, relative_error, tolerance, untouched
 from axo_core.model.structure import base_model, device_of
+
+_OTHER_LOSS = "its own loss is not the plain next-token cross-entropy"
 
 
 def why_loss_is_not_plain(model: nn.Module) -> str | None:
-    ids = _input(model)
-    # Liger's forward returns no logits in training, unless it is asked to.
-    skips = "skip_logits" in inspect.signature(base_model(model).forward).parameters
-    with untouched(model):
-        base_model(model).training = True  # it alone: some terms are added only in training
-        keep = {"skip_logits": False} if skips else {}
-        outputs = model(input_ids=ids, labels=ids, use_cache=False, return_dict=True, **keep)
+    outputs = _with_loss(model, ids := _input(model))
     if outputs.get("loss") is None:
         return None
     expected = -target_logprobs(outputs["logits"], shift(ids))[:, :-1].mean()
@@ -31,7 +27,33 @@ def why_loss_is_not_plain(model: nn.Module) -> str | None:
     own = outputs["loss"].float()
     in_half = any(own.to(half).float() == own for half in (torch.bfloat16, torch.float16))
     close = (own - expected).abs() <= (1e-2 if in_half else 1e-5) * expected.abs() + 1e-6
-    return None if close else "its own loss is not the plain next-token cross-entropy"
+    return None if close and not (in_half and why_labels_are_not_shifted(model)) else _OTHER_LOSS
+
+
+def why_labels_are_not_shifted(model: nn.Module) -> str | None:
+    """No position predicts the first token, so its label can matter only to a loss that does not shift."""
+    labels = _input(model)
+    only_first = torch.where(torch.arange(labels.shape[1], device=labels.device) == 0, labels, IGNORE)
+    losses = [_with_loss(model, only_first.where(only_first == IGNORE, token))["loss"] for token in labels[0, :3]]
+    differ = any(loss.isfinite() and loss != losses[0] for loss in losses)
+    return "its own loss takes each position's label as its target, without the shift" if differ else None
+
+
+def why_not_causal(model: nn.Module) -> str | None:
+    ids = _input(model)
+    with untouched(model):
+        whole, cut = (model(input_ids=x, use_cache=False, return_dict=True)["logits"][0, :3] for x in (ids, ids[:, :3]))
+    sees_ahead = relative_error(whole, cut) > tolerance(model, whole)
+    return "it is not causal: a position's logits depend on the tokens after it" if sees_ahead else None
+
+
+def _with_loss(model: nn.Module, labels: Tensor) -> Any:
+    # Liger's forward returns no logits in training, unless it is asked to.
+    skips = "skip_logits" in inspect.signature(base_model(model).forward).parameters
+    with untouched(model):
+        base_model(model).training = True  # it alone: some terms are added only in training
+        keep = {"skip_logits": False} if skips else {}
+        return model(input_ids=_input(model), labels=labels, use_cache=False, return_dict=True, **keep)
 
 
 def probe_head(model: Any) -> LogitTransform:

@@ -1,21 +1,31 @@
-"""Puts segment attention on a model, once the probe has shown that it isolates samples there."""
+"""Puts segment attention and mixers on a model, and keeps them if the probes show that samples are then isolated."""
 
-from typing import Any, TypeVar
+import inspect
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from axo_core.batch.collator import PackedCollator
-from axo_core.model.patches.attention_function import PackingError
+from axo_core.model.patches.attention_function import NeedsOwnAttention, PackingError, Reach
 from axo_core.model.patches.attention_hooks import AttentionHooks
 from axo_core.model.patches.direct_calls import watch_calls
+from axo_core.model.probes.leaks import LeakSearch
 from axo_core.model.probes.tools import random_tokens, relative_error, tolerance, untouched
 from axo_core.model.structure import device_of, model_name
+from axo_core.overrides import shadowed
 
 Model = TypeVar("Model", bound=nn.Module)
 _MODEL_KEYS = ("input_ids", "position_ids", "use_cache", "segments")
 _STATEFUL = ("linear_attention", "mamba", "conv", "recurrent", "hybrid", "ssm")
+_LAYER_LISTS = ("layer_types", "layers_block_type")
+_OUTSIDE_REGISTRY = "its attention does not go through transformers' registry"
+_BY_PLACE = "it takes a token's position from its place in the row, not from position_ids"
 
 
 def enable_packing(model: Model) -> Model:
@@ -24,14 +34,17 @@ def enable_packing(model: Model) -> Model:
     Raises:
         ValueError: the model would let packed samples affect each other. It is left as it was.
     """
-    if reason := install_segment_attention(model)[0]:
+    if reason := install_segment_attention(model).leak:
         raise refusal(model, reason)
     return model
 
 
-def refusal(model: nn.Module, reason: str) -> PackingError:
+def refusal(model: nn.Module, reason: str, split: bool = False) -> PackingError:
+    """With `split`, sequence parallelism is all that the model cannot do."""
     error = PackingError(
-        f"{model_name(model)} cannot take packed batches: {reason}. Train it on padded batches: set "
+        f"{model_name(model)} cannot be split by sequence parallelism: {reason}. Set sequence_parallel_degree=1."
+        if split
+        else f"{model_name(model)} cannot take packed batches: {reason}. Train it on padded batches: set "
         "sample_packing=False and sequence_parallel_degree=1 (train_sampling_strategy='group_by_length' saves "
         "most of the padding)."
     )
@@ -39,60 +52,120 @@ def refusal(model: nn.Module, reason: str) -> PackingError:
     return error
 
 
-def install_segment_attention(model: nn.Module) -> tuple[str | None, str | None]:
-    """Returns why the model does not isolate samples, and why a token cannot sit apart from the rest of its sample."""
+class Isolation(NamedTuple):
+    """Why samples are not isolated, why a prefix cannot lie apart, and why a row cannot be split. None: they can."""
+
+    leak: str | None = None
+    misplaced: str | None = None
+    whole_rows: str | None = None
+
+
+def install_segment_attention(model: nn.Module) -> Isolation:
     hooks: Any = next((vars(each)["_axo_hooks"] for each in model.modules() if "_axo_hooks" in vars(each)), None)
     fresh = hooks is None
     try:
         _check_architecture(model)
         hooks = hooks or AttentionHooks(model)
-        misplaced = _probe(model, hooks)
+        with untouched(model):
+            _isolate(model, hooks)
+            misplaced = _compare_with_alone(model, hooks)
     except BaseException as error:
         if fresh and hooks is not None:
             hooks.remove()
         if not isinstance(error, PackingError):
             raise
-        return str(error), None
+        return Isolation(str(error))
     watch_calls(model)
-    vars(hooks.models[0])["_axo_hooks"] = hooks
-    return None, misplaced
+    mixers = " and ".join(sorted({type(module).__name__ for module in hooks.mixers}))
+    return Isolation(None, misplaced, f"its {mixers} layers need each sample whole on one rank" if mixers else None)
 
 
-def _probe(model: nn.Module, hooks: AttentionHooks) -> str | None:
-    hooks.last_call = None
-    with untouched(model):
-        sample_error, branch_error = _isolation_errors(model)
-    call = hooks.last_call
-    if call is None or not call.layers:
-        raise PackingError("it has no attention that goes through transformers' registry")
-    if sample_error > 1:
+def _isolate(model: nn.Module, hooks: AttentionHooks) -> None:
+    """Give the model's mixers one sequence a row, until no sample affects another."""
+    while True:
+        search, failure = LeakSearch(model), None
+        try:
+            search.run(partial(_packed_outputs, model))
+        except (NeedsOwnAttention, TypeError, AttributeError, KeyError, IndexError, RuntimeError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            failure, found = error, _mask_readers(model, search, hooks)
+        else:
+            found = _around_convolutions(model, search.per_token) - hooks.mixers.keys()
+            found = found or set(search.leaks if _is_stateful(model, hooks, search.leaks) else ())
+        if not (new := {each for each in found - hooks.mixers.keys() if not _is_layer_stack(each)}):
+            break
+        for module in new:
+            hooks.isolate(module)
+    if failure is not None:
+        if isinstance(failure, PackingError):
+            raise failure
+        reads_mask = hooks.mixers or Reach.__name__ in str(failure)
+        cause = "and takes a mask or a position bias that spans the row" if reads_mask else f"alone ({failure})"
+        raise PackingError(f"{_OUTSIDE_REGISTRY} {cause}") from failure
+    if hooks.last_call is None or not (hooks.last_call.layers or hooks.mixers):
+        raise PackingError(_OUTSIDE_REGISTRY)
+    if search.leaks:
         raise PackingError(
-            "a packed sample's logits differ from its logits alone, so something other than "
-            "attention, such as a convolution or a recurrent layer, carries information along the row"
+            f"its {type(search.leaks[0]).__name__} carries information from one sample to another, so a packed "
+            "sample's logits differ from its logits alone"
         )
-    if stray := [layer for layer in call.layers if not hasattr(layer, "config")]:
+    if stray := [layer for layer in hooks.last_call.layers if not hasattr(layer, "config")]:
         raise PackingError(f"its {type(stray[0]).__name__} has no config that names its attention")
-    hooks.adopt(list(call.layers))
-    return "it takes a token's position from its place in the row, not from position_ids" if branch_error > 1 else None
+    hooks.adopt(hooks.last_call.layers)
 
 
-def _isolation_errors(model: nn.Module) -> tuple[float, float]:
-    """How far a packed sample is from itself alone, and how far a prompt's second child is, in tolerances."""
+def _is_layer_stack(module: nn.Module) -> bool:
+    inner = list(module.modules())[1:]
+    return isinstance(module, PreTrainedModel) or any(isinstance(each, GradientCheckpointingLayer) for each in inner)
+
+
+def _mask_readers(model: nn.Module, search: LeakSearch, hooks: AttentionHooks) -> set[nn.Module]:
+    """The attention module in which a pass has failed, and all of its class."""
+    inner = (f.module for f in reversed(search.stack) if f.has_mask and f.inputs and f.module not in hooks.mixers)
+    kind = next((type(each) for each in inner if not isinstance(each, GradientCheckpointingLayer)), None)
+    return {module for module in model.modules() if type(module) is kind}
+
+
+def _around_convolutions(model: nn.Module, per_token: set[nn.Module]) -> set[nn.Module]:
+    """The innermost per-token module around each convolution. One that starts at zero would hide from the search."""
+    found: set[nn.Module] = set()
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Conv1d) and module.kernel_size[0] > 1:
+            parts = name.split(".")
+            outwards = (model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), 0, -1))
+            nearest = next((each for each in outwards if each in per_token or _is_layer_stack(each)), None)
+            found |= {nearest} if nearest is not None else set()
+    return found
+
+
+def _compare_with_alone(model: nn.Module, hooks: AttentionHooks) -> str | None:
+    """Raise if a packed sample is not as it is alone. Returns why a prompt's second response is not."""
     first, prompt, chosen, rejected = (random_tokens(model, count) for count in (9, 3, 4, 5))
     pairs = [
         {"input_ids": first, "rejected_input_ids": first, "prompt_attention_mask": [1] * 8},
         {"input_ids": prompt + chosen, "rejected_input_ids": prompt + rejected, "prompt_attention_mask": [1] * 3},
     ]
-    batch = PackedCollator()([pairs])
-    device = device_of(model)
-    alone = (torch.tensor([prompt + response], device=device) for response in (chosen, rejected))
-    expected = [_per_token(model(input_ids=x, attention_mask=torch.ones_like(x), use_cache=False)) for x in alone]
-    try:
-        packed = _per_token(model(**send_to_device({key: batch[key] for key in _MODEL_KEYS}, device)))
-    except (TypeError, AttributeError) as error:
-        raise PackingError(f"its attention does not go through transformers' registry alone ({error})") from error
-    allowed = tolerance(model, packed)
-    return relative_error(packed[-13:-6], expected[0]) / allowed, relative_error(packed[-6:], expected[1][2:]) / allowed
+    with ExitStack() as stack:
+        for mixer in hooks.mixers.values():
+            stack.enter_context(shadowed(mixer, slack=0))  # a call for each length, as a large batch has
+        packed = _packed_outputs(model, pairs)
+
+    def alone(response: list[int], **more: Any) -> Tensor:
+        ids = torch.tensor([prompt + response], device=device_of(model))
+        return _per_token(model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **more))
+
+    allowed, expected = tolerance(model, packed), alone(chosen)
+    if relative_error(packed[-13:-6], expected) > allowed:
+        from_zero = alone(chosen, position_ids=torch.arange(7, device=device_of(model))[None])
+        counts_from_zero = relative_error(from_zero, expected) <= allowed
+        raise PackingError(_BY_PLACE if counts_from_zero else "it does not count a sample's positions from 0")
+    return _BY_PLACE if relative_error(packed[-6:], alone(rejected)[2:]) > allowed else None
+
+
+def _packed_outputs(model: nn.Module, rows: list[dict[str, Any]]) -> Tensor:
+    batch = PackedCollator()([rows])
+    return _per_token(model(**send_to_device({key: batch[key] for key in _MODEL_KEYS}, device_of(model))))
 
 
 def _per_token(output: Any) -> Tensor:
@@ -102,15 +175,20 @@ def _per_token(output: Any) -> Tensor:
     return values[0]
 
 
+def _is_stateful(model: nn.Module, hooks: AttentionHooks, leaks: list[nn.Module]) -> bool:
+    """Whether the model has recurrent layers by design. In any other, a leak is a fault and is not to be hidden."""
+    masked = any("mask" in name for each in leaks for name in inspect.signature(each.forward).parameters)
+    if hooks.last_call and not hooks.last_call.layers and not masked:  # it has no attention of any kind
+        return True
+    configs = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
+    kinds = [kind for each in configs for key in _LAYER_LISTS for kind in getattr(each, key, None) or ()]
+    flagged = any(getattr(module, "_is_stateful", False) for module in model.modules())
+    return flagged or any(word in str(kind) for kind in kinds for word in _STATEFUL)
+
+
 def _check_architecture(model: nn.Module) -> None:
-    """Refuse layers that carry state along the row: with fresh weights their leak can be too small to measure."""
     for module in model.modules():
         config = getattr(module, "config", None)
-        kinds = [kind for key in ("layer_types", "layers_block_type") for kind in getattr(config, key, None) or ()]
-        if stateful := sorted({kind for kind in kinds if any(word in str(kind) for word in _STATEFUL)}):
-            raise PackingError(f"its {', '.join(stateful)} layers carry state from one sample into the next")
-        if getattr(module, "_is_stateful", False):
-            raise PackingError("its recurrent or convolution layers carry state from one sample into the next")
         if getattr(config, "is_encoder_decoder", False):
             raise PackingError("it is an encoder-decoder model")
         if any(method.is_prompt_learning for method in getattr(module, "peft_config", {}).values()):

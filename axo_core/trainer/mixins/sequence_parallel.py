@@ -45,7 +45,7 @@ class SequenceParallelMixin(Trainer):
             )
         model: Any = self.model
         config = model.config.get_text_config()
-        heads = config.num_attention_heads
+        heads = getattr(config, "num_attention_heads", degree)  # a model without any is refused by its probe
         scheme = getattr(self.args, "sequence_parallel_scheme", "auto")
         self._sequence_scheme = choose_scheme(
             scheme, degree, heads, getattr(config, "num_key_value_heads", None) or heads

@@ -1,0 +1,120 @@
+"""Finds the modules through which one packed sample affects another.
+
+The same sample runs twice at the same place, between other neighbours. A module leaks if the sample's inputs to it are
+the same and its outputs are not. Those are then put right, so each module is judged alone, and nothing adds up from
+layer to layer. With equal shapes, that needs almost no tolerance, also in bf16.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from axo_core.model.patches.attention_function import Reach
+from axo_core.model.probes.tools import random_tokens, tolerance
+
+_BEFORE, _OWN, _AFTER = 9, 7, 7
+_TOKENS = _BEFORE + _OWN + _AFTER  # a prime, which few other dimensions are
+_SAMPLE = slice(_BEFORE, _BEFORE + _OWN)
+
+
+@dataclass
+class _Frame:
+    module: nn.Module
+    inputs: list[Tensor]
+    has_mask: bool
+    mixes: bool = False  # something inside it was given changed inputs
+
+
+class LeakSearch:
+    """After `run`: `leaks`, and `per_token`, the modules with per-token inputs and outputs. `stack` has an error's."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.stack: list[_Frame] = []
+        self.leaks: list[nn.Module] = []
+        self.per_token: set[nn.Module] = set()
+        self._calls: Counter[nn.Module] = Counter()
+        self._first: dict[tuple[nn.Module, int], tuple[list[Tensor], list[Tensor]]] = {}
+
+    def run(self, forward: Callable[[list[dict[str, Any]]], Any]) -> None:
+        """`forward` calls the model on a bin of samples."""
+        tokens = random_tokens(self.model, 2 * _TOKENS)
+        for leave, others in ((self._record, tokens[:_TOKENS]), (self._compare, tokens[_TOKENS:])):
+            self._calls.clear()
+            with ExitStack() as hooks:
+                for module in self.model.modules():
+                    hooks.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
+                    hooks.enter_context(module.register_forward_hook(leave))
+                forward([{"input_ids": ids} for ids in (others[:_BEFORE], tokens[_SAMPLE], others[-_AFTER:])])
+
+    def _enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        given = [*args, *kwargs.values()]
+        inputs = [x.clone() for x in _of_sample(given)]
+        has_mask = kwargs.get("attention_mask") is not None or any(isinstance(x, Reach) for x in given)
+        self.stack.append(_Frame(module, inputs, has_mask))
+
+    def _record(self, module: nn.Module, args: Any, output: Any) -> None:
+        self._calls[module] += 1
+        inputs, outputs = self.stack.pop().inputs, [x.clone() for x in _of_sample(output)]
+        self._first[module, self._calls[module]] = inputs, outputs
+        if inputs and outputs:
+            self.per_token.add(module)
+
+    def _compare(self, module: nn.Module, args: Any, output: Any) -> None:
+        self._calls[module] += 1
+        frame, outputs = self.stack.pop(), list(_of_sample(output))
+        inputs, expected = self._first.get((module, self._calls[module]), ([], []))
+        rounds = _rounds_by_row(module)
+        if not (inputs and expected and _same_shapes(frame.inputs + outputs, inputs + expected)):
+            changed = frame.mixes and not rounds
+        elif not (changed := any(map(_differs, frame.inputs, inputs))):
+            allowed = tolerance(module, outputs[0].float()) if rounds else None
+            if (frame.mixes and not rounds) or any(
+                _differs(*pair, allowed) for pair in zip(outputs, expected, strict=True)
+            ):
+                self.leaks.append(module)
+            for found, first in zip(outputs, expected, strict=True):
+                if not torch.equal(found, first):
+                    found.copy_(first)
+        if changed and self.stack:
+            self.stack[-1].mixes = True
+
+
+def _of_sample(value: Any) -> Iterator[Tensor]:
+    """The sample's part of each per-token tensor in `value`, as a view."""
+    if isinstance(value, Tensor):
+        if value.shape[:2] == (1, _TOKENS):
+            yield value[0, _SAMPLE]
+        elif value.ndim == 2 and len(value) == _TOKENS:
+            yield value[_SAMPLE]
+    elif isinstance(value, tuple | list) or hasattr(value, "to_tuple"):
+        for each in value.to_tuple() if hasattr(value, "to_tuple") else value:
+            yield from _of_sample(each)
+
+
+def _same_shapes(found: list[Tensor], expected: list[Tensor]) -> bool:
+    return [x.shape for x in found] == [x.shape for x in expected]
+
+
+def _rounds_by_row(module: nn.Module) -> bool:
+    """The neighbours decide the shapes of a MoE's matmuls, and the scales of some quantised layers."""
+    name = type(module).__name__
+    if "Linear" in name and "Attention" not in name:
+        return type(module) is not nn.Linear
+    parts = [name, *(type(child).__name__ for child in module.children()), *dict(module.named_children())]
+    is_layer = isinstance(module, GradientCheckpointingLayer)
+    return not is_layer and any("expert" in part.lower() for part in parts)
+
+
+def _differs(found: Tensor, expected: Tensor, allowed: float | None = None) -> bool:
+    if not found.is_floating_point():
+        return not torch.equal(found, expected)
+    allowed = max(1e-6, torch.finfo(found.dtype).eps / 16) if allowed is None else allowed
+    found, expected = (x.float().nan_to_num(0, 0, 0).reshape(len(x), -1) for x in (found, expected))
+    return bool(((found - expected).norm(dim=1) > allowed * expected.norm(dim=1)).any())

@@ -1,0 +1,153 @@
+"""Hybrids: state-space, gated-delta and convolution layers keep packed samples apart."""
+
+import copy
+import pickle
+from functools import partial
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+from transformers.models.lfm2 import modeling_lfm2
+
+from axo_core import PackedCollator, enable_packing
+from axo_core.attention.segments import Segments
+from axo_core.model.patches.mixers import plan_buckets
+from tests import reference
+from tests.checkpoint.jobs import fork
+from tests.parallel.steps import step_error
+from tests.sweep.checks import with_default_lora
+from tests.sweep.families import family_model
+from tests.tiny import pair_rows, token_rows
+from tests.training import make_trainer
+
+HYBRIDS = ["bamba", "qwen3_next", "lfm2"]
+PREFIX = list(range(20, 32))
+# Lengths far enough apart to need several calls, and a prefix for two of them to share.
+ROWS = token_rows([130, 5, 9, 70, 2]) + [
+    {"input_ids": PREFIX + row["input_ids"], "labels": [-100] * 12 + row["labels"]} for row in token_rows([4, 11], 1)
+]
+PAIRS = pair_rows([(40, 90, 3), (1, 2, 9), (12, 1, 1)])
+TASKS = {
+    "sft": (ROWS, partial(reference.token_loss, rows=ROWS), {}),
+    "orpo": (PAIRS, lambda model: reference.orpo_terms(model, PAIRS, 0.7)["loss"], {"orpo_alpha": 0.7}),
+}
+RECOMPUTED = {"activation_checkpointing": True}
+
+
+def error(folder, family, task, lora=False, engine="ddp", **options):
+    rows, loss, own = TASKS[task]
+    model = (with_default_lora if lora else family_model)(family)
+    return step_error(folder, model, rows, loss, engine, sample_packing=True, max_seq_length=160, **own, **options)
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("family", HYBRIDS)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"lora": True, **RECOMPUTED},
+        {"per_device_train_batch_size": 2, "multipack_real_batches": True, **RECOMPUTED},
+    ],
+    ids=["accumulated", "LoRA, recomputed", "two rows, recomputed"],
+)
+def test_a_step_equals_each_sequence_alone(tmp_path, family, task, options):
+    assert error(tmp_path, family, task, **options) < 1e-5
+
+
+@pytest.mark.parametrize("family", ["mamba", "falcon", "deepseek_v32"])
+def test_reentrant_checkpointing_of_layers_that_get_no_keywords_or_use_their_own_attention(tmp_path, family):
+    model = family_model(family)
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    assert step_error(tmp_path, model, ROWS, TASKS["sft"][1], sample_packing=True, max_seq_length=160) < 1e-5
+
+
+def errors_on_ranks(folder):
+    found = {
+        (family, task): error(folder, family, task, task == "orpo", **RECOMPUTED)
+        for family in HYBRIDS
+        for task in TASKS
+    }
+    for engine in ("fsdp2", "zero3"):
+        found |= {(family, engine): error(folder, family, "orpo", engine=engine) for family in ("lfm2", "deepseek_v32")}
+    with pytest.raises(ValueError, match="split by sequence parallelism: its MambaMixer layers need each sample whole"):
+        make_trainer(folder, family_model("mamba"), ROWS, sequence_parallel_degree=2)
+    return found
+
+
+def test_two_ranks(tmp_path):
+    for found in fork(errors_on_ranks, tmp_path, ranks=2):
+        assert {case: value for case, value in found.items() if not value < 1e-5} == {}
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_generate_is_unchanged_after_packed_training(tmp_path, family):
+    model, stock = family_model(family), family_model(family)
+    make_trainer(tmp_path, model, ROWS, sample_packing=True, max_seq_length=160, **RECOMPUTED).train()
+    stock.load_state_dict(model.state_dict())
+    ids = torch.tensor([[0, 0, 5, 6, 7], [8, 9, 10, 11, 12]])
+    options = {"attention_mask": (ids != 0).long(), "max_new_tokens": 6, "do_sample": False, "use_cache": True}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    assert torch.equal(*(torch.stack(each.eval().generate(ids, **options).logits) for each in (model, stock)))
+
+
+def test_two_batches_before_one_backward_pass_are_each_recomputed_with_their_own_layout():
+    model, parts = family_model("mamba").train(), (token_rows([9, 4]), token_rows([4, 9], 1))
+    alone = reference.reference_copy(model)
+    expected = reference.gradients(alone, sum(reference.token_loss(alone, rows) for rows in parts))
+    enable_packing(model).gradient_checkpointing_enable()
+    loss = sum(model(**PackedCollator()(rows)).loss for rows in parts)
+    assert reference.relative_error(reference.gradients(model, loss), expected) < 1e-5
+
+
+def test_recomputation_that_would_lose_the_layout_is_an_error():
+    model = enable_packing(family_model("mamba").train())
+    layer = model.backbone.layers[0]
+    layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    with pytest.raises(ValueError, match="MambaMixer is recomputed without its packed batch's layout"):
+        model(**PackedCollator()(ROWS)).loss.backward()
+
+
+def assert_isolated(model, **more):
+    with torch.no_grad():
+        expected = torch.cat([model(input_ids=torch.tensor([row["input_ids"]])).logits[0] for row in ROWS])
+        assert torch.allclose(model(**PackedCollator()(ROWS) | more).logits[0], expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_is_isolated_too_and_a_cache_does_not_leak(clone):
+    assert_isolated(clone(enable_packing(family_model("lfm2").eval())), use_cache=True)
+
+
+def test_a_convolution_that_starts_at_zero_is_isolated_once_it_has_learnt():
+    model = family_model("lfm2").eval()
+    weights = copy.deepcopy(model.state_dict())
+    for module in model.modules():
+        if isinstance(module, torch.nn.Conv1d):
+            torch.nn.init.zeros_(module.weight)
+    enable_packing(model)(**PackedCollator()(ROWS))
+    model.load_state_dict(weights)
+    assert_isolated(model)
+
+
+@pytest.mark.parametrize("honours", [True, False])
+def test_a_variable_length_kernel_is_used_only_if_it_isolates(monkeypatch, honours):
+    plain, rows_seen = modeling_lfm2.causal_conv1d_forward, []
+
+    def kernel(convolution, states, *args, seq_idx=None, **kwargs):
+        rows_seen.append((len(states), seq_idx is not None))
+        sizes = seq_idx[0].bincount().tolist() if honours and seq_idx is not None else states.shape[-1]
+        return torch.cat([plain(convolution, part, *args) for part in states.split(sizes, -1)], -1)
+
+    monkeypatch.setattr(modeling_lfm2, "causal_conv1d_forward", kernel)
+    model = enable_packing(family_model("lfm2").eval())
+    assert_isolated(model)
+    rows_seen.clear()
+    model(**PackedCollator()(ROWS))
+    assert (rows_seen == [(1, True)] * 2) == honours
+
+
+def test_samples_of_similar_length_share_a_call():
+    buckets = plan_buckets(Segments([10, 500, 12, 480, 1]).blocks, 96, torch.device("cpu"))
+    assert [tuple(rows.shape) for rows in buckets.rows] == [(2, 500), (3, 12)]
+    assert torch.cat([rows.flatten() for rows in buckets.rows])[buckets.back].tolist() == list(range(1003))
