@@ -117,4 +117,8 @@ def _differs(found: Tensor, expected: Tensor, allowed: float | None = None) -> b
         return not torch.equal(found, expected)
     allowed = max(1e-6, torch.finfo(found.dtype).eps / 16) if allowed is None else allowed
     found, expected = (x.float().nan_to_num(0, 0, 0).reshape(len(x), -1) for x in (found, expected))
-    return bool(((found - expected).norm(dim=1) > allowed * expected.norm(dim=1)).any())
+    if not expected.numel():
+        return False
+    # Not over the norm: a sample's first token has a few massive activations, which would hide a leak in the others.
+    scale = expected.abs() + expected.abs().median(1, keepdim=True).values + 1e-30
+    return bool((((found - expected) / scale).square().mean(1).sqrt() > allowed).any())
