@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from axo_core.monitoring.progress import ProgressLogCallback
     from axo_core.monitoring.recorder import RunStoreCallback
     from axo_core.monitoring.tracing import TracingCallback
+    from axo_core.objectives.sequence import Responses, sequence_objective
     from axo_core.packing import MultipackBatchSampler, Packing, pack
     from axo_core.trainer.arguments import AxolotlTrainingArguments
     from axo_core.trainer.bench import MultipleChoiceCallback
@@ -45,6 +46,7 @@ _NAMES = {
     "monitoring.progress": "ProgressLogCallback",
     "monitoring.recorder": "RunStoreCallback",
     "monitoring.tracing": "TracingCallback",
+    "objectives.sequence": "Responses sequence_objective",
     "packing": "pack Packing MultipackBatchSampler",
     "trainer.arguments": "AxolotlTrainingArguments",
     "trainer.bench": "MultipleChoiceCallback",

@@ -47,3 +47,9 @@ def as_mapping(config: Any) -> dict[str, Any]:
     if isinstance(config, str):
         return json.loads(config if config.lstrip().startswith("{") else Path(config).read_bytes())  # type: ignore[no-any-return]
     return dict(config or {})
+
+
+def check_numbers(options: Any, name: str, **limits: Any) -> None:
+    """Replace the field `name` by its value as a number, which it must have."""
+    value = getattr(options, name)
+    setattr(options, name, number(name, math.nan if value is None else value, **limits))

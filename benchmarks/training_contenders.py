@@ -1,8 +1,18 @@
 """The trainers that `training_throughput.py` compares, each at its fastest: no checkpointing, logging or saving."""
 
+import copy
+
 import torch
 from datasets import Dataset
 from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
+
+PAIRED = ("orpo", "dpo")
+OBJECTIVES = {
+    "sft": {},
+    "orpo": {"orpo_alpha": 0.1},
+    "dpo": {"objective": "dpo"},
+    "distill": {"objective": "distill", "distill_alpha": 1.0},
+}
 
 
 def common(job):
@@ -28,7 +38,8 @@ def batches(job):
 
 def ordered(data, grouped):
     """The samples come shuffled. `group_by_length` leaves so few as they are, so grouping sorts them outright."""
-    return Dataset.from_list(sorted(data, key=lambda row: len(row["input_ids"]))) if grouped else data
+    sides = [name for name in data.column_names if name.endswith("input_ids")]
+    return Dataset.from_list(sorted(data, key=lambda row: max(len(row[name]) for name in sides))) if grouped else data
 
 
 def stock(model, tokenizer, data, job, grouped=False):
@@ -68,15 +79,42 @@ def trl_orpo(model, tokenizer, data, job):
     return trainer
 
 
+def trl_dpo(model, tokenizer, data, job, grouped=False):
+    from trl import DPOConfig, DPOTrainer
+
+    class OnTokens(DPOTrainer):
+        def _prepare_dataset(self, dataset, *_):
+            return dataset
+
+    def sides(row):
+        prompt = next(at for at, label in enumerate(row["labels"]) if label != -100)
+        chosen, rejected = row["input_ids"], row["rejected_input_ids"]
+        return {"prompt_ids": chosen[:prompt], "chosen_ids": chosen[prompt:], "rejected_ids": rejected[prompt:]}
+
+    data = Dataset.from_list([sides(row) for row in ordered(data, grouped)])
+    reference = None if job["lora"] else copy.deepcopy(model)
+    args = DPOConfig(**common(job), **batches(job), max_length=None)
+    return OnTokens(model, reference, args, train_dataset=data, processing_class=tokenizer)
+
+
+def trl_distill(model, tokenizer, data, job, grouped=False):
+    from trl.experimental.gkd import GKDConfig, GKDTrainer
+
+    args = GKDConfig(**common(job), **batches(job), lmbda=0, beta=0, seq_kd=False, temperature=1.0, max_length=None)
+    collator = DataCollatorForSeq2Seq(tokenizer)
+    return GKDTrainer(model, job["teacher"], args, collator, ordered(data, grouped), processing_class=tokenizer)
+
+
 def axo(model, tokenizer, data, job, **options):
     from axo_core import AxolotlTrainer, AxolotlTrainingArguments
 
-    if job["task"] == "orpo":
-        layout = {"orpo_alpha": 0.1, **batches(job)}
+    options |= OBJECTIVES[job["task"]]
+    if job["task"] in PAIRED:
+        layout = batches(job)
     else:
         layout = {"sample_packing": True, "max_seq_length": job["step_tokens"], "per_device_train_batch_size": 1}
     args = AxolotlTrainingArguments(**common(job), **layout, **options, progress="none")
-    return AxolotlTrainer(model, args, train_dataset=data, processing_class=tokenizer)
+    return AxolotlTrainer(model, args, train_dataset=data, processing_class=tokenizer, teacher_model=job["teacher"])
 
 
 CONTENDERS = {
@@ -90,6 +128,12 @@ CONTENDERS = {
         "trl-packed-short": (trl_sft, {"rows": 4}),  # shorter rows make its dense attention mask cheaper
     },
     "orpo": {"axo": (axo, {}), "trl": (trl_orpo, {})},
+    "dpo": {
+        "axo": (axo, {}),
+        "trl": (trl_dpo, {}),
+        "trl-grouped": (trl_dpo, {"grouped": True}),
+    },
+    "distill": {"axo": (axo, {}), "trl": (trl_distill, {}), "trl-grouped": (trl_distill, {"grouped": True})},
 }
 ON_REQUEST = {
     "axo-compiled": (axo, {"torch_compile": True}),

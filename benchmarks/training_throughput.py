@@ -2,6 +2,8 @@
 
     python benchmarks/training_throughput.py --data gsm8k_train.jsonl
     python benchmarks/training_throughput.py --task orpo --data sharegpt_dpo_en_demo.json
+    python benchmarks/training_throughput.py --task dpo --lora --data sharegpt_dpo_en_demo.json
+    python benchmarks/training_throughput.py --task distill --data gsm8k_train.jsonl
     python benchmarks/training_throughput.py --model llama-1b     # random weights and tokens; nothing is downloaded
 
 Each contender runs in a fresh process: a warm-up of at least one whole step, then one timed epoch over the same samples
@@ -26,8 +28,9 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 import numpy as np
 import torch
 from datasets import Dataset
+from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models
-from training_contenders import CONTENDERS, ON_REQUEST
+from training_contenders import CONTENDERS, ON_REQUEST, PAIRED
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, TrainerCallback
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -87,7 +90,7 @@ def read_rows(options):
     rng, rows = np.random.default_rng(0), []
     for sizes in np.clip(rng.lognormal(4.6, 0.45, (4000, 3)), 4, options.max_seq_length // 2).astype(int):
         prompt, *responses = (rng.integers(2, 512, size).tolist() for size in sizes)
-        sides = dict(zip(("", "rejected_") if options.task == "orpo" else ("",), responses, strict=False))
+        sides = dict(zip(("", "rejected_") if options.task in PAIRED else ("",), responses, strict=False))
         rows.append({f"{side}input_ids": prompt + response for side, response in sides.items()})
         rows[-1] |= {f"{side}labels": [-100] * len(prompt) + response for side, response in sides.items()}
     return rows
@@ -130,6 +133,9 @@ def measure(job, name):
     """Run one contender in this process."""
     build, settings = (CONTENDERS[job["task"]] | ON_REQUEST)[name]
     model, tokenizer = load_model(job["model"]), load_tokenizer(job["model"])
+    if job["lora"]:
+        model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
+    job["teacher"] = job["teacher"] and load_model(job["teacher"])
     trainer = build(model, tokenizer, Dataset.from_list(job["rows"]), job, **settings)
     watch = Stopwatch()
     trainer.add_callback(watch)
@@ -138,7 +144,7 @@ def measure(job, name):
         trainer.add_callback(OneStep)
     trainer.train()
     trainer.pop_callback(OneStep)
-    positions, loading = [], []
+    positions, loading, scoring = [], [], []
     model.get_input_embeddings().register_forward_hook(lambda _, ids, __: positions.append(ids[0].numel()))
     fetch = trainer.get_batch_samples
 
@@ -149,12 +155,23 @@ def measure(job, name):
         return batches
 
     trainer.get_batch_samples = timed_fetch
+    if (reference := getattr(trainer, "_axo_reference", None)) is not None:  # it is scored anew, on the clock
+        trainer._axo_reference, score = None, type(reference).before_training
+        Path(job["folder"], "reference_scores.safetensors").unlink()
+
+        def timed_scoring(*args, **kwargs):
+            start = now()
+            score(*args, **kwargs)
+            scoring.append(now() - start)
+
+        type(reference).before_training = timed_scoring
     trainer.train()
     peak = torch.cuda.max_memory_reserved() if DEVICE == "cuda" else resource.getrusage(resource.RUSAGE_SELF)[2] * 1024
     head, body = model.get_output_embeddings().weight.numel(), model.num_parameters(exclude_embeddings=True)
     targets = sum(label != -100 for row in job["rows"] for key in row if key.endswith("labels") for label in row[key])
     return {
-        "seconds": watch.end - watch.start,
+        "seconds": watch.end - watch.start + sum(scoring),
+        "scoring": sum(scoring),
         "steps": trainer.state.global_step,
         "weights": model.num_parameters(),
         "GiB": peak / 2**30,
@@ -202,6 +219,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--task", choices=CONTENDERS, default="sft")
     parser.add_argument("--model", default=SMOL, help=f"or one of {[*FROM_CONFIG]}")
+    parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="for distill")
+    parser.add_argument("--lora", action="store_true", help="train LoRA of rank 16 on every linear layer")
     parser.add_argument("--data", help="anything that prepare_dataset reads; by default, seeded random tokens")
     parser.add_argument("--max-seq-length", type=int, default=768, help="longer samples are left out")
     parser.add_argument("--batch-size", type=int, help="samples a step (default: 9, about 2,000 tokens; 4 pairs)")
@@ -218,7 +237,7 @@ def main():
     if unknown := set(names) - {*CONTENDERS[options.task], *ON_REQUEST}:
         parser.error(f"unknown contenders {sorted(unknown)}; choose from {[*CONTENDERS[options.task], *ON_REQUEST]}")
 
-    batch_size = options.batch_size or (4 if options.task == "orpo" else 9)
+    batch_size = options.batch_size or (4 if options.task in PAIRED else 9)
     rows = typical_draw(read_rows(options), batch_size, options.steps)
     tokens = sum(map(real_tokens, rows))
     results = {name: [] for name in names}
@@ -226,6 +245,7 @@ def main():
         job = {"task": options.task, "model": options.model, "rows": rows, "tokens": tokens, "folder": folder}
         # The slack lets every packer fit the samples into as many steps as the padded trainers take.
         job |= {"batch_size": batch_size, "step_tokens": int(tokens / options.steps * 1.05)}
+        job |= {"lora": options.lora, "teacher": options.teacher if options.task == "distill" else None}
         job["longest"] = max(len(row["input_ids"]) for row in rows)
         Path(folder, "job.json").write_text(json.dumps(job))
         for number in range(options.rounds):

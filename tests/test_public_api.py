@@ -12,15 +12,18 @@ METHODS = {
     "AxolotlTrainer": """
         _create_multipack_sampler _get_train_sampler _get_eval_sampler _get_bench_sampler _create_dataloader_params
         _prepare_dataloader get_train_dataloader get_eval_dataloader get_bench_dataloader compute_loss count_items
-        token_logprobs store_metrics log register_generator additional_accelerator_args orpo_compute_loss
-        orpo_concatenate_inputs orpo_compute_custom_loss orpo_compute_logps
+        token_logprobs token_scores sample_sums store_metrics log register_generator additional_accelerator_args
+        orpo_compute_loss orpo_concatenate_inputs orpo_compute_custom_loss orpo_compute_logps
     """,
 }
+FIELDS = {*dir(axo_core.Responses), *(each.name for each in fields(axo_core.Responses))}
 
 
 def described(name, thing):
     if name.endswith("Mixin"):
         return [name]
+    if name == "Responses":  # read, and never made, by a user
+        return [f"{name}.{each}" for each in ("logp", "ref_logp", "num_tokens", "score", "mask") if each in FIELDS]
     if is_dataclass(thing) and name != "Packing":
         own = fields(thing)
         if name == "AxolotlTrainingArguments":

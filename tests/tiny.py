@@ -80,3 +80,13 @@ def pair_rows(shapes, seed=0):
             }
         )
     return rows
+
+
+def group_rows(shapes, seed=0):
+    """Random scored groups, one for each (prompt, response, response, ...) tuple of lengths."""
+    rng = random.Random(seed)
+    rows = []
+    for shape in shapes:
+        prompt, *responses = ([rng.randrange(3, VOCAB) for _ in range(n)] for n in shape)
+        rows.append({"prompt_ids": prompt, "response_ids": responses, "scores": [rng.random() for _ in responses]})
+    return rows

@@ -52,6 +52,7 @@ class Segments:
         real_tokens: the tokens that are not padding.
         columns: the batch's further columns, and whether each is laid out as the tokens.
         collated_targets: `shift_labels` as collated, to tell later whether they or `labels` were edited.
+        scores: for each group, its responses' scores.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class Segments:
         real_tokens: int | None = None,
         columns: Mapping[str, bool] | None = None,
         collated_targets: Tensor | None = None,
+        scores: Sequence[tuple[float, ...]] = (),
     ) -> None:
         self.lengths = list(lengths)
         self.parents = [-1] * len(self.lengths) if parents is None else list(parents)
@@ -74,6 +76,7 @@ class Segments:
         self.blocks = self._blocks()
         self.exchange: Exchange | None = None
         self.columns, self.collated_targets = columns or {}, collated_targets
+        self.scores = list(scores)
         self._derived: dict[Hashable, Any] = {}
 
     def _blocks(self) -> list[Block]:

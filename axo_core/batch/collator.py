@@ -33,7 +33,7 @@ class PackedCollator:
         first = next((row for each in lists for row in each), getattr(lists[0], "example", None))
         layout = layout_of(first or {})
         if any(layout_of(row) is not layout for each in lists for row in each):
-            raise ValueError("The data mixes preference pairs, which have `rejected_input_ids`, with plain samples.")
+            raise ValueError("The data mixes preference pairs, scored groups or plain samples. Keep them apart.")
         rows = [[example for row in each for example in layout.examples(row)] for each in lists]
         width = max(_SHORTEST_ROW, *(sum(map(len, row)) for row in rows))
         # Padding comes in runs no longer than a sample, so that its positions are ones the model has.
@@ -60,6 +60,7 @@ class PackedCollator:
             real_tokens=int((sample_ids >= 0).sum()),
             columns={name: name in per_token for name in columns},
             collated_targets=batch["shift_labels"].clone(),
+            scores=[example.scores for example in examples if example.scores],
         )
         bounds, longest = torch.tensor(segments.bounds, dtype=torch.int32), max(segments.lengths)
         varlen = dict(zip(VARLEN_KEYS, (bounds, bounds, longest, longest), strict=True))

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from axo_core.data.example import Example, Row
-from axo_core.data.layouts import COLUMNS, has_length
+from axo_core.data.layouts import COLUMNS, GROUP_COLUMNS, has_length
 
 OWN_COLUMNS = frozenset({*COLUMNS, "position_ids", "shift_labels", "sample_ids", "pair_roles", "use_cache"})
 
@@ -20,11 +20,11 @@ def further_columns(examples: Sequence[Example], rows: int, stand_in: Row | None
     sources = [example.row for example in examples if example.row is not None] or ([stand_in] if stand_in else [])
     columns, per_token = {}, []
     for name in sources[0] if sources else ():
-        if name in OWN_COLUMNS:
+        if name in OWN_COLUMNS or (name in GROUP_COLUMNS and "input_ids" not in sources[0]):
             continue
         if any(name not in row for row in sources):
             raise ValueError(f"Some samples have the column {name!r} and others do not.")
-        if all(follows_tokens(row[name], row["input_ids"]) for row in sources):
+        if all(follows_tokens(row[name], row.get("input_ids", ())) for row in sources):
             like = np.asarray(sources[0][name])
             values = np.concatenate([_token_values(example, name, like) for example in examples])
             columns[name] = _tensor(values, sources[0][name]).unflatten(0, (rows, -1))
@@ -49,7 +49,7 @@ def _tensor(array: Any, original: Any) -> torch.Tensor:
 
 
 def follows_tokens(values: Any, ids: Any) -> bool:
-    return has_length(values, len(ids)) and not isinstance(values[0], str | dict | None)
+    return len(ids) > 0 and has_length(values, len(ids)) and not isinstance(values[0], str | dict | None)
 
 
 def _token_values(example: Example, name: str, like: Any) -> Any:

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -43,3 +45,14 @@ def prompt_mask(labels: Tensor, rejected_labels: Tensor) -> Tensor:
     """1 on the tokens before either response starts, shaped as `labels`: [pairs, tokens]."""
     starts = [(side != IGNORE).int().argmax(1, keepdim=True) for side in (labels, rejected_labels)]
     return (torch.arange(labels.shape[1], device=labels.device) < torch.minimum(*starts)).long()
+
+
+def group_keys(batch: Mapping[str, Any]) -> list[int]:
+    """A hash of each group's tokens and of its responses' targets. The rows must be whole."""
+    ids, positions, targets, roles, owners = (
+        batch[name].flatten().cpu().numpy()
+        for name in ("input_ids", "position_ids", "shift_labels", "pair_roles", "sample_ids")
+    )
+    content = np.stack([ids, positions, np.where(roles > 0, targets, IGNORE), roles], 1).astype("<i4")[owners >= 0]
+    parts = np.split(content, np.flatnonzero(np.diff(owners[owners >= 0])) + 1)
+    return [xxhash.xxh3_64_intdigest(part.tobytes()) for part in parts if len(part)]

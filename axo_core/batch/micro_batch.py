@@ -14,11 +14,13 @@ class MicroBatch(NamedTuple):
     Attributes:
         items: what a summed loss is divided by: the items of all the step's micro-batches and ranks. None: a mean.
         is_repeat: it only fills up a rank's last evaluation step, so its metrics are not recorded.
+        shared_sums: what `sample_sums` has returned, which all ranks that share a row hold alike.
     """
 
     inputs: Mapping[str, Any]
     items: Tensor | int | None = None
     is_repeat: bool = False
+    shared_sums: list[Tensor] | None = None
 
     def divisor(self, own_items: Tensor | int) -> Tensor | int:
         return own_items + (own_items == 0) if self.items is None else self.items

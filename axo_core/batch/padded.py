@@ -11,7 +11,7 @@ from axo_core.batch.collator import PackedCollator
 from axo_core.batch.columns import OWN_COLUMNS, follows_tokens, stacked
 from axo_core.batch.groups import padded_sides
 from axo_core.data.example import Row
-from axo_core.data.layouts import SAMPLE, layout_of
+from axo_core.data.layouts import GROUP, SAMPLE, layout_of
 from axo_core.labels import IGNORE, shift
 
 
@@ -26,6 +26,8 @@ class PaddedCollator:
         self.pad_token_id, self.extras = pad_token_id, extras
 
     def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
+        if layout_of(rows[0]) is GROUP:
+            raise ValueError("predict and compute_metrics need one row of logits a sample, which a scored group lacks.")
         if "input_ids" not in rows[0]:
             return default_data_collator(list(rows))
         if layout_of(rows[0]).is_group:

@@ -39,6 +39,7 @@ class StreamSettings:
     replicas: int = 1
     replica: int = 0
     workers: int = 0
+    pairs: bool = False  # whether scored groups are cut to pairs
 
 
 @dataclass
@@ -118,7 +119,7 @@ class PackedStream(IterableDataset[list[Bin]]):
         settings, wanted = self.settings, self.settings.bins * self.settings.replicas
         options = self.loader_options if start.workers else {}
         rows = read_rows(self.source, self._epoch, settings.seed, start.workers, **options)
-        feed = _Feed(fitted(rows, settings.max_seq_length, settings.strategy, summary), settings)
+        feed = _Feed(fitted(rows, settings.max_seq_length, settings.strategy, summary, settings.pairs), settings)
         feed.replay(start)
         feed.fill()
         if compare is not None:
@@ -166,7 +167,7 @@ class _Feed:
         return [row for _, row in self.buffer.take()] if self.buffer.items else []
 
     def _count(self, row: Row, keep: bool) -> None:
-        ids = row["input_ids"]
+        ids = layout_of(row).tokens(row)
         try:  # struct converts a list faster than numpy does
             tokens = struct.pack(f"<{len(ids)}i", *ids) if isinstance(ids, list) else np.asarray(ids, "<i4").tobytes()
         except (struct.error, TypeError, ValueError):

@@ -10,8 +10,9 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from axo_core.batch.seeding import OwnGenerators, mixed_seed
-from axo_core.data.layouts import SAMPLE, layout_of
+from axo_core.data.layouts import GROUP, SAMPLE, layout_of
 from axo_core.data.length_limit import fit_row
+from axo_core.data.pairs import best_and_worst
 from axo_core.data.summary import Summary
 
 Row = dict[str, Any]
@@ -37,10 +38,15 @@ def read_rows(source: Any, epoch: int, seed: int, workers: int, **loader_options
     return chain.from_iterable(loader)
 
 
-def fitted(rows: Iterator[Any], max_seq_length: int, strategy: str, summary: Summary) -> Iterator[Row]:
+def fitted(rows: Iterator[Any], max_seq_length: int, strategy: str, summary: Summary, pairs: bool) -> Iterator[Row]:
     """The samples that `strategy` makes of `rows`. `summary` counts what is lost."""
     for number, row in enumerate(rows):
         where = f"row {number} of the stream"
+        if isinstance(row, Mapping) and layout_of(row) is GROUP:
+            summary.read += 1
+            kept = best_and_worst(dict(row), summary, where) if pairs else [dict(row)]
+            yield from (piece for each in kept for piece in fit_row(each, max_seq_length, strategy, summary, where))
+            continue
         if not isinstance(row, Mapping) or row.get("input_ids") is None:
             found = f"has the columns {', '.join(map(str, row))}" if isinstance(row, Mapping) else "is not a mapping"
             raise ValueError(

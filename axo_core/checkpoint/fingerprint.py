@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from axo_core.data.layouts import TOKEN_COLUMNS
+from axo_core.data.layouts import GROUP, GROUP_COLUMNS, TOKEN_COLUMNS, layout_of
 
 _ROWS_AT_ONCE = 4096
 _ROWS_SAMPLED = 256
@@ -28,7 +28,9 @@ def fingerprint(dataset: Any, lengths: Any = None) -> dict[str, Any]:
         for name in TOKEN_COLUMNS:
             if name in dataset.column_names and _holds_tokens(table[:1][name].type):
                 found[name] = _digest(_arrow_parts(table.select_columns(name), name))
-        if "input_ids" not in found:  # Text or images may be large, so evenly spaced rows stand for them.
+        if {*GROUP_COLUMNS} <= {*dataset.column_names} and "input_ids" not in found:
+            found["groups"] = _group_digest(dataset.with_format(None))
+        elif "input_ids" not in found:  # Text or images may be large, so evenly spaced rows stand for them.
             spaced = table[np.unique(np.linspace(0, len(dataset) - 1, _ROWS_SAMPLED).astype(int)).tolist()]
             for name in dataset.column_names:
                 found[f"some {name}"] = hashlib.sha256(repr(spaced[name].to_pylist()).encode()).hexdigest()[:32]
@@ -36,6 +38,8 @@ def fingerprint(dataset: Any, lengths: Any = None) -> dict[str, Any]:
         for name in TOKEN_COLUMNS:
             if all(np.ndim(row.get(name)) == 1 for row in dataset):
                 found[name] = _digest(_list_parts(dataset, name))
+        if layout_of(dataset[0]) is GROUP:
+            found["groups"] = _group_digest(dataset)
     if lengths is not None and "input_ids" not in found:
         found["lengths"] = _digest(iter([(lengths, ())]))
     return found
@@ -63,6 +67,12 @@ def _arrow_parts(table: Any, name: str) -> Iterator[tuple[Any, Any]]:
 
 def _list_parts(rows: Sequence[Any], name: str) -> Iterator[tuple[Any, Any]]:
     return (([len(row[name])], row[name]) for row in rows)
+
+
+def _group_digest(rows: Any) -> str:
+    scores = (np.asarray(row["scores"], "<f4").view("<i4") for row in rows)
+    parts = zip(rows, scores, strict=True)
+    return _digest(([*GROUP.lengths(row), *bits], GROUP.tokens(row)) for row, bits in parts)
 
 
 def _digest(parts: Iterator[tuple[Any, Any]]) -> str:

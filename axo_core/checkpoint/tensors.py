@@ -34,11 +34,11 @@ def non_finite_weights(model: nn.Module) -> list[str]:
     """The trained parameters of which this rank's part holds a NaN or an infinity."""
     parameters = trained_parameters(model)
     # A sum is finite if all its terms are, and needs no temporary of the weight's size.
-    sums = [_local(p).sum(dtype=torch.promote_types(p.dtype, torch.float32)) for p in parameters.values()]
+    sums = [local_part(p).sum(dtype=torch.promote_types(p.dtype, torch.float32)) for p in parameters.values()]
     return [name for name, total in zip(parameters, sums, strict=True) if not total.isfinite()]
 
 
-def _local(parameter: Any) -> Tensor:
+def local_part(parameter: Any) -> Tensor:
     local: Tensor = getattr(parameter, "ds_tensor", parameter).detach()
     return local.to_local() if isinstance(local, DTensor) else local
 

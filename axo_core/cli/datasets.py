@@ -6,9 +6,9 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from axo_core.batch.seeding import data_seed
-from axo_core.data.layouts import layout_of
 from axo_core.data.prepare import prepare_dataset, split_for_evaluation
-from axo_core.objectives import check_data, objective_of
+from axo_core.objectives import check_data
+from axo_core.objectives.base import Objective
 from axo_core.options import option
 from axo_core.parallel.groups import wait_without_limit
 
@@ -45,16 +45,20 @@ class DataOptions:
 
 
 def load_data(
-    data: DataOptions, args: TrainingArguments, tokenizer: PreTrainedTokenizerBase, strategy: str | None
+    data: DataOptions,
+    args: TrainingArguments,
+    tokenizer: PreTrainedTokenizerBase,
+    strategy: str | None,
+    objective: Objective,
+    has_teacher: bool,
 ) -> tuple[Any, Any]:
     """The training set, and the evaluation set, a dict of them, or None. An unset `strategy` follows the data."""
     declared = getattr(args, "excess_length_strategy", "drop")  # a subclass may have its own default
     strategy = strategy or (None if declared == "drop" else declared)
-    objective = objective_of(args)
 
     def prepare(key: str, sources: Sources | None) -> Any:
         dataset = data.prepare(sources, tokenizer, getattr(args, "max_seq_length", 2048), strategy)
-        check_data(objective, key, layout_of(dataset[0]).is_group)
+        check_data(objective, key, dataset[0], has_teacher)
         return dataset
 
     def prepare_all() -> tuple[Any, Any]:

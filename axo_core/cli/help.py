@@ -48,7 +48,9 @@ Training:
   --output_dir                   where checkpoints and the result go
   --resume_from_checkpoint       auto (continue or start), or a checkpoint's folder
   --sample_packing               fill each row with several samples [false]
-  --orpo_alpha                   train on preference pairs, with this weight (such as 0.1)
+  --objective                    sft, orpo, dpo, simpo or distill
+  --orpo_alpha                   train ORPO on preference pairs, with this weight (such as 0.1)
+  --teacher_model_name_or_path   the teacher for distill
   --num_train_epochs             passes over the data [3]
   --max_steps                    or a number of optimizer steps
   --learning_rate                the peak rate [5e-05]

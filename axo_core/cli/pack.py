@@ -74,7 +74,7 @@ def run(argv: Sequence[str]) -> int:
 
     whole = prepare(_NO_LIMIT)
     lengths = pack_report.Lengths(whole)
-    is_text = data.train_on != "all" and all(-100 not in labels[1:] for labels in whole[:64]["labels"])
+    is_text = data.train_on != "all" and all(-100 not in labels[1:] for labels in whole[:64].get("labels", [[0, -100]]))
     strategy = given.get("excess_length_strategy") or ("split" if is_text else "drop")
     print(pack_report.histogram(lengths), end="\n\n")
     print(pack_report.capacities(lengths, job, report.capacities, strategy), end="\n\n", flush=True)

@@ -12,7 +12,7 @@ import numpy as np
 from axo_core.batch.dataset import get_dataset_lengths
 from axo_core.batch.samplers import packing_options
 from axo_core.cli.errors import printable
-from axo_core.data.layouts import layout_of
+from axo_core.data.layouts import GROUP, layout_of
 from axo_core.labels import IGNORE
 from axo_core.packing import MultipackBatchSampler
 from axo_core.packing.checks import MAX_CAPACITY, checked_effort, whole_number
@@ -133,7 +133,8 @@ def sample(index: int, row: Mapping[str, Any], tokenizer: Any) -> str:
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     opening, closing = ("\x1b[1;32m", "\x1b[0m") if coloured else ("[[", "]]")
     layout, parts = layout_of(row), []
-    names = (" (chosen)", " (rejected)") if layout.is_group else ("",)
+    names = [" (chosen)", " (rejected)"] if layout.is_group else [""]
+    names = [f" (score {score:g})" for score in row["scores"]] if layout is GROUP else names
     for name, (ids, labels, *_) in zip(names, layout.sequences(row), strict=True):
         trained = [False, *(labels[1:] != IGNORE)]  # nothing predicts the first
         text, done, end = "", "", 0

@@ -21,6 +21,7 @@ from axo_core.cli.output_folder import checkpoint_to_resume
 from axo_core.cli.settings import build, read_settings
 from axo_core.loading.adapters import adopt_adapter
 from axo_core.loading.base_record import check_record, write_record
+from axo_core.loading.companions import check_companion, load_companion
 from axo_core.loading.fsdp_broadcast import prefer_one_loader
 from axo_core.loading.lora_targets import describe_training
 from axo_core.loading.model import load_model, load_model_config
@@ -29,6 +30,10 @@ from axo_core.loading.precision import describe_precision
 from axo_core.loading.tokenizer import adopt_template, load_tokenizer
 from axo_core.loading.towers import copy_processor_files
 from axo_core.monitoring.otel import configure_from_environment
+from axo_core.objectives import objective_of
+from axo_core.objectives.base import Objective
+from axo_core.objectives.sequence import as_objective
+from axo_core.options import declared_by_user
 from axo_core.trainer.arguments import AxolotlTrainingArguments
 from axo_core.trainer.trainer import AxolotlTrainer
 
@@ -36,7 +41,7 @@ INTERRUPTED = 75  # EX_TEMPFAIL: the same command can be run again
 
 
 def run(argv: Sequence[str]) -> int:
-    _train(argv, AxolotlTrainer, AxolotlTrainingArguments, ())
+    _train(argv, AxolotlTrainer, AxolotlTrainingArguments, (), None)
     return 0
 
 
@@ -45,17 +50,19 @@ def main(
     args_cls: type[TrainingArguments] = AxolotlTrainingArguments,
     callbacks: Sequence[TrainerCallback | type[TrainerCallback]] | None = None,
     argv: Sequence[str] | None = None,
+    objective: Any = None,
 ) -> Trainer:
     """Run `axo train` with your own trainer, arguments and callbacks, and return the trainer when it has finished.
 
     Every field of the dataclass `args_cls` is a config key and a flag. `argv` defaults to the process's arguments.
+    `objective` is a function from `sequence_objective`.
     After --help, a mistake or an interruption, this exits with the command's message and status.
     """
     words = sys.argv[1:] if argv is None else [str(word) for word in argv]
     finished: list[Trainer] = []
 
     def command() -> int:
-        finished.append(_train(words, trainer_cls, args_cls, callbacks or ()))
+        finished.append(_train(words, trainer_cls, args_cls, callbacks or (), objective))
         return 0
 
     status = exit_status(command)
@@ -65,7 +72,11 @@ def main(
 
 
 def _train(
-    argv: Sequence[str], trainer_cls: type[Trainer], args_cls: type[TrainingArguments], callbacks: Sequence[Any]
+    argv: Sequence[str],
+    trainer_cls: type[Trainer],
+    args_cls: type[TrainingArguments],
+    callbacks: Sequence[Any],
+    function: Any,
 ) -> Trainer:
     groups: dict[str, type] = {"Data": DataOptions, "Model": ModelOptions, "Training": args_cls}
     if (query := asked_about(argv)) is not None:
@@ -82,7 +93,9 @@ def _train(
     options.refuse_ineffective(given)
     data: DataOptions = build(DataOptions, given)
     args = make_arguments(args_cls, given, data)
-    if args.n_gpu > 1 and (getattr(args, "uses_segments", False) or options.quantised):
+    objective = objective_of(args) if function is None else as_objective(function)
+    companions = _companions(options, args_cls, objective)
+    if args.n_gpu > 1 and (getattr(args, "uses_segments", False) or function or options.quantised):
         raise ValueError(
             f"Packing, pairs and quantised models need one process for each of the {args.n_gpu} GPUs. Launch with "
             f"`torchrun --nproc-per-node {args.n_gpu} -m axo_core train ...` (or with your script in place of "
@@ -99,7 +112,9 @@ def _train(
         adopt_adapter(options, given)
     config = load_model_config(options)
     tokenizer, tokens = load_tokenizer(options)
-    train_data, eval_data = load_data(data, args, tokenizer, given.get("excess_length_strategy"))
+    others = {key: check_companion(name, f"{key}_name_or_path", options, tokenizer) for key, name in companions.items()}
+    strategy = given.get("excess_length_strategy")
+    train_data, eval_data = load_data(data, args, tokenizer, strategy, objective, "teacher_model" in others)
     turn_end = adopt_template(tokenizer, data.chat_template)
     if not options.adapter_path:
         tokens += turn_end
@@ -117,6 +132,8 @@ def _train(
         eval_dataset=eval_data,
         processing_class=tokenizer,
         callbacks=list(callbacks),
+        **{key: load_companion(each, args) for key, each in others.items()},
+        **({} if function is None else {"objective": function}),
     )
     if hasattr(trainer, "record_settings"):
         trainer.record_settings(asdict(data) | asdict(options))
@@ -139,6 +156,20 @@ def _train(
         raise SystemExit(INTERRUPTED)
     _save(trainer, model, options)
     return trainer
+
+
+def _companions(options: ModelOptions, args_cls: type, objective: Objective) -> dict[str, str]:
+    """The trainer's keyword for each further model that is named. A key that `args_cls` declares is not ours."""
+    found = {}
+    for key, is_read, needs in (
+        ("ref_model", objective.reference, "dpo"),
+        ("teacher_model", objective.columns, "distill"),
+    ):
+        if (name := getattr(options, option := f"{key}_name_or_path")) and not declared_by_user(args_cls, option):
+            if not is_read:
+                raise ValueError(f"{option} would have no effect without objective: {needs}.")
+            found[key] = name
+    return found
 
 
 class _RecordBase(TrainerCallback):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from unicodedata import normalize
 
+from axo_core.data.layouts import TEACHER_COLUMNS
 from axo_core.data.readers.text import excerpt
 
 _TOKEN_FIELDS = (
@@ -43,7 +44,9 @@ _NAMES = {
     "history": ("history",),
     "tools": ("tools", "functions"),
     "text": ("text",),
-    **{name: (name,) for name in _TOKEN_FIELDS},
+    "responses": ("responses", "completions"),
+    "scores": ("scores", "rewards"),
+    **{name: (name,) for name in (*_TOKEN_FIELDS, "prompt_ids", "response_ids")},
 }
 _FIELD_OF = {name: field for field, names in _NAMES.items() for name in names}
 _CONTEXT = ("system", "history", "tools")
@@ -53,10 +56,12 @@ _SHAPES = (
     ("preference", ("chosen", "rejected", "prompt"), ("input", *_CONTEXT)),
     ("preference", ("chosen", "rejected", "messages"), _CONTEXT),
     ("preference", ("chosen", "rejected"), ("input", *_CONTEXT)),
-    ("messages", ("messages",), ("completion", *_CONTEXT)),
+    ("messages", ("messages",), ("completion", *_CONTEXT, "responses", "scores")),
     ("prompt and completion", ("prompt", "completion"), ("input", *_CONTEXT)),
     ("input and output", ("input", "completion"), _CONTEXT),
     ("text", ("text",), ()),
+    ("scored group", ("responses", "scores", "prompt"), ("input", *_CONTEXT)),
+    ("scored tokens", ("prompt_ids", "response_ids", "scores"), ()),
 )
 _EXAMPLE = 'columns={"prompt": "my_question", "completion": "my_answer"}'
 
@@ -123,14 +128,15 @@ class Columns:
             if set(needed) <= set(found) and set(self.mapping) <= {*needed, *optional}:
                 fields = {field: _only(field, found[field]) for field in (*needed, *optional) if field in found}
                 kept = {name: _find(name, names, "keep_columns") for name in self.keep}
+                kept |= {name: name for name in TEACHER_COLUMNS if shape == "tokens" and name in names}
                 used = {*fields.values(), *kept.values()}
                 return Layout(shape, fields, kept, tuple(name for name in names if name not in used))
         if {"role", "from"} & set(map(plain_name, names)):
             raise ValueError('this is a single turn. Give each conversation one record, as {"messages": [...]}.')
         raise ValueError(
             f"the columns {excerpt(list(names), 200)} match no known shape. Expected messages, prompt and completion, "
-            "question and answer, instruction and output, chosen and rejected, text, or input_ids. "
-            f"Say which is which with the columns option, as in {_EXAMPLE}."
+            "question and answer, instruction and output, chosen and rejected, responses and scores, text, or "
+            f"input_ids. Say which is which with the columns option, as in {_EXAMPLE}."
         )
 
 

@@ -17,9 +17,9 @@ from axo_core.data.layouts import common_length, layout_of
 from axo_core.data.length_limit import fit_row
 from axo_core.data.readers.jsonfile import check_limits
 from axo_core.data.readers.text import excerpt
-from axo_core.data.shapes import EMPTY_RESPONSE, Chat, Side, read_sides
+from axo_core.data.shapes import EMPTY_RESPONSE, Chat, Side, is_scored, read_sides
 from axo_core.data.summary import Summary, UnusableRow
-from axo_core.data.tokenised import Row, Tokens, first_label, pair_row, read_tokens
+from axo_core.data.tokenised import Row, Tokens, first_label, group_row, pair_row, read_group, read_tokens
 from axo_core.labels import IGNORE
 
 _MEDIA = re.compile(r"(image|video|audio)s?(_(path|url|file)s?)?")
@@ -37,6 +37,7 @@ class _Draft:
     kept: Row
     sides: list[Rendered] = field(default_factory=list)
     documents: bool = False  # the sides are bare text, with no template
+    scores: Any = None  # if it is a scored group
     row: Row | None = None  # if it arrived tokenised
 
 
@@ -116,6 +117,13 @@ class Encoder:
         draft = _Draft(where, layout.shape, {name: record[column] for name, column in layout.kept.items()})
         if self.train_on == "all" and ("rejected" in fields or "rejected_input_ids" in fields):
             raise ValueError('train_on="all" does not apply to preference pairs. Use orpo_nll_on_prompt.')
+        if layout.shape == "scored tokens":
+            draft.row = read_group(fields)
+            return draft
+        if is_scored(layout.shape, fields):
+            if self.train_on == "all":
+                raise ValueError('train_on="all" does not apply to scored groups, whose responses are compared.')
+            draft.shape, draft.scores = "scored group", fields["scores"]
         if layout.shape == "tokens":
             draft.row, real = read_tokens(fields, self.train_on == "all")
             for name, value in draft.kept.items():
@@ -186,9 +194,9 @@ class Encoder:
                 for span in side.spans:
                     covered = self._covering(side.text, tokens, encoding, *span)
                     targets[covered] = tokens[covered]
-        if len(ids) == 1:
+        if len(ids) == 1 and draft.scores is None:
             return {"input_ids": ids[0], "labels": labels[0]}
-        prompt = common_length(*ids)
+        prompt = min(common_length(ids[0], each) for each in ids)
         if draft.documents:
             if len(ids[0]) != len(ids[1]) and prompt >= min(map(len, ids)) - 1:
                 raise UnusableRow(EMPTY_RESPONSE)
@@ -198,6 +206,10 @@ class Encoder:
             prompts = (side.text[: side.prompt_end].rstrip() for side in draft.sides)
             if not all(side.text.startswith(text) for text in prompts for side in draft.sides):
                 raise ValueError(f"the chat template renders the prompt differently on the two sides. {ADVICE}")
+        if draft.scores is not None:
+            return group_row(
+                ids[0][:prompt], [_response(*each, prompt) for each in zip(ids, labels, strict=True)], draft.scores
+            )
         return pair_row(ids[0], labels[0], ids[1], labels[1], prompt)
 
     def _document(self, ids: Tokens) -> Tokens:
@@ -229,6 +241,7 @@ class Encoder:
         self._first = self._first or (where, set(row))
         if different := set(row) ^ self._first[1]:
             what = "preference pairs" if "rejected_labels" in different else "rows with position_ids"
+            what = "scored groups" if "response_ids" in different else what
             raise ValueError(f"{what} are mixed with other rows (compare {self._first[0]}). Prepare them apart.")
 
     def _fit(self, draft: _Draft, row: Row) -> list[Row]:
@@ -241,6 +254,14 @@ class Encoder:
             self.summary.tokens += piece["length"]
             self.summary.trained_tokens += sum(layout_of(piece).count_targets(piece))
         return rows
+
+
+def _response(ids: Tokens, labels: Tokens, prompt: int) -> Tokens:
+    """Through the last trained token, so without the white space that a template puts after a turn."""
+    trained = np.flatnonzero(labels != IGNORE)
+    if len(trained) and trained[-1] - trained[0] >= len(trained):
+        raise ValueError("a response has several turns, but a scored group takes one for each. Use a preference pair.")
+    return ids[prompt : trained[-1] + 1 if len(trained) else 0]
 
 
 def _spelled(value: Any, tokens: re.Pattern[str]) -> str | None:

@@ -11,6 +11,8 @@ from axo_core.labels import IGNORE
 
 TOKEN_COLUMNS = ("input_ids", "labels", "rejected_input_ids", "rejected_labels")
 COLUMNS = (*TOKEN_COLUMNS, "attention_mask", "rejected_attention_mask", "prompt_attention_mask")
+GROUP_COLUMNS = ("prompt_ids", "response_ids", "scores")
+TEACHER_COLUMNS = ("teacher_token_ids", "teacher_logprobs")
 
 
 class SampleLayout:
@@ -61,6 +63,10 @@ class SampleLayout:
 
     def teaches(self, row: Row) -> bool:
         return all(self.count_targets(row))
+
+    def tokens(self, row: Row) -> Any:
+        """What a stream's checksum covers."""
+        return row["input_ids"]
 
     def per_token_columns(self, row: Row) -> list[str]:
         sizes = self.lengths(row)
@@ -118,10 +124,71 @@ class PairLayout(SampleLayout):
         return super().teaches(row) and not np.array_equal(row["input_ids"], row["rejected_input_ids"])
 
 
-SAMPLE, PAIR = SampleLayout(), PairLayout()
+class GroupLayout(PairLayout):
+    """`prompt_ids`, and a list of `response_ids` with one of `scores` each. Every token of a response is trained."""
+
+    def examples(self, row: Row) -> list[Example]:
+        sequences = self.sequences(row)
+        return [Example(sequences, row, len(row["prompt_ids"]) - 1, checked_scores(row.get("scores"), len(sequences)))]
+
+    def sequences(self, row: Row) -> list[TokenSequence]:
+        prompt, responses = row.get("prompt_ids", ()), row["response_ids"]
+        if not (len(prompt) and len(responses) and all(np.ndim(each) == 1 and len(each) for each in responses)):
+            raise ValueError("A scored group needs `prompt_ids`, and as `response_ids` a list of lists, none empty.")
+        labels = (np.concatenate([np.full(len(prompt), IGNORE), each]) for each in responses)
+        return [_sequence({"input_ids": np.append(prompt, each[len(prompt) :]), "labels": each}, "") for each in labels]
+
+    def lengths(self, row: Row) -> list[int]:
+        return [len(row.get("prompt_ids", ())) + len(each) for each in row["response_ids"]]
+
+    def dataset_lengths(self, dataset: Dataset) -> Ints:
+        """Each group's longest sequence: [1, rows]."""
+        return np.array([[max(self.lengths(row), default=0) for row in dataset]], np.int64)
+
+    def count_targets(self, row: Row) -> list[int]:
+        return [len(each) for each in row["response_ids"]]
+
+    def teaches(self, row: Row) -> bool:
+        return all(self.count_targets(row))
+
+    def per_token_columns(self, row: Row) -> list[str]:
+        return []
+
+    def cut(self, row: Row, start: int, stop: int) -> dict[str, Any]:
+        return {**row, "response_ids": [each[: max(0, stop - len(row["prompt_ids"]))] for each in row["response_ids"]]}
+
+    def tokens(self, row: Row) -> Any:
+        return np.concatenate([row["prompt_ids"], *row["response_ids"]])
+
+    def as_pair(self, row: Row) -> dict[str, Any] | None:
+        """The best and the worst response, of which the first wins a tie. None if all scores are equal."""
+        (example,) = self.examples(row)
+        if (best := int(np.argmax(example.scores))) == (worst := int(np.argmin(example.scores))):
+            return None
+        pair = {name: value for name, value in row.items() if name not in GROUP_COLUMNS}
+        for prefix, sequence in zip(PAIR.prefixes, (example.sequences[best], example.sequences[worst]), strict=True):
+            pair |= {f"{prefix}input_ids": sequence.ids, f"{prefix}labels": sequence.labels}
+        return pair | ({"length": PAIR.packed_length(pair)} if "length" in row else {})
+
+
+SAMPLE, PAIR, GROUP = SampleLayout(), PairLayout(), GroupLayout()
+
+
+def checked_scores(scores: Any, responses: int) -> tuple[float, ...]:
+    try:
+        numbers = np.asarray(scores, np.float64)
+    except (TypeError, ValueError):
+        numbers = np.asarray(np.nan)
+    if numbers.shape != (responses,) or not np.isfinite(numbers).all():
+        raise ValueError(
+            f"the group has {responses} responses and needs a number for each, but its scores are {scores!r:.80}."
+        )
+    return tuple(numbers.tolist())
 
 
 def layout_of(row: Row) -> SampleLayout:
+    if row.get("input_ids") is None and row.get("response_ids") is not None:
+        return GROUP
     return SAMPLE if row.get("rejected_input_ids") is None else PAIR
 
 

@@ -74,7 +74,9 @@ def fit_row(row: Row, max_seq_length: int, strategy: str, summary: Summary, wher
         summary.drop(reason, where, sum(sizes))
         return []
     if strategy == "split" and layout.is_group:
-        raise ValueError(f'{where} is a preference pair, which cannot be split. Choose "truncate" or "drop" instead.')
+        raise ValueError(
+            f'{where} is a preference pair or a scored group, which cannot be split. Choose "truncate" or "drop".'
+        )
     starts = range(0, sizes[0], max_seq_length) if strategy == "split" else [0]
     pieces = [piece for start in starts if layout.teaches(piece := layout.cut(row, start, start + max_seq_length))]
     lost = sum(sizes) - sum(sum(layout.lengths(piece)) for piece in pieces)

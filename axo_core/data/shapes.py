@@ -1,4 +1,4 @@
-"""Reads a record of any text shape as one of three things: a conversation, a preference pair or a document."""
+"""Reads a record of any text shape as a conversation, a preference pair, a scored group or a document."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from itertools import takewhile
 from typing import Any
 
 from axo_core.data.chat.messages import Message, as_structure, as_text, as_turns, is_empty, read_messages, read_tools
+from axo_core.data.layouts import checked_scores
 from axo_core.data.readers.text import excerpt
 from axo_core.data.summary import UnusableRow
 
@@ -25,12 +26,14 @@ Side = Chat | str
 
 
 def read_sides(shape: str, fields: Mapping[str, Any]) -> tuple[Side, ...]:
-    """The one sequence that a record stands for, or the chosen and the rejected one."""
+    """The one sequence that a record stands for, or one for each of its responses."""
     if shape == "text":
         text = as_text(fields["text"], "text")
         if not text.strip():
             raise UnusableRow("the text is empty")
         return (text,)
+    if is_scored(shape, fields):
+        return _group(fields)
     if shape == "preference":
         return _pair(fields)
     if shape == "messages":
@@ -48,6 +51,28 @@ def read_sides(shape: str, fields: Mapping[str, Any]) -> tuple[Side, ...]:
     if opening and all(map(is_empty, opening)):
         raise UnusableRow(EMPTY_PROMPT)
     return (Chat(messages, read_tools(fields.get("tools")), prompt_turns),)
+
+
+def is_scored(shape: str, fields: Mapping[str, Any]) -> bool:
+    """Beside `messages`, responses count only if the conversation has no answer of its own to train on."""
+    if shape != "messages" or not fields.keys() >= {"responses", "scores"} or "completion" in fields:
+        return shape == "scored group"
+    return [message["role"] for message in read_messages(fields["messages"], "messages")][-1:] != ["assistant"]
+
+
+def _group(fields: Mapping[str, Any]) -> tuple[Side, ...]:
+    responses = as_structure(fields["responses"], "responses")
+    if not isinstance(responses, list | tuple):
+        raise ValueError(f"the responses must be a list, but are {excerpt(responses)}.")
+    checked_scores(as_structure(fields["scores"], "scores"), len(responses))
+    prompt = read_messages(fields["messages"], "messages") if "messages" in fields else _prompt(fields)
+    if all(map(is_empty, prompt)):
+        raise UnusableRow(EMPTY_PROMPT)
+    answers = [as_turns(response, "assistant", "response") for response in responses]
+    for answer in answers or [[]]:
+        _require_answers(answer)
+    prompt, tools = _context(fields, prompt), read_tools(fields.get("tools"))
+    return tuple(Chat(prompt + answer, tools, len(prompt)) for answer in answers)
 
 
 def _pair(fields: Mapping[str, Any]) -> tuple[Side, Side]:

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from axo_core.data.chat.messages import as_structure
-from axo_core.data.layouts import common_length
+from axo_core.data.layouts import checked_scores, common_length
 from axo_core.data.readers.text import excerpt
-from axo_core.data.shapes import EMPTY_RESPONSE, IDENTICAL
+from axo_core.data.shapes import EMPTY_PROMPT, EMPTY_RESPONSE, IDENTICAL
 from axo_core.data.summary import UnusableRow
 from axo_core.labels import IGNORE
 
@@ -54,6 +54,23 @@ def pair_row(ids: Tokens, labels: Tokens, other_ids: Tokens, other_labels: Token
             raise UnusableRow(EMPTY_RESPONSE)
         targets[prompt:first] = tokens[prompt:first]
     return {"input_ids": ids, "labels": labels, "rejected_input_ids": other_ids, "rejected_labels": other_labels}
+
+
+def read_group(fields: Mapping[str, Any]) -> Row:
+    responses = as_structure(fields["response_ids"], "response_ids")
+    if not isinstance(responses, list | tuple):
+        raise ValueError(f"response_ids must be a list of lists, but is {excerpt(responses)}.")
+    prompt, ids = _integers(fields["prompt_ids"], "prompt_ids"), [_integers(x, "a response") for x in responses]
+    return group_row(prompt, ids, fields["scores"])
+
+
+def group_row(prompt: Tokens, responses: list[Tokens], scores: Any) -> Row:
+    numbers = checked_scores(as_structure(scores, "scores"), len(responses))
+    if not len(prompt):
+        raise UnusableRow(EMPTY_PROMPT)
+    if not responses or not all(map(len, responses)):
+        raise UnusableRow(EMPTY_RESPONSE)
+    return {"prompt_ids": prompt, "response_ids": [each.tolist() for each in responses], "scores": list(numbers)}
 
 
 def first_label(labels: Any) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import datasets
@@ -9,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from axo_core.data.layouts import TOKEN_COLUMNS
+from axo_core.data.layouts import GROUP, TOKEN_COLUMNS, layout_of
 from axo_core.labels import IGNORE
 
-_COLUMNS = (*sorted(TOKEN_COLUMNS, key=lambda name: name.endswith("labels")), "shift_labels")
+_COLUMNS = (*sorted(TOKEN_COLUMNS, key=lambda name: name.endswith("labels")), "shift_labels", "teacher_token_ids")
 _ROWS_AT_ONCE = 16384
 
 
@@ -26,7 +27,7 @@ class Vocabulary:
 
     def check_dataset(self, dataset: Any, name: str) -> None:
         """For rows that can be read without running the user's code, which may be slow or random."""
-        for first, column, ids, ends in _token_columns(dataset):
+        for first, column, ids, ends in chain(_token_columns(dataset), _group_tokens(dataset)):
             if (place := self._first_invalid(ids, column)) is not None:
                 sample = first + int(np.searchsorted(ends, place, side="right"))
                 raise self._error(f"Sample {sample:,} of {name}", column, ids[place])
@@ -73,16 +74,27 @@ def _token_columns(dataset: Any) -> Iterator[tuple[int, str, Any, Any]]:
                 if _is_id_list(row.get(column)) and (ids := np.asarray(row[column])).dtype.kind in "iu":
                     yield index, column, ids.ravel(), [ids.size]
         return
-    kinds = {field.name: getattr(field.type, "value_type", None) for field in dataset.data.schema}
-    columns = [name for name in _COLUMNS if kinds.get(name) is not None and pa.types.is_integer(kinds[name])]
+    columns = [name for name in _COLUMNS if name in dataset.column_names and _holds_ids(dataset.data.field(name).type)]
     parts = dataset.select_columns(columns).with_format("arrow").iter(_ROWS_AT_ONCE) if columns else ()
     for number, part in enumerate(parts):
         for column in columns:
             ends = pc.list_value_length(part[column]).fill_null(0).to_numpy().cumsum()
-            yield number * _ROWS_AT_ONCE, column, pc.list_flatten(part[column]).fill_null(0).to_numpy(), ends
+            ids = pc.list_flatten(part[column], recursive=True).fill_null(0).to_numpy()
+            yield number * _ROWS_AT_ONCE, column, ids, ends * (len(ids) // max(1, ends[-1]))  # k ids a token
+
+
+def _holds_ids(kind: Any) -> bool:
+    inner = None if isinstance(kind, pa.ExtensionType) else getattr(kind, "value_type", None)
+    return inner is not None and (pa.types.is_integer(inner) or _holds_ids(inner))
+
+
+def _group_tokens(dataset: Any) -> Iterator[tuple[int, str, Any, Any]]:
+    if is_readable(dataset) and len(dataset) and layout_of(dataset[0]) is GROUP:
+        for index, ids in enumerate(map(GROUP.tokens, dataset)):
+            yield index, "prompt_ids` or `response_ids", ids, [ids.size]
 
 
 def _is_id_list(value: Any) -> bool:
     if isinstance(value, list | tuple):
-        return bool(value) and isinstance(value[0], int | np.integer)
+        return bool(value) and (isinstance(value[0], int | np.integer) or _is_id_list(value[0]))
     return isinstance(value, np.ndarray) or bool(getattr(value, "is_cpu", False) and not value.is_floating_point())

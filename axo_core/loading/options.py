@@ -44,6 +44,8 @@ class ModelOptions(ModelConfig):
         None, "Tokens to add. Their embeddings are trained and saved, under LoRA too."
     )
     trust_remote_code: bool = option(False, "Run the Python code that the model's repository holds.")
+    ref_model_name_or_path: str | None = option(None, "DPO's reference. Unset: the model as it starts, with no copy.")
+    teacher_model_name_or_path: str | None = option(None, "The teacher for distillation, with the model's vocabulary.")
     sets_dropout = False  # whether `lora_dropout` is the user's choice
 
     def __post_init__(self) -> None:

@@ -20,7 +20,8 @@ Latest = Mapping[str, Any]
 _COLOURS = {"running": "cyan", "completed": "green", "failed": "red", "killed": "yellow"}
 _MAIN_SETTINGS = (
     "model/name_or_path dataset learning_rate lr_scheduler_type warmup_steps optim weight_decay num_train_epochs "
-    "per_device_train_batch_size gradient_accumulation_steps max_seq_length sample_packing orpo_alpha peft/r seed"
+    "per_device_train_batch_size gradient_accumulation_steps max_seq_length sample_packing objective orpo_alpha "
+    "peft/r seed"
 )
 
 

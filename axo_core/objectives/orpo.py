@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from axo_core.objectives.base import GroupObjective, Metrics, Responses
+from axo_core.objectives.base import Metrics
+from axo_core.objectives.sequence import GroupObjective, Responses
 from axo_core.options import number, option
 
 # A mean log-probability of exactly 0 has infinite odds. float32 resolves nothing between this and 0.
@@ -20,6 +21,7 @@ class Orpo(GroupObjective):
     )
     orpo_nll_on_prompt: bool = option(True, "Whether ORPO's NLL term covers the prompt.")
     setting = "orpo_alpha"
+    pairs, disables_dropout = True, False
 
     def __post_init__(self) -> None:
         if (alpha := number("orpo_alpha", self.orpo_alpha)) is None:
@@ -29,9 +31,9 @@ class Orpo(GroupObjective):
     def group_losses(self, responses: Responses) -> tuple[Tensor, Metrics]:
         chosen, rejected = (responses.logp / responses.num_tokens.clamp(min=1)).unbind(1)
         likelihood = chosen
-        if self.trains_prompt:
-            tokens = responses.prompt_tokens + responses.num_tokens[:, 0]
-            likelihood = (responses.prompt_logp + responses.logp[:, 0]) / tokens.clamp(min=1)
+        if self.trains_prompt and responses._prompt is not None:
+            logp, tokens = responses._prompt
+            likelihood = (logp + responses.logp[:, 0]) / (tokens + responses.num_tokens[:, 0]).clamp(min=1)
         return orpo_losses(chosen, rejected, -likelihood, self.alpha)
 
 

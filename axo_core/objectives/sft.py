@@ -12,6 +12,7 @@ from axo_core.objectives.base import Batch, Metrics, Objective, Scores
 @dataclass
 class Sft(Objective):
     setting = "objective='sft'"
+    disables_dropout = False
 
     def count(self, batch: Batch) -> Tensor:
         return (targets_of(batch) != IGNORE).sum()

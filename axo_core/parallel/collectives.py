@@ -48,3 +48,5 @@ def _all_sum(x: Tensor, group: Any) -> Tensor:
 all_to_all = _with_adjoint(_all_to_all, _all_to_all)  # sends `x[r]` to rank r, and returns what each sent here
 all_gather = _with_adjoint(_all_gather, _reduce_scatter)  # joins all ranks' `x` along the first dimension
 all_sum = _with_adjoint(_all_sum, _all_sum)
+# For a result that every rank goes on to use alike, and that counts once: each keeps the gradient of its own part.
+shared_sum = _with_adjoint(_all_sum, lambda gradient, group: gradient)

@@ -22,7 +22,9 @@ def shard_batch(batch: Mapping[str, Any], group: Any, scheme: str) -> dict[str, 
     # Two tokens a rank at least: one would look like a decoding step to a model.
     padding = max(2, -(-whole.tokens // degree)) * degree - whole.tokens
     extra = [padding] if padding else []
-    padded = Segments(whole.lengths + extra, whole.parents + [-1] * len(extra), samples=whole.samples)
+    padded = Segments(
+        whole.lengths + extra, whole.parents + [-1] * len(extra), samples=whole.samples, scores=whole.scores
+    )
     exchange = (Ulysses if scheme == "ulysses" else AllGather)(padded, group)
 
     def share(name: str, values: Tensor) -> Tensor:

@@ -54,7 +54,7 @@ class AcceleratorSetup(Trainer):
         return {**stock, **further, "kwargs_handlers": list(handlers.values())}
 
     def _compiles_layers(self) -> bool:
-        packed = getattr(self.args, "trains_on_segments", False) and not self._zero_3_prevents_compiling()
+        packed = getattr(self, "_trains_on_segments", False) and not self._zero_3_prevents_compiling()
         return bool(self.args.torch_compile and packed and self.model is not None and decoder_layers(self.model))
 
     def _zero_3_prevents_compiling(self) -> bool:

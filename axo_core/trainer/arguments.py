@@ -8,6 +8,8 @@ from transformers import TrainingArguments
 
 from axo_core.data.length_limit import check_limit
 from axo_core.objectives import ObjectiveOptions, objective_of
+from axo_core.objectives.base import Objective
+from axo_core.objectives.sft import Sft
 from axo_core.options import declared_by_user, own_option
 from axo_core.parallel.schemes import SCHEMES
 from axo_core.redaction import hide_credentials
@@ -103,11 +105,18 @@ class AxolotlTrainingArguments(
         ):
             if not effective and (idle := [name for name in names if getattr(self, name) != defaults[name]]):
                 raise ValueError(f"{' and '.join(idle)} would have no effect without {needs}.")
-        for first, second, reason in self._clashes():
+        self._check_objective(objective_of(self))
+
+    def _check_objective(self, objective: Objective) -> None:
+        """`objective` is the one that these arguments choose, or a function that the trainer was given."""
+        for first, second, reason in self._clashes(objective):
             raise ValueError(f"{first} cannot go with {second}: {reason}.")
 
-    def _clashes(self) -> Iterator[tuple[str, str, str]]:
-        groups, setting, split = self.trains_on_groups, objective_of(self).setting, self.sequence_parallel_degree > 1
+    def _clashes(self, objective: Objective) -> Iterator[tuple[str, str, str]]:
+        groups, setting, split = objective.counts_groups, objective.setting, self.sequence_parallel_degree > 1
+        named = objective_of(self)
+        if named.setting != setting and (self.trains_on_groups or own_option(self, ObjectiveOptions, "objective")):
+            yield "A function as objective", named.setting, "each defines the loss"
         segments = setting if groups else "sample_packing or sequence_parallel_degree"
         sampling = f"train_sampling_strategy={self.train_sampling_strategy!r}"
         by_length = self.train_sampling_strategy in ("group_by_length", "batch_rebalance")
@@ -115,7 +124,7 @@ class AxolotlTrainingArguments(
             yield "fp8", "fp16", "what is not float8 runs in bfloat16"
         if groups and self.pretraining:
             yield setting, "pretraining", "it trains on preference pairs"
-        if groups and self.label_smoothing_factor:
+        if not isinstance(objective, Sft) and self.label_smoothing_factor:
             yield setting, "label_smoothing_factor", "it has its own loss"
         if groups and self.excess_length_strategy == "split":
             yield setting, "excess_length_strategy='split'", "a pair cannot be split"
@@ -125,11 +134,11 @@ class AxolotlTrainingArguments(
             yield "curriculum_sampling", sampling, "each sets the order"
         if self.sample_packing and by_length:
             yield "sample_packing", sampling, "packing leaves no padding to save"
-        if self.trains_on_segments and self.train_sampling_strategy == "batch_rebalance":
+        if (groups or self.trains_on_segments) and self.train_sampling_strategy == "batch_rebalance":
             yield segments, sampling, "that sampler deals samples to ranks by itself"
         if split and not self.average_tokens_across_devices:
             yield "sequence_parallel_degree", "average_tokens_across_devices=False", "ranks share a row's targets"
-        if self.trains_on_segments and not self.dataloader_in_order:
+        if (groups or self.trains_on_segments) and not self.dataloader_in_order:
             yield segments, "dataloader_in_order=False", "ranks, and a resumed run, rely on the order"
         if self.uses_segments and getattr(self.parallelism_config, "non_data_parallel_size", 1) > 1:
             yield segments, "tensor or context parallelism in parallelism_config", "each deals batches in its own way"

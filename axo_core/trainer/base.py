@@ -11,7 +11,19 @@ from axo_core.objectives.base import Objective
 class TrainerBase(Trainer):
     args: Any
     model: Any
+    # Private, and named as ours: a subclass may use `objective` and `teacher_model` for its own ends.
+    _axo_objective: Objective | None = None
+    _axo_teacher: Any = None
+    _axo_ref_model: Any = None
 
     def _get_objective(self) -> Objective:
         """Made anew from the arguments, which a callback may change during a run."""
-        return objective_of(self.args)
+        return self._axo_objective or objective_of(self.args)
+
+    @property
+    def _trains_on_segments(self) -> bool:
+        return self._axo_objective is not None or self.args.trains_on_segments
+
+    @property
+    def _uses_segments(self) -> bool:
+        return self._axo_objective is not None or self.args.uses_segments

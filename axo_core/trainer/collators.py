@@ -10,7 +10,7 @@ from transformers.trainer_utils import seed_worker
 from axo_core.batch.collator import PackedCollator
 from axo_core.batch.padded import PaddedCollator
 from axo_core.batch.wrappers import ColumnFilter, RepackingCollator
-from axo_core.data.layouts import COLUMNS
+from axo_core.data.layouts import COLUMNS, GROUP_COLUMNS
 from axo_core.model.structure import is_causal
 from axo_core.trainer.base import TrainerBase
 
@@ -33,7 +33,7 @@ class Collators(TrainerBase):
         given = kwargs.get("data_collator", args[2] if len(args) > 2 else None)
         is_stock = self.data_collator is default_data_collator or type(self.data_collator) is DataCollatorWithPadding
         if given is None and is_stock and is_causal(self.model):
-            self.data_collator = self._packer() if self.args.trains_on_segments else self._padder()
+            self.data_collator = self._packer() if self._trains_on_segments else self._padder()
 
     @property
     def train_data_collator(self) -> Any:
@@ -86,12 +86,14 @@ class Collators(TrainerBase):
         """The dataset and the collator as `remove_unused_columns` leaves them."""
         if not self.args.remove_unused_columns:
             return dataset, collator
-        if not self.args.uses_segments and not isinstance(collator, PackedCollator):
+        objective = self._get_objective()
+        if not (self._uses_segments or objective.columns or isinstance(collator, PackedCollator)):
             if isinstance(dataset, datasets.Dataset):
                 return self._remove_unused_columns(dataset), collator
             return dataset, self._get_collator_with_removed_columns(collator)
         self._set_signature_columns_if_needed()
         kept = {*(self._signature_columns or ()), *COLUMNS, "position_ids", "shift_labels"}
+        kept |= {*(GROUP_COLUMNS if objective.counts_groups else ()), *(() if self._axo_teacher else objective.columns)}
         if isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom":
             dataset = dataset.remove_columns([name for name in dataset.column_names if name not in kept])
         return dataset, ColumnFilter(collator, list(kept))
@@ -104,7 +106,7 @@ class Collators(TrainerBase):
     def _padder(self) -> PaddedCollator:
         # A model prefers `shift_labels` to `labels`. Without segments it is left out, so that a subclass written for
         # the stock Trainer, which edits `labels`, keeps its meaning.
-        if self.args.uses_segments:
+        if self._uses_segments:
             return PaddedCollator(self._pad_token_id(), ("sample_ids", "shift_labels"))
         return PaddedCollator(self._pad_token_id(), ("sample_ids",) if self.model_accepts_loss_kwargs else ())
 

@@ -90,9 +90,7 @@ class Dataloaders(Samplers, TokenIdCheck):
         """Build this rank's loader from `sampler`, which gives the order for the whole job."""
         sampler = list(sampler) if isinstance(sampler, Iterator) else sampler
         options = self._create_dataloader_params(is_eval, custom_batch_size)
-        drop_last = options.pop(
-            "drop_last", self.args.dataloader_drop_last and not (is_eval and self.args.uses_segments)
-        )
+        drop_last = options.pop("drop_last", self.args.dataloader_drop_last and not (is_eval and self._uses_segments))
         if not self._is_segmented(is_eval) and not isinstance(sampler, MultipackBatchSampler):
             dataset, options["collate_fn"] = self._kept_columns(dataset, self._padded_collator(options["collate_fn"]))
             return self._padded_loader(dataset, sampler, options, drop_last, is_eval)
@@ -161,7 +159,7 @@ class Dataloaders(Samplers, TokenIdCheck):
 
     def _is_segmented(self, is_eval: bool) -> bool:
         if not is_eval:
-            return bool(self.args.trains_on_segments)
+            return bool(self._trains_on_segments)
         whole_rows = self._get_objective().counts_groups or self.args.sequence_parallel_degree > 1
         return self._packs(is_eval) or (whole_rows and not self._wants_logits)
 
@@ -207,6 +205,7 @@ class Dataloaders(Samplers, TokenIdCheck):
             replicas=args.world_size // sharing,
             replica=args.process_index // sharing,
             workers=args.dataloader_num_workers,
+            pairs=self._get_objective().pairs,
         )
         packs = args.sample_packing or args.pretraining
         if is_eval and args.eval_sample_packing is not None:

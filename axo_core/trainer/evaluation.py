@@ -75,6 +75,9 @@ class Evaluation(Loss, SequenceParallelMixin):
             logits, labels = recursively_apply(lambda x: _with_rows(x, rows), (logits, labels))
         return loss, logits, labels
 
+    def _shard(self, batch: Any) -> Any:
+        return super()._shard(self._with_objectives_columns(batch) if isinstance(batch, Mapping) else batch)
+
     def _loss_alone(self, model: nn.Module, inputs: Any, divisor: Tensor) -> Tensor:
         """The stock step always asks for logits; this one does not, so the loss is fused."""
         inputs = self._prepare_inputs(inputs)

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from accelerate.utils import send_to_device
@@ -12,24 +12,37 @@ from torch import Tensor, nn
 
 from axo_core.batch.collator import PackedCollator
 from axo_core.batch.micro_batch import MicroBatch, current_micro_batch, in_micro_batch
+from axo_core.batch.sums import response_sums, sample_sums
 from axo_core.batch.targets import has_targets, labels_are_tokens, targets_of
 from axo_core.batch.wrappers import rows_of
 from axo_core.labels import IGNORE
 from axo_core.model.forward import Scorer
 from axo_core.model.moe import auxiliary_loss, keep_router_gradients
 from axo_core.model.patches.neftune import add_noise
+from axo_core.model.probes.tools import untouched
 from axo_core.model.structure import is_causal, may_not_shift_labels, model_name, unwrapped
 from axo_core.objectives.base import Objective
 from axo_core.objectives.sft import Sft
-from axo_core.options import option
+from axo_core.options import number, option
 from axo_core.overrides import is_overridden, shadowed
+from axo_core.parallel.collectives import shared_sum
 from axo_core.parallel.groups import sum_over_ranks
 from axo_core.trainer.metrics import Metrics
+from axo_kernels.soft import ENTROPY, LOGPROB, SELECTED, Head, Terms
 
 
 @dataclass
 class LossOptions:
     fused_loss: bool | None = option(None, "Compute the loss without logits. Unset: wherever batches are packed.")
+
+
+class TokenScores(NamedTuple):
+    """Each is laid out as `shift_labels`, is 0 where there is no target, and is None unless it was asked for."""
+
+    logprobs: Tensor
+    entropy: Tensor | None
+    selected: Tensor | None
+    hidden_states: Tensor | None
 
 
 class Loss(Metrics):
@@ -46,10 +59,54 @@ class Loss(Metrics):
 
     def token_logprobs(self, model: nn.Module, inputs: Mapping[str, Any]) -> Tensor:
         """Each target's log-probability, shaped as `shift_labels` and 0 at -100, without building logits."""
-        scores = self._scorer(model, inputs).score(model, inputs, reduce=False, fuse=self.args.fused_loss is not False)
+        return self._token_values(model, inputs)
+
+    def token_scores(
+        self,
+        model: nn.Module,
+        inputs: Mapping[str, Any],
+        temperature: float = 1.0,
+        entropy: bool = False,
+        token_ids: Tensor | None = None,
+        hidden_states: bool = False,
+    ) -> TokenScores:
+        """More of each target than `token_logprobs` gives, at this temperature, from one fused, differentiable pass."""
+        number("temperature", temperature, positive=True)
+        shape, targets = None if token_ids is None else token_ids.shape, targets_of(inputs)
+        if shape is not None and (len(shape) != 3 or shape[:2] != targets.shape):
+            raise ValueError(f"token_ids is {tuple(shape)}, but must be [rows, tokens, k] for {tuple(targets.shape)}.")
+        terms = Terms(temperature, entropy, None if token_ids is None else token_ids.long(), tempers_all=True)
+        values = self._token_values(model, inputs, terms=terms, hidden_states=hidden_states)
+        end = SELECTED + (0 if shape is None else shape[2])
+        return TokenScores(
+            values[..., LOGPROB],
+            values[..., ENTROPY] if entropy else None,
+            None if shape is None else values[..., SELECTED:end],
+            values[..., end:] if hidden_states else None,
+        )
+
+    def _token_values(self, model: nn.Module, inputs: Mapping[str, Any], **wishes: Any) -> Tensor:
+        scores = self._scorer(model, inputs).score(model, inputs, fuse=self.args.fused_loss is not False, **wishes)
         if isinstance(objective := self._get_objective(), Sft):
-            self._record(model, objective.loss(inputs, scores)[1], objective.count(inputs))
+            logprobs = scores.values[..., LOGPROB] if wishes else scores.values
+            self._record(model, objective.loss(inputs, scores._replace(values=logprobs))[1], objective.count(inputs))
         return scores.values
+
+    def sample_sums(self, values: Tensor, inputs: Mapping[str, Any], by: str = "sample") -> Tensor:
+        """Each sample's sum of `values`, [samples]; or each response's, [groups, k]. A sum covers the whole sample."""
+        if values.shape != inputs["input_ids"].shape:
+            raise ValueError(f"sample_sums takes a tensor shaped as `shift_labels`, but got {tuple(values.shape)}.")
+        if by not in ("sample", "response") or (by == "response" and "pair_roles" not in inputs):
+            raise ValueError(f'by is "sample", or "response" for a packed batch of groups; got {by!r}.')
+        values = values if values.is_floating_point() else values.float()
+        if by == "sample":
+            sums = sample_sums(values, inputs, shared_sum)
+        else:
+            sums = response_sums(values, inputs, shared_sum)[: inputs["segments"].samples, 1:]
+        step = current_micro_batch()
+        if step and step.shared_sums is not None and getattr(inputs.get("segments"), "exchange", None):
+            step.shared_sums.append(sums.detach())
+        return sums
 
     def compute_loss(
         self,
@@ -77,14 +134,15 @@ class Loss(Metrics):
         self, model: nn.Module, objective: Objective, micro_batch: MicroBatch, logits: bool
     ) -> tuple[Tensor, Any]:
         batch, scorer = micro_batch.inputs, self._scorer(model, micro_batch.inputs)
-        fuse, items = self._fuses and not logits, objective.count(batch)
-        if objective.counts_groups and "segments" not in batch:  # padded pairs, as `predict` has them
+        padded = objective.counts_groups and "segments" not in batch  # pairs, as `predict` has them
+        if padded:
             batch = send_to_device(PackedCollator()(rows_of(send_to_device(batch, "cpu"))), self.args.device)
-            scores = scorer.score_padded(model, batch, fuse)
-            scores.outputs["logits"] = scores.outputs["logits"][:items] if logits else None
-        else:
-            forecast = objective.forecast(batch)
-            scores = scorer.score(model, batch, reduce=not objective.counts_groups, fuse=fuse, loss=forecast)
+        batch, items = self._with_objectives_columns(batch), objective.count(batch)
+        wishes = {"loss": objective.forecast(batch), "terms": objective.terms(batch, self._teachers_head(batch))}
+        fuse = self._fuses and not logits
+        scores = scorer.score(model, batch, padded=padded, reduce=not objective.counts_groups, fuse=fuse, **wishes)
+        if padded and logits:
+            scores.outputs["logits"] = scores.outputs["logits"][:items]
         total, metrics = objective.loss(batch, scores)
         self._record(model, metrics, items)
         if scores.auxiliary is not None:
@@ -93,6 +151,15 @@ class Loss(Metrics):
             total = total / self.get_cp_size()  # every rank that shares the row holds the same sum
         loss = total / micro_batch.divisor(items)
         return loss, type(scores.outputs)(**{**scores.outputs, "loss": loss}) if logits else None
+
+    def _with_objectives_columns(self, batch: Any) -> Any:
+        return self._get_objective().before_sharding(batch)
+
+    def _teachers_head(self, batch: Mapping[str, Any]) -> Head | None:
+        if self._axo_teacher is None:
+            return None
+        with untouched(self._axo_teacher), self.accelerator.autocast():
+            return self._scorer(self._axo_teacher, batch).head_for(batch, self._fuses)
 
     def _record(self, model: nn.Module, metrics: Mapping[str, Tensor], items: Tensor | int) -> None:
         if unwrapped(model) is unwrapped(self.model):  # and not a subclass's teacher
@@ -158,8 +225,11 @@ class Loss(Metrics):
 
         def wrapped(model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
             # These inputs are on the device. They are copied, since a subclass may pop keys.
-            with in_micro_batch(micro_batch._replace(inputs=dict(inputs) if isinstance(inputs, Mapping) else {})):
+            step = micro_batch._replace(inputs=dict(inputs) if isinstance(inputs, Mapping) else {}, shared_sums=[])
+            with in_micro_batch(step):
                 loss = compute_loss(model, inputs, *args, **kwargs)
+            if step.shared_sums:  # each rank has the gradient of its own tokens, but the value of the whole row
+                loss = loss - loss.detach() * (1 - 1 / self.get_cp_size())
             return loss if factor == 1 else loss * factor
 
         with shadowed(self, compute_loss=wrapped):
@@ -196,17 +266,18 @@ class Loss(Metrics):
 
     @property
     def _fuses(self) -> bool:
-        return bool(self.args.uses_segments if self.args.fused_loss is None else self.args.fused_loss)
+        by_default = self._uses_segments or not isinstance(self._get_objective(), Sft)
+        return bool(by_default if self.args.fused_loss is None else self.args.fused_loss)
 
     def _check_model(self, model: nn.Module, batch: Any = None) -> None:
         """Probe a model that is to get packed batches now, so that all ranks make those passes together."""
-        if self.args.uses_segments or (isinstance(batch, Mapping) and "segments" in batch):
+        if self._uses_segments or (isinstance(batch, Mapping) and "segments" in batch):
             self._scorer(model, batch or {})
 
     def _scorer(self, model: nn.Module, batch: Mapping[str, Any] | None = None) -> Scorer:
         model = unwrapped(model)
         is_own = model is unwrapped(self.model)
-        packed = "segments" in (batch or ()) or (is_own and self.args.uses_segments)
+        packed = "segments" in (batch or ()) or (is_own and self._uses_segments)
         if model not in self._scorers or packed > self._scorers[model].packed:
             if self.model_init is not None and is_own:
                 self._scorers.clear()  # each run has a new model, and the old one should be freed
@@ -221,13 +292,14 @@ class Loss(Metrics):
         """Raise if the model cannot do what the arguments ask, and warn where it takes a slower path."""
         able, name = scorer.capabilities, model_name(scorer.model)
         groups, split = self._get_objective().counts_groups, self.get_cp_size() > 1
-        if scorer.packed and (refusal := scorer.refusal(groups, split)):
-            if not groups or split or self.args.sample_packing:
+        is_read_only = scorer.model in (self._axo_teacher, self._axo_ref_model)
+        if scorer.packed and (refusal := scorer.refusal(groups, split and not is_read_only)):
+            if (split or not groups or self.args.sample_packing) and not is_read_only:
                 raise refusal
-            warnings.warn(f"{name} runs its pairs as padded batches, because {refusal.__cause__}.", stacklevel=2)
+            warnings.warn(f"{name} runs its sequences as padded batches, because {refusal.__cause__}.", stacklevel=2)
         if self.label_smoother or self.compute_loss_func:
             return
-        if not (groups or able.plain_loss) and able.shifts_labels:
+        if isinstance(self._get_objective(), Sft) and not able.plain_loss and able.shifts_labels:
             if split:
                 raise ValueError("sequence_parallel_degree needs a model whose loss is the plain cross-entropy.")
             message = "So that loss is used, with full logits, and may depend on how samples are split into batches."

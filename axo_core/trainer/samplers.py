@@ -10,9 +10,13 @@ from torch.utils.data import SequentialSampler
 from transformers import TrainingArguments
 
 from axo_core.batch.dataset import get_dataset_lengths, is_stream
+from axo_core.batch.padded import PaddedCollator
 from axo_core.batch.samplers import is_full_shuffle, packing_options
-from axo_core.data.layouts import layout_of
+from axo_core.data.layouts import GROUP, layout_of
 from axo_core.data.length_limit import fit_dataset
+from axo_core.data.pairs import as_pairs
+from axo_core.data.top_k import check_top_k
+from axo_core.data.vocabulary import is_readable
 from axo_core.labels import IGNORE
 from axo_core.objectives import check_data
 from axo_core.options import option
@@ -91,9 +95,16 @@ class Samplers(Collators):
             return dataset
         if len(dataset) == 0:
             raise ValueError(f"{name} is empty.")
-        if not args.uses_segments:
+        objective = self._get_objective()
+        is_plain = type(self._collator(is_eval)) is PaddedCollator and is_readable(dataset)
+        if self._uses_segments or objective.columns or (is_plain and layout_of(dataset[0]) is GROUP):
+            check_data(objective, name, dataset[0], has_teacher=self._axo_teacher is not None)
+        if objective.columns and self._axo_teacher is None:
+            check_top_k(dataset, name)
+        if not self._uses_segments:
             return dataset
-        check_data(self._get_objective(), name, layout_of(dataset[0]).is_group)
+        if objective.pairs and layout_of(dataset[0]) is GROUP:
+            dataset = as_pairs(dataset if isinstance(dataset, datasets.Dataset) else _as_table(dataset), name)
         if is_eval or not args.pretraining:  # that is read as a stream, which limits each sample of a packed row
             dataset = self._within_limit(dataset, is_eval)
         rows = (dataset[index] for index in range(len(dataset)))

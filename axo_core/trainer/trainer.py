@@ -7,8 +7,8 @@ from axo_core.model.structure import is_causal, model_name
 from axo_core.objectives.sft import Sft
 from axo_core.trainer.accelerator import AcceleratorSetup
 from axo_core.trainer.arguments import AxolotlTrainingArguments, with_all_options
+from axo_core.trainer.companions import Companions
 from axo_core.trainer.dataloaders import Dataloaders
-from axo_core.trainer.evaluation import Evaluation
 from axo_core.trainer.metrics import Metrics
 from axo_core.trainer.mixins.checkpoint import CheckpointMixin
 from axo_core.trainer.mixins.hub import HubMixin
@@ -25,7 +25,7 @@ class AxolotlTrainer(
     NonFiniteGuard,
     # The loss half. Whatever adds keys to a log comes before MonitoringMixin, which writes the log out.
     OrpoHooks,
-    Evaluation,
+    Companions,
     Metrics,
     SchedulerMixin,
     OptimizerMixin,
@@ -37,10 +37,10 @@ class AxolotlTrainer(
     AcceleratorSetup,
     Dataloaders,  # the loader half
 ):
-    """A Trainer that packs samples, fuses the loss and trains ORPO, with the same result in any layout.
+    """A Trainer that packs samples, fuses the loss and trains several objectives, exactly in any layout.
 
-    It takes the stock Trainer's arguments, and the keywords `eval_data_collator`, `bench_data_collator` and
-    `dataset_tags`. docs/subclassing.md lists the hooks.
+    It takes the stock Trainer's arguments, and the keywords `objective`, `ref_model`, `teacher_model`,
+    `eval_data_collator`, `bench_data_collator` and `dataset_tags`. docs/subclassing.md lists the hooks.
     """
 
     args: AxolotlTrainingArguments
@@ -59,16 +59,16 @@ class AxolotlTrainer(
     def _check_setup(self) -> None:
         args = self.args
         stays_whole = any(getattr(self.model, f"is_loaded_in_{bits}bit", False) for bits in (4, 8))
-        if args.uses_segments and args.n_gpu > 1 and not stays_whole:
+        if self._uses_segments and args.n_gpu > 1 and not stays_whole:
             raise ValueError(
                 f"Packed batches cannot be split by DataParallel, which plain `python` uses on {args.n_gpu} GPUs. "
                 f"Launch with `torchrun --nproc-per-node {args.n_gpu} your_script.py` (or `torchrun --nproc-per-node "
                 f"{args.n_gpu} -m axo_core train config.yaml`), or choose one GPU with CUDA_VISIBLE_DEVICES=0."
             )
-        if (args.uses_segments or args.fused_loss) and not is_causal(self.model):
+        if (self._uses_segments or self._fuses) and not is_causal(self.model):
             raise ValueError(
-                "sample_packing, orpo_alpha, fused_loss and sequence_parallel_degree need a causal language model, "
-                f"and {model_name(self.model)} is not one."
+                "sample_packing, orpo_alpha, objective, fused_loss and sequence_parallel_degree need a causal "
+                f"language model, and {model_name(self.model)} is not one."
             )
         objective = self._get_objective()
         if self.compute_loss_func is not None and (args.fused_loss or not isinstance(objective, Sft)):

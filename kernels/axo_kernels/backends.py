@@ -1,14 +1,18 @@
 """Chooses the row kernel and the precision of a call, and checks the Triton kernel before it is trusted."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from axo_kernels.head_pass import Plan
 from axo_kernels.rows import RowKernel, new_logits, torch_rows
+from axo_kernels.soft_rows import RowSettings, torch_soft_rows
 
 
 def plan_for(backend: str, hidden: Tensor, weight: Tensor, scale: float, softcap: float | None) -> Plan:
@@ -39,13 +43,48 @@ def _require_triton(device: torch.device, dtype: torch.dtype) -> None:
             raise ValueError(f'backend="triton" needs CUDA tensors, but these are on {device}. Use backend="auto".')
 
 
+def soft_kernel_for(backend: str, device: torch.device, dtype: torch.dtype, size: int, settings: RowSettings) -> Any:
+    """The row kernel of `soft.py`, for a vocabulary of this size."""
+    if backend == "torch" or (backend == "auto" and (device.type != "cuda" or dtype == torch.float64)):
+        return torch_soft_rows
+    caps = settings.softcap and 5.0, settings.teacher_softcap and 4.0  # all that selects a variant of the kernel
+    return _checked_soft(device, dtype, size, RowSettings(0.75, caps[0], 1.5, True, settings.divergence, 0.5, caps[1]))
+
+
 @cache
 def _checked_triton(device: torch.device, dtype: torch.dtype, vocab_size: int, capped: bool) -> RowKernel:
-    """The Triton kernel if this variant of it builds and agrees with torch on `device`; else torch, with a warning."""
-    try:
+    with _falling_back(device, dtype):
         from axo_kernels.rows_triton import triton_rows
 
         _compare_with_torch(triton_rows, device, dtype, vocab_size, 5.0 if capped else None)
+        return triton_rows
+    return torch_rows
+
+
+@cache
+def _checked_soft(device: torch.device, dtype: torch.dtype, vocab_size: int, settings: RowSettings) -> Any:
+    with _falling_back(device, dtype):
+        from axo_kernels.soft_rows_triton import triton_soft_rows
+
+        logits, targets = _sample(device, dtype, vocab_size)
+        teacher = new_logits(4, vocab_size, dtype, device).copy_(logits.roll(1, 0)) if settings.divergence else None
+        for weights in (None, 2**8 * torch.linspace(-1, 2, 16, device=device, dtype=torch.float32).view(4, 4)):
+            found, expected = new_logits(4, vocab_size, dtype, device).copy_(logits), logits.clone()
+            results = (
+                run(x, teacher, targets, weights, settings)
+                for run, x in ((triton_soft_rows, found), (torch_soft_rows, expected))
+            )
+            torch.testing.assert_close(*results, atol=1e-4, rtol=1e-5)
+            torch.testing.assert_close(found, expected, atol=0.02, rtol=max(1e-3, 2 * torch.finfo(dtype).eps))
+        return triton_soft_rows
+    return torch_soft_rows
+
+
+@contextmanager
+def _falling_back(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """A Triton kernel is used only if this variant of it builds, and agrees with torch on `device`."""
+    try:
+        yield
     except torch.OutOfMemoryError:
         raise  # no fault of the kernel, and a retry with a smaller batch should still get it
     except Exception as error:  # Triton's compiler, its launcher and the driver share no base class
@@ -55,16 +94,18 @@ def _checked_triton(device: torch.device, dtype: torch.dtype, vocab_size: int, c
             RuntimeWarning,
             stacklevel=2,
         )
-        return torch_rows
-    return triton_rows
+
+
+def _sample(device: torch.device, dtype: torch.dtype, vocab_size: int) -> tuple[Tensor, Tensor]:
+    generator = torch.Generator().manual_seed(0)  # its own, so that the check leaves a run's random state alone
+    logits = (3 * torch.randn(4, vocab_size, generator=generator, device="cpu")).to(device, dtype)
+    return logits, torch.tensor([0, vocab_size - 1, vocab_size // 2, int(logits[3].argmax())], device=device)
 
 
 def _compare_with_torch(
     kernel: RowKernel, device: torch.device, dtype: torch.dtype, vocab_size: int, softcap: float | None
 ) -> None:
-    generator = torch.Generator().manual_seed(0)  # its own, so that the check leaves a run's random state alone
-    logits = (3 * torch.randn(4, vocab_size, generator=generator, device="cpu")).to(device, dtype)
-    targets = torch.tensor([0, vocab_size - 1, vocab_size // 2, int(logits[3].argmax())], device=device)
+    logits, targets = _sample(device, dtype, vocab_size)
     # Large enough that float16 holds the gradient of every token.
     for weights in (None, 2**13 * torch.tensor([1.0, -2.0, 0.5, 3.0], device=device, dtype=torch.float32)):
         found, expected = new_logits(4, vocab_size, dtype, device).copy_(logits), logits.clone()

@@ -87,10 +87,10 @@ class _ChunkedHead(torch.autograd.Function):
         everything, most = slice(0, count), _most_rows(weight, plan)
         ctx.formed = ctx.logits = ctx.expected = None
         if not any(needs):
-            head = HeadPass(*inputs, plan, needs, _chunk_rows(count, weight, plan))
+            head = HeadPass(*inputs, plan, needs, chunk_rows(count, weight, plan))
             head.score(everything)
         elif reduce or not any(needs[1:]):  # a position's own gradient can be weighted afterwards
-            head = HeadPass(*inputs, plan, needs, _chunk_rows(count, weight, plan))
+            head = HeadPass(*inputs, plan, needs, chunk_rows(count, weight, plan))
             head.differentiate(everything, torch.full_like(head.logprobs, 1.0 if reduce else -1.0))
             ctx.formed = head.gradients, head.factor  # not the pass: it holds the output, which would close a cycle
         elif forecast and plan.dtype != torch.float16 and count > _best_rows(weight, plan):
@@ -133,7 +133,7 @@ def _differentiate(ctx: Any, upstream: Tensor) -> tuple[list[Tensor | None], Ten
     hidden, weight, bias, targets = ctx.saved_tensors
     kept, ctx.logits, count = ctx.logits, None, len(targets)
     with torch.autocast(hidden.device.type, enabled=False):
-        logits = _chunk_rows(count, weight, ctx.plan) if kept is None else kept
+        logits = chunk_rows(count, weight, ctx.plan) if kept is None else kept
         head = HeadPass(hidden, weight, bias, targets, ctx.plan, ctx.needs, logits)
         head.differentiate(slice(0, count), -upstream if upstream.ndim else upstream.expand(count), kept is not None)
     return head.gradients, head.factor
@@ -155,7 +155,7 @@ def _best_rows(weight: Tensor, plan: Plan) -> int:
     return min(_most_rows(weight, plan), _CPU_ROWS) if weight.is_cpu else _most_rows(weight, plan)
 
 
-def _chunk_rows(count: int, weight: Tensor, plan: Plan) -> int:
+def chunk_rows(count: int, weight: Tensor, plan: Plan) -> int:
     """Rows in a chunk that is not kept. On a CPU the chunks are equal."""
     count, rows = max(count, 1), _best_rows(weight, plan)
     return -(-count // -(-count // rows)) if weight.is_cpu else min(count, rows)

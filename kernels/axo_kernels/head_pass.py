@@ -78,15 +78,19 @@ class HeadPass:
         size = len(self.logits)
         return [slice(start, min(start + size, run.stop)) for start in range(run.start, run.stop, size)]
 
+    def _rows(self, logits: Tensor, part: slice, weights: Tensor | None) -> None:
+        plan = self.plan
+        self.logprobs[part], self.hits[part] = plan.rows(logits, self.targets[part], weights, plan.scale, plan.softcap)
+
     def _visit(self, part: slice, weights: Tensor | None, projected: bool = False) -> None:
-        plan, states = self.plan, self.hidden[part].to(self.plan.dtype)
+        states = self.hidden[part].to(self.plan.dtype)
         logits = self.logits[: len(states)]
         if not projected:
             if self.bias is None:
                 torch.mm(states, self.weight.T, out=logits)
             else:
                 torch.addmm(self.bias, states, self.weight.T, out=logits)
-        self.logprobs[part], self.hits[part] = plan.rows(logits, self.targets[part], weights, plan.scale, plan.softcap)
+        self._rows(logits, part, weights)
         if weights is None:
             return
         d_hidden, d_weight, d_bias = self.gradients

@@ -58,11 +58,11 @@ def torch_rows(
         elif scale != 1:
             z.mul_(scale)
 
-        top = _argmax(z)
+        top = argmax(z)
         hits[part] = (top == target)[:, 0]
         picked = z.sub_(z.gather(1, top)).gather(1, target)
         # Not softmax: `sum` adds pairwise, which keeps the many tiny terms of a confident row.
-        total = _exp_(z).sum(1, keepdim=True)
+        total = exp_(z).sum(1, keepdim=True)
         logprobs[part] = (picked - total.log())[:, 0]
 
         if weights is not None:
@@ -75,12 +75,12 @@ def torch_rows(
     return logprobs, hits
 
 
-def _exp_(z: Tensor) -> Tensor:
+def exp_(z: Tensor) -> Tensor:
     """On AMD's CPUs, torch's `exp` takes twice as long as a multiplication and `exp2`."""
     return z.mul_(math.log2(math.e)).exp2_() if z.is_cpu else z.exp_()
 
 
-def _argmax(z: Tensor) -> Tensor:
+def argmax(z: Tensor) -> Tensor:
     """`z.argmax(1, keepdim=True)` at the cost of `amax`, which a CPU vectorises and runs four times as fast."""
     vocab_size = z.shape[1]
     if not z.is_cpu or vocab_size <= _SEGMENT:

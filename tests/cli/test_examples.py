@@ -9,9 +9,10 @@ import torch
 from safetensors.torch import load_file
 
 from axo_core import main
-from tests.cli.conftest import eval_losses
+from tests.cli.conftest import eval_losses, save_model
 from tests.launch import launch
 from tests.paths import ROOT
+from tests.tiny import tiny_tokenizer
 
 EXAMPLES = ROOT / "examples"
 
@@ -38,6 +39,45 @@ def test_orpo_configs_raise_the_margin(tiny, tmp_path, name):
     assert eval_losses(trainer)[-1] < eval_losses(trainer)[0] - 0.1
     assert len(logged(tmp_path, "eval_rewards/margins")) == 2
     assert (tmp_path / "adapter_config.json").exists() == ("lora" in name)
+
+
+@pytest.mark.parametrize("lora", ["", "_lora"])
+@pytest.mark.parametrize("name", ["dpo", "simpo", "distill"])
+def test_the_other_objectives_configs_learn(tiny, tmp_path, name, lora, capsys):
+    teacher = ["--teacher_model_name_or_path", save_model(tmp_path / "teacher", "qwen3", seed=1)] * (name == "distill")
+    out = tmp_path / "out"
+    trainer = main(argv=[EXAMPLES / f"{name}{lora}.yaml", *tiny, *teacher, "--output_dir", out, "--progress", "plain"])
+    assert eval_losses(trainer)[-1] < eval_losses(trainer)[0]
+    assert logged(out, "eval_distill_divergence" if teacher else "eval_rewards/margins")
+    assert ("divergence" if teacher else "margin") in "".join(capsys.readouterr())
+    assert (out / "adapter_config.json").exists() == bool(lora)
+
+
+def test_a_teachers_stored_top_k_stands_in_for_it(tiny, tmp_path, monkeypatch):
+    teacher, stored = save_model(tmp_path / "teacher", seed=1), tmp_path / "top.parquet"
+    run_script(monkeypatch, EXAMPLES / "teacher_top_k.py", teacher, "examples/data/chat.jsonl", stored, "--k", 264)
+    words = [EXAMPLES / "distill.yaml", *tiny, "--max_steps", 2, "--teacher_model_name_or_path"]
+    live = main(argv=[*words, teacher, "--output_dir", tmp_path / "live"])
+    offline = main(argv=[*words, "null", "--dataset", stored, "--output_dir", tmp_path / "stored"])
+    assert eval_losses(offline) == pytest.approx(eval_losses(live), rel=1e-4)
+
+
+def test_a_function_from_the_command_line(tiny, tmp_path):
+    group = {"prompt": "2+2?", "responses": ["4", "5", "6"], "scores": [1, 0, 0]}
+    (path := tmp_path / "groups.jsonl").write_text(json.dumps(group))
+    words = [*tiny, "--dataset", path, "--output_dir", tmp_path / "out", "--max_steps", 3, "--logging_steps", 1]
+    main(argv=words, objective=lambda r: (-(r.score * r.logp).sum(1), {"best": r.logp[:, 0]}))
+    assert logged(tmp_path / "out", "best")[-1] > logged(tmp_path / "out", "best")[0]
+
+
+def test_a_teacher_with_another_tokenizer_is_refused(tiny, tmp_path, capsys):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["<theirs>"])
+    student = ["--model_name_or_path", save_model(tmp_path / "student", tokenizer=tokenizer)]
+    teacher = ["--teacher_model_name_or_path", tiny[1]]
+    with pytest.raises(SystemExit):
+        main(argv=[EXAMPLES / "distill.yaml", *student, *teacher, "--output_dir", tmp_path / "out"])
+    assert "has another vocabulary" in capsys.readouterr().err
 
 
 def test_the_demo_runs_twice_from_any_folder(tiny, tmp_path, monkeypatch, capsys):

@@ -15,13 +15,15 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.compiler import ASTSource  # noqa: E402
 
 from axo_kernels.rows_triton import launch_shape, row_kernel  # noqa: E402
+from axo_kernels.soft_rows_triton import soft_row_kernel  # noqa: E402
 
 
-def test_the_device_tests_pass_in_the_interpreter():
+@pytest.mark.parametrize(("name", "least"), [("on_device", 20), ("soft", 12)])
+def test_the_device_tests_pass_in_the_interpreter(name, least):
     """In a process of its own, since Triton reads the switch when it is imported."""
-    command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/kernels/test_on_device.py"]
+    command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", f"tests/kernels/test_{name}.py"]
     output = launch(1, *command, env={"TRITON_INTERPRET": "1"}).stdout
-    assert int(re.search(r"(\d+) passed", output)[1]) >= 20, output
+    assert int(re.search(r"(\d+) passed", output)[1]) >= least, output
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -44,6 +46,20 @@ def test_it_compiles(monkeypatch, tmp_path, capability, dtype, words, capped, gr
     assert re.search(r"arith\.muli .* : i64", built["ttir"]), "a row's offset must be computed in 64 bits"
     if words % 8 == 0:
         assert "ld.global.v4" in built["ptx"], "aligned rows must be read 16 bytes at a time"
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(("dtype", "kind", "capped"), [("bf16", 1, False), ("fp16", 3, True), ("fp32", 0, False)])
+def test_the_soft_kernel_compiles(monkeypatch, tmp_path, capability, dtype, kind, capped):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    constants = {"STRIDE": 128_256, "CAPPED": capped, "TEACHER_CAPPED": capped, "KIND": kind, "GRADIENT": True}
+    constants |= launch_shape(128_256)
+    options = {"num_warps": constants.pop("num_warps")}
+    types = [f"*{dtype}", f"*{dtype}", "*i64", "*fp32", "*fp32", "*i32", *["fp32"] * 5, *["constexpr"] * 7]
+    source = ASTSource(soft_row_kernel, dict(zip(soft_row_kernel.arg_names, types, strict=True)), constants)
+    built = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options).asm
+    assert built["cubin"].startswith(b"\x7fELF")
+    assert ".f64" not in built["ptx"]
 
 
 @pytest.mark.parametrize(("dtype", "message"), [(torch.float32, "needs CUDA tensors"), (torch.float64, "float64")])

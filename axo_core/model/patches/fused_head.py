@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from axo_kernels.api import check_targets, project
-from axo_kernels.chunked import Forecast
+from axo_kernels.api import project
+from axo_kernels.soft import Head
 
 
 class FusionError(ValueError):
@@ -32,22 +32,15 @@ class Request:
     """What one forward pass is to compute, and then its results.
 
     Attributes:
-        targets: [targets], none of them -100.
         places: [targets], the flat position that predicts each, among the `tokens` that the model is given.
-        reduce: whether `values` is the negated sum of the log-probabilities, and not each of them.
-        on_host: the batch's flat targets on the CPU, where checking them needs no host sync.
-        forecast: the loss that each of the values will go into, if that is known.
+        operation: from the layer as one matmul, and the hidden states that it reads, to the one tensor `values`.
     """
 
-    targets: Tensor
     places: Tensor
     tokens: int
-    reduce: bool
     transform: LogitTransform
-    on_host: Tensor | None = None
-    forecast: Forecast | None = None
+    operation: Callable[[Head, Tensor], Tensor]
     values: Tensor | None = None
-    correct: Tensor | None = None
 
 
 class FusedHead:
@@ -92,22 +85,8 @@ class FusedHead:
         if request.values is not None or hidden.shape[:-1].numel() != request.tokens:
             raise FusionError("the model does not call its output layer once, on every position")
         hidden = hidden.flatten(0, -2).index_select(0, request.places.to(hidden.device))
-        hidden, weight, bias = _as_one_matmul(self.layer, hidden)
-        if request.on_host is not None:
-            check_targets(request.on_host, len(weight))
-        values: Tensor
-        values, request.correct = project(
-            hidden.to(weight.device),
-            weight,
-            request.targets,
-            bias=bias,
-            softcap=request.transform.softcap,
-            logit_scale=request.transform.scale,
-            reduce=request.reduce,
-            forecast=request.forecast,
-            index=torch.arange(len(hidden), device=weight.device),
-        )
-        return values
+        states, weight, bias = _as_one_matmul(self.layer, hidden)
+        return request.operation(Head(states.to(weight.device), weight, bias, *request.transform), hidden)
 
     def _take(self, layer: nn.Module, args: Any, values: Tensor) -> Tensor | None:
         if self.request is None:
@@ -162,3 +141,11 @@ def _as_one_matmul(layer: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor |
             weights.append(layer.lora_B[name].weight)
     joined = (torch.cat([part.to(parts[0].dtype) for part in parts], -1) for parts in (states, weights))
     return *joined, layer.base_layer.bias  # type: ignore[return-value]
+
+
+def logprobs(head: Head, targets: Tensor, reduce: bool = False, forecast: Any = None) -> tuple[Tensor, Tensor]:
+    """The fused kernel on positions that all have a checked target."""
+    every = torch.arange(len(targets), device=head.hidden.device)
+    options = {"bias": head.bias, "softcap": head.softcap, "logit_scale": head.scale, "forecast": forecast}
+    result: tuple[Tensor, Tensor] = project(head.hidden, head.weight, targets, reduce=reduce, index=every, **options)
+    return result

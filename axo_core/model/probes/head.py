@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from axo_core.batch.targets import target_logprobs
 from axo_core.labels import IGNORE, shift
 from axo_core.model.moe import auxiliary_loss
-from axo_core.model.patches.fused_head import FusedHead, FusionError, LogitTransform, Request
+from axo_core.model.patches.fused_head import FusedHead, FusionError, LogitTransform, Request, logprobs
 from axo_core.model.probes.tools import random_tokens, relative_error, tolerance, untouched
 from axo_core.model.structure import base_model, device_of
 
@@ -65,7 +65,9 @@ def probe_head(model: Any) -> LogitTransform:
     with untouched(model):
         transform = _transform(model, head, config, inputs)
         logits = model(**inputs)["logits"]
-        request = Request(ids[0, 1:], torch.arange(ids.numel() - 1), ids.numel(), False, transform)
+        request = Request(
+            torch.arange(ids.numel() - 1), ids.numel(), transform, lambda layer, _: logprobs(layer, ids[0, 1:])[0]
+        )
         with head.serving(request):
             try:
                 model(**inputs)

@@ -160,8 +160,8 @@ class CheckpointMixin(Restoring):
             self.accelerator.wait_for_everyone()
         with shadowed(self, _staging=True):
             super()._save_checkpoint(model, trial)
-        if self.args.should_save and self._run_settings is not None:
-            self._run_settings.save(staged)
+        if self.args.should_save:
+            self._save_checkpoint_state(staged)
         self._mend_best_path(target)
         self.accelerator.wait_for_everyone()
         if first:
@@ -175,6 +175,10 @@ class CheckpointMixin(Restoring):
             folders.publish(staged, target)
         self.accelerator.wait_for_everyone()
         return first or own_disk
+
+    def _save_checkpoint_state(self, folder: Path) -> None:
+        if self._run_settings is not None:
+            self._run_settings.save(folder)
 
     def _mend_best_path(self, target: Path) -> None:
         """The Trainer looked for the best checkpoint in the staging folder."""

@@ -118,7 +118,7 @@ class DataPositionMixin(Trainer):
             elif isinstance(dataset, PackedStream):
                 dataset = dataset.source
             # A sampler's lengths of pairs are capped at a row, so they change with the batch size.
-            pairs = getattr(self.args, "trains_on_groups", False)
+            pairs = getattr(self.args, "trains_on_groups", False) or getattr(self, "_axo_objective", None)
             sampler = getattr(cursor.loader, "batch_sampler", None)
             lengths = sampler.lengths if isinstance(sampler, MultipackBatchSampler) and not pairs else None
             self._data_fingerprint = fingerprint(dataset, lengths)

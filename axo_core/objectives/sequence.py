@@ -1,0 +1,141 @@
+"""Objectives over whole responses. A group is one prompt with its responses, and a pair a group of two."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from axo_core.batch.sums import response_sums
+from axo_core.objectives.base import Batch, Metrics, Objective, SampleLoss, Scores
+
+
+@dataclass(frozen=True)
+class Responses:
+    """A micro-batch's groups. Each field is [groups, k], and 0 where `mask` is false.
+
+    Attributes:
+        logp, ref_logp: the sum of a response's log-probabilities under the model, and under the reference.
+        num_tokens: how many those are.
+        score: the data's score. A pair has the chosen response first with 1, and then the rejected one with 0.
+        mask: whether the group has this response. k is the most that a group of the micro-batch has.
+    """
+
+    logp: Tensor
+    num_tokens: Tensor
+    score: Tensor
+    mask: Tensor
+    _ref_logp: Tensor | None = field(default=None, repr=False)
+    _prompt: Tensor | None = field(default=None, repr=False)  # [2, groups]: the sum and the number of other targets
+
+    @property
+    def ref_logp(self) -> Tensor:
+        if self._ref_logp is None:
+            raise ValueError("The objective reads ref_logp. Declare it with @sequence_objective(reference=True).")
+        return self._ref_logp
+
+
+class GroupObjective(Objective):
+    counts_groups = True
+
+    @abstractmethod
+    def group_losses(self, responses: Responses) -> tuple[Tensor, Metrics]:
+        """Each group's loss and metrics: [groups]."""
+
+    def count(self, batch: Batch) -> int:
+        return int(batch["segments"].samples) if "segments" in batch else len(batch["input_ids"])
+
+    def loss(self, batch: Batch, scores: Scores) -> tuple[Tensor, Metrics]:
+        losses, metrics = self.group_losses(self._reader(batch)(scores.values))
+        return losses[: self.count(batch)].sum(), metrics  # a batch without a group has a filler in its place
+
+    def forecast(self, batch: Batch) -> SampleLoss | None:
+        if batch["segments"].exchange is not None:
+            return None
+        read = self._reader(batch)
+        return lambda logprobs: self.group_losses(read(logprobs))[0].sum()
+
+    def _reader(self, batch: Batch) -> Callable[[Tensor], Responses]:
+        segments, device = batch["segments"], batch["input_ids"].device
+        scores = segments.scores or [(1.0, 0.0)]
+        width = max(map(len, scores))
+        padded = torch.tensor([[*each, *[torch.nan] * (width - len(each))] for each in scores])
+        padded = padded.to(device, non_blocking=True)
+        tokens = response_sums(torch.ones(batch["shift_labels"].shape, device=device), batch)
+        real = tokens[:, 1:] if segments.scores else torch.ones_like(padded)
+
+        def read(logprobs: Tensor) -> Responses:
+            sums = response_sums(logprobs, batch)
+            prompt = torch.stack([sums[:, 0], tokens[:, 0]])
+            return Responses(sums[:, 1:], real, padded.nan_to_num(), ~padded.isnan(), batch.get("ref_logp"), prompt)
+
+        return read
+
+
+@dataclass(frozen=True)
+class SequenceObjective(GroupObjective):
+    function: Callable[[Responses], Any]
+    reference: bool = False
+    pairs: bool = False
+    setting: str = "objective="
+
+    def __call__(self, responses: Responses) -> Any:
+        return self.function(responses)
+
+    def group_losses(self, responses: Responses) -> tuple[Tensor, Metrics]:
+        result = self.function(responses)
+        losses, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+        if not isinstance(metrics, dict):
+            raise ValueError(f"The objective's second result is a {type(metrics).__name__}, not a dict of metrics.")
+        for name, values in (("its loss", losses), *((f"the metric {key!r}", x) for key, x in metrics.items())):
+            if getattr(values, "shape", None) != responses.logp.shape[:1]:
+                found = f"shape {tuple(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
+                raise ValueError(
+                    f"The objective returns {found} as {name}, for {len(responses.logp)} groups. Return one value for "
+                    "each group, and leave the mean over groups to the trainer."
+                )
+        return losses, {name: values.detach() for name, values in metrics.items()}
+
+    def check(self, device: torch.device) -> None:
+        """Try the function on three made-up pairs, so that a mistake shows before any work."""
+        logp = -torch.arange(1.0, 7.0, device=device).view(3, 2)
+        ones = torch.ones_like(logp)
+        score = ones * torch.tensor([1.0, 0.0], device=device)
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            self.group_losses(Responses(logp, ones, score, ones.bool(), logp / 2 if self.reference else None))
+
+
+def sequence_objective(
+    function: Callable[[Responses], Any] | None = None, *, reference: bool = False, pairs: bool = False
+) -> Any:
+    """Make an objective of a function from `Responses` to [groups] losses, or to those and a dict of such metrics.
+
+    Args:
+        reference: whether it reads `ref_logp`.
+        pairs: whether it needs pairs. A scored group is then cut to its best and its worst response, in that order.
+    """
+    make = partial(SequenceObjective, reference=reference, pairs=pairs)
+    return make if function is None else make(function)
+
+
+def as_objective(function: Any) -> SequenceObjective:
+    """A function counts as decorated with the defaults."""
+    if not callable(function):
+        raise ValueError(f"objective= takes a function. Give {function!r} as the training argument `objective`.")
+    return function if isinstance(function, SequenceObjective) else SequenceObjective(function)
+
+
+def preference_metrics(rewards: Tensor, logps: Tensor) -> Metrics:
+    """TRL's keys, from the [pairs, 2] rewards and log-probabilities."""
+    chosen, rejected = rewards.unbind(1)
+    return {
+        "rewards/chosen": chosen,
+        "rewards/rejected": rejected,
+        "rewards/accuracies": (chosen > rejected).to(rewards.dtype),
+        "rewards/margins": chosen - rejected,
+        "logps/chosen": logps[:, 0],
+        "logps/rejected": logps[:, 1],
+    }

@@ -1,0 +1,20 @@
+# SimPO on preference pairs, training a LoRA adapter.
+#   axo train examples/simpo_lora.yaml
+model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+dataset: examples/data/preferences.jsonl
+eval_fraction: 0.25
+output_dir: outputs/simpo-lora
+
+use_peft: true
+objective: simpo
+simpo_beta: 2.0
+simpo_gamma: 0.5
+
+sample_packing: true
+max_seq_length: 256
+per_device_train_batch_size: 1
+num_train_epochs: 2
+learning_rate: 5e-5
+warmup_steps: 2
+eval_on_start: true
+logging_steps: 2

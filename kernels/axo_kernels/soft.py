@@ -1,0 +1,174 @@
+"""More than the target's log-probability, from the same chunks: entropy, chosen tokens, and a teacher's divergence."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from axo_kernels.backends import plan_for, soft_kernel_for
+from axo_kernels.chunked import chunk_rows
+from axo_kernels.head_pass import HeadPass, Plan
+from axo_kernels.rows import new_logits
+from axo_kernels.soft_rows import RowSettings, transformed
+
+LOGPROB, ENTROPY, DIVERGENCE, SELECTED = range(4)  # the columns of the values; the selected tokens fill the rest
+_STEEPEST = 64.0  # a bound on a term's gradient, which float16 must hold
+
+
+class Head(NamedTuple):
+    """An output layer with its input, `hidden` [positions, hidden_size]. Without a weight, `hidden` are the logits."""
+
+    hidden: Tensor
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    scale: float | None = None
+    softcap: float | None = None
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Head":
+        """`hidden` is cast a chunk at a time."""
+        weight, bias = (None if x is None else x.to(device, dtype) for x in (self.weight, self.bias))
+        return self._replace(hidden=self.hidden.to(device), weight=weight, bias=bias)
+
+    def logits(self, part: slice, out: Tensor) -> Tensor:
+        """Before the scale and the soft-cap."""
+        if self.weight is None:
+            return out.copy_(self.hidden[part])
+        torch.mm(self.hidden[part].to(out.dtype), self.weight.T, out=out)
+        return out if self.bias is None else out.add_(self.bias)
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What to compute at each position. The divergence and the selected log-probabilities are at `temperature`.
+
+    Attributes:
+        token_ids: [positions, k], the tokens to select.
+        weights: [positions, 3 + k], if the loss is known to be the values' sum under these weights. Its gradients are
+            then formed while each chunk of logits is at hand, which saves a matmul.
+        tempers_all: the target's log-probability and the entropy are at `temperature` too.
+    """
+
+    temperature: float = 1.0
+    entropy: bool = False
+    token_ids: Tensor | None = None
+    teacher: Head | None = None
+    divergence: str = "forward_kl"
+    weights: Tensor | None = None
+    tempers_all: bool = False
+
+    def row_settings(self, scale: float, softcap: float | None) -> RowSettings:
+        if (teacher := self.teacher) is None:
+            return RowSettings(scale, softcap, self.temperature, self.entropy)
+        other = teacher.scale or 1.0, teacher.softcap
+        return RowSettings(scale, softcap, self.temperature, self.entropy, self.divergence, *other)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def soft_project(head: Head, targets: Tensor, terms: Terms, backend: str = "auto") -> tuple[Tensor, Tensor, Tensor]:
+    """The values [positions, 3 + k], their weighted sum, and how many of `targets` [positions] are the argmax.
+
+    With `terms.weights` the sum is differentiable, and otherwise the values are.
+    """
+    hidden, weight, bias, scale, softcap = head
+    assert weight is not None
+    if terms.tempers_all:  # dividing capped logits by T is dividing the scale and the cap by it
+        scale, softcap = (scale or 1.0) / terms.temperature, softcap and softcap / terms.temperature
+        terms = replace(terms, temperature=1.0)
+    plan = plan_for("torch" if backend == "auto" else backend, hidden, weight, scale or 1.0, softcap)
+    kernel = soft_kernel_for(backend, hidden.device, plan.dtype, len(weight), terms.row_settings(plan.scale, softcap))
+    needs = tuple(torch.is_grad_enabled() and t is not None and t.requires_grad for t in (hidden, weight, bias))
+    function: Any = _SoftHead  # `apply` has no annotations
+    with torch.autocast(hidden.device.type, enabled=False):
+        values, total, correct = function.apply(hidden, weight, bias, targets, plan, needs, terms, kernel)
+    return values, total, correct
+
+
+class _SoftPass(HeadPass):
+    def __init__(self, inputs: Any, plan: Plan, needs: tuple[bool, ...], terms: Terms, kernel: Any) -> None:
+        hidden, weight, _, targets = inputs
+        rows = chunk_rows(len(targets), weight, plan)
+        rows = rows if terms.teacher is None else -(-rows // 2)  # the two models share the memory of one chunk
+        super().__init__(*inputs, plan, needs, rows)  # type: ignore[call-arg]
+        self.terms, self.kernel, self.teacher = terms, kernel, terms.teacher
+        self.settings = terms.row_settings(plan.scale, plan.softcap)
+        self.token_ids = targets.new_empty(len(targets), 0) if terms.token_ids is None else terms.token_ids
+        self.values = hidden.new_zeros(len(targets), SELECTED + self.token_ids.shape[1], dtype=plan.wide)
+        self.term_weights = self.values[:0]
+        if (teacher := terms.teacher) is not None:
+            self.teacher = teacher.to(hidden.device, plan.dtype)
+            self.teacher_logits = new_logits(rows, len(weight), plan.dtype, hidden.device)
+
+    def weigh(self, weights: Tensor) -> None:
+        """Find the values, and the gradients of their sum under `weights`."""
+        if len(weights):
+            bound = weights.abs().sum(1).amax().clamp_min(1e-30) * (_STEEPEST / min(1.0, self.terms.temperature))
+            self.term_weights = (weights / bound).to(self.plan.wide)
+            self.differentiate(slice(0, len(weights)), bound.to(self.plan.wide).expand(len(weights)))
+
+    def _rows(self, logits: Tensor, part: slice, weights: Tensor | None) -> None:
+        settings, ids = self.settings, self.token_ids[part]
+        teacher = self.teacher and self.teacher.logits(part, self.teacher_logits[: len(logits)])
+        picked, slope = transformed(logits.gather(1, ids).to(self.plan.wide), settings.scale, settings.softcap)
+        each = summed = None if weights is None else self.term_weights[part] * weights[:, None]
+        if each is not None:
+            summed = torch.cat([each[:, :SELECTED], each[:, SELECTED:].sum(1, keepdim=True)], 1)
+        found, self.hits[part] = self.kernel(logits, teacher, self.targets[part], summed, settings)
+        self.values[part] = torch.cat([found[:, :SELECTED], picked / settings.temperature - found[:, SELECTED:]], 1)
+        if each is not None and ids.shape[1]:
+            logits.scatter_add_(1, ids, (each[:, SELECTED:] * slope / settings.temperature).to(logits.dtype))
+
+
+class _SoftHead(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+        *inputs, plan, needs, terms, kernel = arguments
+        at_once = terms.weights is not None and any(needs)
+        head = _SoftPass(inputs, plan, needs if at_once else (False,) * 3, terms, kernel)
+        if at_once:
+            head.weigh(terms.weights)
+        else:
+            head.score(slice(0, len(head.values)))
+        ctx.formed = (head.gradients, head.factor) if at_once else None
+        ctx.save_for_backward(*inputs)
+        ctx.arguments = plan, needs, terms, kernel
+        total = head.values.new_zeros(()) if terms.weights is None else (head.values * terms.weights).sum()
+        correct = head.hits.sum()
+        ctx.mark_non_differentiable(correct, total if terms.weights is None else head.values)
+        return head.values, total, correct
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, of_values: Tensor, of_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, terms = ctx.saved_tensors, ctx.arguments[2]
+        formed, ctx.formed = ctx.formed, None  # the buffers are handed on, so a second backward pass computes anew
+        if formed is None:
+            with torch.autocast(inputs[0].device.type, enabled=False):
+                head = _SoftPass(inputs, *ctx.arguments)
+                head.weigh(of_values if terms.weights is None else terms.weights)
+            formed = head.gradients, head.factor
+        factor = formed[1] * (1.0 if terms.weights is None else of_total)
+        scaled = (g if g is None else g.mul_(factor).to(x.dtype) for g, x in zip(formed[0], inputs, strict=False))
+        return *scaled, None, None, None, None, None
+
+
+def soft_reference(logits: Tensor, targets: Tensor, terms: Terms) -> tuple[Tensor, Tensor, Tensor]:
+    """What `soft_project` returns, from whole `logits` [positions, vocab_size] that are already scaled and capped."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    q = (logits / terms.temperature).log_softmax(1)
+    plain = q if terms.tempers_all else logits.log_softmax(1)
+    entropy = divergence = logits.new_zeros(len(logits))
+    if terms.entropy:
+        entropy = -(plain.exp() * plain.clamp_min(-1e30)).sum(1)
+    if (teacher := terms.teacher) is not None:
+        with torch.autocast(logits.device.type, enabled=False):
+            raw = teacher.to(logits.device, logits.dtype).logits(slice(None), torch.empty_like(logits.detach()))
+        p = (transformed(raw, teacher.scale or 1.0, teacher.softcap)[0] / terms.temperature).log_softmax(1)
+        mean = torch.logaddexp(p, q) - torch.tensor(2.0).log()
+        pairs = {"forward_kl": [(p, q)], "reverse_kl": [(q, p)], "jsd": [(p, mean), (q, mean)]}[terms.divergence]
+        divergence = torch.stack([(a.exp() * (a - b)).sum(1) for a, b in pairs]).mean(0)
+    selected = q[:, :0] if terms.token_ids is None else q.gather(1, terms.token_ids)
+    values = torch.cat([plain.gather(1, targets[:, None]), entropy[:, None], divergence[:, None], selected], 1)
+    total = values.new_zeros(()) if terms.weights is None else (values * terms.weights).sum()
+    return values, total, (logits.argmax(1) == targets).sum()
