@@ -4,17 +4,19 @@ A whole sample needs no mask. Queries that follow other keys, or that a window r
 masks are all views of one 512 × keys tensor, so memory stays linear in the tokens.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from axo_core.attention.rules import Rule, cut_at_chunks, cut_into_tiles
 from axo_core.attention.segments import Block, Segments, Span
 
 TILE = 512
+_aten: Any = torch.ops.aten
 
 
 def per_segment_attention(
@@ -24,6 +26,8 @@ def per_segment_attention(
     by_hand = rule.softcap is not None or sinks is not None
     layout = (rule.window, rule.chunk, by_hand, query.dtype, query.device)
     plan = segments.once(("tiles", *layout), lambda: _plan(segments.blocks, rule, by_hand, query))
+    if query.is_cpu and not (by_hand or rule.dropout) and query.shape[-1] == value.shape[-1]:
+        return cast(Tensor, _OnCpu.apply(query, key, value, plan, rule.scale))  # type: ignore[no-untyped-call]
     blocks = [block for block, _ in plan]
     if query.device.type != "cpu":
         # CUDA's memory-efficient kernel has no GQA, and for a mask or float32 the other choice is quadratic.
@@ -102,3 +106,49 @@ class _Spans(torch.autograd.Function):
         for (start, end), gradient in zip(ctx.spans, gradients, strict=True):
             total[start:end] += gradient
         return total, None
+
+
+class _OnCpu(torch.autograd.Function):
+    """SDPA's own CPU kernel, a call at a time. Autograd would keep each call's output, and its copy of shared keys."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, plan: Any, scale: float | None) -> Tensor:
+        output, sums = query.new_empty(query.shape), []
+        for own, _, tensors, mask in _calls(plan, query, key, value):
+            part, log_sum = _aten._scaled_dot_product_flash_attention_for_cpu(
+                *tensors, 0.0, mask is None, attn_mask=mask, scale=scale
+            )
+            output[own] = part[0].transpose(0, 1)
+            sums.append(log_sum[0].T)
+        ctx.save_for_backward(query, key, value, output, torch.cat(sums))
+        ctx.plan, ctx.scale = plan, scale
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, sums = ctx.saved_tensors
+        wide = torch.promote_types(key.dtype, torch.float32)
+        of_query, totals = torch.empty_like(query), [torch.zeros_like(x, dtype=wide) for x in (key, value)]
+        for own, spans, tensors, mask in _calls(ctx.plan, query, key, value):
+            gradient, result, log_sum = (x[None, own].transpose(1, 2) for x in (upstream, output, sums))
+            first, *others = _aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                gradient, *tensors, result, log_sum, 0.0, mask is None, attn_mask=mask, scale=ctx.scale
+            )
+            of_query[own] = first[0].transpose(0, 1)
+            for total, each in zip(totals, others, strict=True):
+                parts = each[0].transpose(0, 1).split([end - start for start, end in spans])
+                for (start, end), part in zip(spans, parts, strict=True):
+                    total[start:end] += part
+        return of_query, totals[0].to(key.dtype), totals[1].to(value.dtype), None, None
+
+
+def _calls(plan: Any, query: Tensor, key: Tensor, value: Tensor) -> Iterator[tuple[slice, Any, list[Tensor], Any]]:
+    """Each call's queries and spans of keys, its three tensors as [1, heads, tokens, size], and its mask."""
+    query, key, value = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))
+    start = 0
+    for block, mask in plan:
+        own = slice(start, start := start + block.queries)
+        parts = ([x[slice(*span)] for span in block.keys] for x in (key, value))
+        tensors = query[own], *(each[0] if len(each) == 1 else torch.cat(each) for each in parts)
+        yield own, block.keys, [x[None].transpose(1, 2) for x in tensors], mask

@@ -75,6 +75,9 @@ class Segments:
         self.capacity = self.tokens  # what the batch could have held
         self.blocks = self._blocks()
         self.exchange: Exchange | None = None
+        self.is_tree = False  # whether its rows fit only with every common prefix computed once
+        self.saved_tokens = 0  # the real tokens that this spares
+        self.shared: Any = None  # in a tree's shard: the model's inputs, and each token's place among them
         self.columns, self.collated_targets = columns or {}, collated_targets
         self.scores = list(scores)
         self._derived: dict[Hashable, Any] = {}

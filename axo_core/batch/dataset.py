@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from axo_core.data.arrow import column_values, list_lengths
 from axo_core.data.example import Row
-from axo_core.data.layouts import layout_of, list_lengths
+from axo_core.data.layouts import layout_of
 
 
 class Bin(list[Row]):
@@ -58,7 +59,7 @@ def get_dataset_lengths(dataset: Any) -> NDArray[np.int64]:
     if len(dataset) == 0:
         return _whole([])
     if "length" in names:
-        return _whole(dataset.select_columns("length").with_format("arrow")[:]["length"].to_numpy())
+        return _whole(column_values(dataset, "length"))
     rows = dataset.with_format(None)
     is_group = layout_of(rows[0]).is_group
     return _whole([_row_length(row) for row in rows] if is_group else list_lengths(dataset, _token_column(names)))

@@ -4,7 +4,8 @@ Samples with a common prefix, such as a system prompt, have the same hidden stat
 Tokens after a sample's last target affect no target, and are left out.
 """
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,7 +28,7 @@ class SharedRow(NamedTuple):
 
 
 def share_prefixes(segments: Segments, ids: Ints, positions: Ints, needed: NDArray[np.bool_]) -> SharedRow | None:
-    """The shorter layout, or None where it would save next to nothing. All arrays are [tokens]."""
+    """The shorter layout, or None where it would save next to nothing, as a tree never does. Arrays are [tokens]."""
     content = np.stack([ids, positions], axis=1).astype(np.int64)
     sequences, start = [], 0
     for block in segments.blocks:
@@ -44,7 +45,7 @@ def share_prefixes(segments: Segments, ids: Ints, positions: Ints, needed: NDArr
     before = before_places = np.empty(0, dtype=np.int64)
     for sequence in sequences:
         shared = common_length(content[before], content[sequence])
-        shared = shared if shared >= _SHORTEST_SHARED else 0
+        shared = shared if shared >= _SHORTEST_SHARED or segments.is_tree else 0
         fresh = len(sequence) - shared
         before, before_places = sequence, np.concatenate([before_places[:shared], np.arange(count, count + fresh)])
         new_place[sequence] = before_places
@@ -52,9 +53,22 @@ def share_prefixes(segments: Segments, ids: Ints, positions: Ints, needed: NDArr
             tokens.append(sequence[shared:])
             blocks.append(Block(fresh, _spans(before_places)))
             count += fresh
-    if not 2 <= count <= (1 - _LEAST_SAVING) * len(ids):
+    if not (segments.is_tree or 2 <= count <= (1 - _LEAST_SAVING) * len(ids)):
         return None
+    while count < 2:  # one token would look like a decoding step
+        tokens.append(np.zeros(1, np.int64))
+        blocks.append(Block(1, ((count, count := count + 1),)))
     return SharedRow(segments.relaid(blocks, count), np.concatenate(tokens), new_place[needed])
+
+
+def share_real_tokens(batch: Mapping[str, Any]) -> SharedRow:
+    """A tree's distinct prefixes, which are what the sampler counts. The batch is on the host."""
+    ids, positions, owners = (
+        batch[name].flatten().cpu().numpy() for name in ("input_ids", "position_ids", "sample_ids")
+    )
+    shared = share_prefixes(batch["segments"], ids, positions, owners >= 0)
+    assert shared is not None
+    return shared
 
 
 def _spans(places: Ints) -> tuple[Span, ...]:

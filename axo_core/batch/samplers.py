@@ -87,6 +87,7 @@ def for_replica(
         share,
         None if sampler.sampler is None else SeededOrder(for_whole_job(sampler.sampler), seed),
         lengths=sampler.lengths,
+        sequences=sampler._forest,
         num_replicas=replicas,
         rank=rank,
         **{name: getattr(sampler, name) for name in names} | changes,

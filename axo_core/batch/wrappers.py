@@ -5,6 +5,7 @@ from typing import Any
 
 from axo_core.batch.collator import PackedCollator
 from axo_core.batch.dataset import Bin
+from axo_core.batch.prefix_sharing import share_real_tokens
 from axo_core.data.example import Row
 from axo_core.data.layouts import COLUMNS, has_length, layout_of
 
@@ -70,13 +71,15 @@ class ColumnFilter:
 
 
 class WithCapacity:
-    """Notes on each packed batch how many tokens its bins could have held."""
+    """Notes on each packed batch how many tokens its bins could have held, and whether they are trees."""
 
-    def __init__(self, collator: Collator, capacity: int) -> None:
-        self.collator, self.capacity = collator, capacity
+    def __init__(self, collator: Collator, capacity: int, trees: bool = False) -> None:
+        self.collator, self.capacity, self.trees = collator, capacity, trees
 
     def __call__(self, bins: Sequence[Sequence[Row]]) -> Any:
         batch = self.collator(bins)
         whole = batch["segments"]
-        batch["segments"] = whole.relaid(whole.blocks, whole.tokens, capacity=max(self.capacity, whole.tokens))
+        batch["segments"] = own = whole.relaid(whole.blocks, whole.tokens, is_tree=self.trees)
+        computed = len(share_real_tokens(batch).tokens) if self.trees else whole.tokens
+        own.capacity, own.saved_tokens = max(self.capacity, computed), max(0, whole.real_tokens - computed)
         return batch

@@ -1,17 +1,19 @@
 """A fingerprint of a dataset's content. It does not depend on file names, caches or how the rows are stored."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from transformers.trainer_utils import has_length
 
+from axo_core.data.arrow import arrow_parts
+from axo_core.data.chat.corrections import uncorrected_rows
 from axo_core.data.layouts import GROUP, GROUP_COLUMNS, TOKEN_COLUMNS, layout_of
 
-_ROWS_AT_ONCE = 4096
 _ROWS_SAMPLED = 256
 
 
@@ -20,14 +22,14 @@ def fingerprint(dataset: Any, lengths: Any = None) -> dict[str, Any]:
 
     `lengths` are the samples', if they are known. They serve where the tokens cannot be read.
     """
-    found: dict[str, Any] = {"rows": len(dataset)} if hasattr(dataset, "__len__") else {}
+    found: dict[str, Any] = {"rows": len(dataset)} if has_length(dataset) else {}
     if not found.get("rows"):
         return found
     if isinstance(dataset, datasets.Dataset):
         table = dataset.with_format("arrow")
         for name in TOKEN_COLUMNS:
             if name in dataset.column_names and _holds_tokens(table[:1][name].type):
-                found[name] = _digest(_arrow_parts(table.select_columns(name), name))
+                found[name] = _digest(_arrow_parts(dataset, name))
         if {*GROUP_COLUMNS} <= {*dataset.column_names} and "input_ids" not in found:
             found["groups"] = _group_digest(dataset.with_format(None))
         elif "input_ids" not in found:  # Text or images may be large, so evenly spaced rows stand for them.
@@ -55,17 +57,27 @@ def difference(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     return None
 
 
+def matches_before_corrections(saved: Mapping[str, Any], dataset: Any) -> bool:
+    """Whether `saved` is the fingerprint that `dataset` had under the labels of axo-core 0.1."""
+    if uncorrected_rows(dataset) is None or saved.get("rows") != len(dataset) or "labels" not in saved:
+        return False
+    names = [name for name in TOKEN_COLUMNS if name in saved]
+    return names == [name for name in TOKEN_COLUMNS if name in dataset.column_names] and all(
+        saved[name] == _digest(_list_parts(uncorrected_rows(dataset) or (), name)) for name in names
+    )
+
+
 def _holds_tokens(kind: Any) -> bool:
     return hasattr(kind, "value_type") and bool(pa.types.is_integer(kind.value_type))
 
 
-def _arrow_parts(table: Any, name: str) -> Iterator[tuple[Any, Any]]:
-    for part in table.iter(_ROWS_AT_ONCE):
+def _arrow_parts(dataset: Any, name: str) -> Iterator[tuple[Any, Any]]:
+    for part in arrow_parts(dataset, [name]):
         lengths, values = pc.list_value_length(part[name]), pc.list_flatten(part[name])
         yield lengths.fill_null(0).to_numpy(), values.fill_null(0).to_numpy()
 
 
-def _list_parts(rows: Sequence[Any], name: str) -> Iterator[tuple[Any, Any]]:
+def _list_parts(rows: Iterable[Any], name: str) -> Iterator[tuple[Any, Any]]:
     return (([len(row[name])], row[name]) for row in rows)
 
 

@@ -6,7 +6,7 @@ they were typed, and `values.convert` reads each one as the type of the option t
 
 import re
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from axo_core.redaction import without_typed_secrets
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
-MAX_VALUES = 100_000  # aliases let a short file stand for a huge one
+MAX_VALUES = 100_000  # aliases let a short file stand for a huge one; every 64 characters of text count as a value
 _BLOCK_SCALAR = re.compile(r"[:-][ \t]+[|>][-+\d]*[ \t]*$", re.MULTILINE)
 
 
@@ -42,7 +42,7 @@ def config_text(name: str) -> str:
         raise ValueError(f"{name} is a folder. Name a YAML config, or give settings as --key value.")
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"{name} is over {MAX_BYTES // 1024} KiB, too large for a config. Data goes in --dataset.")
-    return read_text(path)
+    return read_text(path, MAX_BYTES)
 
 
 def parse_config(text: str, name: str) -> dict[str, Entry]:
@@ -131,7 +131,8 @@ def _entries(node: yaml.MappingNode, where: str, visited: Iterator[int], depth: 
 
 def _value(node: yaml.Node, where: str, visited: Iterator[int], depth: int) -> Any:
     origin = f"{where}:{node.start_mark.line + 1}"
-    if depth > MAX_DEPTH or next(visited) > MAX_VALUES:
+    size = len(node.value) // 64 if isinstance(node, yaml.ScalarNode) else 0
+    if depth > MAX_DEPTH or next(islice(visited, size, None)) > MAX_VALUES:
         raise ValueError(f"{origin}: nests deeper than {MAX_DEPTH} levels, or expands to over {MAX_VALUES:,} values.")
     if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
         raise ValueError(f"{origin}: the tag {node.tag} is not supported. Write the value itself; quote a leading `!`.")

@@ -6,26 +6,32 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from axo_core.batch.seeding import data_seed
-from axo_core.data.prepare import prepare_dataset, split_for_evaluation
+from axo_core.data.encode import Encoder
+from axo_core.data.mixture import TRAIN_ON, Mixture
+from axo_core.data.prepare import make_encoder, prepare_mixture
+from axo_core.data.streamed import SourceStream
 from axo_core.objectives import check_data
 from axo_core.objectives.base import Objective
 from axo_core.options import option
 from axo_core.parallel.groups import wait_without_limit
 
-Sources = str | list[str]
+Sources = str | list[str | dict[str, Any]]
 
 
 @dataclass
 class DataOptions:
     dataset: Sources | None = option(None, "Training data: files, folders, globs or Hub names (name:config@split).")
-    eval_dataset: Sources | dict[str, Sources] | None = option(None, "Evaluation data, or a mapping of named sets.")
+    eval_dataset: dict[str, Sources] | Sources | None = option(None, "Evaluation data, or a mapping of named sets.")
+    streaming: bool = option(False, "Read and tokenise dataset as training goes, and keep no copy. Needs max_steps.")
     eval_fraction: float | None = option(None, "Share of dataset to hold out for evaluation, chosen by the seed.")
-    train_on: str = option("assistant", "Which turns are trained.", choices=["assistant", "last", "all"])
+    train_on: str = option("assistant", "Which turns are trained.", choices=list(TRAIN_ON))
     columns: dict[str, str] | None = option(
         None, "Your names for the usual columns, such as {prompt: q, completion: a}."
     )
     keep_columns: list[str] | None = option(None, "Columns to pass on to the trainer, for a subclass's loss.")
     chat_template: str | None = option(None, "In place of the model's own: Jinja text, a file, chatml, plain or none.")
+    chat_template_kwargs: dict[str, Any] | None = option(None, "The template's variables, such as enable_thinking.")
+    encoding: str | None = option(None, "The encoding of text files, where it is not detected.")
 
     def __post_init__(self) -> None:
         if not self.dataset:
@@ -34,14 +40,26 @@ class DataOptions:
             raise ValueError(f"eval_fraction is {self.eval_fraction}, but must be between 0 and 1, such as 0.05.")
         if self.eval_fraction and self.eval_dataset:
             raise ValueError("eval_dataset and eval_fraction are both set. Keep one.")
+        if self.eval_fraction and self.streaming:
+            raise ValueError("eval_fraction needs data of known length, not a stream. Give an eval_dataset instead.")
 
     @property
     def evaluates(self) -> bool:
         return bool(self.eval_dataset or self.eval_fraction)
 
-    def prepare(self, sources: Any, tokenizer: PreTrainedTokenizerBase, limit: int, strategy: str | None) -> Any:
-        options = {name: getattr(self, name) for name in ("train_on", "columns", "keep_columns", "chat_template")}
-        return prepare_dataset(sources, tokenizer, max_seq_length=limit, excess_length_strategy=strategy, **options)
+    def keep(self, column: str | None) -> None:
+        if column and column not in (self.keep_columns or ()):
+            self.keep_columns = [*(self.keep_columns or ()), column]
+
+    def prepare(self, sources: Any, tokenizer: Any, limit: int, strategy: str | None, seed: int) -> Mixture:
+        return prepare_mixture(sources, self._encoder(tokenizer, limit, strategy), self.encoding, seed)
+
+    def stream(self, tokenizer: Any, limit: int, strategy: str | None, seed: int | None) -> SourceStream:
+        return SourceStream(self.dataset, self._encoder(tokenizer, limit, strategy), self.encoding, seed)
+
+    def _encoder(self, tokenizer: Any, limit: int, strategy: str | None) -> Encoder:
+        options = (self.columns, self.keep_columns or (), self.chat_template, self.chat_template_kwargs)
+        return make_encoder(tokenizer, limit, self.train_on, strategy, *options)
 
 
 def load_data(
@@ -56,18 +74,25 @@ def load_data(
     declared = getattr(args, "excess_length_strategy", "drop")  # a subclass may have its own default
     strategy = strategy or (None if declared == "drop" else declared)
 
-    def prepare(key: str, sources: Sources | None) -> Any:
-        dataset = data.prepare(sources, tokenizer, getattr(args, "max_seq_length", 2048), strategy)
-        check_data(objective, key, dataset[0], has_teacher)
-        return dataset
+    limit, seed = getattr(args, "max_seq_length", 2048), data_seed(args)
+
+    def prepare(key: str, sources: Any) -> Mixture:
+        mixture = data.prepare(sources, tokenizer, limit, strategy, seed)
+        check_data(objective, key, mixture.dataset[0], has_teacher)
+        return mixture
 
     def prepare_all() -> tuple[Any, Any]:
-        train = prepare("dataset", data.dataset)
+        train: Any
         if data.eval_fraction:
-            return split_for_evaluation(train, data.eval_fraction, data_seed(args))
-        if isinstance(data.eval_dataset, dict):
-            return train, {name: prepare(f"eval_dataset {name}", each) for name, each in data.eval_dataset.items()}
-        return train, prepare("eval_dataset", data.eval_dataset) if data.eval_dataset else None
+            return prepare("dataset", data.dataset).split(data.eval_fraction)
+        if data.streaming:
+            train = data.stream(tokenizer, limit, strategy, None if getattr(args, "curriculum_sampling", 0) else seed)
+            check_data(objective, "dataset", train.first(), has_teacher)
+        else:
+            train = prepare("dataset", data.dataset).whole()
+        if isinstance(named := data.eval_dataset, dict):
+            return train, {name: prepare(f"eval_dataset {name}", each).whole() for name, each in named.items()}
+        return train, prepare("eval_dataset", named).whole() if named else None
 
     # One rank of each node prepares the data, for as long as that takes. The others then find it in the cache.
     first = prepare_all() if args.local_process_index == 0 else None

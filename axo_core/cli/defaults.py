@@ -48,6 +48,8 @@ def make_arguments(args_cls: type[TrainingArguments], given: dict[str, Any], dat
     _check_installed(args)
     if not data.evaluates and (args.eval_strategy != "no" or args.eval_on_start):
         raise ValueError("Evaluation is asked for, but there is no data for it. Set eval_dataset or eval_fraction.")
+    if data.streaming and args.max_steps <= 0 and given.get("do_train", True):
+        raise ValueError("streaming needs max_steps, because a stream has no length.")
     if given.get("do_train") is False and not (data.evaluates and given.get("do_eval", True)):
         raise ValueError(
             "do_train is false, which leaves only evaluation. Set eval_dataset or eval_fraction, and do_eval."
@@ -81,6 +83,8 @@ def _defaults(given: dict[str, Any], data: DataOptions, own_objective: bool = Fa
             defaults["save_strategy"] = defaults["eval_strategy"]
     if given.get("objective") in ("dpo", "simpo") and not own_objective:
         defaults["learning_rate"] = 1e-5 if given.get("use_peft") or given.get("adapter_path") else 1e-6
+    if data.streaming and not given.get("sample_packing"):
+        defaults["accelerator_config"] = {"dispatch_batches": False}  # it could not join batches of unequal widths
     if data.keep_columns:
         defaults["remove_unused_columns"] = False
     if not torch.accelerator.is_available():

@@ -21,7 +21,7 @@ Every option of `axo train` is accepted. These change the report:
   --max_seq_length  --excess_length_strategy  --train_on  --columns  --chat_template  --eval_fraction
   --per_device_train_batch_size  --gradient_accumulation_steps  --multipack_real_batches  --dataloader_drop_last
   --sample_packing_bin_size  --sample_packing_group_size  --sample_packing_sequentially  --sample_packing_effort
-  --curriculum_sampling"""
+  --curriculum_sampling  --keep_together  --chat_template_kwargs"""
 _NO_LIMIT = 2**31 - 1
 
 
@@ -42,7 +42,6 @@ def run(argv: Sequence[str]) -> int:
     from axo_core.cli import pack_report
     from axo_core.cli.datasets import DataOptions
     from axo_core.cli.settings import build, read_settings
-    from axo_core.data.prepare import split_for_evaluation
     from axo_core.loading.adapters import adopt_adapter
     from axo_core.loading.model import locate
     from axo_core.loading.options import ModelOptions
@@ -58,6 +57,7 @@ def run(argv: Sequence[str]) -> int:
     elif not given.get("dataset"):
         raise ValueError("No data is named. Put it first, as in: axo pack DATA --model_name_or_path MODEL")
     data: DataOptions = build(DataOptions, given)
+    data.keep(given.get("keep_together"))
     options: ModelOptions = build(ModelOptions, given)
     report: ReportOptions = build(ReportOptions, given)
     # The arguments are not built: that would ask for the devices which the job will have, and this machine may not.
@@ -70,19 +70,21 @@ def run(argv: Sequence[str]) -> int:
     tokenizer, _ = load_tokenizer(options)
 
     def prepare(limit: int) -> Any:
-        return data.prepare(data.dataset, tokenizer, limit, given.get("excess_length_strategy"))
+        return data.prepare(data.dataset, tokenizer, limit, given.get("excess_length_strategy"), job.seed)
 
-    whole = prepare(_NO_LIMIT)
+    whole = (mixture := prepare(_NO_LIMIT)).whole()
     lengths = pack_report.Lengths(whole)
     is_text = data.train_on != "all" and all(-100 not in labels[1:] for labels in whole[:64].get("labels", [[0, -100]]))
     strategy = given.get("excess_length_strategy") or ("split" if is_text else "drop")
     print(pack_report.histogram(lengths), end="\n\n")
     print(pack_report.capacities(lengths, job, report.capacities, strategy), end="\n\n", flush=True)
 
-    dataset = whole if lengths.sides.max() <= job.limit else prepare(job.limit)
-    if data.eval_fraction:
-        dataset = split_for_evaluation(dataset, data.eval_fraction, job.seed)[0]
+    fitted = mixture if lengths.sides.max() <= job.limit else prepare(job.limit)
+    dataset = (
+        fitted.split(data.eval_fraction)[0] if data.eval_fraction else whole if fitted is mixture else fitted.whole()
+    )
     print(pack_report.verdict(pack_report.Lengths(dataset), job))
+    print(pack_report.sharing(dataset, job))
     for index in range(min(report.show, len(dataset))):
         print(f"\n{pack_report.sample(index, dataset[index], tokenizer)}")
     return 0

@@ -11,6 +11,7 @@ import numpy as np
 
 from axo_core.batch.dataset import get_dataset_lengths
 from axo_core.batch.samplers import packing_options
+from axo_core.batch.trees import forest_of
 from axo_core.cli.errors import printable
 from axo_core.data.layouts import GROUP, layout_of
 from axo_core.labels import IGNORE
@@ -125,6 +126,20 @@ def verdict(lengths: Lengths, job: Job) -> str:
     return (
         f"At max_seq_length={job.limit}, training has {len(lengths.total):,} samples: "
         f"{packed:,} steps an epoch packed ({full:.1%} full), against {padded:,} padded ({real:.1%} real tokens)."
+    )
+
+
+def sharing(dataset: Any, job: Job) -> str:
+    options = packing_options(SimpleNamespace(**job.args), job.batch)
+    options.update(drop_last=False, num_replicas=job.ranks)
+    lengths, forest = get_dataset_lengths(dataset), forest_of(dataset, True, job.args["keep_together"])
+    fitted, order = lengths.clip(max=options["batch_max_len"]), range(len(lengths)) if job.keeps_order else None
+    sampler = MultipackBatchSampler(order, lengths=fitted, sequences=forest, **options)
+    epoch = sampler._current()
+    computed = forest.costs(lengths, epoch.indices, epoch.offsets).sum()
+    return (
+        f"With tree_packing: {-(-len(sampler) // job.accumulation):,} steps an epoch ({sampler.efficiency():.1%} "
+        f"full), and prefix sharing of {lengths.sum() / computed:.2f}× (real tokens over computed tokens)."
     )
 
 

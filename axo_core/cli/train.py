@@ -92,6 +92,7 @@ def _train(
     options: ModelOptions = build(ModelOptions, given)
     options.refuse_ineffective(given)
     data: DataOptions = build(DataOptions, given)
+    data.keep(given.get("keep_together"))
     args = make_arguments(args_cls, given, data)
     objective = objective_of(args) if function is None else as_objective(function)
     companions = _companions(options, args_cls, objective)

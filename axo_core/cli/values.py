@@ -1,4 +1,8 @@
-"""Reads what was typed, in a config or a flag, as the type that an option declares."""
+"""Reads what was typed, in a config or a flag, as the type that an option declares.
+
+pydantic's lax mode would give wrong values here: it refuses 1e3 as a whole number, takes `nan` for a learning rate,
+makes a float of the step counts that transformers keeps in float options, and cannot tell `null` from `"null"`.
+"""
 
 import dataclasses
 import re

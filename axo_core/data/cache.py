@@ -29,7 +29,7 @@ from axo_core.data.tokenised import Row
 
 
 def cached_dataset(
-    inputs: Sequence[object], batches: Callable[[], Iterable[list[Row]]], summary: Summary
+    inputs: Sequence[object], batches: Callable[[], Iterable[list[Row] | pa.Table]], summary: Summary
 ) -> tuple[datasets.Dataset, Summary, bool]:
     """The rows of `batches()`, the `summary` that making them filled in, and whether both came from the cache."""
     key = hashlib.sha256(dumps([_code_digest(), *inputs], default=repr).encode()).hexdigest()[:32]
@@ -60,7 +60,8 @@ def _load(entry: Path) -> tuple[datasets.Dataset, Summary] | None:
     except (OSError, ValueError):
         return None
     fields: dict[str, Any] = {
-        name: Counter(value) if isinstance(value, dict) else value for name, value in stored.items()
+        name: Counter(value) if isinstance(getattr(Summary(), name), Counter) else value
+        for name, value in stored.items()
     }
     summary = Summary(**fields)
     return (rows, summary) if len(rows) == count else None
@@ -93,7 +94,7 @@ def _folder() -> Path:
     return Path(temporary)
 
 
-def _write(batches: Iterable[list[Row]], folder: Path) -> int:
+def _write(batches: Iterable[Any], folder: Path) -> int:
     """A kept column's type is known only at the end (whole numbers, then a 0.5), so each change starts a new part."""
     parts: list[Path] = []
     schemas: list[pa.Schema] = []
@@ -101,9 +102,12 @@ def _write(batches: Iterable[list[Row]], folder: Path) -> int:
     writer, count = None, 0
     with ExitStack() as open_part:
         for rows in filter(None, batches):
-            columns = {name: [row[name] for row in rows] for name in rows[0]}
-            textual |= {name for name, values in columns.items() if name not in textual and not _numeric_cells(values)}
-            table = pa.table({name: _array(name, values) for name, values in columns.items()})
+            if isinstance(table := rows, pa.Table):
+                textual |= set(table.column_names)
+            else:
+                columns = {name: [row[name] for row in rows] for name in rows[0]}
+                textual |= {name for name in columns.keys() - textual if not _numeric_cells(columns[name])}
+                table = pa.table({name: _array(name, values) for name, values in columns.items()})
             if writer is None or table.schema != schemas[-1]:
                 open_part.close()
                 parts.append(folder / f"part{len(parts)}.arrow")

@@ -107,6 +107,13 @@ class Columns:
             self._layouts[names] = self._detect(names)
         return self._layouts[names]
 
+    def has_shape(self, names: tuple[str, ...]) -> bool:
+        try:
+            self.layout(names)
+        except ValueError:
+            return False
+        return True
+
     def known(self, names: Iterable[str]) -> int:
         """How many of these names mean something: a table's header has some, and a title above it has none."""
         mapped = {plain_name(column) for column in self.mapping.values()}

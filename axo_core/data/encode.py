@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,13 +17,15 @@ from axo_core.data.layouts import common_length, layout_of
 from axo_core.data.length_limit import fit_row
 from axo_core.data.readers.jsonfile import check_limits
 from axo_core.data.readers.text import excerpt
-from axo_core.data.shapes import EMPTY_RESPONSE, Chat, Side, is_scored, read_sides
+from axo_core.data.shapes import EMPTY_RESPONSE, Chat, Side, each_turn, is_scored, read_sides
 from axo_core.data.summary import Summary, UnusableRow
 from axo_core.data.tokenised import Row, Tokens, first_label, group_row, pair_row, read_group, read_tokens
 from axo_core.labels import IGNORE
 
 _MEDIA = re.compile(r"(image|video|audio)s?(_(path|url|file)s?)?")
 _PLACEHOLDER = re.compile(r"<\|?(image|video|audio|start_of_image)(_pad|_\d+)?\|?>|\[IMG\]")
+OPENS_RECORD = "axo_opens_record"  # false on the later turns of a conversation under each_turn
+_ANSWERED = ("messages", "prompt and completion", "input and output")
 _BATCH_ROWS = 256
 _BATCH_CHARACTERS = 1 << 20
 
@@ -41,24 +43,24 @@ class _Draft:
     row: Row | None = None  # if it arrived tokenised
 
 
+@dataclass
 class Encoder:
-    """Holds the options of one preparation, and its summary."""
+    """Holds the options of one preparation, and its summary. `columns` and `train_on` may change between sources."""
 
-    def __init__(
-        self,
-        tokenizer: PreTrainedTokenizerBase,
-        columns: Columns,
-        chat_template: str | None,
-        train_on: str,
-        max_seq_length: int,
-        strategy: str | None,
-    ) -> None:
-        self.tokenizer, self.columns, self.chat_template = tokenizer, columns, chat_template
-        self.train_on, self.max_seq_length, self.strategy = train_on, max_seq_length, strategy
+    tokenizer: PreTrainedTokenizerBase
+    columns: Columns
+    chat_template: str | None
+    template_variables: dict[str, Any]
+    train_on: str
+    max_seq_length: int
+    strategy: str | None
+
+    def __post_init__(self) -> None:
         self.summary = Summary()
-        self._labellers: dict[bool, Labeller] = {}
-        self._start = start_ids(tokenizer)
-        self._special = any_of(token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+        self._labellers: dict[tuple[bool, str], Labeller] = {}
+        self._start = start_ids(self.tokenizer)
+        self._special = any_of(each.content for each in self.tokenizer.added_tokens_decoder.values() if each.special)
+        self._last_place = ""
         self._first: tuple[str, set[str]] | None = None
 
     def encode(self, records: Iterable[tuple[str, Any]]) -> list[Row]:
@@ -71,8 +73,9 @@ class Encoder:
         for where, record in records:
             self.summary.read += 1
             try:
-                drafts.append(self._draft(where, record))
-                characters += sum(len(side.text) for side in drafts[-1].sides)
+                drafts += (made := self._drafts(where, record))
+                characters += sum(len(side.text) for draft in made for side in draft.sides)
+                self.summary.read += len(made) - 1  # each turn is kept or dropped on its own
             except UnusableRow as reason:
                 self.summary.drop(str(reason), where)
             except ValueError as error:
@@ -97,19 +100,19 @@ class Encoder:
                 rows += self._fit(draft, row)
         return rows
 
-    def _draft(self, where: str, record: Any) -> _Draft:
+    def _drafts(self, where: str, record: Any) -> list[_Draft]:
         if not isinstance(record, Mapping):
             raise ValueError(f'a record must be an object, such as {{"text": ...}}, but this is {excerpt(record)}.')
         if not record:
             raise UnusableRow("the record is empty")
         check_limits(record)
         layout = self.columns.layout(tuple(record))
-        for column in layout.unused:
-            if plain_name(column) == "label" and "completion" in layout.fields and not self.columns.mapping:  # noqa: SIM102
-                if str(record[column]).lower() == "false":
+        if layout.shape in _ANSWERED and "completion" not in self.columns.mapping:
+            for column in layout.unused:
+                if plain_name(column) in ("label", "kto_tag") and str(record[column]).lower() == "false":
                     raise ValueError(
-                        "label=false marks this completion as a bad one, and it would be learned. Remove such rows, "
-                        "or name the completion with the columns option to train on them all the same."
+                        f"{column}=false marks this answer as a bad one, and it would be learned. Remove such rows, "
+                        f"or name {column!r} in keep_columns, for a loss of your own that reads it."
                     )
         if layout.unused:
             self.summary.note(f"columns not used: {excerpt(list(layout.unused), 200)}", where)
@@ -119,7 +122,7 @@ class Encoder:
             raise ValueError('train_on="all" does not apply to preference pairs. Use orpo_nll_on_prompt.')
         if layout.shape == "scored tokens":
             draft.row = read_group(fields)
-            return draft
+            return [draft]
         if is_scored(layout.shape, fields):
             if self.train_on == "all":
                 raise ValueError('train_on="all" does not apply to scored groups, whose responses are compared.')
@@ -129,7 +132,7 @@ class Encoder:
             for name, value in draft.kept.items():
                 if not real.all() and isinstance(value, list) and len(value) == len(real):
                     draft.kept[name] = [item for item, keep in zip(value, real, strict=True) if keep]
-            return draft
+            return [draft]
         sides = read_sides(layout.shape, fields)
         for column in layout.unused:
             if _MEDIA.fullmatch(plain_name(column)) and record[column] and (mark := _spelled(sides, _PLACEHOLDER)):
@@ -137,21 +140,25 @@ class Encoder:
         if spelled := _spelled(sides, self._special):
             self.summary.note(f"the data spells {spelled}, which is read as that special token", where)
         draft.documents = isinstance(sides[0], str)
-        draft.sides = [self._render(side) for side in sides]
+        if self.train_on == "each_turn" and isinstance(sides[0], Chat) and len(sides) == 1 and draft.scores is None:
+            return [replace(draft, sides=[self._render(turn, "last")]) for turn in each_turn(sides[0])]
+        draft.sides = [self._render(side, self.train_on) for side in sides]
         if any(side.lost_reasoning for side in draft.sides):
             self.summary.note("the chat template leaves out the reasoning of earlier turns", where)
-        return draft
+        return [draft]
 
-    def _render(self, side: Side) -> Rendered:
-        rendered = Rendered(side, []) if isinstance(side, str) else self._labeller(side).render(side)
+    def _render(self, side: Side, train_on: str) -> Rendered:
+        rendered = Rendered(side, []) if isinstance(side, str) else self._labeller(side, train_on).render(side)
         if isinstance(side, Chat) and getattr(self.tokenizer, "sanitize_control_tokens", False):
             # Such a tokenizer escapes control tokens in the data, and then gives no offsets to label by.
-            template = self._labeller(side).template
+            template = self._labeller(side, train_on).template
             if _spelled(side, template.added):
                 escaped = self.tokenizer.apply_chat_template(
-                    side.messages, tools=side.tools, chat_template=template.text, return_dict=False
+                    side.messages, side.tools, chat_template=template.text, return_dict=False, **template.variables
                 )
-                if escaped != self.tokenizer.encode(rendered.text, add_special_tokens=False):
+                if escaped != self.tokenizer.encode(
+                    template.render(side.messages, side.tools), add_special_tokens=False
+                ):
                     raise UnusableRow("the data spells a control token, which this tokenizer is set to escape")
         try:
             rendered.text.encode()
@@ -162,16 +169,35 @@ class Encoder:
             ) from None
         return rendered
 
-    def _labeller(self, chat: Chat) -> Labeller:
-        tools = bool(chat.tools)
-        if tools not in self._labellers:
-            template = Template(self.tokenizer, resolve_template(self.tokenizer, self.chat_template, tools=tools))
+    def _labeller(self, chat: Chat, train_on: str) -> Labeller:
+        if (key := (bool(chat.tools), train_on)) not in self._labellers:
+            text = resolve_template(self.tokenizer, self.chat_template, tools=key[0])
+            template = Template(self.tokenizer, text, self.template_variables)
             if self.chat_template is None and not self.tokenizer.chat_template:
                 self.summary.remark('the tokenizer has no chat template, so the "plain" format was used')
             if not template.ends_with_token:
                 self.summary.remark("the chat template ends an answer with no special token to stop generation at")
-            self._labellers[tools] = Labeller(template, self.train_on)
-        return self._labellers[tools]
+            for end in {template.closing, template.handoffs[1]} - {template.handoffs[0]} if train_on != "all" else ():
+                self._corrected("ends", self.tokenizer.encode(end, add_special_tokens=False))
+            self._labellers[key] = Labeller(template, train_on)
+        return self._labellers[key]
+
+    def _corrected(self, kind: str, ids: list[int]) -> None:
+        if ids and ids not in self.summary.corrections.setdefault(kind, []):
+            self.summary.corrections[kind].append(ids)
+
+    def _note_corrections(self, side: Rendered, ids: Tokens, encoding: Any) -> None:
+        def tokens(start: int, end: int) -> list[int]:
+            first, last = (self._covering(side.text, ids, encoding, at, len(side.text)).start for at in (start, end))
+            return list(ids[first:last].tolist())
+
+        for lead in side.leads:
+            self._corrected("leads", tokens(*lead))
+        if inserted := side.insertion[1]:
+            self._corrected("insertions", tokens(side.insertion[0] - len(inserted), side.insertion[0]))
+            self.summary.remark(f"the last turn gets the {inserted!r} that the generation prompt ends in")
+        if side.handoff:
+            self._corrected("handoffs", tokens(len(side.text) - len(side.handoff), len(side.text)))
 
     def _tokenise(self, texts: list[str]) -> Iterator[tuple[Tokens, Any]]:
         """Each text's ids, and its encoding if the tokenizer tracks offsets."""
@@ -194,6 +220,7 @@ class Encoder:
                 for span in side.spans:
                     covered = self._covering(side.text, tokens, encoding, *span)
                     targets[covered] = tokens[covered]
+                self._note_corrections(side, tokens, encoding)
         if len(ids) == 1 and draft.scores is None:
             return {"input_ids": ids[0], "labels": labels[0]}
         prompt = min(common_length(ids[0], each) for each in ids)
@@ -249,6 +276,8 @@ class Encoder:
         rows = fit_row({**draft.kept, **row}, self.max_seq_length, strategy, self.summary, draft.where)
         for piece in rows:
             piece["length"] = layout_of(piece).packed_length(piece)
+            piece[OPENS_RECORD] = self.train_on != "each_turn" or draft.where is not self._last_place
+            self._last_place = draft.where
             self.summary.shapes[draft.shape] += 1
             self.summary.samples += 1
             self.summary.tokens += piece["length"]

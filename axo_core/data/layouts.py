@@ -3,9 +3,9 @@
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 from datasets import Dataset
 
+from axo_core.data.arrow import list_lengths
 from axo_core.data.example import Example, Ints, Row, TokenSequence
 from axo_core.labels import IGNORE
 
@@ -202,14 +202,6 @@ def common_length(a: Any, b: Any) -> int:
     size = min(len(a), len(b))
     different = np.nonzero(np.asarray(a[:size]) != np.asarray(b[:size]))[0]
     return int(different[0]) if len(different) else size
-
-
-def list_lengths(dataset: Dataset, column: str) -> Ints:
-    if column not in dataset.column_names:
-        raise ValueError(f"The dataset has {dataset.column_names} and no {column}. Tokenise it with prepare_dataset.")
-    tables = dataset.select_columns(column).with_format("arrow").iter(65536)
-    parts = (pc.list_value_length(table[column]).fill_null(0).to_numpy() for table in tables)
-    return np.concatenate([np.zeros(0, np.int64), *parts])
 
 
 def _sequence(row: Row, prefix: str) -> TokenSequence:

@@ -8,8 +8,8 @@ from typing import Any
 import datasets
 from torch.utils.data import IterableDataset as TorchStream
 
-from axo_core.data.encode import Encoder
-from axo_core.data.readers.files import arrow_record
+from axo_core.data.encode import OPENS_RECORD, Encoder
+from axo_core.data.readers.features import restored_row
 from axo_core.data.summary import Summary
 from axo_core.data.tokenised import Row
 
@@ -20,14 +20,17 @@ def prepare_lazily(stream: Any, encoder: Encoder) -> Any:
     """A stream of the same kind. One from `datasets` keeps its shards, its shuffling and its `state_dict`."""
     if not isinstance(stream, datasets.IterableDataset):
         return _PreparedStream(stream, encoder)
-    schema = stream.features.arrow_schema if stream.features else None
     # Wrapped, each record reaches the batch as it is. As columns, records would gain each other's keys.
-    wrapped = stream.with_format(None).map(partial(_wrap, schema), with_indices=True).select_columns(["record"])
+    wrapped = (
+        stream.with_format(None)
+        .map(partial(_wrap, stream.features or {}), with_indices=True)
+        .select_columns(["record"])
+    )
     return wrapped.map(_EncodeBatch(encoder), batched=True, batch_size=_BATCH, remove_columns=["record"])
 
 
-def _wrap(schema: Any, row: Row, index: int) -> Row:
-    return {"record": (f"the stream, row {index}", arrow_record(row, schema) if schema else dict(row))}
+def _wrap(features: Any, row: Row, index: int) -> Row:
+    return {"record": (f"the stream, row {index}", restored_row(row, features))}
 
 
 class _EncodeBatch:
@@ -38,7 +41,7 @@ class _EncodeBatch:
         self.reported = (0, 0)
 
     def __call__(self, batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
-        rows = [_as_lists(row) for row in self.encoder.encode(batch["record"])]
+        rows = [as_lists(row) for row in self.encoder.encode(batch["record"])]
         summary = self.encoder.summary
         state = (len(summary.first) + len(summary.remarks), len(str(summary.read)))
         if state != self.reported:
@@ -61,9 +64,13 @@ class _PreparedStream(TorchStream[Row]):
         encoder = copy(self.encoder)
         encoder.summary = Summary()
         for rows in encoder.batches((f"the stream, row {i}", record) for i, record in enumerate(self.stream)):
-            yield from map(_as_lists, rows)
+            yield from map(as_lists, rows)
         encoder.summary.report("Prepared the stream")
 
 
-def _as_lists(row: Row) -> Row:
-    return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in row.items()}
+def as_lists(row: Row) -> Row:
+    return {
+        name: value.tolist() if hasattr(value, "tolist") else value
+        for name, value in row.items()
+        if name != OPENS_RECORD
+    }

@@ -1,13 +1,16 @@
 """What happens to a sample that is longer than the limit."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from numbers import Integral
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from datasets import Dataset
 from numpy.typing import NDArray
 
+from axo_core.data.arrow import arrow_parts
 from axo_core.data.cache import cached_dataset
 from axo_core.data.layouts import layout_of
 from axo_core.data.readers.sources import dataset_digest
@@ -46,17 +49,37 @@ def fit_dataset(dataset: Dataset, max_seq_length: int, strategy: str) -> Dataset
     else:
         transformed = dataset.format["type"] == "custom"
 
-        def batches() -> Iterator[list[Row]]:
-            rows = enumerate(dataset if transformed else dataset.with_format(None))
-            while batch := list(islice(rows, 256)):
-                yield [p for i, row in batch for p in fit_row(row, max_seq_length, strategy, summary, f"sample {i}")]
+        def pieces(index: int, row: Row) -> list[Row]:
+            return fit_row(row, max_seq_length, strategy, summary, f"sample {index}")
+
+        def batches() -> Iterator[Any]:
+            if transformed:
+                rows = enumerate(dataset)
+                while batch := list(islice(rows, 256)):
+                    yield [piece for index, row in batch for piece in pieces(index, row)]
+            else:
+                yield from _with_rows_replaced(dataset, too_long, pieces)
             summary.require_samples(_TITLE)
 
         fitted, summary, _ = cached_dataset([dataset_digest(dataset), max_seq_length, strategy], batches, summary)
+        fitted.info.description = dataset.info.description
         if not transformed:
             fitted.set_format(**{key: dataset.format[key] for key in ("type", "columns", "output_all_columns")})
     summary.report(f"Fitted {_TITLE} to max_seq_length={max_seq_length}")
     return fitted
+
+
+def _with_rows_replaced(dataset: Dataset, indices: Any, pieces: Callable[[int, Row], list[Row]]) -> Iterator[Any]:
+    """Tables of the dataset, in which only these rows pass through Python."""
+    first = 0
+    for part in arrow_parts(dataset, dataset.column_names):
+        own = indices[slice(*np.searchsorted(indices, [first, first + len(part)]))] - first
+        made = [pieces(first + at, row) for at, row in zip(own.tolist(), part.take(own).to_pylist(), strict=True)]
+        owners = np.concatenate([np.delete(np.arange(len(part)), own), np.repeat(own, [len(each) for each in made])])
+        new = pa.Table.from_pylist([row for each in made for row in each], part.schema)
+        places = np.delete(np.arange(len(part) + len(new)), own)[np.argsort(owners, kind="stable")]
+        yield pa.concat_tables([part, new]).take(places)
+        first += len(part)
 
 
 def fit_row(row: Row, max_seq_length: int, strategy: str, summary: Summary, where: str) -> list[Row]:

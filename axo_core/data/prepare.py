@@ -5,23 +5,24 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import date
+from functools import partial
 from typing import Any
 
 import datasets
-import numpy as np
 from torch.utils.data import IterableDataset as TorchStream
 from transformers import PreTrainedTokenizerBase
 
 from axo_core.data.cache import cached_dataset
-from axo_core.data.chat.template import resolve_template, start_ids
+from axo_core.data.chat.corrections import described
+from axo_core.data.chat.template import checked_variables, resolve_template, start_ids
 from axo_core.data.columns import Columns
 from axo_core.data.encode import Encoder
 from axo_core.data.lazy import prepare_lazily
 from axo_core.data.length_limit import check_limit
-from axo_core.data.readers.sources import Source, find_sources
+from axo_core.data.mixture import TRAIN_ON, Mixture, Part, find_parts
+from axo_core.data.readers.text import known_encoding
 from axo_core.data.tokenised import Row
 
-_TRAIN_ON = ("assistant", "last", "all")
 _MADE = {"input_ids", "labels", "length", "rejected_input_ids", "rejected_labels"}
 
 
@@ -35,83 +36,103 @@ def prepare_dataset(
     columns: Mapping[str, str] | None = None,
     keep_columns: Iterable[str] = (),
     chat_template: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    encoding: str | None = None,
+    seed: int = 42,
 ) -> Any:
     """Tokenise and label data for training, and print what became of its rows. docs/data.md has the details.
 
     Args:
         source: a file, folder, glob or Hub name (`owner/name:config@split`), a `Dataset`, a list of records, or a
-            list of any of these. An `IterableDataset` is tokenised as it is read.
+            list of any of these. A mapping {path, repeat, max_rows, columns, train_on} gives one its own options.
+            An `IterableDataset` is tokenised as it is read.
         tokenizer: the model's tokenizer. It is not changed.
         max_seq_length: the most tokens in a sample, or in each side of a pair.
-        train_on: "assistant" for every assistant turn, "last" for the last one, or "all" for every token.
+        train_on: "assistant" for every assistant turn, "last" for the last one, "all" for every token, or
+            "each_turn" for one sample a turn.
         excess_length_strategy: "drop", "truncate", "split" or "raise". By default, plain text is split and the rest
             is dropped.
         columns: which column holds which field, as in `{"prompt": "my_question", "completion": "my_answer"}`.
         keep_columns: columns to carry into the result, such as a weight.
         chat_template: Jinja text, a file, "chatml", "plain" or "none". By default, the tokenizer's own.
+        chat_template_kwargs: variables for the template, such as `enable_thinking`.
+        encoding: of text files, where it is not detected.
+        seed: chooses the rows under `max_rows` and a fractional `repeat`.
 
     Returns:
         A `Dataset` (for a stream, an `IterableDataset`) with `input_ids`, `labels` (unshifted, -100 where untrained)
         and `length`. Preference pairs also have `rejected_input_ids` and `rejected_labels`.
     """
-    check_limit(max_seq_length, "drop" if excess_length_strategy is None else excess_length_strategy)
-    if train_on not in _TRAIN_ON:
-        raise ValueError(f"train_on must be one of {', '.join(_TRAIN_ON)}; got {train_on!r}.")
+    options = (columns, keep_columns, chat_template, chat_template_kwargs)
+    encoder = make_encoder(tokenizer, max_seq_length, train_on, excess_length_strategy, *options)
+    if isinstance(source, datasets.IterableDataset | TorchStream):
+        return prepare_lazily(source, encoder)
+    return prepare_mixture(source, encoder, encoding, seed).whole()
+
+
+def make_encoder(
+    tokenizer: PreTrainedTokenizerBase,
+    max_seq_length: int,
+    train_on: str,
+    strategy: str | None,
+    columns: Mapping[str, str] | None,
+    keep_columns: Iterable[str],
+    chat_template: str | None,
+    variables: Mapping[str, Any] | None,
+) -> Encoder:
+    check_limit(max_seq_length, "drop" if strategy is None else strategy)
+    if train_on not in TRAIN_ON:
+        raise ValueError(f"train_on must be one of {', '.join(TRAIN_ON)}; got {train_on!r}.")
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise ValueError(f"Expected a tokenizer, but got {type(tokenizer).__name__}. Load it with AutoTokenizer.")
     layouts = Columns(columns, keep_columns)
     if clash := _MADE.intersection(layouts.keep):
         raise ValueError(f"keep_columns names {clash.pop()!r}, which prepare_dataset makes itself. Leave it out.")
     template = None if chat_template is None else resolve_template(tokenizer, chat_template)
-    encoder = Encoder(tokenizer, layouts, template, train_on, max_seq_length, excess_length_strategy)
-    if isinstance(source, datasets.IterableDataset | TorchStream):
-        return prepare_lazily(source, encoder)
+    checked = checked_variables(variables, str(template or tokenizer.chat_template))
+    return Encoder(tokenizer, layouts, template, checked, train_on, max_seq_length, strategy)
 
-    sources = find_sources(source)
-    title = sources[0].name + (f" and {len(sources) - 1:,} more" if len(sources) > 1 else "")
-    templates = str(template or tokenizer.chat_template)
+
+def prepare_mixture(source: Any, encoder: Encoder, encoding: str | None, seed: int) -> Mixture:
+    encoding = encoding and known_encoding(encoding)
+    parts = find_parts(source, encoder.columns, encoder.train_on)
+    files = [file for part in parts for file in part.files]
+    title = files[0].name + (f" and {len(files) - 1:,} more" if len(files) > 1 else "")
+    templates = str(encoder.chat_template or encoder.tokenizer.chat_template)
     inputs = [
-        [(each.name, each.digest()) for each in sources],
-        _tokenizer_digest(tokenizer),
-        [templates, date.today() if "strftime_now" in templates else None],
-        [max_seq_length, train_on, excess_length_strategy, layouts.mapping, layouts.keep],
+        [part.key(seed) for part in parts],
+        _tokenizer_digest(encoder.tokenizer),
+        [templates, encoder.template_variables, date.today() if "strftime_now" in templates else None],
+        [encoder.max_seq_length, encoder.strategy, encoder.columns.keep, encoding],
     ]
-    dataset, summary, cached = cached_dataset(inputs, lambda: _batches(sources, encoder, title), encoder.summary)
+    batches = partial(_batches, parts, encoder, title, encoding, seed)
+    dataset, summary, cached = cached_dataset(inputs, batches, encoder.summary)
     summary.report(f"Prepared {title}{' (cached)' if cached else ''}")
-    return dataset
+    dataset.info.description = described(summary.corrections)
+    return Mixture(dataset, parts, summary.source_ends, seed)
 
 
-def split_for_evaluation(
-    dataset: datasets.Dataset, fraction: float, seed: int
-) -> tuple[datasets.Dataset, datasets.Dataset]:
-    """The training rows and the held-out rows, each in their old order. The same seed cuts alike on every rank."""
-    if not isinstance(dataset, datasets.Dataset):
-        raise ValueError("eval_fraction needs data of known length, not a stream. Give an eval_dataset instead.")
-    if not 0 < fraction < 1:
-        raise ValueError(f"eval_fraction must be between 0 and 1, such as 0.05; got {fraction!r}.")
-    if len(dataset) < 2:
-        raise ValueError(f"eval_fraction needs 2 or more samples, but there are {len(dataset)}.")
-    count = min(max(round(fraction * len(dataset)), 1), len(dataset) - 1)
-    order = np.random.default_rng(seed).permutation(len(dataset))
-    train, held_out = (dataset.select(np.sort(part), keep_in_memory=True) for part in (order[count:], order[:count]))
-    return train, held_out
-
-
-def _batches(sources: list[Source], encoder: Encoder, title: str) -> Iterator[list[Row]]:
-    sizes = [source.rows for source in sources]
+def _batches(parts: list[Part], encoder: Encoder, title: str, encoding: str | None, seed: int) -> Iterator[list[Row]]:
+    sizes, summary = (
+        [None if part.options.max_rows else file.rows for part in parts for file in part.files],
+        encoder.summary,
+    )
     total = None if None in sizes else sum(filter(None, sizes))
     pace = 0.5 if sys.stderr.isatty() else 15  # seconds between updates, which a log file keeps for good
     with datasets.utils.tqdm(
         desc="Preparing", total=total, unit=" rows", delay=pace, mininterval=pace, maxinterval=30, leave=False
     ) as progress:
-        for source in sources:
-            before = encoder.summary.read
-            for rows in encoder.batches(source.records(encoder.columns, encoder.summary)):
-                yield rows
-                progress.update(encoder.summary.read - progress.n)
-            if encoder.summary.read == before:
-                encoder.summary.remark(f"{source.name} has no rows")
-    encoder.summary.require_samples(title)
+        for part in parts:
+            encoder.columns, encoder.train_on = part.columns, part.train_on
+            for file, records in part.records(summary, encoding, seed):
+                before = summary.read
+                for rows in encoder.batches(records):
+                    yield rows
+                    progress.update(summary.read - progress.n)
+                if summary.read == before and not part.options.max_rows:
+                    summary.remark(f"{file.name} has no rows")
+            summary.source_ends.append(summary.samples)
+    summary.require_samples(title)
 
 
 def _tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> list[object]:

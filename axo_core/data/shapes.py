@@ -5,7 +5,16 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
-from axo_core.data.chat.messages import Message, as_structure, as_text, as_turns, is_empty, read_messages, read_tools
+from axo_core.data.chat.messages import (
+    UNTRAINED,
+    Message,
+    as_structure,
+    as_text,
+    as_turns,
+    is_empty,
+    read_messages,
+    read_tools,
+)
 from axo_core.data.layouts import checked_scores
 from axo_core.data.readers.text import excerpt
 from axo_core.data.summary import UnusableRow
@@ -51,6 +60,15 @@ def read_sides(shape: str, fields: Mapping[str, Any]) -> tuple[Side, ...]:
     if opening and all(map(is_empty, opening)):
         raise UnusableRow(EMPTY_PROMPT)
     return (Chat(messages, read_tools(fields.get("tools")), prompt_turns),)
+
+
+def each_turn(chat: Chat) -> list[Chat]:
+    """The conversation as it stands when each trained turn has been written."""
+    turns = list(enumerate(chat.messages))[chat.prompt_turns :]
+    ends = [at for at, message in turns if message["role"] == "assistant" and UNTRAINED not in message]
+    if not ends:
+        raise UnusableRow("there is no trainable token")
+    return [Chat(chat.messages[: end + 1], chat.tools, chat.prompt_turns) for end in ends]
 
 
 def is_scored(shape: str, fields: Mapping[str, Any]) -> bool:

@@ -29,6 +29,8 @@ class Summary:
     lost_tokens: Counter[str] = field(default_factory=Counter)
     first: dict[str, str] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
+    source_ends: list[int] = field(default_factory=list)  # the samples so far, after each source
+    corrections: dict[str, list[list[int]]] = field(default_factory=dict)  # see chat/corrections.py
 
     def cut(self, reason: str, where: str, lost_tokens: int) -> None:
         """A row is kept, but not whole."""
@@ -72,8 +74,7 @@ class Summary:
 
     def report(self, title: str) -> None:
         """Print the summary, once a job."""
-        if os.environ.get("RANK", "0") in ("0", "-1"):
-            print(f"{printable(title)}: {self}", file=sys.stderr, flush=True)
+        announce(*f"{printable(title)}: {self}".split("\n"))
 
     def require_samples(self, title: str) -> None:
         """Raise, with the reasons, if no row is left."""
@@ -83,6 +84,11 @@ class Summary:
             too_long = any("max_seq_length" in reason for reason in self.drops)
             advice = "Raise max_seq_length." if too_long else "Check the rows named, and the columns option."
             raise ValueError(f"No row of {title} is left with a trainable token: {self}\n{advice}")
+
+
+def announce(*lines: str) -> None:
+    if os.environ.get("RANK", "0") in ("0", "-1"):
+        print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)
 
 
 def _count(count: int, noun: str = "row") -> str:

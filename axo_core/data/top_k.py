@@ -6,8 +6,9 @@ import datasets
 import numpy as np
 import pyarrow.compute as pc
 
+from axo_core.data.arrow import arrow_parts, list_lengths
 from axo_core.data.example import Row
-from axo_core.data.layouts import TEACHER_COLUMNS, list_lengths
+from axo_core.data.layouts import TEACHER_COLUMNS
 from axo_core.data.vocabulary import is_readable
 
 
@@ -37,7 +38,7 @@ def _fits(row: Row, k: int) -> bool:
 def _misfits(dataset: datasets.Dataset, column: str, tokens: Any, k: int) -> Any:
     lengths, start = list_lengths(dataset, column), 0
     wrong = lengths != tokens
-    for part in dataset.select_columns(column).with_format("arrow").iter(4096):
+    for part in arrow_parts(dataset, [column]):
         entries = pc.list_flatten(part[column])
         owners = np.repeat(np.arange(start, start + len(part)), lengths[start : start + len(part)])
         wrong[owners[pc.list_value_length(entries).fill_null(0).to_numpy() != k]] = True

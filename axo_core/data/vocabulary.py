@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from axo_core.data.arrow import arrow_parts
 from axo_core.data.layouts import GROUP, TOKEN_COLUMNS, layout_of
 from axo_core.labels import IGNORE
 
 _COLUMNS = (*sorted(TOKEN_COLUMNS, key=lambda name: name.endswith("labels")), "shift_labels", "teacher_token_ids")
-_ROWS_AT_ONCE = 16384
 
 
 @dataclass(frozen=True)
@@ -75,12 +75,13 @@ def _token_columns(dataset: Any) -> Iterator[tuple[int, str, Any, Any]]:
                     yield index, column, ids.ravel(), [ids.size]
         return
     columns = [name for name in _COLUMNS if name in dataset.column_names and _holds_ids(dataset.data.field(name).type)]
-    parts = dataset.select_columns(columns).with_format("arrow").iter(_ROWS_AT_ONCE) if columns else ()
-    for number, part in enumerate(parts):
+    first = 0
+    for part in arrow_parts(dataset, columns) if columns else ():
         for column in columns:
             ends = pc.list_value_length(part[column]).fill_null(0).to_numpy().cumsum()
             ids = pc.list_flatten(part[column], recursive=True).fill_null(0).to_numpy()
-            yield number * _ROWS_AT_ONCE, column, ids, ends * (len(ids) // max(1, ends[-1]))  # k ids a token
+            yield first, column, ids, ends * (len(ids) // max(1, ends[-1]))  # k ids a token
+        first += len(part)
 
 
 def _holds_ids(kind: Any) -> bool:

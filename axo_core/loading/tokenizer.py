@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase
 
-from axo_core.data.chat.template import resolve_template, stop_token_id
+from axo_core.data.chat.template import resolve_template, stop_token_ids
 from axo_core.loading.options import ModelOptions
 
 
@@ -42,11 +42,10 @@ def load_tokenizer(options: ModelOptions) -> tuple[PreTrainedTokenizerBase, list
 
 def adopt_template(tokenizer: PreTrainedTokenizerBase, chat_template: str | None) -> list[int]:
     """Store the run's template in the tokenizer. Returns its end-of-turn token if the model never ended on that."""
-    earlier = _turn_end(tokenizer)
+    earlier = _turn_ends(tokenizer)
     if chat_template is not None or (not tokenizer.chat_template and tokenizer.eos_token is not None):
         tokenizer.chat_template = resolve_template(tokenizer, chat_template)
-    token = _turn_end(tokenizer)
-    return [] if token is None or token in (earlier, tokenizer.eos_token_id) else [token]
+    return [token for token in _turn_ends(tokenizer) if token not in (*earlier, tokenizer.eos_token_id)]
 
 
 def fit_embeddings(model: Any, tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -61,7 +60,7 @@ def set_stop_tokens(model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
     """Make `generate` stop at the token that ends a turn in the tokenizer's template, as well as where it did."""
     config = model.generation_config
     earlier = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    wanted = [_turn_end(tokenizer), tokenizer.eos_token_id, *earlier]
+    wanted = [*_turn_ends(tokenizer), tokenizer.eos_token_id, *earlier]
     stops = [token for token in dict.fromkeys(wanted) if token is not None]
     config.eos_token_id = stops[0] if len(stops) == 1 else stops or None
     for holder, name in ((config, "pad"), (model.config.get_text_config(), "eos")):
@@ -70,8 +69,8 @@ def set_stop_tokens(model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
             setattr(holder, f"{name}_token_id", token)
 
 
-def _turn_end(tokenizer: PreTrainedTokenizerBase) -> int | None:
+def _turn_ends(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     try:
-        return stop_token_id(tokenizer, resolve_template(tokenizer, None))
+        return stop_token_ids(tokenizer, resolve_template(tokenizer, None))
     except ValueError:  # no usable template, which plain text does not need; with conversations, it was reported
-        return None
+        return []

@@ -1,12 +1,14 @@
 """What one model can do. The probes find it out once, and everything else reads this record."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from torch import nn
 
 from axo_core.model.patches.fused_head import FusionError, LogitTransform
+from axo_core.model.patches.fused_layers import remove_patches
 from axo_core.model.probes.head import probe_head, why_labels_are_not_shifted, why_loss_is_not_plain, why_not_causal
 from axo_core.model.probes.isolation import Isolation, install_segment_attention
+from axo_core.model.probes.layers import install_fused_layers
 
 _NOT_ASKED = "it was not probed for that"
 _OTHER_INTERFACE = (TypeError, AttributeError, KeyError)  # from a user's `forward` with its own inputs or outputs
@@ -34,6 +36,7 @@ class Capabilities:
         shifts_labels: its own loss shifts the labels, as a decoder taken from an encoder-decoder's does not.
         causal: no position sees a later one. It is probed only where the labels are not shifted.
         fused_head: its output layer, followed by `logit_transform`, can run as the fused head.
+        fused_layers: all its norms, gated MLPs and projections run fused. After a "no", `fused_modules` still may.
     """
 
     logit_transform: LogitTransform
@@ -44,6 +47,8 @@ class Capabilities:
     shifts_labels: Verdict
     causal: Verdict
     fused_head: Verdict
+    fused_layers: Verdict = field(default=Verdict(_NOT_ASKED), kw_only=True)
+    fused_modules: int = field(default=0, kw_only=True)
 
 
 def probe(model: nn.Module, packed: bool, fused: bool) -> Capabilities:
@@ -62,3 +67,14 @@ def probe(model: nn.Module, packed: bool, fused: bool) -> Capabilities:
         other_loss = f"its own loss needs more than input_ids and labels ({error})"
     reasons = leak, leak or misplaced, leak or misplaced or whole_rows, other_loss, unshifted, sees_ahead, unfusable
     return Capabilities(transform, *map(Verdict, reasons))
+
+
+def with_fused_layers(model: nn.Module, known: Capabilities, obstacle: str | None) -> Capabilities:
+    """Patch the layers that the probe accepts. Given an `obstacle`, any such patches are taken off."""
+    remove_patches(model)
+    try:
+        count, reasons = (0, [obstacle]) if obstacle else install_fused_layers(model)
+    except _OTHER_INTERFACE as error:
+        count, reasons = 0, [f"it needs more than input_ids to run ({error})"]
+    reason = "; ".join(reasons) or (None if count else "its layers have no RMSNorm, gated MLP or Linear")
+    return replace(known, fused_layers=Verdict(reason), fused_modules=count)

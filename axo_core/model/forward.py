@@ -6,12 +6,14 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from axo_core.attention.segments import VARLEN_KEYS
 from axo_core.batch.groups import sequence_places
+from axo_core.batch.host import on_host, to_device
 from axo_core.batch.prefix_sharing import share_prefixes
 from axo_core.batch.targets import target_logprobs, targets_of
 from axo_core.data.layouts import TEACHER_COLUMNS
@@ -42,6 +44,7 @@ class Ask(NamedTuple):
         loss: what they will go into, up to a factor. Knowing it saves the fused head a matmul.
         terms: the values of `axo_kernels.soft` in their place, followed with `hidden_states` by what the head reads.
         head_only: only what the head reads, for a teacher.
+        logits: the model's outputs must be laid out as the batch, so no prefix is shared.
     """
 
     fuse: bool
@@ -50,6 +53,18 @@ class Ask(NamedTuple):
     terms: Terms | None = None
     hidden_states: bool = False
     head_only: bool = False
+    logits: bool = False
+
+
+class _Plan(NamedTuple):
+    """For each target: its flat place in the batch, and among the tokens that the model is given. The rest is numpy."""
+
+    flat: Tensor
+    places: Tensor
+    tokens: int
+    is_shared: bool
+    labels: Any
+    owners: Any
 
 
 class Scorer:
@@ -70,6 +85,12 @@ class Scorer:
             return bool(self.capabilities.fused_head) and output_layer(self.model) is not None
         except FusionError:
             return False
+
+    def why_no_trees(self) -> str | None:
+        balances = (
+            "its load-balancing loss counts every token of every sample" if balances_experts(self.model) else None
+        )
+        return self.capabilities.shares_prefixes.reason or balances
 
     def may_read_columns(self, batch: Mapping[str, Any]) -> bool:
         """Whether the batch has a column that a `forward` of the user's names. Its loss may depend on that."""
@@ -93,8 +114,9 @@ class Scorer:
         targets = targets_of(batch)
         inputs = {name: value for name, value in batch.items() if name not in _NOT_FOR_MODEL}
         inputs = {"use_cache": False, **inputs, "return_dict": True}
-        run = self._fused if ask.fuse and self.can_fuse() else self._on_logits
-        scores = run(wrapped, inputs, targets, ask, batch.get("sample_ids"))
+        fuses = ask.fuse and self.can_fuse()
+        plan = self._plan(batch, inputs, fuses or (getattr(batch.get("segments"), "is_tree", False) and not ask.logits))
+        scores = (self._fused if fuses else self._on_logits)(wrapped, inputs, targets, ask, plan)
         return scores._replace(auxiliary=auxiliary_loss(self.model, scores.outputs) if not ask.head_only else None)
 
     def head_for(self, batch: Mapping[str, Any], fuse: bool) -> Head:
@@ -115,36 +137,77 @@ class Scorer:
         scores = self.score(wrapped, rows, **wishes._asdict())
         return scores._replace(targets=targets, values=_laid_out(scores.values[own], places[own], targets))
 
-    def _on_logits(self, wrapped: nn.Module, inputs: dict[str, Any], targets: Tensor, ask: Ask, _: Any) -> Scores:
+    def _plan(self, batch: Mapping[str, Any], inputs: dict[str, Any], may_share: bool) -> _Plan:
+        """Where prefixes are shared, `inputs` becomes the shorter row."""
+        host, device = on_host(batch), targets_of(batch).device
+        labels = targets_of(host).numpy().ravel()
+        segments: Any = batch.get("segments")
+        places = index = np.flatnonzero(needed := labels != IGNORE)
+        short: dict[str, Any] = {}
+        if may_share and segments is not None and segments.shared is not None:
+            short = {name: to_device(value, device) for name, value in segments.shared[0].items()}
+            short["segments"], places = (
+                segments.relaid(segments.blocks, segments.tokens, shared=None),
+                segments.shared[1][index],
+            )
+        elif may_share and self._may_share_prefixes(inputs):
+            ids, positions = (host[name].numpy().ravel() for name in ("input_ids", "position_ids"))
+            if row := share_prefixes(segments, ids, positions, needed):
+                short = {
+                    name: to_device(x[None, row.tokens], device)
+                    for name, x in (("input_ids", ids), ("position_ids", positions))
+                }
+                short["segments"], places = row.segments, row.places
+        inputs |= short
+        tokens = short["segments"].tokens if short else len(labels)
+        owners = host["sample_ids"].numpy().ravel()[index] if segments is not None and "sample_ids" in host else None
+        return _Plan(to_device(index, device), to_device(places, device), tokens, bool(short), labels[index], owners)
+
+    def _may_share_prefixes(self, inputs: dict[str, Any]) -> bool:
+        """Whether a token's hidden state depends on nothing but the ids and positions up to it."""
+        if "segments" not in inputs or inputs["segments"].exchange is not None or self.why_no_trees():
+            return False
+        model: Any = self.model
+        noisy = model.training and hasattr(model.get_input_embeddings(), "neftune_noise_alpha")
+        further = without_unread_columns(model, inputs).keys() ^ (_LAYOUT - {"attention_mask"})
+        if further and inputs["segments"].is_tree:
+            raise ValueError(
+                f"tree_packing computes a prefix from its token ids alone, but the model's inputs differ by "
+                f"{', '.join(sorted(further))}. Remove that from the batch, or turn tree_packing off."
+            )
+        return not (noisy or further)
+
+    def _on_logits(self, wrapped: nn.Module, inputs: dict[str, Any], targets: Tensor, ask: Ask, plan: _Plan) -> Scores:
         read: list[Tensor] = []
         model: Any = self.model
         with ExitStack() as hook:
             if ask.hidden_states:
                 hook.enter_context(model.get_output_embeddings().register_forward_pre_hook(lambda _, x: read.extend(x)))
             outputs = wrapped(**inputs)
-        logits = outputs["logits"][:, -targets.shape[1] :].to(targets.device)  # virtual prompt tokens come first
+        width = plan.tokens if plan.is_shared else targets.shape[1]  # virtual prompt tokens come first
+        logits, *hidden = (
+            x[:, -width:].to(targets.device).flatten(0, 1)[plan.places] for x in (outputs["logits"], *read[:1])
+        )
+        index, labels = plan.flat, targets.flatten()[plan.flat]
         if ask.head_only:
-            return Scores(targets, logits, targets.new_zeros(()), outputs=Head(logits))
+            return Scores(targets, _laid_out(logits, index, targets), targets.new_zeros(()), outputs=Head(logits))
         if ask.terms is None:
-            values, correct = target_logprobs(logits, targets), (logits.argmax(-1) == targets).sum()
-            return Scores(targets, -values.sum() if ask.reduce else values, correct, outputs=outputs)
-        index = (targets.flatten() != IGNORE).nonzero()[:, 0]
-        results = soft_reference(logits.flatten(0, 1)[index], targets.flatten()[index], _at(ask.terms, index))
-        hidden = read[0][:, -targets.shape[1] :].flatten(0, 1)[index] if read else None
-        return _soft_scores(_one_tensor(results, ask, hidden), results, index, targets, outputs)
+            values, correct = target_logprobs(logits, labels), (logits.argmax(-1) == labels).sum()
+            return Scores(
+                targets, -values.sum() if ask.reduce else _laid_out(values, index, targets), correct, outputs=outputs
+            )
+        results = soft_reference(logits, labels, _at(ask.terms, index))
+        return _soft_scores(_one_tensor(results, ask, next(iter(hidden), None)), results, index, targets, outputs)
 
-    def _fused(self, wrapped: nn.Module, inputs: dict[str, Any], targets: Tensor, ask: Ask, sample_ids: Any) -> Scores:
-        # This is a host sync, which costs least now, before the forward pass is queued.
-        on_host = targets.flatten().cpu()
-        needed = on_host != IGNORE
-        index = needed.nonzero()[:, 0].to(targets.device)
-        labels = targets.flatten()[index]
+    def _fused(self, wrapped: nn.Module, inputs: dict[str, Any], targets: Tensor, ask: Ask, plan: _Plan) -> Scores:
+        index, labels = plan.flat, targets.flatten()[plan.flat]
         results: list[Any] = []
-        forecast = None if ask.loss is None else _forecast(ask.loss, targets, index, sample_ids)
+        forecast = None if ask.loss is None else _forecast(ask.loss, targets, plan)
 
         def operation(head: Head, hidden: Tensor) -> Tensor:
             assert head.weight is not None
-            check_targets(on_host, len(head.weight))
+            if ((plan.labels < 0) | (plan.labels >= len(head.weight))).any():
+                check_targets(targets.flatten(), len(head.weight))
             if ask.head_only:
                 results.append(head)
                 return head.hidden
@@ -154,15 +217,9 @@ class Scorer:
             results.extend(soft_project(head, labels.to(head.hidden.device), _at(ask.terms, index)))
             return _one_tensor(results, ask, hidden)
 
-        request = Request(index, targets.numel(), self.capabilities.logit_transform, operation)
-        if self._may_share_prefixes(inputs):
-            ids, positions = (inputs[name].flatten() for name in ("input_ids", "position_ids"))
-            if short := share_prefixes(inputs["segments"], ids.cpu().numpy(), positions.cpu().numpy(), needed.numpy()):
-                kept = torch.from_numpy(short.tokens).to(ids.device)
-                inputs |= {"input_ids": ids[None, kept], "position_ids": positions[None, kept]}
-                inputs["segments"] = short.segments
-                request.places, request.tokens = torch.from_numpy(short.places).to(ids.device), len(kept)
-        with FusedHead.of(self.model).serving(request):
+        with FusedHead.of(self.model).serving(
+            Request(plan.places, plan.tokens, self.capabilities.logit_transform, operation)
+        ):
             outputs = wrapped(**inputs)
         values = outputs["logits"].to(targets.device)  # this copy has passed through the hooks of DDP, FSDP and ZeRO
         if ask.head_only:
@@ -171,19 +228,10 @@ class Scorer:
             return _soft_scores(values, results, index, targets, outputs)
         return Scores(targets, values if ask.reduce else _laid_out(values, index, targets), results[1], outputs=outputs)
 
-    def _may_share_prefixes(self, inputs: dict[str, Any]) -> bool:
-        """Whether a token's hidden state depends on nothing but the ids and positions up to it."""
-        if "segments" not in inputs or inputs["segments"].exchange is not None or not self.capabilities.shares_prefixes:
-            return False
-        model: Any = self.model
-        noisy = model.training and hasattr(model.get_input_embeddings(), "neftune_noise_alpha")
-        read = without_unread_columns(model, inputs).keys()
-        return not (balances_experts(model) or noisy) and read == _LAYOUT - {"attention_mask"}
 
-
-def _forecast(loss: SampleLoss, targets: Tensor, index: Tensor, sample_ids: Tensor) -> Forecast:
-    counts = sample_ids.flatten()[index].cpu().unique_consecutive(return_counts=True)[1]
-    return Forecast(counts.cumsum(0).tolist(), lambda values: loss(_laid_out(values, index, targets)))
+def _forecast(loss: SampleLoss, targets: Tensor, plan: _Plan) -> Forecast:
+    ends = np.flatnonzero(np.diff(plan.owners, append=-2)) + 1
+    return Forecast(ends.tolist(), lambda values: loss(_laid_out(values, plan.flat, targets)))
 
 
 def _at(terms: Any, places: Tensor) -> Any:

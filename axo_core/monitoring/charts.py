@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import cycle, pairwise
+from itertools import cycle
 from pathlib import Path
 
+import numpy as np
 from rich.text import Text
 
 from axo_core.extras import require_extra
@@ -14,7 +15,7 @@ from axo_core.names import printable
 Points = Sequence[tuple[int, float]]
 
 _LEVELS = "▁▂▃▄▅▆▇█"
-_DOTS = ((0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80))  # a Braille cell's bits, by row and column
+_ASCII = str.maketrans("┌┐└┘┬─│┤", "+++++-||")
 _COLOURS = ("cyan", "magenta", "green", "yellow", "blue", "red")
 _MARKS = "*+ox#@%="
 
@@ -39,58 +40,26 @@ def chart(curves: Mapping[str, Points], width: int, height: int = 12, marks: boo
     finite = {name: points for name, points in finite.items() if points}
     if not finite:
         return None
-    first, last = min(points[0][0] for points in finite.values()), max(points[-1][0] for points in finite.values())
-    margin = 11
-    columns = max(width - margin, 10)
-    across, down = (1, 1) if marks else (2, 4)
-    binned = {name: _binned(points, first, last, columns * across) for name, points in finite.items()}
-    low = min(value for points in binned.values() for _, value in points)
-    high = max(value for points in binned.values() for _, value in points)
+    import plotext
 
-    cells: dict[tuple[int, int], tuple[int, int]] = {}  # (row, column): (curve, dots)
-    for index, points in enumerate(binned.values()):
-        scale = (height * down - 1) / (high - low) if 0 < high - low < math.inf else 0
-        for x, y in _joined(
-            [(x, round((high - value) * scale) if scale else height * down // 2) for x, value in points]
-        ):
-            cell = y // down, x // across
-            cells[cell] = index, cells.get(cell, (0, 0))[1] | _DOTS[y % down][x % across]
-
-    text = Text(no_wrap=True, overflow="crop")
-    for row in range(height):
-        label = f"{high - (high - low) * row / (height - 1):.4g}" if row in (0, height // 2, height - 1) else ""
-        text.append(f"{label:>{margin - 2}} {'|' if marks else '┤' if label else '│'}", "dim")
-        for column in range(max((c + 1 for r, c in cells if r == row), default=0)):
-            index, dots = cells.get((row, column), (0, 0))
-            drawn = " " if not dots else _MARKS[index % len(_MARKS)] if marks else chr(0x2800 + dots)
-            text.append(drawn, _COLOURS[index % len(_COLOURS)] if dots else None)
-        text.append("\n")
-    left = f"step {number(first)}"
-    text.append(" " * (margin - 1) + ("+" + "-" * columns if marks else "└" + "─" * columns) + "\n", "dim")
-    text.append(" " * margin + left + number(last).rjust(columns - len(left)), "dim")
+    figure = plotext.figure
+    figure.clear()
+    plotext.terminal.limit(False, False)
+    figure.theme("simple").plot_size(max(width, 20), height + 3)
+    steps = [step for points in finite.values() for step, _ in points]
+    ticks = sorted({round(step) for step in np.linspace(min(steps), max(steps), 5)})
+    figure.ruler("x").ticks(ticks, [number(step) for step in ticks])
+    for points, colour, mark in zip(finite.values(), cycle(_COLOURS), cycle(_MARKS)):
+        means = [part.mean(0).tolist() for part in np.array_split(points, min(len(points), 2 * width))]
+        marker = plotext.marker(mark if marks else "braille", plotext.pixel(colour))
+        figure.draw(figure.signal(*map(list, zip(*means, strict=True)), marker=marker).lines())
+    drawn = figure.build().string().rstrip("\n")
+    text = Text.from_ansi(drawn.translate(_ASCII) if marks else drawn, no_wrap=True, overflow="crop")
     for name, colour, mark in zip(finite, cycle(_COLOURS), cycle(_MARKS)):
         lost = len(curves[name]) - len(finite[name])
         note = f" ({lost:,} not finite)" if lost else ""
-        text.append(f"\n{' ' * margin}{mark if marks else '●'} {printable(name)}{note}", colour)
+        text.append(f"\n  {mark if marks else '●'} {printable(name)}{note}", colour)
     return text
-
-
-def _binned(points: Points, first: int, last: int, columns: int) -> list[tuple[int, float]]:
-    """The mean of the points that fall into each column."""
-    groups: dict[int, list[float]] = {}
-    scale = (columns - 1) / max(last - first, 1)
-    for step, value in points:
-        groups.setdefault(round((step - first) * scale), []).append(value)
-    return [(column, sum(value / len(values) for value in values)) for column, values in groups.items()]
-
-
-def _joined(points: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """The points, and those of the straight lines between them."""
-    line = points[:1]
-    for (x0, y0), (x1, y1) in pairwise(points):
-        steps = max(abs(x1 - x0), abs(y1 - y0))
-        line += [(round(x0 + (x1 - x0) * i / steps), round(y0 + (y1 - y0) * i / steps)) for i in range(1, steps + 1)]
-    return line
 
 
 def save_png(curves: Mapping[str, Points], path: Path, label: str) -> None:

@@ -40,9 +40,11 @@ class Meter:
         self._training_seconds = self._settled_seconds = 0.0
         self._in_step = False
         self._hook: RemovableHandle | None = None
-        # (tokens in segments, their capacity, tokens in plain rows), of this step and of the unsettled ones
-        self._batches: list[tuple[int, int, int | torch.Tensor]] = []
-        self._unsettled: list[Any] = [0, 0, 0]
+        # (tokens in segments, their capacity, those that trees spare, tokens in plain rows), of this step and of the
+        # unsettled ones
+        self._batches: list[tuple[int, int, int, int | torch.Tensor]] = []
+        self._unsettled: list[Any] = [0] * 4
+        self._has_trees = False
         self._peak_bytes = 0
         self.copies_of_segments = self.copies_of_rows = 1  # how many ranks count the same tokens
         _METERS[id(state)] = self
@@ -84,11 +86,12 @@ class Meter:
         segments: Any = batch.get("segments")
         mask, ids = batch.get("attention_mask"), batch.get("input_ids")
         if hasattr(segments, "real_tokens"):
-            self._batches.append((segments.real_tokens, segments.capacity, 0))
+            self._batches.append((segments.real_tokens, segments.capacity, segments.saved_tokens, 0))
+            self._has_trees |= segments.is_tree
         elif isinstance(mask, torch.Tensor) and mask.ndim == 2:
-            self._batches.append((0, 0, torch.count_nonzero(mask).to(self._device, non_blocking=True)))
+            self._batches.append((0, 0, 0, torch.count_nonzero(mask).to(self._device, non_blocking=True)))
         elif isinstance(ids, torch.Tensor):
-            self._batches.append((0, 0, ids.numel()))
+            self._batches.append((0, 0, 0, ids.numel()))
 
     def step_began(self) -> None:
         self._in_step = True
@@ -116,13 +119,15 @@ class Meter:
         if self._settled_step == self._step:
             return
         mine = [*map(int, self._unsettled), memory.peak_bytes(self._device)]
-        in_segments, capacity, in_rows, peaks = zip(*self._gather(mine), strict=True)
+        in_segments, capacity, saved, in_rows, peaks = zip(*self._gather(mine), strict=True)
         packed = sum(in_segments) // self.copies_of_segments
         self._kept["tokens"] += packed + sum(in_rows) // self.copies_of_rows
         self._kept["packed_tokens"] += packed
         self._kept["capacity"] += sum(capacity) // self.copies_of_segments
+        if any(saved):
+            self._kept["saved_tokens"] = self._kept.get("saved_tokens", 0) + sum(saved) // self.copies_of_segments
         self._peak_bytes = max(peaks)
-        self._unsettled = [0, 0, 0]
+        self._unsettled = [0] * 4
         self._settled_step, self._settled_seconds = self._step, self._training_seconds
 
     def _gather(self, values: list[int]) -> list[list[int]]:
@@ -155,7 +160,10 @@ class Meter:
             if self._settled_seconds > 0:
                 found["avg_tgs"] = (tokens - self._first_tokens) / self._settled_seconds / self._devices
         if self._kept["capacity"]:
-            found["packing_efficiency"] = self._kept["packed_tokens"] / self._kept["capacity"]
+            computed = self._kept["packed_tokens"] - self._kept.get("saved_tokens", 0)
+            found["packing_efficiency"] = computed / self._kept["capacity"]
+            if self._has_trees and computed:
+                found["prefix_sharing"] = self._kept["packed_tokens"] / computed
         if (pace := self.seconds_per_step) is not None:
             found["train_speed(s/it)"] = pace
         if self._peak_bytes:

@@ -9,7 +9,6 @@ import math
 import os
 import socket
 import sqlite3
-import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
@@ -18,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from platformdirs import user_data_path
 
 SCHEMA_VERSION = 1
 HEARTBEAT_SECONDS = 30
@@ -63,9 +63,7 @@ class Run:
 
 def default_store_path() -> Path:
     """`axo/runs.db` in the user's data folder."""
-    if folder := os.environ.get("XDG_DATA_HOME") or (os.environ.get("LOCALAPPDATA") if os.name == "nt" else None):
-        return Path(folder, "axo", "runs.db")
-    return Path.home() / ("Library/Application Support" if sys.platform == "darwin" else ".local/share") / "axo/runs.db"
+    return Path(os.environ.get("XDG_DATA_HOME") or user_data_path(), "axo", "runs.db")
 
 
 @contextmanager

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from axo_core.packing.balance import balance
-from axo_core.packing.compiled import Indices, Lengths
+from axo_core.packing.compiled import Indices, Ints, Lengths
 from axo_core.packing.deal import deal, derive_seed, histogram, next_fit
 from axo_core.packing.plan import Plan, Problem
 from axo_core.packing.planner import make_plan
@@ -69,6 +70,9 @@ class BinMaker:
             offsets.append(edges[1:] + first)
         return indices, np.concatenate(offsets)
 
+    def epoch(self, indices: Indices, offsets: Indices, steps: int) -> "Epoch":
+        return Epoch(self.lengths, self.settings, indices, offsets, steps)
+
     def plan(self, draw: Indices | None) -> tuple[Problem, Plan]:
         return self._plan(self.lengths if draw is None else self.lengths[draw], 1.0)
 
@@ -93,7 +97,7 @@ class Epoch:
         offsets = offsets[: steps * width + 1]
         wanted = steps * width if settings.drop_last else (steps - 1) * width + settings.num_replicas
         self.indices = indices[: offsets[-1]]
-        self.offsets = _split_bins(offsets, min(wanted, len(self.indices)), width)
+        self.offsets = split_bins(offsets, min(wanted, len(self.indices)), width)
         self.bins = len(self.offsets) - 1
 
     def first_bin(self, step: int) -> int:
@@ -114,10 +118,13 @@ class Epoch:
         if settings.sequential or settings.num_replicas == 1 or not each:
             edges_of = [offsets[owners[rank] : owners[rank + 1] + 1] for rank in ranks]
             return [[samples[start:stop].tolist() for start, stop in pairwise(own)] or [[]] for own in edges_of]
-        windows = edges[:-1].astype(np.int64) // min(settings.group_size or len(self.indices), len(self.indices))
-        lengths = self.lengths[samples].astype(np.int64)
-        traded = balance(lengths, offsets, owners, windows, settings.batch_max_len, settings.bin_size, ranks)
+        traded = self._traded(samples, offsets, owners, edges, ranks)
         return [[samples[places].tolist() for places in own] for own in traded]
+
+    def _traded(self, samples: Indices, offsets: Ints, owners: Ints, edges: Indices, ranks: range) -> list[list[Any]]:
+        settings, lengths = self.settings, self.lengths[samples].astype(np.int64)
+        windows = edges[:-1].astype(np.int64) // min(settings.group_size or len(self.indices), len(self.indices))
+        return balance(lengths, offsets, owners, windows, settings.batch_max_len, settings.bin_size, ranks)
 
     def rank_batches(self, rank: int, start: int) -> Iterator[Batch]:
         """One rank's batches from step `start` on."""
@@ -132,16 +139,18 @@ class Epoch:
     def digest(self) -> str:
         return digest(self.indices, self.offsets)
 
-    def efficiency(self) -> float:
-        tokens = sum(
+    def _tokens(self) -> int:
+        return sum(
             int(self.lengths[self.indices[first : first + (1 << 20)]].sum())
             for first in range(0, len(self.indices), 1 << 20)
         )
+
+    def efficiency(self) -> float:
         rows = max(self.bins, self.steps * self.settings.num_replicas)
-        return tokens / (rows * self.settings.batch_max_len) if rows else 0.0
+        return self._tokens() / (rows * self.settings.batch_max_len) if rows else 0.0
 
 
-def _split_bins(offsets: Indices, wanted: int, width: int) -> Indices:
+def split_bins(offsets: Indices, wanted: int, width: int) -> Indices:
     """Halve bins until there are `wanted`. A shortfall within the last step is made up as near the end as can be."""
     bins = len(offsets) - 1
     if bins >= wanted:

@@ -4,16 +4,18 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import asdict
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from axo_core.packing import state as stored
 from axo_core.packing.checks import MAX_CAPACITY, checked_effort, checked_indices, checked_lengths, whole_number
-from axo_core.packing.compiled import Indices, Ints
+from axo_core.packing.compiled import Indices, Ints, Lengths
 from axo_core.packing.deal import derive_seed, permutation
 from axo_core.packing.epoch import Batch, BinMaker, Epoch, Settings
+from axo_core.packing.forest import Forest
+from axo_core.packing.trees import TreeBinMaker
 
 MAX_REPLICAS = 2**20
 
@@ -39,6 +41,9 @@ class MultipackBatchSampler:
         drop_last: leave out a last step that lacks bins.
         effort: "tight" or "fast", as in `pack`.
         packing_efficiency_estimate: has no effect, because counts are exact.
+        sequences: each sample's token ids, as lists or an Arrow column. A bin then costs its distinct prefixes.
+            `lengths` may be left out; what a length has beyond its sequence is shared with nothing.
+        together: one id a sample. Equal ids share a bin, whatever its limits.
     """
 
     _epoch: int
@@ -51,7 +56,7 @@ class MultipackBatchSampler:
         self,
         sampler: Iterable[int] | None = None,
         *,
-        lengths: Any,
+        lengths: Any = None,
         batch_max_len: int,
         batch_size: int = 1,
         bin_size: int | None = None,
@@ -63,6 +68,8 @@ class MultipackBatchSampler:
         num_replicas: int = 1,
         rank: int = 0,
         packing_efficiency_estimate: float | None = None,
+        sequences: Any = None,
+        together: Any = None,
     ) -> None:
         self._settings = settings = Settings(
             batch_max_len=whole_number("batch_max_len", batch_max_len, most=MAX_CAPACITY),
@@ -76,11 +83,13 @@ class MultipackBatchSampler:
             num_replicas=whole_number("num_replicas", num_replicas, most=MAX_REPLICAS),
         )
         self.rank = whole_number(f"rank (of num_replicas={num_replicas})", rank, 0, settings.num_replicas - 1)
-        self._lengths = checked_lengths(lengths, settings.batch_max_len, "batch_max_len")
+        self._lengths, self._forest = _measured(lengths, sequences, together, settings.batch_max_len)
         self.sampler: Any = sampler
         if isinstance(sampler, Iterator):  # it can be read only once
             self.sampler = checked_indices(sampler, len(self._lengths), "sampler")
-        self._maker = BinMaker(self._lengths, settings)
+        self._maker: Any = BinMaker(self._lengths, settings)
+        if self._forest is not None:
+            self._maker = TreeBinMaker(self._lengths, settings, self._forest)
         self._epoch_is_set = False
         self._held_steps = 0
         self._draws: dict[int, Indices | None] = {}  # by epoch; None is every sample in order
@@ -132,7 +141,7 @@ class MultipackBatchSampler:
         return list(self._current().rank_batches(self.rank, 0))
 
     def efficiency(self) -> float:
-        """The epoch's real tokens over the capacity of its bins, on all ranks."""
+        """The epoch's computed tokens over the capacity of its bins, on all ranks."""
         return self._current().efficiency()
 
     def samples_in(self, batches: int) -> Ints:
@@ -174,7 +183,7 @@ class MultipackBatchSampler:
         """Equal for samplers that deal the same batches in the same epoch, whatever their rank."""
         draw = self._remaining()
         parts: list[Any] = [repr(self._settings), str(len(self)), self._lengths_digest, self._excluded]
-        if self._settings.ordered:
+        if self._settings.ordered or self._forest is not None:
             return stored.digest(*parts, self._current().digest)
         plan = self._maker.plan(draw)[1]
         return stored.digest(*parts, draw, plan.repeats, plan.starts, plan.slots)
@@ -261,12 +270,28 @@ class MultipackBatchSampler:
                         f"{self.batch_size} on each of {self.num_replicas} rank(s). Turn drop_last off, or lower "
                         "the batch size or the tokens in a bin."
                     )
-            self._dealt = Epoch(self._lengths, self._settings, indices, offsets, steps)
-        return self._dealt
+            self._dealt = self._maker.epoch(indices, offsets, steps)
+        return cast(Epoch, self._dealt)
 
     @cached_property
     def _lengths_digest(self) -> str:
-        return stored.digest(self._lengths)
+        return stored.digest(self._lengths, *([self._forest.digest] if self._forest else []))
+
+
+def _measured(lengths: Any, sequences: Any, together: Any, capacity: int) -> tuple[Lengths, Forest | None]:
+    if lengths is None and sequences is None:
+        raise ValueError("MultipackBatchSampler needs lengths, or sequences.")
+    given = None if lengths is None else checked_lengths(lengths, capacity, "batch_max_len")
+    if given is not None and sequences is None and together is None:
+        return given, None
+    is_made = isinstance(sequences, Forest)
+    forest = sequences if is_made else Forest(sequences, together, None if given is None else len(given))
+    given = checked_lengths(forest.sizes, capacity, "batch_max_len") if given is None else given
+    if len(short := np.flatnonzero(given < forest.sizes)):
+        raise ValueError(
+            f"sample {short[0]} has length {given[short[0]]:,}, but {forest.sizes[short[0]]:,} tokens in sequences."
+        )
+    return given, forest
 
 
 def without(draw: NDArray[Any], excluded: NDArray[Any]) -> NDArray[Any]:

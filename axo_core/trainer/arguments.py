@@ -81,6 +81,10 @@ class AxolotlTrainingArguments(
         """Whether training or evaluation batches are packed ones."""
         return self.trains_on_segments or bool(self.eval_sample_packing)
 
+    @property
+    def _tree_options(self) -> tuple[bool, str | None]:
+        return own_option(self, PackingOptions, "tree_packing"), own_option(self, PackingOptions, "keep_together")
+
     def _check_values(self) -> None:
         check_limit(self.max_seq_length, self.excess_length_strategy)
         check_fsdp_options(self)
@@ -105,6 +109,9 @@ class AxolotlTrainingArguments(
         ):
             if not effective and (idle := [name for name in names if getattr(self, name) != defaults[name]]):
                 raise ValueError(f"{' and '.join(idle)} would have no effect without {needs}.")
+        for name, value in zip(("tree_packing", "keep_together"), self._tree_options, strict=True):
+            if value and (self.pretraining or not self.sample_packing):
+                raise ValueError(f"{name} needs sample_packing, and cannot go with pretraining, which has no sampler.")
         self._check_objective(objective_of(self))
 
     def _check_objective(self, objective: Objective) -> None:
@@ -130,6 +137,10 @@ class AxolotlTrainingArguments(
             yield setting, "excess_length_strategy='split'", "a pair cannot be split"
         if self.fused_loss and self.label_smoothing_factor:
             yield "fused_loss", "label_smoothing_factor", "smoothing needs the logits"
+        if self._tree_options[0] and self.label_smoothing_factor:
+            yield "tree_packing", "label_smoothing_factor", "smoothing needs the logits of each sample whole"
+        if self._tree_options[0] and self.neftune_noise_alpha:
+            yield "tree_packing", "neftune_noise_alpha", "each sample has its own noise, and so shares nothing"
         if self.curriculum_sampling and by_length:
             yield "curriculum_sampling", sampling, "each sets the order"
         if self.sample_packing and by_length:

@@ -21,6 +21,11 @@ class TrainerBase(Trainer):
         return self._axo_objective or objective_of(self.args)
 
     @property
+    def _tree_options(self) -> tuple[bool, str | None]:
+        options: tuple[bool, str | None] = self.args._tree_options
+        return options
+
+    @property
     def _trains_on_segments(self) -> bool:
         return self._axo_objective is not None or self.args.trains_on_segments
 

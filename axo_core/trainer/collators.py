@@ -92,7 +92,13 @@ class Collators(TrainerBase):
                 return self._remove_unused_columns(dataset), collator
             return dataset, self._get_collator_with_removed_columns(collator)
         self._set_signature_columns_if_needed()
-        kept = {*(self._signature_columns or ()), *COLUMNS, "position_ids", "shift_labels"}
+        kept = {
+            *(self._signature_columns or ()),
+            *COLUMNS,
+            "position_ids",
+            "shift_labels",
+            self._tree_options[1] or "labels",
+        }
         kept |= {*(GROUP_COLUMNS if objective.counts_groups else ()), *(() if self._axo_teacher else objective.columns)}
         if isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom":
             dataset = dataset.remove_columns([name for name in dataset.column_names if name not in kept])

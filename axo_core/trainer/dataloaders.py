@@ -110,8 +110,9 @@ class Dataloaders(Samplers, TokenIdCheck):
         collator = self._bin_collator(dataset, is_eval, options.pop("collate_fn"))
         seed = data_seed(self.args)
         if isinstance(sampler, MultipackBatchSampler):
+            trees = sampler._forest is not None and sampler._forest.shares
             batches: Any = samplers.for_replica(sampler, seed, replicas, rank, self._resizing(custom_batch_size))
-            collator = WithCapacity(collator, batches.batch_max_len * batches.batch_size)
+            collator = WithCapacity(collator, batches.batch_max_len * batches.batch_size, trees)
         else:
             order = samplers.SeededOrder(samplers.for_whole_job(sampler), seed)
             batches = samplers.ShardedBatchSampler(order, size, drop_last, replicas, rank)
@@ -167,6 +168,8 @@ class Dataloaders(Samplers, TokenIdCheck):
         self, dataset: Any, is_eval: bool = False, custom_batch_size: int | None = None
     ) -> StreamLoader:
         args = self.args
+        if not is_eval and any(self._tree_options):
+            raise ValueError("tree_packing and keep_together plan on the whole dataset, which a stream does not give.")
         options = self._create_dataloader_params(is_eval, custom_batch_size)
         settings = self._stream_settings(is_eval, options["batch_size"])
         stream = PackedStream(

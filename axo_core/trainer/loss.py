@@ -1,5 +1,6 @@
 """Every loss is a local sum over the step's global count, so the layout of a step never changes its gradient."""
 
+import logging
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,11 +12,13 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from axo_core.batch.collator import PackedCollator
+from axo_core.batch.host import remember_host_copies, to_device
 from axo_core.batch.micro_batch import MicroBatch, current_micro_batch, in_micro_batch
 from axo_core.batch.sums import response_sums, sample_sums
 from axo_core.batch.targets import has_targets, labels_are_tokens, targets_of
 from axo_core.batch.wrappers import rows_of
 from axo_core.labels import IGNORE
+from axo_core.model.capabilities import with_fused_layers
 from axo_core.model.forward import Scorer
 from axo_core.model.moe import auxiliary_loss, keep_router_gradients
 from axo_core.model.patches.neftune import add_noise
@@ -23,17 +26,22 @@ from axo_core.model.probes.tools import untouched
 from axo_core.model.structure import is_causal, may_not_shift_labels, model_name, unwrapped
 from axo_core.objectives.base import Objective
 from axo_core.objectives.sft import Sft
-from axo_core.options import number, option
+from axo_core.options import number, option, own_option
 from axo_core.overrides import is_overridden, shadowed
 from axo_core.parallel.collectives import shared_sum
 from axo_core.parallel.groups import sum_over_ranks
 from axo_core.trainer.metrics import Metrics
 from axo_kernels.soft import ENTROPY, LOGPROB, SELECTED, Head, Terms
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass
 class LossOptions:
     fused_loss: bool | None = option(None, "Compute the loss without logits. Unset: wherever batches are packed.")
+    fused_layers: bool | None = option(
+        None, "Run norms, gated MLPs and LoRA with a backward pass that keeps less. Unset: wherever the loss is fused."
+    )
 
 
 class TokenScores(NamedTuple):
@@ -140,7 +148,9 @@ class Loss(Metrics):
         batch, items = self._with_objectives_columns(batch), objective.count(batch)
         wishes = {"loss": objective.forecast(batch), "terms": objective.terms(batch, self._teachers_head(batch))}
         fuse = self._fuses and not logits
-        scores = scorer.score(model, batch, padded=padded, reduce=not objective.counts_groups, fuse=fuse, **wishes)
+        scores = scorer.score(
+            model, batch, padded=padded, reduce=not objective.counts_groups, fuse=fuse, logits=logits, **wishes
+        )
         if padded and logits:
             scores.outputs["logits"] = scores.outputs["logits"][:items]
         total, metrics = objective.loss(batch, scores)
@@ -207,6 +217,10 @@ class Loss(Metrics):
             self.neftune_hook_handle = self.model.get_input_embeddings().register_forward_hook(add_noise)
         return cast(Any, super())._prepare_for_training(*args, **kwargs)
 
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        remember_host_copies(inputs, prepared := super()._prepare_inputs(inputs))
+        return prepared
+
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Tensor | int | None = None) -> Tensor:
         self._check_model(model, inputs)
         scaled = num_items_in_batch is not None and self._counts(inputs) and not self._returns_mean
@@ -249,7 +263,8 @@ class Loss(Metrics):
             return evaluated.items
         if self._returns_mean and not self.model_accepts_loss_kwargs:
             return None
-        count = torch.as_tensor(sum(self.count_items(batch) for batch in batch_samples), device=device)
+        count = torch.as_tensor(sum(self.count_items(batch) for batch in batch_samples))
+        count = to_device(count, device) if count.is_cpu else count.to(device)
         if self.args.average_tokens_across_devices and self.args.world_size > 1:
             count = (sum_over_ranks(count) / self.get_cp_size()).float()
         return torch.where(count == 0, 1, count)
@@ -271,7 +286,8 @@ class Loss(Metrics):
 
     def _check_model(self, model: nn.Module, batch: Any = None) -> None:
         """Probe a model that is to get packed batches now, so that all ranks make those passes together."""
-        if self._uses_segments or (isinstance(batch, Mapping) and "segments" in batch):
+        asked = own_option(self.args, LossOptions, "fused_layers")
+        if asked or self._uses_segments or (isinstance(batch, Mapping) and "segments" in batch):
             self._scorer(model, batch or {})
 
     def _scorer(self, model: nn.Module, batch: Mapping[str, Any] | None = None) -> Scorer:
@@ -285,8 +301,28 @@ class Loss(Metrics):
             scorer = Scorer(model, packed, fused=asked and self.args.fused_loss is not False)
             if asked:
                 self._check_capabilities(scorer)
+            if is_own:
+                self._fuse_layers(scorer)
             self._scorers[model] = scorer
         return self._scorers[model]
+
+    def _fuse_layers(self, scorer: Scorer) -> None:
+        asked, obstacle = own_option(self.args, LossOptions, "fused_layers"), None
+        if not (asked or (asked is None and self._fuses and not self.label_smoother)):
+            obstacle = "they were not asked for"
+        elif self.args.torch_compile or self.args.fp8:
+            obstacle = "torch_compile and fp8 replace the same operations"
+        scorer.capabilities = able = with_fused_layers(scorer.model, scorer.capabilities, obstacle)
+        if asked and not able.fused_layers:
+            raise ValueError(
+                f"fused_layers=True, but {model_name(scorer.model)} cannot run all of them: "
+                f"{able.fused_layers.reason}. Leave fused_layers unset, and what can be fused will be."
+            )
+        if not able.fused_layers and asked is None and self._fuses and self.is_world_process_zero():
+            some = "Some" if able.fused_modules else "All"
+            logger.warning(
+                "%s layers run the model's own code, and keep more memory: %s.", some, able.fused_layers.reason
+            )
 
     def _check_capabilities(self, scorer: Scorer) -> None:
         """Raise if the model cannot do what the arguments ask, and warn where it takes a slower path."""
@@ -297,6 +333,11 @@ class Loss(Metrics):
             if (split or not groups or self.args.sample_packing) and not is_read_only:
                 raise refusal
             warnings.warn(f"{name} runs its sequences as padded batches, because {refusal.__cause__}.", stacklevel=2)
+        if self._tree_options[0] and scorer.model is unwrapped(self.model):
+            own_loss = isinstance(self._get_objective(), Sft) and able.shifts_labels and able.plain_loss.reason
+            reason = scorer.why_no_trees() or own_loss or (self.compute_loss_func and "compute_loss_func needs logits")
+            if reason:
+                raise ValueError(f"{name} cannot share prefixes, as tree_packing does: {reason}. Turn that off.")
         if self.label_smoother or self.compute_loss_func:
             return
         if isinstance(self._get_objective(), Sft) and not able.plain_loss and able.shifts_labels:

@@ -1,5 +1,6 @@
 """Which samples an epoch holds, in what order, and which of them share a row."""
 
+import logging
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from transformers import TrainingArguments
 from axo_core.batch.dataset import get_dataset_lengths, is_stream
 from axo_core.batch.padded import PaddedCollator
 from axo_core.batch.samplers import is_full_shuffle, packing_options
+from axo_core.batch.trees import estimated_gain, forest_of
 from axo_core.data.layouts import GROUP, layout_of
 from axo_core.data.length_limit import fit_dataset
 from axo_core.data.pairs import as_pairs
@@ -23,6 +25,8 @@ from axo_core.options import option
 from axo_core.overrides import shadowed
 from axo_core.packing import MultipackBatchSampler
 from axo_core.trainer.collators import Collators
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -41,6 +45,8 @@ class PackingOptions:
     curriculum_sampling: bool = option(False, "Keep the dataset's order, packed or not.")
     pretraining: bool = option(False, "Rows arrive packed, with positions that restart, or as a stream.")
     excess_length_strategy: str = option("drop", "For samples over max_seq_length: drop, truncate, split or raise.")
+    tree_packing: bool = option(False, "Put samples that share a prefix into one row, and compute that prefix once.")
+    keep_together: str | None = option(None, "A column. Samples with the same value in it share a row.")
 
 
 class Samplers(Collators):
@@ -49,6 +55,7 @@ class Samplers(Collators):
     # The hooks' signatures are fixed, so these say what the loader that is being built is for.
     _samples_evaluation = False
     _wants_logits = False
+    _has_suggested_trees = False
     _measured: tuple[Any, Any] = (None, None)  # a dataset and its lengths, from `_fitted` for the sampler made next
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
@@ -80,6 +87,8 @@ class Samplers(Collators):
         if self._get_objective().counts_groups:
             lengths = lengths.clip(max=options["batch_max_len"])  # a group longer than a row then has one to itself
         order = None if is_full_shuffle(base_sampler, len(lengths)) else base_sampler
+        if any(self._tree_options):
+            options["sequences"] = forest_of(dataset, *self._tree_options)
         return MultipackBatchSampler(order, lengths=lengths, **options)
 
     def _packs(self, is_eval: bool) -> bool:
@@ -128,9 +137,22 @@ class Samplers(Collators):
             self._measured = (dataset, lengths)
         return dataset
 
+    def _suggest_trees(self, sampler: MultipackBatchSampler) -> None:
+        scorer = getattr(self, "_scorers", {}).get(self.model)
+        shares = (sampler._forest and sampler._forest.shares) or self._has_suggested_trees
+        if shares or not (scorer and is_readable(self.train_dataset) and self.is_world_process_zero()):
+            return
+        self._has_suggested_trees = True
+        if not scorer.why_no_trees() and (gain := estimated_gain(self.train_dataset, sampler.batch_max_len)) > 1.3:
+            logger.warning(
+                "The samples share long prefixes: with tree_packing, %.1f× fewer tokens would be computed.", gain
+            )
+
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
         """Fix the epochs' length before the Trainer reads it, once, and check that all ranks dealt alike."""
         sampler = getattr(dataloader, "batch_sampler", None)
+        if isinstance(sampler, MultipackBatchSampler):
+            self._suggest_trees(sampler)
         if sampler is not None and hasattr(sampler, "hold_length"):
             steps = math.ceil(len(sampler) / args.gradient_accumulation_steps)
             sampler.hold_length(

@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
+from axo_kernels import elementwise
 from axo_kernels.head_pass import Plan
 from axo_kernels.rows import RowKernel, new_logits, torch_rows
 from axo_kernels.soft_rows import RowSettings, torch_soft_rows
@@ -51,6 +53,33 @@ def soft_kernel_for(backend: str, device: torch.device, dtype: torch.dtype, size
     return _checked_soft(device, dtype, size, RowSettings(0.75, caps[0], 1.5, True, settings.divergence, 0.5, caps[1]))
 
 
+def elementwise_for(backend: str, x: Tensor) -> Any:
+    """The module with the elementwise work of `layers.py`."""
+    if backend == "torch" or (backend == "auto" and (not x.is_cuda or x.dtype == torch.float64)):
+        return elementwise
+    return _checked_elementwise(x.device, x.dtype, x.shape[-1])
+
+
+@cache
+def _checked_elementwise(device: torch.device, dtype: torch.dtype, size: int) -> Any:
+    def results(form: Any) -> list[Tensor]:
+        x, upstream, up, weight = _sample(device, dtype, 3 * size)[0].view(4, 3, size) / 3
+        inverse = form.norm_forward(x, weight[0], 1e-3, 1.0, out := torch.empty_like(x))
+        found = [out, inverse, *form.norm_backward(upstream, x, weight[0], inverse, 1.0, True)]
+        for name in elementwise.ACTIVATIONS:
+            found += [form.gate_forward(x, up, name), *form.gate_backward(upstream.clone(), x, up, name)]
+        return found
+
+    # Selective gradient checkpointing expects the same operations on its second pass, so these are hidden from it.
+    with _falling_back(device, dtype, "layer"), _disable_current_modes(), torch.autocast(device.type, enabled=False):
+        from axo_kernels import elementwise_triton
+
+        allowed = max(1e-4, 4 * torch.finfo(dtype).eps)
+        torch.testing.assert_close(results(elementwise_triton), results(elementwise), atol=allowed, rtol=allowed)
+        return elementwise_triton
+    return elementwise
+
+
 @cache
 def _checked_triton(device: torch.device, dtype: torch.dtype, vocab_size: int, capped: bool) -> RowKernel:
     with _falling_back(device, dtype):
@@ -81,7 +110,7 @@ def _checked_soft(device: torch.device, dtype: torch.dtype, vocab_size: int, set
 
 
 @contextmanager
-def _falling_back(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+def _falling_back(device: torch.device, dtype: torch.dtype, kind: str = "loss") -> Iterator[None]:
     """A Triton kernel is used only if this variant of it builds, and agrees with torch on `device`."""
     try:
         yield
@@ -89,8 +118,8 @@ def _falling_back(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
         raise  # no fault of the kernel, and a retry with a smaller batch should still get it
     except Exception as error:  # Triton's compiler, its launcher and the driver share no base class
         warnings.warn(
-            f"The Triton loss kernel failed its check on {device} in {dtype}, so the slower torch backend is used. "
-            f"{type(error).__name__}: {error}",
+            f"The Triton {kind} kernel failed its check on {device} in {dtype}, so the slower torch backend is "
+            f"used. {type(error).__name__}: {error}",
             RuntimeWarning,
             stacklevel=2,
         )

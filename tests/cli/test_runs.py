@@ -61,8 +61,9 @@ def test_show(axo):
 
 def test_the_curve_runs_from_the_top_left_to_the_bottom_right(axo):
     rows = [line.split("┤") for line in axo("show", "ab1", "--metric", "loss").splitlines() if "┤" in line]
-    assert [float(label) for label, _ in rows[::2]] == [3, 1.5]
-    assert (rows[0][1][0] != " ", len(rows[0][1]) < 10, len(rows[-1][1])) == (True, True, 89)
+    assert [float(rows[at][0]) for at in (0, -1)] == [3, 1.5]
+    top, bottom = (rows[at][1].rstrip("│") for at in (0, -1))
+    assert (top[0] != " ", len(top.rstrip()) < 10, bottom[-1] != " ", len(bottom.lstrip()) < 20) == (True,) * 4
 
 
 def test_compare_shows_only_the_settings_that_differ(axo):

@@ -81,7 +81,7 @@ MARKED = {
     ),
     # Has no generation prompt, and moves the system prompt to the last user turn: no prefix of it is stable.
     "mistral": _turns(
-        "{{ ' ' }}" + _trained("m.content | trim + eos_token"),
+        _trained("' ' + m.content | trim + eos_token"),
         r"{% if m.role == 'user' %}{{ '[INST] ' + (system + '\n\n' if system and loop.index0 == ns.user else '') }}"
         "{{ m.content }}[/INST]{% endif %}",
         "''",
@@ -90,8 +90,10 @@ MARKED = {
     # Puts an empty thought before the last answer, and ends it with a token of its own.
     "last turn differs": _turns(
         _IM_OPEN
-        + r"{{ '<think>\n\n</think>\n\n' if loop.last }}"
-        + _trained("m.content + ('<|return|>' if loop.last else '<|im_end|>')")
+        + _trained(
+            r"('<think>\n\n</think>\n\n' if loop.last else '') + m.content"
+            " + ('<|return|>' if loop.last else '<|im_end|>')"
+        )
         + r"{{ '\n' if not loop.last }}",
         _IM_OTHER,
         _IM_PROMPT,

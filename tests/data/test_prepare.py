@@ -5,6 +5,7 @@ import pickle
 from itertools import count, islice
 
 import datasets
+import numpy as np
 import pandas
 import pytest
 import torch
@@ -14,7 +15,7 @@ from transformers import AutoTokenizer
 
 from axo_core import prepare_dataset
 from axo_core.data.encode import Encoder
-from axo_core.data.prepare import split_for_evaluation
+from axo_core.data.mixture import held_out
 from tests.data.chats import trained, turns
 from tests.paths import public_data
 from tests.tiny import CHATML, tiny_tokenizer
@@ -196,16 +197,13 @@ def test_ranks_that_start_together_prepare_once(folder, monkeypatch):
     assert preparations.value == 1
 
 
-def test_split_for_evaluation():
-    dataset = Dataset.from_dict({"id": range(50)})
-    train, held_out = (list(part["id"]) for part in split_for_evaluation(dataset, 0.1, 0))
-    assert len(held_out) == 5
-    assert train == [i for i in range(50) if i not in held_out]
-    assert held_out == list(split_for_evaluation(dataset, 0.1, 0)[1]["id"])
-    assert held_out != list(split_for_evaluation(dataset, 0.1, 1)[1]["id"])
-    assert [len(split_for_evaluation(dataset, fraction, 0)[1]) for fraction in (0.001, 0.999)] == [1, 49]
+def test_held_out_rows_are_chosen_by_the_seed():
+    chosen = held_out(50, 0.1, 0)
+    assert chosen.nonzero()[0].tolist() == sorted(np.random.default_rng(0).permutation(50)[:5])
+    assert (chosen != held_out(50, 0.1, 1)).any()
+    assert [held_out(50, fraction, 0).sum() for fraction in (0.001, 0.999)] == [1, 49]
     with pytest.raises(ValueError, match="between 0 and 1"):
-        split_for_evaluation(dataset, 10, 0)
+        held_out(50, 10, 0)
 
 
 STREAMED = [{"question": f"q{i}", "answer": "" if 60 < i < 200 else f"a{i}", "id": i} for i in range(300)]

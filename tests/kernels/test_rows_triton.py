@@ -14,11 +14,12 @@ triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.compiler import ASTSource  # noqa: E402
 
+from axo_kernels import elementwise_triton  # noqa: E402
 from axo_kernels.rows_triton import launch_shape, row_kernel  # noqa: E402
 from axo_kernels.soft_rows_triton import soft_row_kernel  # noqa: E402
 
 
-@pytest.mark.parametrize(("name", "least"), [("on_device", 20), ("soft", 12)])
+@pytest.mark.parametrize(("name", "least"), [("on_device", 20), ("soft", 12), ("layers", 12)])
 def test_the_device_tests_pass_in_the_interpreter(name, least):
     """In a process of its own, since Triton reads the switch when it is imported."""
     command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", f"tests/kernels/test_{name}.py"]
@@ -58,6 +59,27 @@ def test_the_soft_kernel_compiles(monkeypatch, tmp_path, capability, dtype, kind
     types = [f"*{dtype}", f"*{dtype}", "*i64", "*fp32", "*fp32", "*i32", *["fp32"] * 5, *["constexpr"] * 7]
     source = ASTSource(soft_row_kernel, dict(zip(soft_row_kernel.arg_names, types, strict=True)), constants)
     built = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options).asm
+    assert built["cubin"].startswith(b"\x7fELF")
+    assert ".f64" not in built["ptx"]
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(
+    ("name", "types", "constants"),
+    [
+        ("norm_kernel", "*bf16 *fp32 *bf16 *fp32 fp32 fp32", {"SIZE": 576, "BLOCK": 1024}),
+        ("norm_backward_kernel", "*fp16 *fp16 *fp32 *fp32 *fp16 *fp32 i32 fp32", {"TRAINS": 1, "SIZE": 8, "BLOCK": 8}),
+        *(
+            ("gate_kernel", "*bf16 " * 4 + "i32 i32", {"SIZE": 1536, "KIND": kind, "BACKWARD": kind, "BLOCK": 1024})
+            for kind in range(3)
+        ),
+    ],
+)
+def test_the_layers_kernels_compile(monkeypatch, tmp_path, capability, name, types, constants):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    kernel = getattr(elementwise_triton, name)
+    signature = dict(zip(kernel.arg_names, types.split() + ["constexpr"] * len(constants), strict=True))
+    built = triton.compile(ASTSource(kernel, signature, constants), target=GPUTarget("cuda", capability, 32)).asm
     assert built["cubin"].startswith(b"\x7fELF")
     assert ".f64" not in built["ptx"]
 

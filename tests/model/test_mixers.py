@@ -151,3 +151,14 @@ def test_samples_of_similar_length_share_a_call():
     buckets = plan_buckets(Segments([10, 500, 12, 480, 1]).blocks, 96, torch.device("cpu"))
     assert [tuple(rows.shape) for rows in buckets.rows] == [(2, 500), (3, 12)]
     assert torch.cat([rows.flatten() for rows in buckets.rows])[buckets.back].tolist() == list(range(1003))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "mamba2"])
+def test_mixers_stay_isolated_when_hub_kernels_reset_their_forward(tmp_path, family, monkeypatch):
+    """As after `from_pretrained`, where each change of mode does so."""
+    model = family_model(family).eval()
+    mixer = next(each for each in model.modules() if hasattr(each, "conv1d"))
+    monkeypatch.setattr(type(mixer), "kernel_layer_name", "Mixer", raising=False)
+    model.set_use_kernels(True)
+    options = {"sample_packing": True, "max_seq_length": 160, **RECOMPUTED}
+    assert step_error(tmp_path, model, ROWS, TASKS["sft"][1], **options) < 1e-5

@@ -86,7 +86,11 @@ def expected_gradients(family, build):
 
 
 def _step(family, folder, build=family_model, **layout):
-    found, _ = one_step(make_trainer(folder, build(family), ROWS, **layout))
+    return _compared(make_trainer(folder, build(family), ROWS, **layout), family, build)
+
+
+def _compared(trainer, family, build):
+    found, _ = one_step(trainer)
     wanted, allowed = expected_gradients(family, build)
     error = reference.relative_error({name: torch.zeros_like(x) for name, x in wanted.items()} | found, wanted)
     return Result(EXACT) if error <= allowed else Result(WRONG, f"the gradient is off by {error:.1g}")
@@ -99,7 +103,9 @@ def padded(family, folder):
 
 @column
 def packed(family, folder):
-    return _step(family, folder, sample_packing=True, max_seq_length=36, gradient_accumulation_steps=2)
+    return _step(
+        family, folder, sample_packing=True, max_seq_length=36, gradient_accumulation_steps=2, fused_layers=False
+    )
 
 
 @column
@@ -111,6 +117,23 @@ def lora(family, folder):
         return _step(family, folder, sample_packing=True, max_seq_length=36, **recompute, **options)
     except PackingError:
         return _step(family, folder, per_device_train_batch_size=3, **options)
+
+
+@column
+def fused(family, folder):
+    """As `from_pretrained` gives it, since that brings Hub kernels into play. Exact, if any of its modules is fused."""
+    model = family_model(family)
+    model.set_use_kernels(True)
+    layout = {"fused_loss": True, "gradient_accumulation_steps": 2}
+    try:
+        trainer = make_trainer(folder, model, ROWS, sample_packing=True, max_seq_length=36, **layout)
+    except PackingError:
+        trainer = make_trainer(folder, model, ROWS, per_device_train_batch_size=3, **layout)
+    result, able = _compared(trainer, family, family_model), trainer._scorer(model).capabilities
+    reason = able.fused_layers.reason
+    if result.status != EXACT or reason is None:
+        return result
+    return Result(EXACT, f"in part: {reason}") if able.fused_modules else Result(REFUSED, reason)
 
 
 class _LastState(TrainerCallback):
@@ -177,4 +200,4 @@ def resumed_with_lora(family, folder):
     return _save_and_resume(build, folder)
 
 
-COLUMNS = {"padded": padded, "packed": packed, "resume": resumed, "LoRA": lora}
+COLUMNS = {"padded": padded, "packed": packed, "resume": resumed, "LoRA": lora, "fused layers": fused}

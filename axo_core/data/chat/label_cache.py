@@ -32,8 +32,8 @@ class Labeller:
             skeleton = self._skeleton(tuple(message["role"] for message in chat.messages), chat.prompt_turns)
             filled = skeleton and (skeleton.fill(contents, text) or skeleton.fill([c.strip() for c in contents], text))
             if filled:
-                return filled
-        return render_chat(self.template, chat, text, self.train_on)
+                return filled.completed()
+        return render_chat(self.template, chat, text, self.train_on).completed()
 
     def _skeleton(self, roles: tuple[str, ...], prompt_turns: int) -> "_Skeleton | None":
         key = (roles, prompt_turns)
@@ -60,9 +60,4 @@ class _Skeleton:
         if self.literals[0] + "".join(filled) != text:
             return None
         growth = list(accumulate((len(contents[turn]) - size for turn, size in self.slots), initial=0))
-
-        def moved(at: int) -> int:
-            return at + growth[bisect_right(self.ends, at)]
-
-        spans = [(moved(start), moved(end)) for start, end in self.blank.spans]
-        return Rendered(text, spans, moved(self.blank.prompt_end))
+        return self.blank.moved(text, lambda at: at + growth[bisect_right(self.ends, at)])

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from axo_core.data.columns import plain_name
+from axo_core.data.readers.features import ClassIndex
 from axo_core.data.readers.jsonfile import TypedNumber, parse_json
 from axo_core.data.readers.tables import Cell
 from axo_core.data.readers.text import excerpt
@@ -27,6 +28,7 @@ _ROLES = {
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
 _TURNS_AS_TEXT = re.compile(r"""\s*+\[?\s*+\{\s*["'](role|from|content|value)["']\s*:""")
+_PRINTED_ARRAY = re.compile(r"\s*\[\{'.*?(\}\s+\{'|': array\()", re.DOTALL)
 _key = lru_cache(maxsize=1024)(plain_name)
 
 
@@ -36,7 +38,7 @@ def as_text(value: Any, what: str) -> str:
         return str(value)
     if is_missing(value):
         return ""
-    if isinstance(value, TypedNumber):
+    if isinstance(value, TypedNumber | ClassIndex):
         return value.spelling
     if isinstance(value, bool):
         return json.dumps(value)
@@ -63,8 +65,13 @@ def as_structure(value: Any, what: str) -> Any:
     try:
         return parse_json(value)
     except json.JSONDecodeError as error:
+        if _PRINTED_ARRAY.match(value):
+            raise ValueError(
+                f"the {what} is a numpy array as Python prints it, {excerpt(value)}, which cannot be read back whole. "
+                "Dataset.to_csv writes lists so. Save the data with to_json or to_parquet."
+            ) from None
         try:
-            if re.match(r"\s*[\[{]+'", value) and not re.search(r"\}\s+\{", value):
+            if re.match(r"\s*[\[{]+'", value):
                 return parse_json(json.dumps(ast.literal_eval(value.strip())))
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             pass
@@ -78,6 +85,8 @@ def as_turns(value: Any, role: str, what: str) -> list[Message]:
         if not isinstance(first, Mapping) or not {"role", "from"} & set(map(_key, first)):
             raise ValueError(f"the {what} must be text or turns, but is {excerpt(value)}. Write it as one string.")
         return read_messages(value, what)
+    if isinstance(value, str) and _TURNS_AS_TEXT.match(value) and _PRINTED_ARRAY.match(value):
+        return read_messages(value, what)  # which refuses it
     if isinstance(value, Cell) and _TURNS_AS_TEXT.match(value):
         try:
             return read_messages(value, what)
@@ -93,6 +102,9 @@ def read_messages(value: Any, what: str) -> list[Message]:
     if not isinstance(turns, list | tuple):
         raise ValueError(f"the {what} must be a list of turns, but is {excerpt(turns)}.")
     messages = []
+    # Arrow gives each object the keys of all others, as nulls. Turns with unlike keys cannot have passed through it.
+    if len({frozenset(turn) for turn in turns if isinstance(turn, Mapping)}) == 1:
+        turns = [_without_null_arguments(turn) for turn in turns]
     for number, turn in enumerate(turns, 1):
         try:
             messages.append(_message(turn))
@@ -101,10 +113,31 @@ def read_messages(value: Any, what: str) -> list[Message]:
     return messages
 
 
+def _without_null_arguments(turn: Any) -> Any:
+    calls = turn.keys() & {"tool_calls", "function_call"} if isinstance(turn, Mapping) else ()
+    return {**turn, **{key: _without_nulls(turn[key]) for key in calls}} if calls else turn
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list | tuple | np.ndarray) else value
+
+
+def _has_null_property(schema: Any) -> bool:
+    """No JSON schema has one, unless Arrow has lent it another tool's."""
+    if isinstance(schema, Mapping):
+        properties = schema.get("properties", ())
+        if properties is None or (isinstance(properties, Mapping) and any(x is None for x in properties.values())):
+            return True
+        schema = list(schema.values())
+    return isinstance(schema, list | tuple) and any(map(_has_null_property, schema))
+
+
 def read_tools(value: Any) -> list[dict[str, Any]] | None:
     """Tool definitions in OpenAI's present form, which is the one that templates expect."""
     tools = as_structure(value, "tools") or []
-    result = []
+    tools, result = _without_nulls(tools) if _has_null_property(tools) else tools, []
     for tool in tools if isinstance(tools, list | tuple) else [tools]:
         tool = as_structure(tool, "tool")
         function = tool.get("function", tool) if isinstance(tool, Mapping) else None
@@ -128,6 +161,10 @@ def _message(turn: Any) -> Message:
         raise ValueError("there are two different texts. Keep one, as 'content'.")
     content = contents[0] if contents else None
     calls = _listed(fields.get("tool_calls")) + _listed(fields.get("function_call"))
+    if role == "assistant" and isinstance(content, list | tuple | np.ndarray):
+        content, thought, more_calls = _sorted_parts(content)
+        calls += more_calls
+        fields = (dict.fromkeys(REASONING_KEYS, thought) if thought else {}) | fields  # each template reads one of them
     if role == "call":
         role, content, calls = "assistant", None, calls + _listed(content)
     if content is None and not calls and not any(_key(key) in ("content", "value", "text") for key in turn):
@@ -149,6 +186,22 @@ def _message(turn: Any) -> Message:
             if not int(fields[key]):
                 message[UNTRAINED] = True
     return message
+
+
+def _sorted_parts(parts: Any) -> tuple[list[Any], str, list[Any]]:
+    """An assistant's content as its other parts, its reasoning and its tool calls."""
+    others, thought, calls = [], "", []
+    for part in parts:
+        fields = {_key(key): x for key, x in part.items() if x is not None} if isinstance(part, Mapping) else {}
+        kind = _key(str(fields.get("type")))
+        value = next((fields[key] for key in ("value", "text", kind) if key in fields), None)
+        if kind in REASONING_KEYS:
+            thought += as_text(value, "reasoning")
+        elif kind in ("tool_call", "tool_use", "function_call"):
+            calls += _listed(fields if value is None else value)
+        else:
+            others.append(part)
+    return others, thought, calls
 
 
 def _listed(calls: Any) -> list[Any]:
@@ -176,8 +229,9 @@ def _part_text(part: Any) -> str | None:
         return part
     if isinstance(part, Mapping):
         fields = {_key(key): value for key, value in part.items()}
-        if _key(str(fields.get("type", "text"))) in ("text", "input_text", "output_text") and "text" in fields:
-            return as_text(fields["text"], "text")
+        texts = [fields[key] for key in ("text", "value") if key in fields]
+        if _key(str(fields.get("type", "text"))) in ("text", "input_text", "output_text") and texts:
+            return as_text(next((text for text in texts if text is not None), None), "text")
     return None
 
 

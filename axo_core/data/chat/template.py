@@ -1,9 +1,10 @@
 """Chooses the chat template, renders with it, and finds out how it ends the assistant's turns."""
 
+import inspect
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -70,12 +71,30 @@ def resolve_template(
     return read_text(os.path.expanduser(choice))
 
 
+def checked_variables(variables: Any, template: str) -> dict[str, Any]:
+    """`chat_template_kwargs`, each of which `template` must read."""
+    if not isinstance(variables, Mapping | None):
+        raise ValueError(f"chat_template_kwargs must map names to values; got {excerpt(variables)}.")
+    ours = {"messages", *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters} - {"documents"}
+    for name in variables or ():
+        if name in ours:
+            raise ValueError(f"chat_template_kwargs cannot set {name!r}, which comes from the data or another option.")
+        if not re.search(rf"\b{re.escape(str(name))}\b", template):
+            raise ValueError(f"chat_template_kwargs sets {name!r}, which this chat template does not read. Remove it.")
+    return dict(variables or {})
+
+
+def stop_token_ids(tokenizer: PreTrainedTokenizerBase, template: str) -> list[int]:
+    """The tokens that end the assistant's last turn, so that generation should stop at. The usual one is first."""
+    probed, stops = Template(tokenizer, template), []
+    for ending in (probed.last_ending or probed.inner_ending, probed.handoffs[1]):
+        ids = tokenizer.encode(ending, add_special_tokens=False)
+        stops += [ids[-1] if ids and ids[-1] in tokenizer.added_tokens_decoder else tokenizer.eos_token_id]
+    return [stop for stop in dict.fromkeys(stops[: 1 + bool(probed.handoffs[1])]) if stop is not None]
+
+
 def stop_token_id(tokenizer: PreTrainedTokenizerBase, template: str) -> int | None:
-    """The token that ends the assistant's last turn, so the one that generation should stop at."""
-    probed = Template(tokenizer, template)
-    ids = tokenizer.encode(probed.last_ending or probed.inner_ending, add_special_tokens=False)
-    stop: int | None = ids[-1] if ids and ids[-1] in tokenizer.added_tokens_decoder else tokenizer.eos_token_id
-    return stop
+    return next(iter(stop_token_ids(tokenizer, template)), None)
 
 
 def start_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -106,8 +125,8 @@ def _with_string_arguments(message: Message) -> Message:
 class Template:
     """A chat template, and what rendering a few made-up conversations shows about it."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, text: str) -> None:
-        self.tokenizer, self.text = tokenizer, text
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, text: str, variables: Mapping[str, Any] = {}) -> None:
+        self.tokenizer, self.text, self.variables = tokenizer, text, variables
         self.added = any_of(token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip())
         self._user = {"role": "user", "content": _QUESTION}
         exchange = [self._user, {"role": "assistant", "content": _ANSWER}]
@@ -123,7 +142,7 @@ class Template:
             between = tail
         # What follows an answer's text, up to and including the end-of-turn token: inside a conversation, and last.
         self.inner_ending, self.last_ending = self._ending(between), self._ending(tail)
-        self.ends_with_token = bool(self.last_ending)
+        self.ends_with_token = bool(self.last_ending or (self.inner_ending and not tail.strip()))
         closer = "".join(self.added.findall(self.inner_ending)[-1:])
         openers = [token for token in self.added.findall(opening) if token != tokenizer.bos_token]
         opens = closer in openers[:1] or (closer in openers and closer not in rest)
@@ -131,17 +150,22 @@ class Template:
             self.inner_ending = ""  # that token opens the user's turn
         if self.inner_ending and self.last_ending.startswith(self.inner_ending):
             self.last_ending = self.inner_ending  # the rest closes the document
+        self.closing = ""  # further tokens that end every answer, as in <|END_RESPONSE|><|END_OF_TURN_TOKEN|>
+        if self.last_ending and not self.added.sub("", tail.strip()) and between.lstrip().startswith(tail.strip()):
+            self.closing = tail.strip().removeprefix(self.last_ending) if between != tail else ""
+            self.inner_ending, self.last_ending = self.inner_ending + self.closing, self.last_ending + self.closing
         if not self.last_ending and tail.strip():  # an ending spelled in ordinary tokens
             self.last_ending = tail.strip()
             self.inner_ending = self.last_ending if between.lstrip().startswith(self.last_ending) else ""
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
-        apply = partial(
+        apply: Any = partial(
             self.tokenizer.apply_chat_template,
             tools=tools,
             chat_template=self.text,
             add_generation_prompt=prompt,
             tokenize=False,
+            **self.variables,
         )
         try:
             try:
@@ -158,6 +182,19 @@ class Template:
         """What the template adds to ask for an answer."""
         bare, asking = self.render([self._user]), self.render([self._user], prompt=True)
         return asking[common_prefix(bare, asking) :]
+
+    @cached_property
+    def handoffs(self) -> tuple[str, str]:
+        """Where only the next turn's header ends a turn, as in GLM: that token after text, and after a tool call."""
+        if self.last_ending or not self.inner_ending:
+            return "", ""
+        call = {"id": "zq9callid", "type": "function", "function": {"name": "f", "arguments": {}}}
+        turns: list[Message] = [self._user, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        try:
+            own, longer = self.render(turns), self.render([*turns, {"role": "tool", "content": _FOLLOW_UP}])
+        except ValueError:
+            return self.inner_ending, self.inner_ending
+        return self.inner_ending, self._ending(longer[common_prefix(own, longer) :]) or self.inner_ending
 
     def _ending(self, after_answer: str) -> str:
         """Up to the first added token, or up to `eos_token` where that follows it directly."""

@@ -2,7 +2,10 @@
 
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import cast
 
 from axo_core.data.chat.locate_content import TOOLS, Marked, Places
 from axo_core.data.chat.messages import UNTRAINED, Message
@@ -12,15 +15,45 @@ from axo_core.data.shapes import Chat
 Span = tuple[int, int]
 _SPACE = re.compile(r"\s*")
 _OPEN_TAG = re.compile(r"<[^<>\s]*\Z")
+_TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _EMPTY_THOUGHT = re.compile(r"\s*+(<think>)?\s*+</think>\s*")
 
 
 @dataclass
 class Rendered:
+    """What a template renders, and what must be added to make its last turn the one that a model would generate.
+
+    Attributes:
+        spans: the trained text: for each turn, what follows the generation prompt, through the token that ends it.
+        prompt_end: where the data of the chat's prompt turns ends.
+        leads: the starts of `spans` that the template writes by itself, such as a channel header.
+        insertion: a place, and the end of the generation prompt that the finished turn lacks there.
+        handoff: the stop token that the template leaves to a next turn.
+    """
+
     text: str
-    spans: list[Span]  # one for each trained turn: its text, reasoning, tool calls and end-of-turn token
-    prompt_end: int = 0  # where the data of the chat's prompt turns ends
+    spans: list[Span]
+    prompt_end: int = 0
     lost_reasoning: bool = False
+    leads: list[Span] = field(default_factory=list)
+    insertion: tuple[int, str] = (0, "")
+    handoff: str = ""
+
+    def moved(self, text: str, place: Callable[[int], int]) -> "Rendered":
+        spans, leads = ([(place(start), place(end)) for start, end in each] for each in (self.spans, self.leads))
+        insertion = place(self.insertion[0]), self.insertion[1]
+        return Rendered(text, spans, place(self.prompt_end), self.lost_reasoning, leads, insertion, self.handoff)
+
+    def completed(self) -> "Rendered":
+        done, (at, inserted) = self, self.insertion
+        if inserted:
+            done = self.moved(self.text[:at] + inserted + self.text[at:], lambda x: x + len(inserted) * (x >= at))
+            done.spans = [*self.spans[:-1], done.spans[-1]]
+            done.prompt_end = self.prompt_end
+        if self.handoff:
+            text = done.text + self.handoff
+            done = replace(done, text=text, spans=[*done.spans[:-1], (done.spans[-1][0], len(text))])
+        return done
 
 
 def render_chat(template: Template, chat: Chat, text: str, train_on: str) -> Rendered:
@@ -28,6 +61,8 @@ def render_chat(template: Template, chat: Chat, text: str, train_on: str) -> Ren
     messages = chat.messages
     answers = [i for i in range(chat.prompt_turns, len(messages)) if messages[i]["role"] == "assistant"]
     trained = [i for i in answers if UNTRAINED not in messages[i]]
+    is_open = messages[-1]["role"] == "assistant" and (train_on == "all" or len(messages) - 1 in trained)
+    handoff = template.handoffs["tool_calls" in messages[-1]] if is_open else ""
     for tight, assistant_only in ((False, False), (True, False), (True, True)):
         marked = Marked(messages, chat.tools, text, tight, assistant_only)
         unmarked, places = marked.locate(template.render(marked.messages, marked.tools))
@@ -37,14 +72,16 @@ def render_chat(template: Template, chat: Chat, text: str, train_on: str) -> Ren
             break
     else:
         if train_on == "all":
-            return Rendered(text, [(0, len(text))], 0, lost_reasoning)
+            return Rendered(text, [(0, len(text))], 0, lost_reasoning, handoff=handoff)
         raise ValueError(f"the chat template rewrites the assistant's text, so its tokens cannot be told. {ADVICE}")
     turns = _Turns(template, marked, text, places, exact_prompt=assistant_only)
     prompt_end = max((end for n, (_, end) in places.items() if marked.pieces[n].turn < chat.prompt_turns), default=0)
     if train_on == "all":
-        return Rendered(text, [(0, len(text))], prompt_end, lost_reasoning)
-    spans = [turns.span(turn, messages[turn]) for turn in (trained[-1:] if train_on == "last" else trained)]
-    return Rendered(text, spans, spans[0][0] if assistant_only and spans else prompt_end, lost_reasoning)
+        return Rendered(text, [(0, len(text))], prompt_end, lost_reasoning, handoff=handoff)
+    chosen = trained[-1:] if train_on == "last" else trained
+    spans = sorted(span for turn in chosen for span in turns.spans(turn, messages[turn], turn == len(messages) - 1))
+    prompt_end = spans[0][0] if assistant_only and spans else prompt_end
+    return Rendered(text, spans, prompt_end, lost_reasoning, turns.leads, turns.insertion, handoff)
 
 
 def _check_nothing_is_dropped(marked: Marked, places: Places, last_answer: int) -> bool:
@@ -67,36 +104,62 @@ class _Turns:
         # A long tool-using conversation repeats a few joints between turns. Each is rendered once, not once a turn.
         self.headers: dict[str, int] = {}  # the text between two turns' data -> where the later turn starts in it
         self.joints: dict[str, int] = {}  # an end-of-turn token and the text after it -> the token's length
+        self.leads: list[Span] = []
+        self.insertion = 0, ""
         order = sorted(places, key=places.__getitem__)
         self.ordered = [places[number] for number in order]
+        owners = (marked.pieces[number].turn for number in order)
+        self.roles = ["" if turn == TOOLS else marked.messages[turn]["role"] for turn in owners]
         self.ranks: dict[int, list[int]] = {}
         for rank, number in enumerate(order):
             self.ranks.setdefault(marked.pieces[number].turn, []).append(rank)
 
-    def span(self, turn: int, message: Message) -> Span:
-        ranks = self.ranks.get(turn)
-        if not ranks or ranks[-1] - ranks[0] >= len(ranks):
+    def spans(self, turn: int, message: Message, is_last: bool) -> list[Span]:
+        """One, unless the template puts a tool's result between the turn's call and its text, as Gemma 4's does."""
+        ranks = self.ranks.get(turn, [])
+        gaps = [at for at, (a, b) in enumerate(pairwise(ranks), 1) if b > a + 1]
+        if not ranks or len(gaps) > ("tool_calls" in message):
             raise self._unsure(turn, "stands")
-        start, end = self.ordered[ranks[0]][0], self.ordered[ranks[-1]][1]
+        if not gaps:
+            return [self._span(turn, message, ranks, is_last)]
+        calls, texts = ranks[: gaps[0]], ranks[gaps[0] :]
+        if {*self.roles[calls[-1] + 1 : texts[0]]} != {"tool"}:
+            raise self._unsure(turn, "stands")
+        _, start, end, ceiling = self._bounds(texts)
+        return [self._span(turn, message, calls, False, True), (start, self._end_of_text(turn, end, ceiling, True))]
+
+    def _bounds(self, ranks: list[int]) -> tuple[int, int, int, int]:
+        """Where the piece before these ends, where they start and end, and where the next one starts."""
         floor = self.ordered[ranks[0] - 1][1] if ranks[0] else 0
         ceiling = self.ordered[ranks[-1] + 1][0] if ranks[-1] + 1 < len(self.ordered) else len(self.text)
-        content = message["content"]
-        if "tool_calls" not in message and len(ranks) == 1 and self.text[start:end].strip() == content.strip():
+        return floor, self.ordered[ranks[0]][0], self.ordered[ranks[-1]][1], ceiling
+
+    def _span(self, turn: int, message: Message, ranks: list[int], is_last: bool, calls_only: bool = False) -> Span:
+        (floor, first, end, ceiling), content = self._bounds(ranks), message["content"]
+        is_plain = "tool_calls" not in message and len(ranks) == 1 and self.text[first:end].strip() == content.strip()
+        can_ask = "add_generation_prompt" in self.template.text
+        follows_answer = ranks[0] > 0 and self.roles[ranks[0] - 1] == "assistant"
+        try:
+            start = self._start_of_turn(turn, floor, first, is_last and can_ask and not follows_answer)
+        except ValueError:
+            if not (is_plain or follows_answer) or (is_last and turn and can_ask and not follows_answer):
+                raise
+            start = first
+        if is_plain and not can_ask and self.text[start:first].strip():
+            start = first  # a template that cannot ask for an answer leaves its header to whoever prompts the model
+        filler = None if _EMPTY_THOUGHT.match(content) else _EMPTY_THOUGHT.match(self.text, start, first)
+        if (own := first if is_plain else filler.end() if filler else start) > start:
+            self.leads.append((start, own))
+        if is_plain or ("tool_calls" not in message and content.rpartition("</think>")[2].strip()):
             return start, self._end_of_text(turn, end, ceiling)
-        first_piece, start = start, self._start_of_turn(turn, floor, start)
-        filler = _EMPTY_THOUGHT.match(self.text, start, first_piece)
-        if filler and not _EMPTY_THOUGHT.match(content):  # the template's own, as before a plain answer
-            start = filler.end()
-        if "tool_calls" not in message and content.rpartition("</think>")[2].strip():
-            return start, self._end_of_text(turn, end, ceiling)
-        end = self._end_of_turn(turn, end, ceiling)
+        end = self._rendered_end(turn, end, ceiling, True) if calls_only else self._end_of_turn(turn, end, ceiling)
         for call in message.get("tool_calls", ()):
             for key in map(str, call["function"]["arguments"]):
                 if not any(form in self.text[start:end] for form in (key, json.dumps(key, ensure_ascii=False))):
                     raise ValueError(f"the chat template would drop the arguments in turn {turn + 1}. {ADVICE}")
         return start, end
 
-    def _end_of_text(self, turn: int, end: int, ceiling: int) -> int:
+    def _end_of_text(self, turn: int, end: int, ceiling: int, may_run_on: bool = False) -> int:
         space = _SPACE.match(self.text, end, ceiling)
         assert space is not None
         endings = (self.template.inner_ending, self.template.last_ending)
@@ -104,14 +167,14 @@ class _Turns:
             if ending and self.text.startswith(ending, space.end(), ceiling):
                 return space.end() + len(ending)
         following = self.marked.messages[turn + 1 : turn + 2]
-        if not endings[not following] or (following and following[0]["role"] == "assistant"):
+        if may_run_on or not endings[not following] or (following and following[0]["role"] == "assistant"):
             return end  # the template does not close such a turn, or joins it to the next
         return self._end_of_turn(turn, end, ceiling)
 
-    def _start_of_turn(self, turn: int, floor: int, first_piece: int) -> int:
+    def _start_of_turn(self, turn: int, floor: int, first_piece: int, is_last: bool) -> int:
         """Where the prompt that asks for this turn ends. Tags such as <tool_call> come after it, and are trained."""
         between = self.text[floor:first_piece]
-        if between in self.headers:
+        if between in self.headers and not is_last:
             return floor + self.headers[between]
         at, tail = self._tail(turn, prompt=True)
         shared = common_prefix(tail, self.text[at:first_piece])
@@ -120,8 +183,24 @@ class _Turns:
         if at + shared < floor or len(tail[shared:].rstrip()) > leeway:
             raise self._unsure(turn, "starts")
         cut_tag = _OPEN_TAG.search(tail, 0, shared) if shared < len(tail) else None  # <think> against <tool_call>
-        self.headers[between] = at + (cut_tag.start() if cut_tag else shared) - floor
-        return floor + self.headers[between]
+        shared = cut_tag.start() if cut_tag else shared
+        self.headers[between] = at + shared - floor
+        if is_last and not self.text.startswith(tail[shared:], at + shared):
+            self._complete_prompt(turn, at + shared, tail[shared:], self.text[at + shared : first_piece])
+        return at + shared
+
+    def _complete_prompt(self, turn: int, at: int, missing: str, lead: str) -> None:
+        """The model is asked with `missing`. That is put back if it is blank, or an empty block with `lead`."""
+        tags, closers = _TAG.findall(missing), [tag for tag in _TAG.findall(lead)[:1] if "/" in tag]
+        names = {re.sub(r"\W", "", tag) for tag in tags + closers}
+        if missing.strip() and (len(tags + closers) != 2 or len(names) != 1):
+            raise ValueError(
+                f"the chat template asks for an answer with a prompt that ends in {missing!r}, but renders turn "
+                f"{turn + 1} without that, so the model would be trained on other text than it must write. If it has "
+                "a switch for reasoning, set that to suit the data, as in chat_template_kwargs={'enable_thinking': "
+                f"False}}. {ADVICE}"
+            )
+        self.insertion = at, missing
 
     def _end_of_turn(self, turn: int, last_piece: int, ceiling: int) -> int:
         """For a turn that ends in a tool call, which some templates close with a token of its own."""
@@ -137,8 +216,8 @@ class _Turns:
             self.joints[token + self.text[end:ceiling]] = len(token)
         return end
 
-    def _rendered_end(self, turn: int, last_piece: int, ceiling: int) -> int:
-        at, tail = self._tail(turn + 1, prompt=False)
+    def _rendered_end(self, turn: int, last_piece: int, ceiling: int, calls_only: bool = False) -> int:
+        at, tail = self._tail(turn + 1, prompt=False, calls_only=calls_only)
         if at != last_piece:
             raise self._unsure(turn, "ends")
         endings = (self.template.inner_ending, self.template.last_ending)
@@ -148,14 +227,17 @@ class _Turns:
         if closer and closer.start() <= at + common_prefix(tail, self.text[at:ceiling]):
             return closer.end()
         if self.text.startswith(own, at, ceiling):
-            return at + len(own)
+            handoff = re.compile(rf"(\s*{re.escape(self.template.handoffs[1])}(?<=\S))?")
+            return cast(re.Match[str], handoff.match(self.text, at + len(own), ceiling)).end()
         raise self._unsure(turn, "ends")
 
-    def _tail(self, turns: int, prompt: bool) -> tuple[int, str]:
+    def _tail(self, turns: int, prompt: bool, calls_only: bool = False) -> tuple[int, str]:
         """Renders the first `turns` turns. Gives the text after their last piece, and that place in the whole text."""
         if not turns:
             raise self._unsure(0, "starts")
-        text, places = self.marked.locate(self.template.render(self.marked.messages[:turns], self.marked.tools, prompt))
+        *earlier, last_turn = self.marked.messages[:turns]
+        messages = [*earlier, {**last_turn, "content": ""} if calls_only else last_turn]
+        text, places = self.marked.locate(self.template.render(messages, self.marked.tools, prompt))
         last = max((number for number in places if number in self.places), key=places.__getitem__, default=None)
         return (0, text) if last is None else (self.places[last][1], text[places[last][1] :])
 

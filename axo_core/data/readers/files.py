@@ -5,13 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from axo_core.data.columns import Columns
-from axo_core.data.readers.jsonfile import MAX_RECORD_CHARACTERS, TOO_LARGE, json_records, parse_json
+from axo_core.data.readers.jsonfile import json_records
+from axo_core.data.readers.parquet import parquet_records
 from axo_core.data.readers.tables import find_header, table_records
-from axo_core.data.readers.text import COMPRESSED_SUFFIXES, open_text
+from axo_core.data.readers.text import COMPRESSED_SUFFIXES, MAX_RECORD_CHARACTERS, TOO_LARGE, open_text
 from axo_core.data.summary import Summary
 
 Records = Iterator[tuple[str, Any]]  # each record after its place, as messages give it
@@ -27,21 +25,23 @@ def suffix_of(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSED_SUFFIXES else path).suffix.lower()
 
 
-def file_records(path: Path, columns: Columns, summary: Summary) -> Records:
+def file_records(path: Path, columns: Columns, summary: Summary, encoding: str | None = None) -> Records:
     """The content decides the format where the name is vague or wrong."""
     suffix, name = suffix_of(path), str(path)
     with path.open("rb") as raw:
         parquet = raw.read(5) == b"PAR1\x15"
     if parquet or suffix == ".parquet":
-        yield from _parquet_records(path)
+        yield from parquet_records(path)
         return
-    with open_text(path) as file:
-        if file.encoding == "cp1252":
+    with open_text(path, encoding) as file:
+        if file.encoding == "cp1252" and not encoding:
             summary.remark(f"{name} is not UTF-8, and was read as Windows-1252")
         looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', file.read(4096))
         file.seek(0)
         records: Iterator[tuple[int, Any]]
-        if suffix in _JSON or looks_like_json:
+        if suffix == ".md" and not looks_like_json:
+            records = _documents(file, name)
+        elif suffix in _JSON or looks_like_json:
             records = _unwrapped(json_records(file, name), columns)
         else:
             header = find_header(file, name, columns, prefer_tabs=suffix in _TABBED)
@@ -54,41 +54,6 @@ def file_records(path: Path, columns: Columns, summary: Summary) -> Records:
                 raise ValueError(f"The format of {name} is not known. Give it one of {', '.join(DATA_SUFFIXES)}.")
         for line, record in records:
             yield f"{name}, line {line}", record
-
-
-def arrow_record(row: dict[str, Any], schema: pa.Schema, json_is_text: bool = False) -> dict[str, Any]:
-    """A row that Arrow stored, as it was before. `datasets` decodes values of Arrow's JSON type; pyarrow does not."""
-
-    def restored(value: Any, kind: pa.DataType) -> Any:
-        if isinstance(value, dict) and pa.types.is_struct(kind):
-            # Arrow gives every object the keys of all the others, as nulls. A tool call must not be trained with them.
-            return {key: restored(item, kind.field(key).type) for key, item in value.items() if item is not None}
-        if isinstance(value, list) and hasattr(kind, "value_type") and not pa.types.is_primitive(kind.value_type):
-            return [restored(item, kind.value_type) for item in value]
-        if json_is_text and isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
-            return parse_json(value)
-        return value
-
-    return {
-        key: restored(value, schema.field(key).type) if json_is_text or isinstance(value, dict | list) else value
-        for key, value in row.items()
-    }
-
-
-def _parquet_records(path: Path) -> Records:
-    try:
-        with pq.ParquetFile(path) as file:
-            rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
-            schema = file.schema_arrow
-            for index, row in enumerate(rows):
-                where = f"{path}, row {index}"
-                try:
-                    record = arrow_record(row, schema, json_is_text=True)
-                except ValueError as error:
-                    raise ValueError(f"{where}: a column of JSON cannot be read ({error}).") from None
-                yield where, record
-    except (pa.ArrowException, OSError) as error:
-        raise ValueError(f"{path} is not a whole Parquet file ({error}). Download or write it again.") from None
 
 
 def _unwrapped(records: Iterator[tuple[int, Any]], columns: Columns) -> Iterator[tuple[Any, Any]]:

@@ -1,13 +1,16 @@
-"""Reads JSON records one at a time, whatever the layout: an array, one a line, or several of either in a row."""
+"""Reads JSON records one at a time, whatever the layout: an array, one a line, or several of either in a row.
+
+The json module parses each record. ijson would give no line numbers, and would lose how a number is spelled.
+"""
 
 import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Self, TextIO
 
-MAX_RECORD_CHARACTERS = 16 * 2**20
+from axo_core.data.readers.text import MAX_RECORD_CHARACTERS, TOO_LARGE
+
 MAX_DEPTH = 64
-TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_CHARACTERS:,} characters. Divide it."
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels."
 _BLOCK = 1 << 18
 # Files joined with `cat` keep their byte-order marks, and old Windows tools end a file with Ctrl-Z.

@@ -17,13 +17,14 @@ from torch.utils.data import Dataset as TorchDataset
 from torch.utils.data import IterableDataset as TorchStream
 
 from axo_core.data.columns import Columns
-from axo_core.data.readers.files import DATA_SUFFIXES, Records, arrow_record, file_records, suffix_of
+from axo_core.data.readers.features import frame_records, restored_row
+from axo_core.data.readers.files import DATA_SUFFIXES, Records, file_records, suffix_of
 from axo_core.data.readers.text import excerpt
 from axo_core.data.summary import Summary
 
 _HUB_NAME = re.compile(r"(?P<path>\w[\w.-]*/\w[\w.-]*)(:(?P<name>[^@/]+))?(@(?P<split>.+))?")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|notice|changelog|dataset_infos?)(\..*)?", re.IGNORECASE)
-_FILE_SUFFIXES = (*DATA_SUFFIXES, ".arrow", ".xls", ".xlsx", ".zip", ".zst")
+_FILE_SUFFIXES = (*DATA_SUFFIXES, ".arrow", ".xls", ".xlsx", ".zip")
 _HELD_OUT = {"test", "val", "valid", "validation", "eval", "dev"}
 
 
@@ -31,14 +32,14 @@ _HELD_OUT = {"test", "val", "valid", "validation", "eval", "dev"}
 class Source:
     name: str
     digest: Callable[[], str]  # changes whenever the content does
-    records: Callable[[Columns, Summary], Records]
+    records: Callable[[Columns, Summary, str | None], Records]  # the last is a text file's encoding
     rows: int | None = None
 
 
-def find_sources(source: Any) -> list[Source]:
+def find_sources(source: Any, streaming: bool = False) -> list[Source]:
     """Every source that `source` stands for, in order. A missing one is an error before any is read."""
     if isinstance(source, str | os.PathLike):
-        return _named(os.fspath(source))
+        return _named(os.fspath(source), streaming)
     if isinstance(source, datasets.DatasetDict):
         return [_dataset(_split_of(source, "train", "the DatasetDict"), "the dataset")]
     if isinstance(source, datasets.Dataset):
@@ -46,7 +47,7 @@ def find_sources(source: Any) -> list[Source]:
     if isinstance(source, datasets.IterableDataset | TorchStream):
         raise ValueError("A stream cannot be one of several sources. Join them with datasets.interleave_datasets.")
     if hasattr(source, "to_dict") and hasattr(source, "columns"):  # pandas
-        source = source.to_dict("records")
+        source = frame_records(source)
     elif isinstance(source, TorchDataset) and hasattr(source, "__len__"):
         source = [source[index] for index in range(len(source))]
     if isinstance(source, Mapping | bytes) or not isinstance(source, Iterable):
@@ -54,7 +55,7 @@ def find_sources(source: Any) -> list[Source]:
     items = list(source)
     if not items or any(isinstance(item, Mapping) and not isinstance(item, datasets.DatasetDict) for item in items):
         return [Source("the list", partial(_list_digest, items), partial(_list_records, items), len(items))]
-    return [found for item in items for found in find_sources(item)]
+    return [found for item in items for found in find_sources(item, streaming)]
 
 
 def dataset_records(dataset: datasets.Dataset, name: str) -> Records:
@@ -62,8 +63,8 @@ def dataset_records(dataset: datasets.Dataset, name: str) -> Records:
     if dataset.format["type"] == "custom":
         rows = iter(dataset)
     else:
-        schema = dataset.features.arrow_schema
-        rows = (arrow_record(row, schema) for row in dataset.with_format(None))
+        features = dataset.features
+        rows = (restored_row(row, features) for row in dataset.with_format(None))
     return ((f"{name}, row {index}", row) for index, row in enumerate(rows))
 
 
@@ -72,7 +73,7 @@ def dataset_digest(dataset: datasets.Dataset) -> str:
     return f"{dataset._fingerprint}:{datasets.fingerprint.Hasher.hash(dataset.format)}"
 
 
-def _named(text: str) -> list[Source]:
+def _named(text: str, streaming: bool = False) -> list[Source]:
     if not text.strip():
         raise ValueError("The name of the data is empty. Give a file, a folder or a Hub name.")
     path = Path(os.path.expanduser(text))
@@ -83,7 +84,8 @@ def _named(text: str) -> list[Source]:
         return _folder(Path(folder), split)
     hub = _HUB_NAME.fullmatch(text)
     if hub and suffix_of(Path(hub["path"])) not in _FILE_SUFFIXES and not os.path.isdir(text.partition("/")[0]):
-        return [_dataset(_from_hub(text, **hub.groupdict()), text)]
+        loaded = _from_hub(text, streaming, **hub.groupdict())
+        return _shards(loaded, text) if streaming else [_dataset(loaded, text)]
     if re.search(r"[*?\[]", text):
         matches = sorted(glob.glob(str(path), recursive=True))
         # `**` matches a folder and its files too.
@@ -100,9 +102,9 @@ def _nearby(path: Path) -> str:
     return "".join(f" Did you mean {str(path.parent / name)!r}?" for name in get_close_matches(path.name, names, n=1))
 
 
-def _from_hub(text: str, path: str, name: str | None, split: str | None) -> datasets.Dataset:
+def _from_hub(text: str, streaming: bool, path: str, name: str | None, split: str | None) -> Any:
     try:
-        return datasets.load_dataset(path, name, split=split or "train")
+        return datasets.load_dataset(path, name, split=split or "train", **({"streaming": True} if streaming else {}))
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         kind = FileNotFoundError if isinstance(error, OSError) else ValueError
         raise kind(
@@ -157,16 +159,24 @@ def _file(path: Path, remark: str = "") -> Source:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest() + remark
 
-    def records(columns: Columns, summary: Summary) -> Records:
+    def records(columns: Columns, summary: Summary, encoding: str | None) -> Records:
         if remark:
             summary.remark(remark)
-        return file_records(path, columns, summary)
+        return file_records(path, columns, summary, encoding)
 
     return Source(str(path), digest, records)
 
 
 def _dataset(dataset: datasets.Dataset, name: str) -> Source:
     return Source(name, partial(dataset_digest, dataset), lambda *_: dataset_records(dataset, name), len(dataset))
+
+
+def _shards(stream: Any, name: str) -> list[Source]:
+    def records(number: int, *_: Any) -> Records:
+        rows = enumerate(stream.shard(stream.num_shards, number))
+        return ((f"{name}, shard {number}, row {at}", restored_row(row, stream.features or {})) for at, row in rows)
+
+    return [Source(name, str, partial(records, number)) for number in range(stream.num_shards)]
 
 
 def _list_digest(items: Sequence[Any]) -> str:
@@ -179,5 +189,5 @@ def _list_digest(items: Sequence[Any]) -> str:
     return digest.hexdigest()
 
 
-def _list_records(items: Sequence[Any], columns: Columns, summary: Summary) -> Records:
+def _list_records(items: Sequence[Any], *_: Any) -> Records:
     return ((f"row {index}", item) for index, item in enumerate(items))

@@ -1,4 +1,8 @@
-"""Reads CSV and TSV as spreadsheets save them. Every cell stays the text that was typed."""
+"""Reads CSV and TSV as spreadsheets save them. Every cell stays the text that was typed.
+
+The csv module parses the rows. The delimiter is the one that gives known column names: csv.Sniffer and clevercsv guess
+from the cells, and take the commas or quotes of long texts for the dialect.
+"""
 
 import csv
 import re
@@ -8,7 +12,7 @@ from itertools import islice
 from typing import TextIO
 
 from axo_core.data.columns import Columns, plain_name
-from axo_core.data.readers.jsonfile import MAX_RECORD_CHARACTERS, TOO_LARGE
+from axo_core.data.readers.text import MAX_RECORD_CHARACTERS, TOO_LARGE
 from axo_core.data.summary import Summary
 
 _HEADER_WITHIN = 50
@@ -44,7 +48,9 @@ def find_header(file: TextIO, name: str, columns: Columns, prefer_tabs: bool) ->
                 spaced = line.count(delimiter + " ") == len(names) - 1 > 0
                 candidates.append(Header(number, names, delimiter, spaced, columns.known(names)))
     file.seek(0)
-    usable = [header for header in candidates if header.known and _has_shape(header, columns)]
+    usable = [
+        header for header in candidates if header.known and columns.has_shape(tuple(map(str.strip, header.names)))
+    ]
     if usable:
         return min(usable, key=lambda header: (header.line, -len(header.names)))
     blank = Header(0, [], ",", False, 0)
@@ -92,14 +98,6 @@ def _follows_data(file: TextIO, name: str, header: Header, width: int) -> bool:
     filled = [sum(bool(cell.strip()) for cell in cells) if len(cells) == width else 0 for cells in above]
     has_other_names = header.known < sum(bool(cell.strip()) for cell in header.names)
     return (has_other_names and filled[-1] > 1) or (len(filled) > 1 and min(filled) == width)
-
-
-def _has_shape(header: Header, columns: Columns) -> bool:
-    try:
-        columns.layout(tuple(cell.strip() for cell in header.names))
-    except ValueError:
-        return False
-    return True
 
 
 def _quotes_are_syntax(file: TextIO, name: str, header: Header) -> bool:

@@ -82,8 +82,18 @@ def _reach(*, config: Any, local_size: int | None = None, use_vmap: bool = False
     return Reach(config, window=local_size) if is_window else Reach(config, chunk=local_size)
 
 
+def _is_within_causal(rule: Any) -> bool:
+    """Whether it is transformers' causal rule, or that under the wrappers that only narrow it."""
+    if not str(getattr(rule, "__qualname__", "")).startswith(("and_masks.", "remap_positions_for_packed_sequence.")):
+        return rule is masks.causal_mask_function
+    inner = (cell.cell_contents for cell in rule.__closure__)
+    return any(_is_within_causal(each) for x in inner for each in (x if isinstance(x, tuple) else [x]))
+
+
 def _looks_ahead(mask_function: Any, batch_size: int, q_length: int, device: Any = None, **_: Any) -> bool:
     """Whether any token may see the next one, as in a prefix that `token_type_ids` make bidirectional."""
+    if _is_within_causal(mask_function):  # which needs no host sync
+        return False
     rows, places = torch.arange(batch_size, device=device)[:, None], torch.arange(q_length - 1, device=device)
     return bool(torch.as_tensor(mask_function(rows, rows.new_zeros(()), places, places + 1)).any())
 

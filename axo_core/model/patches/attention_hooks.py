@@ -98,12 +98,19 @@ class AttentionHooks:
         return args, kwargs
 
     def _begin(self, model: Any, segments: Segments, shape: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        if segments.shared is not None:
+            raise PackingError(
+                "Under tree_packing with sequence parallelism, a rank's tokens cannot go through the model as they "
+                "are. Use self.token_logprobs or self.token_scores in compute_loss."
+            )
         text_config = model.config.get_text_config()
         _check_limits(text_config, segments)
         original = text_config._attn_implementation or ""
         kernel = flash_kernel(original) if "flash" in original else TORCH_KERNEL
         self.call = self.last_call = call = PackedCall(segments, shape, kernel, frozenset(kwargs))
         register()
+        for mixer in self.mixers.values():
+            mixer.install()
         self._switch(model, model.config, text_config)
         if self.mixers or not all(self.layers.values()):
             for module in model.modules():
@@ -125,6 +132,8 @@ class AttentionHooks:
         if self._owner is not None:
             return function(*args, **kw)
         self.call = call
+        for mixer in self.mixers.values():
+            mixer.install()
         self._switch(nn.Module(), *configs)
         try:
             return function(*args, **kw)
@@ -194,10 +203,11 @@ def _segments_from_positions(args: Any, kwargs: dict[str, Any]) -> Segments | No
 def _check_limits(config: Any, segments: Segments) -> None:
     """Refuse a batch so long that the model would treat a sample differently than it does alone."""
     floor = getattr(config, "floor_scale", None) if getattr(config, "attn_temperature_tuning", False) else None
-    if floor and segments.bounds[-1] >= floor:
+    tokens = segments.tokens if segments.exchange is None else segments.bounds[-1]
+    if floor and tokens >= floor:
         raise PackingError(
             f"This model scales attention by a token's place in the row from {floor:,} tokens on, and the packed batch "
-            f"has {segments.bounds[-1]:,}. Keep batch size × max_seq_length below {floor:,}, or train without packing."
+            f"has {tokens:,}. Keep batch size × max_seq_length below {floor:,}, or train without packing."
         )
     limit = _rope_limit(config)
     if limit is not None and (segments.samples > 1 or segments.exchange is not None):

@@ -70,10 +70,15 @@ class Mixer:
         self.keeps_state = False  # for later layers, which is why all sequences must then be in one call
         self._takes_offsets = _takes_offsets(module)
         self._kernel_isolates: dict[Any, bool] = {}
-        module.forward = partial(self._forward, module.forward)
+        self.install()
+
+    def install(self) -> None:
+        """Before each packed call too: transformers resets a `forward` that has a Hub kernel at each change of mode."""
+        if getattr(self.module.forward, "func", None) != self._forward:
+            self.module.forward = partial(self._forward, self.module.forward)
 
     def remove(self) -> None:
-        del self.module.forward
+        vars(self.module).pop("forward", None)
         if self.before is not None:
             self.module.forward = self.before
 

@@ -11,7 +11,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from axo_core.batch.dataset import PackedDataset
 from axo_core.batch.stream import PackedStream
 from axo_core.checkpoint.cursors import Cursor, Rest, cursor_for
-from axo_core.checkpoint.fingerprint import difference, fingerprint
+from axo_core.checkpoint.fingerprint import difference, fingerprint, matches_before_corrections
 from axo_core.checkpoint.manifest import TRAINER_STATE
 from axo_core.checkpoint.position import Position
 from axo_core.checkpoint.settings import follow_schedule
@@ -88,7 +88,15 @@ class DataPositionMixin(Trainer):
         step, whole = saved.global_step, Rest(0, cursor.length())
         if self.args.ignore_data_skip:
             return _Epoch(position.epoch, whole, step)
-        if change := difference(position.data, self._fingerprint(cursor)):
+        change = difference(position.data, self._fingerprint(cursor))
+        if change and matches_before_corrections(position.data, _dataset_of(cursor)):
+            if self.is_world_process_zero():
+                logger.warning(
+                    "%s was trained on labels that left out some of what the model must write under this chat "
+                    "template. The data is otherwise the same, and the run goes on with the corrected labels.",
+                    self._resuming,
+                )
+        elif change:
             raise ValueError(
                 f"The training data has changed since {self._resuming} was saved: {change}. Put back the data, the "
                 "tokenizer and max_seq_length as they were, or set ignore_data_skip=True to keep the weights and the "
@@ -112,16 +120,11 @@ class DataPositionMixin(Trainer):
 
     def _fingerprint(self, cursor: Cursor) -> dict[str, Any]:
         if self._data_fingerprint is None:
-            dataset = getattr(cursor.loader, "dataset", None)
-            if isinstance(dataset, PackedDataset):
-                dataset = dataset.dataset
-            elif isinstance(dataset, PackedStream):
-                dataset = dataset.source
             # A sampler's lengths of pairs are capped at a row, so they change with the batch size.
             pairs = getattr(self.args, "trains_on_groups", False) or getattr(self, "_axo_objective", None)
             sampler = getattr(cursor.loader, "batch_sampler", None)
             lengths = sampler.lengths if isinstance(sampler, MultipackBatchSampler) and not pairs else None
-            self._data_fingerprint = fingerprint(dataset, lengths)
+            self._data_fingerprint = fingerprint(_dataset_of(cursor), lengths)
         return self._data_fingerprint
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
@@ -171,6 +174,13 @@ class DataPositionMixin(Trainer):
             if batches or epoch.share:
                 self._cursor.mark(position)
         position.save(Path(output_dir))
+
+
+def _dataset_of(cursor: Cursor) -> Any:
+    dataset = getattr(cursor.loader, "dataset", None)
+    if isinstance(dataset, PackedStream):
+        return dataset.source
+    return dataset.dataset if isinstance(dataset, PackedDataset) else dataset
 
 
 class _CountFromShare(TrainerCallback):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import Trainer
 
+from axo_core.batch.prefix_sharing import share_real_tokens
 from axo_core.batch.targets import targets_of
 from axo_core.options import option
 from axo_core.parallel.groups import sequence_group
@@ -72,4 +73,6 @@ class SequenceParallelMixin(Trainer):
     def _shard(self, batch: Any) -> Any:
         if self._sequence_degree == 1 or "segments" not in batch:
             return batch
-        return shard_batch({**batch, "shift_labels": targets_of(batch)}, self._sequence_group, self._sequence_scheme)
+        tree = share_real_tokens(batch) if batch["segments"].is_tree else None
+        whole = {**batch, "shift_labels": targets_of(batch)}
+        return shard_batch(whole, self._sequence_group, self._sequence_scheme, tree)

@@ -111,7 +111,7 @@ def test_a_call_is_trained_whole_where_the_generation_prompt_opens_a_thought():
     tokenizer = merging_tokenizer(chat_template=REASONING)
     calling = {"role": "assistant", "content": None, "tool_calls": [CALL]}
     row = prepared([*turns("a"), calling, {"role": "tool", "content": "blue"}, calling], tokenizer)
-    assert trained(tokenizer, row) == [CALLED + "<|im_end|>"] * 2
+    assert trained(tokenizer, row) == [CALLED + "<|im_end|>", f"\n</think>\n\n{CALLED}<|im_end|>"]
 
 
 def test_renderings_are_one_a_row_and_do_not_grow_with_turns(monkeypatch):

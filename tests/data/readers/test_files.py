@@ -11,8 +11,8 @@ import pytest
 
 from axo_core import prepare_dataset
 from axo_core.data.readers import jsonfile
-from axo_core.data.readers.jsonfile import MAX_RECORD_CHARACTERS, json_records
-from axo_core.data.readers.text import read_text
+from axo_core.data.readers.jsonfile import json_records
+from axo_core.data.readers.text import MAX_RECORD_CHARACTERS, read_text
 from tests.data.chats import trained
 from tests.tiny import tiny_tokenizer
 

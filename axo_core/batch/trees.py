@@ -1,0 +1,77 @@
+"""What tree packing needs of a dataset, and what it would gain on one."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import datasets
+import numpy as np
+
+from axo_core.data.arrow import arrow_parts
+from axo_core.data.example import Example
+from axo_core.data.layouts import SAMPLE, common_length, layout_of
+from axo_core.data.vocabulary import is_readable
+from axo_core.packing.forest import Forest
+
+_RUNS, _RUN = 8, 256  # an estimate reads runs of neighbours, since related samples usually lie together
+
+
+def forest_of(dataset: Any, shares: bool, column: str | None) -> Forest:
+    """A group's first sequence stands for it. The sampler counts the rest of its length as shared with nothing."""
+    is_table = isinstance(dataset, datasets.Dataset) and is_readable(dataset)
+    if column is not None and column not in dataset[0]:
+        raise ValueError(
+            f"keep_together names the column {column!r}, but the data has {', '.join(dataset[0])}. With "
+            "prepare_dataset, name it in keep_columns."
+        )
+    ids = None
+    if column is not None and is_table:
+        ids = [value for part in arrow_parts(dataset, [column]) for value in part[column].to_pylist()]
+    elif column is not None:
+        ids = [np.asarray(dataset[index][column]).tolist() for index in range(len(dataset))]
+    if not shares:
+        return Forest(None, ids, len(dataset))
+    if (
+        is_table
+        and layout_of(dataset[0]) is SAMPLE
+        and not {"attention_mask", "position_ids"} & {*dataset.column_names}
+    ):
+        if dataset._indices is None:
+            return Forest(dataset.data.column("input_ids"), ids, len(dataset))
+        whole = Forest(dataset.data.column("input_ids"), None, None)
+        return whole.subset(dataset._indices.column(0).to_numpy(), ids)
+    return Forest((_first(dataset[index]).sequences[0].ids for index in range(len(dataset))), ids, len(dataset))
+
+
+def _first(row: Any) -> Example:
+    return layout_of(row).examples(row)[0]
+
+
+def estimated_gain(dataset: Any, capacity: int) -> float:
+    """The computed tokens of rows filled at random, over those of rows filled in sorted order, on part of the data."""
+    starts = np.linspace(0, max(0, len(dataset) - _RUN), _RUNS).astype(int)
+    chosen = np.unique(starts[:, None] + np.arange(min(_RUN, len(dataset)))).tolist()
+    rows = dataset.with_format("numpy").__getitems__(chosen) if isinstance(dataset, datasets.Dataset) else None
+    examples = [_first(row) for row in rows or (dataset[index] for index in chosen)]
+    samples = [(example.sequences[0].ids, len(example)) for example in examples]
+    shuffled, at_random = [samples[at] for at in np.random.default_rng(0).permutation(len(samples))], 0
+    for row in _filled(shuffled, capacity, shares=False):
+        at_random += sum(cost for each in _filled(_in_order(row), capacity) for _, cost in each)
+    return at_random / sum(cost for row in _filled(_in_order(samples), capacity) for _, cost in row)
+
+
+def _in_order(samples: list[Any]) -> list[Any]:
+    return sorted(samples, key=lambda sample: sample[0].tobytes())
+
+
+def _filled(samples: list[Any], capacity: int, shares: bool = True) -> Iterator[list[Any]]:
+    """Rows of (ids, cost), where a cost leaves out what is shared with the sample before."""
+    row: list[Any] = []
+    room = capacity
+    for ids, length in samples:
+        cost = length - (common_length(row[-1][0], ids) if row and shares else 0)
+        if row and cost > room:
+            yield row
+            row, room, cost = [], capacity, length
+        row.append((ids, cost))
+        room -= cost
+    yield row

@@ -1,0 +1,39 @@
+"""Reads a dataset's columns as Arrow stores them, without making Python objects of their values."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from datasets import Dataset
+from numpy.typing import NDArray
+
+_ROWS_AT_ONCE = 16384
+
+
+def arrow_parts(dataset: Dataset, columns: Sequence[str]) -> Iterator[Any]:
+    """Tables of consecutive rows. After `select` or `shuffle`, the dataset's own `iter` would slice out each row."""
+    table = dataset.data.table.select(columns)
+    if dataset._indices is None:
+        yield from (table.slice(start, _ROWS_AT_ONCE) for start in range(0, len(table), _ROWS_AT_ONCE))
+        return
+    batches, order = table.to_batches(), dataset._indices.column(0).to_numpy().astype(np.int64)
+    firsts = np.cumsum([0, *map(len, batches)])
+    for start in range(0, len(order), _ROWS_AT_ONCE):
+        rows, places = np.unique(order[start : start + _ROWS_AT_ONCE], return_inverse=True)
+        owners, cuts = np.unique(np.searchsorted(firsts, rows, "right") - 1, return_index=True)
+        taken = (batches[at].take(each - firsts[at]) for at, each in zip(owners, np.split(rows, cuts[1:]), strict=True))
+        yield pa.Table.from_batches(taken).take(places)
+
+
+def column_values(dataset: Dataset, column: str, function: Any = lambda values: values) -> NDArray[Any]:
+    """One number a row: the column's own, or what an Arrow function makes of it."""
+    values: NDArray[Any] = function(dataset.data.column(column)).to_numpy()
+    return values if dataset._indices is None else values[dataset._indices.column(0).to_numpy()]
+
+
+def list_lengths(dataset: Dataset, column: str) -> NDArray[np.int64]:
+    if column not in dataset.column_names:
+        raise ValueError(f"The dataset has {dataset.column_names} and no {column}. Tokenise it with prepare_dataset.")
+    return column_values(dataset, column, lambda values: pc.list_value_length(values).fill_null(0)).astype(np.int64)

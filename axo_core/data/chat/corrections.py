@@ -1,0 +1,60 @@
+"""Gives a prepared row the labels of axo-core 0.1, so that a checkpoint of that release can recognise its data.
+
+That release did not train what a template writes between the generation prompt and an answer, nor a stop token that
+the template leaves to the next turn. A preparation notes those tokens in its dataset's description.
+"""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from axo_core.data.example import Row
+from axo_core.data.layouts import common_length, layout_of
+from axo_core.labels import IGNORE
+
+Corrections = dict[str, list[list[int]]]  # `leads`, `insertions`, `handoffs` and `ends`, each a list of token ids
+_TITLE = "Tokens that axo-core 0.1 did not train: "
+
+
+def described(corrections: Corrections) -> str:
+    return _TITLE + json.dumps(corrections) if corrections else ""
+
+
+def uncorrected_rows(dataset: Any) -> Iterator[Row] | None:
+    """None if the dataset's preparation corrected nothing."""
+    lines = getattr(getattr(dataset, "info", None), "description", "").splitlines()
+    found = [json.loads(line.removeprefix(_TITLE)) for line in lines if line.startswith(_TITLE)]
+    names = ("leads", "insertions", "handoffs", "ends")
+    merged = {name: sorted((ids for each in found for ids in each.get(name, ())), key=len)[::-1] for name in names}
+    return (_uncorrected(row, merged) for row in dataset.with_format(None)) if found else None
+
+
+def _uncorrected(row: Row, corrections: Corrections) -> Row:
+    prefixes = layout_of(row).prefixes
+    sides = [_sequence(row[f"{prefix}input_ids"], row[f"{prefix}labels"], corrections) for prefix in prefixes]
+    if len(sides) == 2:  # both responses start where the first of them does
+        starts = [int(trained.argmax()) for _, trained in sides]
+        for (_, trained), start in zip(sides, starts, strict=True):
+            trained[min(*starts, common_length(sides[0][0], sides[1][0])) : start] = True
+    columns = ((ids, np.where(trained, ids, IGNORE)) for ids, trained in sides)
+    return {
+        prefix + name: values
+        for prefix, side in zip(prefixes, columns, strict=True)
+        for name, values in zip(("input_ids", "labels"), side, strict=True)
+    }
+
+
+def _sequence(ids: list[int], labels: list[int], corrections: Corrections) -> tuple[Any, Any]:
+    trained, kept = np.array(labels) != IGNORE, np.ones(len(ids), bool)
+    runs = np.flatnonzero(np.diff(trained, prepend=False, append=False)).reshape(-1, 2).tolist()
+
+    def before(name: str, at: int) -> slice:
+        return slice(at - next((len(x) for x in corrections[name] if ids[at - len(x) : at] == x), 0), at)
+
+    for start, end in runs:
+        lead = next((len(x) for x in corrections["leads"] if ids[start : start + len(x)] == x), 0)
+        trained[start : start + lead] = trained[before("ends", end)] = False
+    kept[before("handoffs", len(ids))] = kept[before("insertions", runs[-1][0] if runs else 0)] = False
+    return np.array(ids)[kept], trained[kept]

@@ -1,0 +1,54 @@
+"""Reads named sources as one stream, for a corpus that is too large to tokenise ahead."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from axo_core.data.encode import Encoder
+from axo_core.data.lazy import as_lists
+from axo_core.data.mixture import Part, find_parts
+from axo_core.data.readers.text import known_encoding
+from axo_core.data.tokenised import Row
+
+_SHUFFLED = 4096  # samples
+
+
+class SourceStream(IterableDataset[Row]):
+    """The sources take turns until each has ended. With a seed, files are shuffled, and samples within a window."""
+
+    def __init__(self, source: Any, encoder: Encoder, encoding: str | None, seed: int | None) -> None:
+        self.parts = find_parts(source, encoder.columns, encoder.train_on, streaming=True)
+        self.encoder, self.encoding, self.seed, self.epoch = encoder, encoding and known_encoding(encoding), seed, 0
+        if repeated := [part.name for part in self.parts if part.options.repeat != 1]:
+            raise ValueError(f"{repeated[0]} has a repeat, which needs its length. Remove that, or streaming.")
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def first(self) -> Row:
+        return next(self._samples(self.parts[0], None))
+
+    def __iter__(self) -> Iterator[Row]:
+        random = None if self.seed is None else np.random.default_rng([self.seed, self.epoch])
+        streams = [self._samples(part, random) for part in self.parts]
+        while window := [row for stream in streams for row in islice(stream, -(-_SHUFFLED // len(streams)))]:
+            yield from window if random is None else (window[at] for at in random.permutation(len(window)))
+
+    def _samples(self, part: Part, random: Any) -> Iterator[Row]:
+        encoder = replace(self.encoder, columns=part.columns, train_on=part.train_on)
+        summary, limit, news = encoder.summary, part.options.max_rows, 0
+        files = (
+            part.files if random is None or limit else [part.files[at] for at in random.permutation(len(part.files))]
+        )
+        records = chain.from_iterable(file.records(part.columns, summary, self.encoding) for file in files)
+        for rows in encoder.batches(islice(records, limit)):
+            if news < (news := len(summary.first) + len(summary.remarks) + len(str(summary.read))):
+                summary.report(f"Preparing {part.name}, so far")
+            if summary.read >= 10_000:
+                summary.require_samples(part.name)
+            yield from map(as_lists, rows)
+        summary.require_samples(part.name)

@@ -1,0 +1,107 @@
+"""Prefix sharing, as real tokens over computed tokens: the sampler beside a sorted fill and the limit.
+
+    python benchmarks/tree_packing.py --solutions gsm8k_scored_solutions.jsonl --questions gsm8k_train.jsonl --speed
+
+The limit computes each distinct prefix of the whole dataset once. The conversations are generated: random tokens, a
+system prompt of 1,500, and one sample for each of about 15 assistant turns, whose reasoning later turns leave out.
+"""
+
+import argparse
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from axo_core import MultipackBatchSampler
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def conversations(count, seed=0):
+    rng = np.random.default_rng(seed)
+
+    def tokens(median):
+        return rng.integers(10, 49152, min(int(rng.lognormal(np.log(median), 0.6)) + 1, 8 * median)).tolist()
+
+    system, samples = rng.integers(10, 49152, 1500).tolist(), []
+    for _ in range(count):
+        history = list(system)
+        for _ in range(rng.integers(8, 23)):
+            history += tokens(60)
+            answer = tokens(35)
+            samples.append([*history, *tokens(30), *answer])
+            history += answer
+    return samples
+
+
+def few_shot(records, shots=8):
+    examples = "".join(f"Q: {row['question']}\nA: {row['answer']}\n\n" for row in records[:shots])
+    return [{"prompt": f"{examples}Q: {row['question']}", "completion": row["answer"]} for row in records[shots:]]
+
+
+def sorted_fill(sequences, capacity):
+    """The computed tokens and the rows, when samples are sorted by their tokens and rows are filled in that order."""
+    total, rows, room, before = 0, 0, 0, []
+    for ids in sorted(sequences):
+        cost = len(ids) - next((at for at, (a, b) in enumerate(zip(before, ids, strict=False)) if a != b), len(before))
+        if cost > room:
+            rows, room, cost = rows + 1, capacity, len(ids)
+        total, room, before = total + cost, room - cost, ids
+    return total, rows
+
+
+def report(name, sequences, capacity):
+    sampler = MultipackBatchSampler(sequences=sequences, batch_max_len=capacity)
+    ours = sum(sorted_fill([sequences[index] for index in members], capacity)[0] for (members,) in sampler)
+    real, (in_order, rows) = sum(map(len, sequences)), sorted_fill(sequences, capacity)
+    cells = [f"{real / computed:.2f}" for computed in (ours, in_order, sorted_fill(sequences, real)[0])]
+    fill = f"{ours / len(sampler) / capacity:.1%} | {in_order / rows / capacity:.1%}"
+    print(f"| {name} | {len(sequences):,} | {capacity:,} | {' | '.join(cells)} | {fill} |", flush=True)
+
+
+def planning_seconds(samples):
+    """Sets of four share 300 of about 500 tokens, and all share 50."""
+    rng, chunks = np.random.default_rng(0), []
+    for _ in range(samples // 10_000):
+        tokens = rng.integers(0, 49152, (2500, 4, 600), np.int32)
+        tokens[:, :, :50], tokens[:, 1:, 50:300] = 7, tokens[:, :1, 50:300]
+        sizes = rng.integers(400, 601, 10_000)
+        flat = tokens.reshape(-1, 600)[rng.permutation(10_000)][np.arange(600) < sizes[:, None]]
+        chunks.append(pa.ListArray.from_arrays(np.append(0, sizes.cumsum()).astype(np.int32), flat))
+    start = time.perf_counter()
+    next(iter(MultipackBatchSampler(sequences=pa.chunked_array(chunks), batch_max_len=4096)))
+    return time.perf_counter() - start
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--solutions", type=Path, help="JSON Lines with a prompt and its responses")
+    parser.add_argument("--questions", type=Path, help="JSON Lines with a question and its answer")
+    parser.add_argument("--speed", action="store_true", help="also time the planning of 100,000 and a million samples")
+    options = parser.parse_args()
+
+    def tokenised(path, records_of):
+        from transformers import AutoTokenizer
+
+        from axo_core import prepare_dataset
+
+        records = records_of([json.loads(line) for line in path.read_text().splitlines()])
+        return list(prepare_dataset(records, AutoTokenizer.from_pretrained(SMOL), max_seq_length=4096)["input_ids"])
+
+    def apart(rows):
+        return [{"prompt": row["prompt"], "completion": each} for row in rows for each in row["responses"]]
+
+    print("| data | samples | row | ours | sorted fill | limit | our rows are full | the sorted fill's |")
+    if options.solutions:
+        report("four solutions a question", tokenised(options.solutions, apart), 4096)
+    if options.questions:
+        report("eight shots", tokenised(options.questions, few_shot), 4096)
+    report("conversations", conversations(300), 8192)
+    for samples in (10_000, 100_000, 1_000_000) if options.speed else ():
+        print(f"planning {samples:,} samples: {planning_seconds(samples):.2f} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""The elementwise work of a decoder layer, in torch operations. Tensors are [tokens, features]."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_aten: Any = torch.ops.aten
+# name: the function, and its backward pass from the upstream gradient and the input
+ACTIVATIONS: dict[str, tuple[Any, Any]] = {
+    "silu": (functional.silu, _aten.silu_backward),
+    "gelu": (functional.gelu, _aten.gelu_backward),
+    "gelu_tanh": (partial(functional.gelu, approximate="tanh"), partial(_aten.gelu_backward, approximate="tanh")),
+}
+
+
+def norm_forward(x: Tensor, weight: Tensor, eps: float, offset: float, out: Tensor) -> Tensor:
+    """Write x / rms(x) · (offset + weight) into `out`, and return 1 / rms(x): [tokens, 1], in at least float32."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    inverse: Tensor = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=wide)
+    inverse.square_().div_(x.shape[1]).add_(eps).rsqrt_()
+    torch.mul(torch.mul(x, inverse, out=out if out.dtype == wide else None), weight.to(wide) + offset, out=out)
+    return inverse
+
+
+def norm_backward(
+    upstream: Tensor, x: Tensor, weight: Tensor, inverse: Tensor, offset: float, trains: bool
+) -> tuple[Tensor, Tensor | None]:
+    scale, unit = weight.to(inverse.dtype) + offset, x * inverse
+    products = upstream * unit
+    of_weight = products.sum(0).to(weight.dtype) if trains else None
+    mean = (products @ scale).div_(-x.shape[1])
+    of_x = torch.mul(upstream, scale, out=products).addcmul_(unit, mean[:, None])
+    return of_x.mul_(inverse).to(x.dtype), of_weight
+
+
+def gate_forward(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    product: Tensor = ACTIVATIONS[activation][0](gate).mul_(up)
+    return product
+
+
+def gate_backward(upstream: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    """The gradients of `gate` and `up`. It overwrites `upstream`."""
+    function, derivative = ACTIVATIONS[activation]
+    of_up = function(gate).mul_(upstream)
+    return derivative(upstream.mul_(up), gate), of_up

@@ -1,0 +1,213 @@
+"""Fused layers keep less for the backward pass, change no result, and step aside for what they do not know."""
+
+import copy
+import pickle
+import traceback
+from functools import partial
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
+
+from axo_core.batch.host import _COPY, on_host
+from tests import reference
+from tests.checkpoint.jobs import fork
+from tests.parallel.steps import step_error
+from tests.sweep.families import family_model
+from tests.tiny import pair_rows, tiny_model, token_rows
+from tests.training import make_trainer, one_step, with_lora
+
+ROWS = token_rows([31, 3, 9, 20, 2, 7])
+PACKED = {"sample_packing": True, "max_seq_length": 80}
+LOSS = partial(reference.token_loss, rows=ROWS)
+
+
+def loaded(folder, family, **sizes):
+    """`from_pretrained` turns Hub kernels on, and those reset a norm's `forward`."""
+    tiny_model(family, **sizes).save_pretrained(folder / "model")
+    return AutoModelForCausalLM.from_pretrained(folder / "model")
+
+
+def kept_bytes(trainer):
+    model, kept = trainer.model.train(), {}
+    weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
+
+    def note(x):
+        kept[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        loss = trainer.compute_loss(model, next(iter(trainer.get_train_dataloader())))
+    assert loss.requires_grad
+    return sum(size for address, size in kept.items() if address not in weights)
+
+
+@pytest.mark.parametrize(
+    ("family", "lora"), [("llama", False), ("llama", True), ("qwen3", True), ("gemma3_text", True)]
+)
+def test_a_third_less_is_kept(tmp_path, family, lora):
+    model = loaded(tmp_path, family, intermediate_size=96, num_hidden_layers=6, head_dim=8)
+    model = with_lora(model) if lora else model
+    fused, own = (kept_bytes(make_trainer(tmp_path, model, ROWS, **PACKED, fused_layers=on)) for on in (None, False))
+    assert fused <= 0.65 * own
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma3_text", "phi3", "olmo2", "qwen3_moe"])
+@pytest.mark.parametrize("recomputed", [None, True, False], ids=["kept", "reentrant", "recomputed"])
+def test_a_step_is_exact(tmp_path, family, recomputed):
+    model = family_model(family) if recomputed else with_lora(family_model(family))
+    if recomputed:
+        model.gradient_checkpointing_enable({"use_reentrant": True})
+    options = {"fused_layers": True, "activation_checkpointing": recomputed is False, **PACKED}
+    assert step_error(tmp_path, model, ROWS, LOSS, **options) < 1e-5
+
+
+def gradients(folder, make, **options):
+    return [
+        one_step(make_trainer(folder, make(), ROWS, **PACKED, fused_layers=on, **options))[0] for on in (True, False)
+    ]
+
+
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_lora_dropout_draws_what_peft_draws(tmp_path, recomputed):
+    found = gradients(tmp_path, lambda: with_lora(tiny_model(), lora_dropout=0.3), activation_checkpointing=recomputed)
+    assert reference.relative_error(*found) < 1e-5
+
+
+def test_autocast_is_no_worse(tmp_path):
+    alone = reference.reference_copy(with_lora(tiny_model("qwen3")))
+    expected = reference.gradients(alone, LOSS(alone))
+    found = gradients(tmp_path, lambda: with_lora(tiny_model("qwen3")), bf16=True)
+    fused, own = (reference.relative_error(each, expected) for each in found)
+    assert 1e-4 < fused < 1.1 * own
+
+
+def test_a_4_bit_base(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    tiny_model(hidden_size=64, intermediate_size=128).save_pretrained(tmp_path / "model")
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+
+    def make():
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / "model", quantization_config=config)
+        for module in model.modules():
+            module.support_avx512bf16_for_cpu = False
+        return with_lora(model)
+
+    assert reference.relative_error(*gradients(tmp_path, make)) < 1e-4
+
+
+def errors_on_ranks(folder, engine):
+    options = {"fused_layers": True, "sample_packing": True, "max_seq_length": 32}
+    return [
+        step_error(folder, model, ROWS, LOSS, engine, **options) for model in (tiny_model(), with_lora(tiny_model()))
+    ]
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+def test_two_ranks(tmp_path, engine):
+    assert max(fork(errors_on_ranks, tmp_path, engine, ranks=2)[0]) < 1e-5
+
+
+def hooked():
+    model = tiny_model()
+    model.model.layers[1].mlp.up_proj.register_forward_hook(lambda _, __, output: 2 * output)
+    return model
+
+
+def clamped():
+    model = tiny_model()
+    model.model.layers[0].mlp.act_fn = torch.nn.Sequential(torch.nn.SiLU(), torch.nn.Hardtanh(-7, 7))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (hooked, "its Linear has a hook"),
+        (clamped, "its LlamaMLP is not a plain gated MLP"),
+        (partial(tiny_model, hidden_act="relu"), "its LlamaMLP is not a plain gated MLP"),
+        (lambda: with_lora(tiny_model(), use_dora=True), "not plain LoRA"),
+    ],
+)
+def test_anything_else_keeps_its_own_code(tmp_path, make, reason, caplog):
+    assert step_error(tmp_path, make(), ROWS, LOSS, **PACKED) < 1e-5
+    assert reason in caplog.text
+    with pytest.raises(ValueError, match=f"fused_layers=True.*{reason}"):
+        make_trainer(tmp_path, make(), ROWS, fused_layers=True)
+
+
+def test_a_hook_that_comes_later_is_honoured(tmp_path):
+    trainer = make_trainer(tmp_path, model := tiny_model(), ROWS, **PACKED)
+    model.model.layers[1].mlp.up_proj.register_forward_hook(lambda _, __, output: 2 * output)
+    model.model.layers[0].self_attn.k_proj.register_forward_pre_hook(lambda _, x: 2 * x[0])
+    alone = reference.reference_copy(hooked())
+    alone.model.layers[0].self_attn.k_proj.register_forward_pre_hook(lambda _, x: 2 * x[0])
+    assert reference.relative_error(one_step(trainer)[0], reference.gradients(alone, LOSS(alone))) < 1e-5
+
+
+def test_names_stay_and_a_copy_uses_its_own_weights(tmp_path):
+    make_trainer(tmp_path, model := tiny_model(), ROWS, **PACKED).train()
+    assert list(model.state_dict()) == list(tiny_model().state_dict())
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        other.train()(input_ids=torch.tensor([[3, 4, 5]])).logits.sum().backward()
+        assert all(weight.grad is not None for weight in other.parameters())
+        assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_recomputation_stops_before_the_last_matmul(tmp_path):
+    def operations(**options):
+        trainer = make_trainer(tmp_path, with_lora(tiny_model()), ROWS, **PACKED, **options)
+        calls = []
+
+        class Count(TorchDispatchMode):
+            def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+                calls.extend(x for x in args if "mm" in str(function) and getattr(x, "shape", 0) == (48, 32))
+                return function(*args, **(kwargs or {}))
+
+        with Count():
+            trainer.train()
+        return len(calls)
+
+    assert operations(activation_checkpointing=True) == operations() > 0
+
+
+class Syncs(TorchFunctionMode, TrainerCallback):
+    """Counts our reads of tensors in step 2. On a CPU, a tensor's numpy view stands for a host copy that it has."""
+
+    READS = ("item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__", "allclose", "unique")
+
+    def __init__(self):
+        super().__init__()
+        self.places, self.counts = [], False
+
+    def on_step_end(self, args, state, control, **kwargs):
+        self.counts = state.global_step == 1
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if self.counts and getattr(function, "__name__", "") in self.READS:
+            caller = traceback.extract_stack(limit=2)[0]
+            is_loading = "/batch/" in caller.filename and caller.name != "on_host"
+            self.places += [f"{caller.filename}:{caller.lineno}"] * ("/axo_" in caller.filename and not is_loading)
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("objective", ["sft", "dpo", "distill"])
+def test_a_step_that_does_not_log_has_at_most_two_host_syncs(tmp_path, objective):
+    rows = pair_rows([(9, 7, 3)] * 40) if objective == "dpo" else ROWS * 9
+    parts = {"callbacks": [syncs := Syncs()], "teacher_model": tiny_model() if objective == "distill" else None}
+    options = {"objective": objective, "max_steps": 3, "gradient_accumulation_steps": 3, "logging_steps": 50}
+    trainer = make_trainer(tmp_path, with_lora(tiny_model()), rows, trainer_options=parts, **PACKED, **options)
+    with syncs:
+        trainer.train()
+    assert len(syncs.places) <= 2, syncs.places
+
+
+def test_a_host_copy_serves_until_its_tensor_is_written_to():
+    ids = torch.empty(1, 3, dtype=torch.long, device="meta")
+    setattr(ids, _COPY, (host := torch.tensor([[1, 2, 3]]), ids._version))
+    assert on_host({"input_ids": ids})["input_ids"] is host
+    ids[0, 0] = 5
+    with pytest.raises(NotImplementedError, match="meta"):  # so it has tried to fetch the tensor
+        on_host({"input_ids": ids})
