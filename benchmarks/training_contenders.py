@@ -1,4 +1,4 @@
-"""The trainers that `training_throughput.py` compares, each at its fastest: no checkpointing, logging or saving."""
+"""The trainers that `training_throughput.py` compares, each at its fastest: no logging or saving."""
 
 import copy
 
@@ -21,7 +21,7 @@ def common(job):
         "output_dir": job["folder"],
         "use_cpu": not cuda,
         "bf16": cuda,
-        "activation_checkpointing": False,
+        "activation_checkpointing": job["checkpointing"],
         "num_train_epochs": 1,
         "learning_rate": 1e-5,
         "report_to": "none",
@@ -113,6 +113,8 @@ def axo(model, tokenizer, data, job, **options):
         layout = batches(job)
     else:
         layout = {"sample_packing": True, "max_seq_length": job["step_tokens"], "per_device_train_batch_size": 1}
+    if job["shots"]:
+        layout |= {"tree_packing": True, "max_seq_length": 4096}
     args = AxolotlTrainingArguments(**common(job), **layout, **options, progress="none")
     return AxolotlTrainer(model, args, train_dataset=data, processing_class=tokenizer, teacher_model=job["teacher"])
 
@@ -136,6 +138,8 @@ CONTENDERS = {
     "distill": {"axo": (axo, {}), "trl": (trl_distill, {}), "trl-grouped": (trl_distill, {"grouped": True})},
 }
 ON_REQUEST = {
+    "axo-unfused": (axo, {"fused_layers": False}),
+    "axo-trees": (axo, {"tree_packing": True}),
     "axo-compiled": (axo, {"torch_compile": True}),
     "axo-fp8": (axo, {"torch_compile": True, "fp8": True}),
 }

@@ -32,6 +32,7 @@ from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models
 from training_contenders import CONTENDERS, ON_REQUEST, PAIRED
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, TrainerCallback
+from tree_packing import few_shot
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LLAMA = {"model_type": "llama", "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -85,7 +86,10 @@ def read_rows(options):
         from axo_core import prepare_dataset
 
         tokenizer = load_tokenizer(SMOL if options.model in FROM_CONFIG else options.model)
-        data = prepare_dataset(options.data, tokenizer, max_seq_length=options.max_seq_length)
+        source = options.data
+        if options.shots:
+            source = few_shot([json.loads(line) for line in Path(source).read_text().splitlines()], options.shots)
+        data = prepare_dataset(source, tokenizer, max_seq_length=options.max_seq_length)
         return data.remove_columns("length").to_list()
     rng, rows = np.random.default_rng(0), []
     for sizes in np.clip(rng.lognormal(4.6, 0.45, (4000, 3)), 4, options.max_seq_length // 2).astype(int):
@@ -221,6 +225,8 @@ def main():
     parser.add_argument("--model", default=SMOL, help=f"or one of {[*FROM_CONFIG]}")
     parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="for distill")
     parser.add_argument("--lora", action="store_true", help="train LoRA of rank 16 on every linear layer")
+    parser.add_argument("--checkpointing", action="store_true", help="gradient checkpointing, for every contender")
+    parser.add_argument("--shots", type=int, default=0, help="put this many rows before each question, and pack trees")
     parser.add_argument("--data", help="anything that prepare_dataset reads; by default, seeded random tokens")
     parser.add_argument("--max-seq-length", type=int, default=768, help="longer samples are left out")
     parser.add_argument("--batch-size", type=int, help="samples a step (default: 9, about 2,000 tokens; 4 pairs)")
@@ -246,6 +252,7 @@ def main():
         # The slack lets every packer fit the samples into as many steps as the padded trainers take.
         job |= {"batch_size": batch_size, "step_tokens": int(tokens / options.steps * 1.05)}
         job |= {"lora": options.lora, "teacher": options.teacher if options.task == "distill" else None}
+        job |= {"checkpointing": options.checkpointing, "shots": options.shots}
         job["longest"] = max(len(row["input_ids"]) for row in rows)
         Path(folder, "job.json").write_text(json.dumps(job))
         for number in range(options.rounds):

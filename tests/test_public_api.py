@@ -13,7 +13,8 @@ METHODS = {
         _create_multipack_sampler _get_train_sampler _get_eval_sampler _get_bench_sampler _create_dataloader_params
         _prepare_dataloader get_train_dataloader get_eval_dataloader get_bench_dataloader compute_loss count_items
         token_logprobs token_scores sample_sums store_metrics log register_generator additional_accelerator_args
-        orpo_compute_loss orpo_concatenate_inputs orpo_compute_custom_loss orpo_compute_logps
+        check_exactness _get_dataloader orpo_compute_loss
+        orpo_concatenate_inputs orpo_compute_custom_loss orpo_compute_logps
     """,
 }
 FIELDS = {*dir(axo_core.Responses), *(each.name for each in fields(axo_core.Responses))}

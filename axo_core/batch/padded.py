@@ -15,11 +15,42 @@ from axo_core.data.layouts import GROUP, SAMPLE, layout_of
 from axo_core.labels import IGNORE, shift
 
 
+class PaddedBatch(dict[str, Any]):
+    """Offers a packed batch's `shift_labels`, `sample_ids` and `position_ids` to whoever asks for them.
+
+    Until then it does not hold them, so `model(**batch)` reads `labels`, and code for the stock Trainer may edit those.
+    """
+
+    collated_targets: torch.Tensor | None = None
+
+    def __missing__(self, name: str) -> Any:
+        if name not in ("shift_labels", "sample_ids", "position_ids") or "input_ids" not in self:
+            raise KeyError(name)
+        ids = self["input_ids"]
+        if name == "shift_labels":
+            self.collated_targets = shift(self["labels"])
+            return self.setdefault(name, self.collated_targets.clone())
+        if name == "position_ids":
+            return torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+        real = self.get("attention_mask", torch.ones_like(ids)) != 0
+        return torch.where(real, torch.arange(len(ids), device=ids.device)[:, None], -1)
+
+    def pop(self, name: str, *default: Any) -> Any:
+        if not default:
+            self[name] = self[name]
+        return super().pop(name, *default)
+
+
+def with_offered_keys(batch: Any) -> Any:
+    """For the padded batch of another's collator."""
+    return batch if isinstance(batch, PaddedBatch) or "segments" in batch else PaddedBatch(batch)
+
+
 class PaddedCollator:
     """Pads samples on the right, labels and other per-token columns included.
 
     Args:
-        extras: which of a packed batch's keys `sample_ids` and `shift_labels` to add, so that one loss serves both.
+        extras: keys of a packed batch to add at once.
     """
 
     def __init__(self, pad_token_id: int = 0, extras: Sequence[str] = ()) -> None:
@@ -44,9 +75,7 @@ class PaddedCollator:
         if "sample_ids" in self.extras:
             real = pad_sequence([torch.as_tensor(row["attention_mask"]) for row in rows], True) != 0
             batch["sample_ids"] = torch.where(real, torch.arange(len(rows))[:, None], -1)
-        if "shift_labels" in self.extras and "shift_labels" not in batch:
-            batch["shift_labels"] = shift(batch["labels"])
-        return batch
+        return PaddedBatch(batch)
 
     def _column(self, name: str, rows: Sequence[Row]) -> Any:
         if not all(follows_tokens(row[name], row["input_ids"]) for row in rows):

@@ -14,10 +14,10 @@ def has_targets(batch: Mapping[str, Any]) -> bool:
 
 
 def targets_of(batch: Mapping[str, Any]) -> Tensor:
-    """Each position's target. In a packed batch, an edit to either `labels` or `shift_labels` counts."""
-    labels, collated = batch.get("labels"), getattr(batch.get("segments"), "collated_targets", None)
+    """Each position's target. An edit to either `labels` or `shift_labels` counts."""
+    labels, collated = batch.get("labels"), getattr(batch.get("segments", batch), "collated_targets", None)
     targets: Tensor = batch["shift_labels"] if "shift_labels" in batch else shift(batch["labels"])
-    if labels is None or collated is None or labels.shape != collated.shape:
+    if "shift_labels" not in batch or labels is None or collated is None or labels.shape != collated.shape:
         return targets
     edits, positions = shift(labels), batch["position_ids"]
     edited = torch.where(edits != collated.to(labels.device), edits, targets)

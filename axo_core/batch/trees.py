@@ -9,6 +9,7 @@ import numpy as np
 from axo_core.data.arrow import arrow_parts
 from axo_core.data.example import Example
 from axo_core.data.layouts import SAMPLE, common_length, layout_of
+from axo_core.data.masks import with_masks_applied
 from axo_core.data.vocabulary import is_readable
 from axo_core.packing.forest import Forest
 
@@ -33,7 +34,7 @@ def forest_of(dataset: Any, shares: bool, column: str | None) -> Forest:
     if (
         is_table
         and layout_of(dataset[0]) is SAMPLE
-        and not {"attention_mask", "position_ids"} & {*dataset.column_names}
+        and not {"attention_mask", "position_ids", "seq_lengths"} & {*dataset.column_names}
     ):
         if dataset._indices is None:
             return Forest(dataset.data.column("input_ids"), ids, len(dataset))
@@ -43,7 +44,7 @@ def forest_of(dataset: Any, shares: bool, column: str | None) -> Forest:
 
 
 def _first(row: Any) -> Example:
-    return layout_of(row).examples(row)[0]
+    return layout_of(row).examples(with_masks_applied(row, ["seq_lengths"], boundaries=True))[0]
 
 
 def estimated_gain(dataset: Any, capacity: int) -> float:

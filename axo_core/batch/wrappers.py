@@ -8,6 +8,7 @@ from axo_core.batch.dataset import Bin
 from axo_core.batch.prefix_sharing import share_real_tokens
 from axo_core.data.example import Row
 from axo_core.data.layouts import COLUMNS, has_length, layout_of
+from axo_core.data.masks import with_masks_applied
 
 Collator = Callable[[Any], Any]
 
@@ -53,21 +54,39 @@ def rows_of(batch: Mapping[str, Any]) -> list[Row]:
     return [{name: values[i] for name, values in batch.items() if has_length(values, count)} for i in range(count)]
 
 
-class ColumnFilter:
-    """Hands a collator only these columns, of samples or of bins of samples."""
+class _RowEditor:
+    """Changes each row before a collator gets it, in a list of samples or of bins."""
 
+    collator: Collator
+
+    def __call__(self, items: Sequence[Any]) -> Any:
+        return self.collator([self._edited(item) for item in items])
+
+    def _edited(self, item: Any) -> Any:
+        if isinstance(item, Mapping):
+            return self.edit(item)
+        if isinstance(item, list) and all(isinstance(row, Mapping) for row in item):
+            return Bin(map(self.edit, item), self._edited(getattr(item, "example", None)))
+        return item
+
+    def edit(self, row: Row) -> Row:
+        raise NotImplementedError
+
+
+class ColumnFilter(_RowEditor):
     def __init__(self, collator: Collator, columns: Sequence[str]) -> None:
         self.collator, self.columns = collator, frozenset(columns)
 
-    def __call__(self, items: Sequence[Any]) -> Any:
-        return self.collator([self._kept(item) for item in items])
+    def edit(self, row: Row) -> Row:
+        return {name: value for name, value in row.items() if name in self.columns}
 
-    def _kept(self, item: Any) -> Any:
-        if isinstance(item, Mapping):
-            return {name: value for name, value in item.items() if name in self.columns}
-        if isinstance(item, list) and all(isinstance(row, Mapping) for row in item):
-            return Bin(map(self._kept, item), self._kept(getattr(item, "example", None)))
-        return item
+
+class MaskReader(_RowEditor):
+    def __init__(self, collator: Collator, columns: Sequence[str], boundaries: bool) -> None:
+        self.collator, self.columns, self.boundaries = collator, columns, boundaries
+
+    def edit(self, row: Row) -> Row:
+        return with_masks_applied(row, self.columns, self.boundaries)
 
 
 class WithCapacity:

@@ -33,8 +33,10 @@ class DataOptions:
     chat_template_kwargs: dict[str, Any] | None = option(None, "The template's variables, such as enable_thinking.")
     encoding: str | None = option(None, "The encoding of text files, where it is not detected.")
 
+    may_lack_dataset = False
+
     def __post_init__(self) -> None:
-        if not self.dataset:
+        if not self.dataset and not self.may_lack_dataset:
             raise ValueError("dataset is not set. Name the training data in the config, or pass --dataset FILE.")
         if self.eval_fraction and not 0 < self.eval_fraction < 1:
             raise ValueError(f"eval_fraction is {self.eval_fraction}, but must be between 0 and 1, such as 0.05.")
@@ -60,6 +62,10 @@ class DataOptions:
     def _encoder(self, tokenizer: Any, limit: int, strategy: str | None) -> Encoder:
         options = (self.columns, self.keep_columns or (), self.chat_template, self.chat_template_kwargs)
         return make_encoder(tokenizer, limit, self.train_on, strategy, *options)
+
+
+class EvaluationData(DataOptions):
+    may_lack_dataset = True
 
 
 def load_data(
@@ -89,7 +95,7 @@ def load_data(
             train = data.stream(tokenizer, limit, strategy, None if getattr(args, "curriculum_sampling", 0) else seed)
             check_data(objective, "dataset", train.first(), has_teacher)
         else:
-            train = prepare("dataset", data.dataset).whole()
+            train = None if data.may_lack_dataset else prepare("dataset", data.dataset).whole()
         if isinstance(named := data.eval_dataset, dict):
             return train, {name: prepare(f"eval_dataset {name}", each).whole() for name, each in named.items()}
         return train, prepare("eval_dataset", named).whole() if named else None

@@ -10,6 +10,9 @@ from axo_core.cli.import_notices import without_import_notices
 
 VERBS = {
     "train": "fine-tune a model from a YAML config and flags",
+    "eval": "score a run, a checkpoint, an adapter or a model",
+    "chat": "talk to a run's result",
+    "convert": "turn a config of Axolotl or TRL into one for axo train",
     "pack": "report a dataset's lengths and packing, and show what would be trained",
     "runs": "list, show, compare or delete recorded runs",
     "merge": "merge a LoRA adapter into its base, and write a plain model",
@@ -52,5 +55,5 @@ def _dispatch(words: list[str]) -> int:
 
 
 def _usage() -> str:
-    verbs = "\n".join(f"  {verb:<7}{purpose}" for verb, purpose in VERBS.items())
+    verbs = "\n".join(f"  {verb:<9}{purpose}" for verb, purpose in VERBS.items())
     return f"usage: axo COMMAND ...\n\n{verbs}\n\n`axo COMMAND --help` describes a command."

@@ -1,12 +1,14 @@
 """What to write in place of the keys of Axolotl, TRL and earlier versions of transformers.
 
+`axo train`'s hints, `axo convert` and the migration page all read this table.
 Spelling is a poor guide to these: the nearest key to `base_model` is `save_only_model`.
 """
 
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
-_RENAMED = {
+RENAMED = {
     # Axolotl
     "base_model": "model_name_or_path",
     "revision_of_model": "model_revision",
@@ -24,6 +26,8 @@ _RENAMED = {
     "chat_template_jinja": "chat_template",
     "context_parallel_size": "sequence_parallel_degree",
     "sample_packing_eff_est": "sample_packing_efficiency",
+    "streaming_multipack_buffer_size": "sample_packing_group_size",
+    "pretrain_multipack_buffer_size": "sample_packing_group_size",
     "bfloat16": "bf16",
     "float16": "fp16",
     "wandb_name": "run_name",
@@ -47,11 +51,15 @@ _RENAMED = {
 }
 _REWRITTEN = {
     "datasets": "use dataset: a path or a Hub name, or a list of them; the format is detected, so drop `type`",
-    "pretraining_dataset": "use dataset with sample_packing: true; it is tokenised whole, and not streamed",
+    "pretraining_dataset": "use dataset with streaming: true and sample_packing: true",
     "adapter": "use use_peft: true for lora; for qlora, also load_in_4bit: true",
     "lora_target_linear": "remove it: LoRA covers all linear layers unless lora_target_modules lists some",
     "lr_scheduler": "use lr_scheduler_type; for rex or one_cycle, alternate_lr_scheduler_type",
     "rl": "use objective: dpo or simpo; for orpo, set orpo_alpha (such as 0.1)",
+    "rl_beta": "use dpo_beta or simpo_beta",
+    "rpo_alpha": "use dpo_nll_weight",
+    "loss_type": "use dpo_loss_type for DPO; remove it otherwise",
+    "dataset_streaming": "use streaming",
     "beta": "use dpo_beta or simpo_beta; for ORPO, use orpo_alpha",
     "special_tokens": "use eos_token and pad_token at the top level, and added_tokens for others",
     "flash_attention": "remove it, or use attn_implementation: flash_attention_2; packing does not need it",
@@ -88,22 +96,54 @@ _UNNEEDED = {
     "prepared data is cached without it": "dataset_prepared_path dataset_processes dataset_num_proc",
     "packed rows need no padding": "pad_to_sequence_len pad_to_multiple_of",
     "the fused loss is built in": "cut_cross_entropy liger_fused_linear_cross_entropy chunked_cross_entropy",
+    "the layers are fused, and DPO's reference is scored once": (
+        "lora_mlp_kernel lora_qkv_kernel lora_o_kernel flash_attn_rms_norm flash_attn_cross_entropy "
+        "flash_attn_fuse_mlp flash_attn_fuse_qkv precompute_ref_log_probs"
+    ),
     "it has no counterpart": (
         "strict xformers_attention s2_attention eval_table_size eval_max_new_tokens loss_watchdog_threshold "
-        "loss_watchdog_patience save_safetensors logging_dir max_prompt_length save_first_step"
+        "loss_watchdog_patience save_safetensors logging_dir max_prompt_length save_first_step "
+        "gpu_memory_limit lora_on_cpu gc_steps hf_use_auth_token"
     ),
 }
 _PREFIXED = {
     "wandb_": "use report_to: wandb, and the WANDB_* environment variables",
     "mlflow_": "use report_to: mlflow, and the MLFLOW_* environment variables",
+    "unsloth_": "remove it: the layers and the loss are fused",
     "liger_": "use use_liger_kernel and liger_kernel_config",
 }
+_NAME = re.compile(r"\w+_[\w.*]*[\w*]")
 
 ADVICE = (
-    {key: f"use {ours}" for key, ours in _RENAMED.items()}
+    {key: f"use {ours}" for key, ours in RENAMED.items()}
     | _REWRITTEN
     | {key: f"remove it: {reason}" for reason, keys in _UNNEEDED.items() for key in keys.split()}
 )
+
+
+def _as_code(name: re.Match[str]) -> str:
+    return f"`{name[0]}`"
+
+
+def table() -> str:
+    """The migration page's table. `python -m axo_core.cli.foreign_keys` prints it."""
+    keys: dict[str, list[str]] = {}
+    for key, text in sorted((ADVICE | {f"{prefix}*": text for prefix, text in _PREFIXED.items()}).items()):
+        keys.setdefault(text, []).append(f"`{key}`")
+    rows = (f"| {', '.join(names)} | {_NAME.sub(_as_code, text)} |\n" for text, names in keys.items())
+    return "| there | here |\n|---|---|\n" + "".join(rows)
+
+
+def is_harmless(key: str) -> bool:
+    """Whether leaving `key` out changes nothing about what is learned."""
+    others = ("overwrite_output_dir", "use_wandb", "use_mlflow", "use_tensorboard", "env", "shuffle_dataset")
+    return key in " ".join(_UNNEEDED.values()).split() or key.startswith(tuple(_PREFIXED)) or key in others
+
+
+def tool_of(keys: Collection[str]) -> str | None:
+    if {*keys} & {"base_model", "sequence_len", "micro_batch_size", "pretraining_dataset"}:
+        return "Axolotl"
+    return "TRL" if {*keys} & {"dataset_name", "datasets", "max_length", "packing"} else None
 
 
 def advice(key: str, known: Iterable[str]) -> str:
@@ -117,3 +157,7 @@ def advice(key: str, known: Iterable[str]) -> str:
         guess = guesses[0]
         return f"did you mean {guess}?" if guess not in ADVICE else f"if you meant {guess}, {ADVICE[guess]}"
     return "no option is like it; `axo train --help WORD` searches them"
+
+
+if __name__ == "__main__":
+    print(table())

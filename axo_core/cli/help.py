@@ -25,7 +25,7 @@ Data:
   --dataset                      files, folders, globs or Hub names (name:config@split)
   --eval_dataset                 evaluation data, or a mapping of named sets
   --eval_fraction                or the share of dataset to hold out
-  --train_on                     assistant, last or all turns [assistant]
+  --train_on                     assistant, last, each_turn or all [assistant]
   --columns                      your names for the usual columns: '{prompt: q, completion: a}'
   --chat_template                Jinja text, a file, chatml, plain or none
   --max_seq_length               the longest sample, in tokens [2048]
@@ -48,6 +48,7 @@ Training:
   --output_dir                   where checkpoints and the result go
   --resume_from_checkpoint       auto (continue or start), or a checkpoint's folder
   --sample_packing               fill each row with several samples [false]
+  --tree_packing                 also compute each shared prefix once [false]
   --objective                    sft, orpo, dpo, simpo or distill
   --orpo_alpha                   train ORPO on preference pairs, with this weight (such as 0.1)
   --teacher_model_name_or_path   the teacher for distill
@@ -63,6 +64,7 @@ Training:
   --sequence_parallel_degree     ranks that share each row [1]
   --logging_steps                steps between logs [10]
   --save_steps                   steps between checkpoints [500]
+  --check_exactness              only compare the gradient in several layouts [false]
   --progress                     auto, panel, bar, plain or none [auto]
   --run_store                    the file that `axo runs` reads, or none; unset, in your data folder
 

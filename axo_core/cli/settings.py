@@ -7,7 +7,7 @@ from types import NoneType
 from typing import Any, Literal
 
 from axo_core.cli.config_file import Entry, config_text, option_name, parse_config, parse_inline
-from axo_core.cli.foreign_keys import advice
+from axo_core.cli.foreign_keys import advice, tool_of
 from axo_core.cli.values import Bare, container, convert, field_types, is_null, members
 from axo_core.redaction import hiding_secrets_of
 
@@ -27,6 +27,8 @@ def option_types(classes: Sequence[type]) -> dict[str, Any]:
                 literal: Any = Literal[tuple(choices)]
                 hints[field.name] = literal | None if NoneType in members(hints[field.name]) else literal
         types |= hints
+    if "optim" in types:
+        types["optim"] |= Literal["muon"]
     return types | {name: hint for name, hint in _WIDER.items() if name in types}
 
 
@@ -53,6 +55,8 @@ def _checked(entries: dict[str, Entry], types: dict[str, Any]) -> dict[str, Any]
             continue
         if value is not _UNSET:
             settings[name] = value
+    if (tool := tool_of(entries.keys() - types.keys())) and problems:
+        problems[-1] += f"\nThis looks like a config of {tool}. `axo convert CONFIG` prints its equivalent."
     if len(problems) > 1:
         raise ValueError(f"{len(problems)} settings need a change:\n  " + "\n  ".join(problems))
     if problems:

@@ -1,38 +1,26 @@
-"""`axo train`, and `axo_core.main`, which is the same command for a subclass.
-
-The cheap checks come first: settings, output folder, model config, tokenizer and data. The weights load last.
-"""
+"""`axo train`, and `axo_core.main`, which is the same command for a subclass."""
 
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from inspect import get_annotations
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from axo_core.cli.datasets import DataOptions, load_data
-from axo_core.cli.defaults import make_arguments
+from axo_core.cli.datasets import DataOptions
 from axo_core.cli.errors import exit_status, printable
 from axo_core.cli.help import asked_about, help_text
+from axo_core.cli.job import CheckOptions, Job
 from axo_core.cli.output_folder import checkpoint_to_resume
-from axo_core.cli.settings import build, read_settings
-from axo_core.loading.adapters import adopt_adapter
+from axo_core.cli.run_config import save_run_config
+from axo_core.cli.settings import read_settings
 from axo_core.loading.base_record import check_record, write_record
-from axo_core.loading.companions import check_companion, load_companion
-from axo_core.loading.fsdp_broadcast import prefer_one_loader
-from axo_core.loading.lora_targets import describe_training
-from axo_core.loading.model import load_model, load_model_config
 from axo_core.loading.options import ModelOptions
-from axo_core.loading.precision import describe_precision
-from axo_core.loading.tokenizer import adopt_template, load_tokenizer
 from axo_core.loading.towers import copy_processor_files
 from axo_core.monitoring.otel import configure_from_environment
-from axo_core.objectives import objective_of
-from axo_core.objectives.base import Objective
-from axo_core.objectives.sequence import as_objective
 from axo_core.options import declared_by_user
 from axo_core.trainer.arguments import AxolotlTrainingArguments
 from axo_core.trainer.trainer import AxolotlTrainer
@@ -78,7 +66,7 @@ def _train(
     callbacks: Sequence[Any],
     function: Any,
 ) -> Trainer:
-    groups: dict[str, type] = {"Data": DataOptions, "Model": ModelOptions, "Training": args_cls}
+    groups: dict[str, type] = {"Checks": CheckOptions, "Data": DataOptions, "Model": ModelOptions, "Training": args_cls}
     if (query := asked_about(argv)) is not None:
         print(help_text(groups, query))
         raise SystemExit(0)
@@ -89,55 +77,25 @@ def _train(
     if "<locals>" in args_cls.__qualname__:
         raise ValueError(f"Define {args_cls.__name__} outside any function, or no checkpoint can pickle it.")
     given = read_settings(argv, list(groups.values()))
-    options: ModelOptions = build(ModelOptions, given)
-    options.refuse_ineffective(given)
-    data: DataOptions = build(DataOptions, given)
-    data.keep(given.get("keep_together"))
-    args = make_arguments(args_cls, given, data)
-    objective = objective_of(args) if function is None else as_objective(function)
-    companions = _companions(options, args_cls, objective)
-    if args.n_gpu > 1 and (getattr(args, "uses_segments", False) or function or options.quantised):
-        raise ValueError(
-            f"Packing, pairs and quantised models need one process for each of the {args.n_gpu} GPUs. Launch with "
-            f"`torchrun --nproc-per-node {args.n_gpu} -m axo_core train ...` (or with your script in place of "
-            "`-m axo_core train`), or choose one GPU with CUDA_VISIBLE_DEVICES=0."
-        )
+    checks = given.get("check_exactness") and not declared_by_user(args_cls, "check_exactness")
+    if checks:  # the loss does not depend on the engine, and the check needs whole weights
+        given = {key: value for key, value in given.items() if key not in ("deepspeed", "fsdp", "fsdp_config")}
+    job = Job(given, args_cls, function)
+    args, options = job.args, job.options
+    if checks:
+        if not (trainer := job.trainer(trainer_cls, callbacks)).check_exactness():
+            raise SystemExit(1)
+        return cast(Trainer, trainer)
     output = str(args.output_dir)
     trains, checkpoint = given.get("do_train", True), None
     if trains or args.resume_from_checkpoint:
         checkpoint = checkpoint_to_resume(output, args.resume_from_checkpoint, args.save_on_each_node)
     if getattr(args, "tracing", False):
         configure_from_environment()
-
-    if options.adapter_path:
-        adopt_adapter(options, given)
-    config = load_model_config(options)
-    tokenizer, tokens = load_tokenizer(options)
-    others = {key: check_companion(name, f"{key}_name_or_path", options, tokenizer) for key, name in companions.items()}
-    strategy = given.get("excess_length_strategy")
-    train_data, eval_data = load_data(data, args, tokenizer, strategy, objective, "teacher_model" in others)
-    turn_end = adopt_template(tokenizer, data.chat_template)
-    if not options.adapter_path:
-        tokens += turn_end
-
-    # A subclass's constructor may read or copy the weights, so there every rank has them unless it is told otherwise.
-    if trainer_cls.__init__ is AxolotlTrainer.__init__:
-        prefer_one_loader(args, options, config, tokens)
-    model = load_model(options, config, args, tokenizer, tokens, checkpoint)
-    if args.process_index == 0:
-        print(describe_precision(args, model), describe_training(model), sep="\n", file=sys.stderr)
-    trainer = trainer_cls(
-        model=model,
-        args=args,
-        train_dataset=train_data,
-        eval_dataset=eval_data,
-        processing_class=tokenizer,
-        callbacks=list(callbacks),
-        **{key: load_companion(each, args) for key, each in others.items()},
-        **({} if function is None else {"objective": function}),
-    )
+    trainer = job.trainer(trainer_cls, callbacks, checkpoint)
     if hasattr(trainer, "record_settings"):
-        trainer.record_settings(asdict(data) | asdict(options))
+        trainer.record_settings(asdict(job.data) | asdict(options))
+    trainer.add_callback(_RecordConfig(given, function is not None or getattr(trainer, "_has_own_loss", True)))
     if options.use_peft:
         base = str(options.model_name_or_path), options.model_revision
         if checkpoint:
@@ -145,7 +103,7 @@ def _train(
         trainer.add_callback(_RecordBase(*base))
     if not trains:
         _evaluate(trainer, checkpoint)
-        return trainer
+        return cast(Trainer, trainer)
     trainer.train(resume_from_checkpoint=checkpoint)
     if getattr(trainer, "interrupted", False):
         if args.should_save:
@@ -155,22 +113,17 @@ def _train(
                 file=sys.stderr,
             )
         raise SystemExit(INTERRUPTED)
-    _save(trainer, model, options)
-    return trainer
+    _save(trainer, job.model, options)
+    return cast(Trainer, trainer)
 
 
-def _companions(options: ModelOptions, args_cls: type, objective: Objective) -> dict[str, str]:
-    """The trainer's keyword for each further model that is named. A key that `args_cls` declares is not ours."""
-    found = {}
-    for key, is_read, needs in (
-        ("ref_model", objective.reference, "dpo"),
-        ("teacher_model", objective.columns, "distill"),
-    ):
-        if (name := getattr(options, option := f"{key}_name_or_path")) and not declared_by_user(args_cls, option):
-            if not is_read:
-                raise ValueError(f"{option} would have no effect without objective: {needs}.")
-            found[key] = name
-    return found
+class _RecordConfig(TrainerCallback):
+    def __init__(self, given: dict[str, Any], has_own_loss: bool) -> None:
+        self.given, self.has_own_loss = given, has_own_loss
+
+    def on_train_begin(self, args: TrainingArguments, *more: Any, **kwargs: Any) -> None:
+        if args.should_save:
+            save_run_config(Path(str(args.output_dir)), self.given, self.has_own_loss)
 
 
 class _RecordBase(TrainerCallback):

@@ -76,6 +76,9 @@ class SampleLayout:
         """These tokens of each sequence, and of every column that has one value a token."""
         names = {*self.per_token_columns(row), *{"prompt_attention_mask"} & row.keys()}
         part = {name: value[start:stop] if name in names else value for name, value in row.items()}
+        if row.get("seq_lengths") is not None:
+            ends = np.unique(np.cumsum([0, *row["seq_lengths"]]).clip(start, stop))
+            part["seq_lengths"] = np.diff(ends).tolist()
         if start and "position_ids" in part:  # the sample that the cut runs through starts again at 0
             positions = np.array(part["position_ids"], dtype=np.int32)
             restarts = np.flatnonzero(positions == 0)

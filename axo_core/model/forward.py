@@ -139,7 +139,8 @@ class Scorer:
 
     def _plan(self, batch: Mapping[str, Any], inputs: dict[str, Any], may_share: bool) -> _Plan:
         """Where prefixes are shared, `inputs` becomes the shorter row."""
-        host, device = on_host(batch), targets_of(batch).device
+        is_packed, device = "segments" in batch, targets_of(batch).device
+        host = on_host(batch if is_packed else {"shift_labels": targets_of(batch)})
         labels = targets_of(host).numpy().ravel()
         segments: Any = batch.get("segments")
         places = index = np.flatnonzero(needed := labels != IGNORE)

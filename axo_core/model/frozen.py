@@ -60,11 +60,17 @@ def _at_rest(model: nn.Module, engine: Any) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
+def dropout_settings(model: nn.Module, further: tuple[str, ...] = ()) -> list[tuple[nn.Module, str]]:
+    """Each module's attributes that hold a rate. Attention keeps its own as a number, and not as a module."""
+    endings = ("dropout", "dropout_p", "dropout_prob", *further)
+    return [
+        (module, name)
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if (name.endswith(endings) and isinstance(value, float)) or (name == "p" and isinstance(module, nn.Dropout))
+    ]
+
+
 def without_dropout(model: nn.Module) -> None:
-    """Attention keeps its probability as a number, and not as a module."""
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
-        for name, value in vars(module).items():
-            if name.endswith(("dropout", "dropout_p", "dropout_prob")) and isinstance(value, float):
-                setattr(module, name, 0.0)
+    for module, name in dropout_settings(model):
+        setattr(module, name, 0.0)

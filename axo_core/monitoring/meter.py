@@ -86,8 +86,8 @@ class Meter:
         segments: Any = batch.get("segments")
         mask, ids = batch.get("attention_mask"), batch.get("input_ids")
         if hasattr(segments, "real_tokens"):
-            self._batches.append((segments.real_tokens, segments.capacity, segments.saved_tokens, 0))
-            self._has_trees |= segments.is_tree
+            self._batches.append((segments.real_tokens, segments.capacity, getattr(segments, "saved_tokens", 0), 0))
+            self._has_trees |= getattr(segments, "is_tree", False)
         elif isinstance(mask, torch.Tensor) and mask.ndim == 2:
             self._batches.append((0, 0, 0, torch.count_nonzero(mask).to(self._device, non_blocking=True)))
         elif isinstance(ids, torch.Tensor):

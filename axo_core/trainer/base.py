@@ -7,6 +7,8 @@ from transformers import Trainer
 from axo_core.objectives import objective_of
 from axo_core.objectives.base import Objective
 
+_OURS = ("axo_core.", "transformers.")
+
 
 class TrainerBase(Trainer):
     args: Any
@@ -19,6 +21,16 @@ class TrainerBase(Trainer):
     def _get_objective(self) -> Objective:
         """Made anew from the arguments, which a callback may change during a run."""
         return self._axo_objective or objective_of(self.args)
+
+    def _is_users(self, *methods: str) -> bool:
+        """Whether a subclass or the instance has replaced one of these methods."""
+        owners = (getattr(getattr(self, name, self._is_users), "__module__", None) or "" for name in methods)
+        return not all(owner.startswith(_OURS) for owner in owners)
+
+    @property
+    def _has_own_loss(self) -> bool:
+        own = any("compute_loss" in vars(cls) for cls in type(self).__mro__ if not cls.__module__.startswith(_OURS))
+        return own or self._is_users("compute_loss", "orpo_compute_loss")
 
     @property
     def _tree_options(self) -> tuple[bool, str | None]:

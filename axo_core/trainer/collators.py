@@ -9,8 +9,9 @@ from transformers.trainer_utils import seed_worker
 
 from axo_core.batch.collator import PackedCollator
 from axo_core.batch.padded import PaddedCollator
-from axo_core.batch.wrappers import ColumnFilter, RepackingCollator
+from axo_core.batch.wrappers import ColumnFilter, MaskReader, RepackingCollator
 from axo_core.data.layouts import COLUMNS, GROUP_COLUMNS
+from axo_core.data.masks import MASK_COLUMNS
 from axo_core.model.structure import is_causal
 from axo_core.trainer.base import TrainerBase
 
@@ -83,7 +84,25 @@ class Collators(TrainerBase):
         return self._padder() if collator is None or isinstance(collator, PackedCollator) else collator
 
     def _kept_columns(self, dataset: Any, collator: Any) -> tuple[Any, Any]:
-        """The dataset and the collator as `remove_unused_columns` leaves them."""
+        """The dataset and the collator as `remove_unused_columns` leaves them, but for masks that are to be applied."""
+        kept, filtered = self._without_unused_columns(dataset, collator)
+        is_ours = isinstance(collator, PackedCollator | PaddedCollator | RepackingCollator)
+        if not is_causal(self.model):
+            return kept, filtered
+        self._set_signature_columns_if_needed()
+        seen = MASK_COLUMNS if not self.args.remove_unused_columns else self._signature_columns or ()
+        has_own_use = self._has_own_loss or type(collator) not in (PackedCollator, PaddedCollator)
+        masks = [name for name in MASK_COLUMNS if not (has_own_use and name in seen)]
+        if isinstance(kept, datasets.Dataset) and {*masks} & {*dataset.column_names} - {*kept.column_names}:
+            filtered = ColumnFilter(filtered, [*kept.column_names, "labels", "position_ids"])
+            kept = dataset.select_columns(
+                [name for name in dataset.column_names if name in {*kept.column_names, *masks}]
+            )
+        if not is_ours and not {*masks} & {*(getattr(dataset, "column_names", None) or ())}:
+            return kept, filtered
+        return kept, MaskReader(filtered, masks, boundaries=is_ours)
+
+    def _without_unused_columns(self, dataset: Any, collator: Any) -> tuple[Any, Any]:
         if not self.args.remove_unused_columns:
             return dataset, collator
         objective = self._get_objective()
@@ -110,11 +129,8 @@ class Collators(TrainerBase):
         return PackedCollator(self._pad_token_id(), orpo_nll_on_prompt=on_prompt)
 
     def _padder(self) -> PaddedCollator:
-        # A model prefers `shift_labels` to `labels`. Without segments it is left out, so that a subclass written for
-        # the stock Trainer, which edits `labels`, keeps its meaning.
-        if self._uses_segments:
-            return PaddedCollator(self._pad_token_id(), ("sample_ids", "shift_labels"))
-        return PaddedCollator(self._pad_token_id(), ("sample_ids",) if self.model_accepts_loss_kwargs else ())
+        has_ids = self._uses_segments or self.model_accepts_loss_kwargs
+        return PaddedCollator(self._pad_token_id(), ("sample_ids",) if has_ids else ())
 
     def _pad_token_id(self) -> int:
         return getattr(getattr(self.processing_class, "tokenizer", self.processing_class), "pad_token_id", None) or 0

@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, cast
 
 import datasets
@@ -26,6 +26,7 @@ from axo_core.trainer.token_ids import TokenIdCheck
 
 _STOCK_SAMPLERS = (RandomSampler, SequentialSampler, LengthGroupedSampler)
 _SEEDS_A_RANK = 1_000_003  # one for each epoch
+_BENCH = "Benchmark"
 _NO_LIMIT = sys.maxsize
 
 
@@ -37,9 +38,7 @@ class Dataloaders(Samplers, TokenIdCheck):
             raise ValueError("Training needs a train_dataset.")
         given, self.train_dataset = self.train_dataset, (dataset := self._fitted(self.train_dataset, is_eval=False))
         self._check_token_ids(given)
-        if self.args.pretraining or (is_stream(dataset) and self._is_segmented(is_eval=False)):
-            return self._stream_dataloader(dataset, False)
-        return self._prepare_dataloader(dataset, _sampler_from(self._get_train_sampler, dataset), is_eval=False)
+        return self._loader(dataset, "Training", self._get_train_sampler)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset: Any = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -57,32 +56,52 @@ class Dataloaders(Samplers, TokenIdCheck):
                 return loader
             if known_key != key or not isinstance(dataset, datasets.Dataset):  # a list may have changed
                 fitted = self._fitted(dataset, is_eval=True)
-            loader = self._evaluation_loader(fitted)
+            loader = self._loader(fitted, "Evaluation", self._get_eval_sampler, name or "eval")
         self._evaluations[name] = (key, dataset, fitted, loader)
         return loader
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         """Padded batches of every sample, whatever its length, so that predictions line up with the dataset."""
         with shadowed(self, _wants_logits=True):
-            return self._evaluation_loader(test_dataset)
+            return self._loader(test_dataset, "Test", self._get_eval_sampler)
 
     def get_bench_dataloader(self, bench_dataset: Any) -> Any:
         """Padded batches with all their columns, made by `bench_data_collator` and shared out by accelerate."""
-        options = self._create_dataloader_params(is_eval=True)
-        collator = self.bench_data_collator
+        return self._loader(bench_dataset, _BENCH, self._get_bench_sampler)
+
+    def _loader(self, dataset: Any, description: str, hook: Any, key: str | None = None) -> Any:
+        is_training = description == "Training"
+        size = self._train_batch_size if is_training else self.args.eval_batch_size
+        sampler_fn = partial(_sampler_from, hook)
+        return self._get_dataloader(dataset, description, size, sampler_fn, is_training=is_training, dataloader_key=key)
+
+    def _get_dataloader(
+        self,
+        dataset: Any,
+        description: str,
+        batch_size: int,
+        sampler_fn: Any = None,
+        is_training: bool = False,
+        dataloader_key: str | None = None,
+    ) -> Any:
+        """Every loader is built here. `description` is Training, Evaluation, Test or Benchmark."""
+        is_eval, usual = not is_training, self._train_batch_size if is_training else self.args.eval_batch_size
+        size = None if batch_size == usual else batch_size
+        is_packed_stream = is_stream(dataset) and self._is_segmented(is_eval)
+        if description != _BENCH and (is_packed_stream or (is_training and self.args.pretraining)):
+            return self._stream_dataloader(dataset, is_eval, size)
+        sampler = None if sampler_fn is None or is_stream(dataset) else sampler_fn(dataset)
+        if description != _BENCH:
+            return self._prepare_dataloader(
+                dataset, sampler, is_eval=is_eval, **({"custom_batch_size": size} if size else {})
+            )
+        options, collator = self._create_dataloader_params(True, size), self.bench_data_collator
         options["collate_fn"] = self._padded_collator(None) if collator is None else collator
-        return self._padded_loader(
-            bench_dataset, self._get_bench_sampler(bench_dataset), options, drop_last=False, is_eval=True
-        )
+        return self._padded_loader(dataset, sampler, options, drop_last=False, is_eval=True)
 
     @cached_property
     def _evaluations(self) -> dict[str | None, tuple[Any, Any, Any, Any]]:
         return {}
-
-    def _evaluation_loader(self, dataset: Any) -> Any:
-        if is_stream(dataset) and self._is_segmented(is_eval=True):
-            return self._stream_dataloader(dataset, True)
-        return self._prepare_dataloader(dataset, _sampler_from(self._get_eval_sampler, dataset), is_eval=True)
 
     def _prepare_dataloader(
         self, dataset: Any, sampler: Any, is_eval: bool = False, custom_batch_size: int | None = None
@@ -116,7 +135,7 @@ class Dataloaders(Samplers, TokenIdCheck):
         else:
             order = samplers.SeededOrder(samplers.for_whole_job(sampler), seed)
             batches = samplers.ShardedBatchSampler(order, size, drop_last, replicas, rank)
-        dataset = self._kept_columns(dataset, collator)[0]
+        dataset = self._kept_columns(dataset, self._collator(is_eval))[0]
         return BinLoader(dataset, collator, seed=seed + _SEEDS_A_RANK * rank, batch_sampler=batches, **options)
 
     def _resizing(self, size: int | None) -> dict[str, int]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.trainer_utils import EvalLoopOutput, default_compute_objective
 
 from axo_core.batch.micro_batch import MicroBatch, in_micro_batch
+from axo_core.batch.padded import with_offered_keys
 from axo_core.data.layouts import has_length
 from axo_core.overrides import shadowed
 from axo_core.trainer.loss import Loss
@@ -56,7 +57,7 @@ class Evaluation(Loss, SequenceParallelMixin):
         rows, fresh = self._fresh_rows(inputs)
         if fresh < rows:  # a rank with none still runs one, because the others may wait for it in the model
             inputs = {name: x[: max(fresh, 1)] if has_length(x, rows) else x for name, x in inputs.items()}
-        count = torch.as_tensor(self.count_items(inputs), device=self.args.device)
+        count = torch.as_tensor(self.count_items(with_offered_keys(inputs)), device=self.args.device)
         divisor = torch.where(count == 0, 1, count)
         loss: Tensor | None
         evaluated = MicroBatch({}, divisor, is_repeat=not fresh)

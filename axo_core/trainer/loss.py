@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from axo_core.batch.collator import PackedCollator
 from axo_core.batch.host import remember_host_copies, to_device
 from axo_core.batch.micro_batch import MicroBatch, current_micro_batch, in_micro_batch
+from axo_core.batch.padded import with_offered_keys
 from axo_core.batch.sums import response_sums, sample_sums
 from axo_core.batch.targets import has_targets, labels_are_tokens, targets_of
 from axo_core.batch.wrappers import rows_of
@@ -31,6 +32,7 @@ from axo_core.overrides import is_overridden, shadowed
 from axo_core.parallel.collectives import shared_sum
 from axo_core.parallel.groups import sum_over_ranks
 from axo_core.trainer.metrics import Metrics
+from axo_core.trainer.subclass_guard import UNREAD_COUNT, OtherModels, OwnLosses, WatchedCount
 from axo_kernels.soft import ENTROPY, LOGPROB, SELECTED, Head, Terms
 
 logger = logging.getLogger(__name__)
@@ -55,6 +57,9 @@ class TokenScores(NamedTuple):
 
 class Loss(Metrics):
     """From a micro-batch to its loss: the scorer runs the model, and the objective sums what that gives."""
+
+    _watches_count = True
+    current_gradient_accumulation_steps = 1
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._scorers: dict[nn.Module, Scorer] = {}
@@ -235,19 +240,40 @@ class Loss(Metrics):
     @contextmanager
     def _around_compute_loss(self, micro_batch: MicroBatch, factor: int = 1) -> Iterator[None]:
         """The stock step has no hook before or after `compute_loss`, and an override must not lose the factor."""
-        compute_loss = self.compute_loss
+        compute_loss, is_users = self.compute_loss, self._has_own_loss
 
         def wrapped(model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
             # These inputs are on the device. They are copied, since a subclass may pop keys.
             step = micro_batch._replace(inputs=dict(inputs) if isinstance(inputs, Mapping) else {}, shared_sums=[])
-            with in_micro_batch(step):
-                loss = compute_loss(model, inputs, *args, **kwargs)
+            if is_users and self._counts(inputs):
+                loss = self._users_loss(compute_loss, step, model, with_offered_keys(inputs), *args, **kwargs)
+            else:
+                with in_micro_batch(step):
+                    loss = compute_loss(model, inputs, *args, **kwargs)
             if step.shared_sums:  # each rank has the gradient of its own tokens, but the value of the whole row
                 loss = loss - loss.detach() * (1 - 1 / self.get_cp_size())
             return loss if factor == 1 else loss * factor
 
         with shadowed(self, compute_loss=wrapped):
             yield
+
+    def _users_loss(
+        self, compute_loss: Any, step: MicroBatch, model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """The count is watched until the first micro-batch that is only part of its step."""
+        items, watched = step.items, None
+        is_part = self.model.training and (self.args.world_size > 1 or self.current_gradient_accumulation_steps > 1)
+        counts_itself = self._is_users("training_step", "get_batch_samples", "_get_num_items_in_batch")
+        if self._watches_count and is_part and isinstance(items, Tensor) and not counts_itself:
+            watched = kwargs["num_items_in_batch"] = items.as_subclass(WatchedCount)
+            step, self._watches_count = step._replace(items=watched), False
+        with in_micro_batch(step), OtherModels(model) if "segments" in inputs else OwnLosses(model) as guard:
+            loss = compute_loss(model, inputs, *args, **kwargs)
+        if isinstance(guard, OwnLosses) and items is not None and (total := guard.as_sum(loss)) is not None:
+            return total / items
+        if watched is not None and not watched.was_read:
+            warnings.warn(UNREAD_COUNT, stacklevel=2)
+        return loss
 
     @property
     def _returns_mean(self) -> bool:
@@ -263,7 +289,7 @@ class Loss(Metrics):
             return evaluated.items
         if self._returns_mean and not self.model_accepts_loss_kwargs:
             return None
-        count = torch.as_tensor(sum(self.count_items(batch) for batch in batch_samples))
+        count = torch.as_tensor(sum(self.count_items(with_offered_keys(batch)) for batch in batch_samples))
         count = to_device(count, device) if count.is_cpu else count.to(device)
         if self.args.average_tokens_across_devices and self.args.world_size > 1:
             count = (sum_over_ranks(count) / self.get_cp_size()).float()
@@ -354,4 +380,7 @@ def _without_extras(inputs: Any) -> Any:
     """A batch of our collators' making without what no model reads: `sample_ids`, and columns of text."""
     if not isinstance(inputs, Mapping) or "sample_ids" not in inputs:
         return inputs
-    return {name: value for name, value in inputs.items() if name != "sample_ids" and not isinstance(value, list)}
+    kept = {name: value for name, value in inputs.items() if name != "sample_ids" and not isinstance(value, list)}
+    return (
+        kept | {"shift_labels": targets_of(inputs)} if getattr(inputs, "collated_targets", None) is not None else kept
+    )

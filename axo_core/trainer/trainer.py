@@ -9,6 +9,8 @@ from axo_core.trainer.accelerator import AcceleratorSetup
 from axo_core.trainer.arguments import AxolotlTrainingArguments, with_all_options
 from axo_core.trainer.companions import Companions
 from axo_core.trainer.dataloaders import Dataloaders
+from axo_core.trainer.diagnosis import ExactnessReport
+from axo_core.trainer.exactness import check_exactness
 from axo_core.trainer.metrics import Metrics
 from axo_core.trainer.mixins.checkpoint import CheckpointMixin
 from axo_core.trainer.mixins.hub import HubMixin
@@ -55,6 +57,13 @@ class AxolotlTrainer(
             # Weights of mixed types run only under autocast, which accelerate adds to the model when training starts.
             with self.accelerator.autocast() if len({p.dtype for p in self.model.parameters()}) > 1 else nullcontext():
                 self._check_model(self.model)
+
+    def check_exactness(self) -> ExactnessReport:
+        """Compare this trainer's gradient on a few of its samples in layouts that must agree, and print the result.
+
+        All ranks must call it together. It changes neither weights, optimizer, random state, metrics nor files.
+        """
+        return check_exactness(self)
 
     def _check_setup(self) -> None:
         args = self.args

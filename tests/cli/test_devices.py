@@ -121,13 +121,13 @@ def test_under_fsdp_one_rank_loads_the_weights_to_the_same_result(flags, tmp_pat
 
 def prepare_slowly(words):
     torch.distributed.init_process_group("gloo", timeout=timedelta(seconds=4))
-    prepare = data_sets.prepare_dataset
+    prepare = data_sets.prepare_mixture
 
     def slow(*args, **kwargs):
         time.sleep(0 if torch.distributed.get_rank() else 6)
         return prepare(*args, **kwargs)
 
-    data_sets.prepare_dataset = slow
+    data_sets.prepare_mixture = slow
     return main(argv=words).state.global_step
 
 

@@ -97,7 +97,7 @@ def test_the_table_of_foreign_keys_leads_to_real_options():
     assert not foreign_keys.ADVICE.keys() & OPTIONS.keys()
     named = {word for text in foreign_keys.ADVICE.values() for word in re.findall(r"\b[a-z]+(?:_[a-z0-9]+)+", text)}
     assert named - OPTIONS.keys() == {"flash_attention_2", "one_cycle", "group_by_length", "axo_core"}
-    assert set(foreign_keys._RENAMED.values()) <= OPTIONS.keys()
+    assert set(foreign_keys.RENAMED.values()) <= OPTIONS.keys()
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,10 @@ class AttentionHooks:
         for module in self.models:
             self._hook(module, self._enter_model)
 
+    @property
+    def is_packing(self) -> bool:
+        return self._owner is not None
+
     def adopt(self, layers: Mapping[nn.Module, bool]) -> None:
         """Have these attention layers switch for themselves."""
         for layer in layers.keys() - self.layers.keys():
@@ -92,7 +96,9 @@ class AttentionHooks:
             if segments is None:
                 segments = _segments_from_positions(args, kwargs)
             elif _hides_real_tokens(kwargs):
-                raise PackingError("A packed batch takes no attention_mask that hides some of its tokens.")
+                raise PackingError(
+                    "A packed batch takes no attention_mask that is 4D or hides some of its tokens. Leave it out."
+                )
             if segments is not None:
                 kwargs = self._begin(model, segments, _tokens_of(args, kwargs).shape[:2], kwargs)
         return args, kwargs

@@ -1,11 +1,14 @@
 """Completes a subclass's own call of the model on a packed batch, so that it is isolated and scaled."""
 
 import inspect
+import warnings
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from axo_core.attention.segments import Segments
 from axo_core.batch.micro_batch import current_micro_batch
@@ -16,8 +19,16 @@ from axo_core.model.patches.attention_function import PackingError
 from axo_core.model.structure import base_model
 
 
-def watch_calls(model: nn.Module) -> None:
-    """Hook the outermost model, whose hooks run even under PEFT."""
+def watch_calls(model: nn.Module, leak: str | None = None) -> None:
+    """Hook the outermost model, whose hooks run even under PEFT, and those inside it, which a subclass may call.
+
+    With `leak`, the reason why the model cannot be packed, a call on a packed batch only warns.
+    """
+    for inner in (module for module in model.modules() if isinstance(module, PreTrainedModel)):
+        if leak is not None:
+            vars(inner)["_axo_leak"] = leak
+        if inner is not model and _complete_inner_inputs not in inner._forward_pre_hooks.values():
+            inner.register_forward_pre_hook(_complete_inner_inputs, with_kwargs=True, prepend=True)
     if _complete_inputs not in model._forward_pre_hooks.values():
         model.register_forward_pre_hook(_complete_inputs, with_kwargs=True, prepend=True)
         model.register_forward_hook(_scale_auxiliary_loss, with_kwargs=True, prepend=True)
@@ -35,6 +46,8 @@ def _parameters(forward: Any) -> frozenset[str]:
 
 
 def _complete_inputs(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    if "_axo_leak" in vars(model) and "_axo_hooks" not in vars(model):
+        return _unpacked(model, args, kwargs)
     if "segments" not in kwargs:
         kwargs = _with_layout(args, kwargs)
     segments = kwargs.get("segments")
@@ -50,6 +63,24 @@ def _complete_inputs(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tup
     return args, kwargs
 
 
+def _complete_inner_inputs(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    if (hooks := vars(model).get("_axo_hooks")) is None:
+        return _unpacked(model, args, kwargs)
+    return args, kwargs if hooks.is_packing or "segments" in kwargs else _with_layout(args, kwargs)
+
+
+def _unpacked(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    step, ids = current_micro_batch(), next(iter(args), kwargs.get("input_ids"))
+    if step and "segments" in step.inputs and getattr(ids, "shape", None) == step.inputs["input_ids"].shape:
+        warnings.warn(
+            f"compute_loss calls a {type(model).__name__} on a packed row, in which its samples may see each other: "
+            f"{vars(model).get('_axo_leak')}. Give it one padded row a sample, by `sample_ids`, or set "
+            "sample_packing=False.",
+            stacklevel=2,
+        )
+    return args, kwargs
+
+
 def _with_layout(args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Subclasses written for padded batches pass on only `input_ids` and a mask, and samples would see each other."""
     tokens = next((x for x in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None), None)
@@ -59,14 +90,25 @@ def _with_layout(args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     if "segments" not in batch or tokens.shape[:2] != batch["input_ids"].shape or kwargs.get("cache") is not None:
         return kwargs
     if tokens is not batch["input_ids"] and kwargs.get("position_ids") is not batch["position_ids"]:
-        if kwargs.get("attention_mask") is not None or kwargs.get("position_ids") is not None:
+        mask = kwargs.get("attention_mask")
+        if kwargs.get("position_ids") is not None and mask is None:
             return kwargs  # it has a layout of its own
-        raise PackingError(
-            "compute_loss calls the model on tokens shaped as its packed batch, but without its `segments` and "
-            "`position_ids`, so samples would see each other. Call model(**{**inputs, 'input_ids': your_tokens})."
-        )
+        if not (tokens.ndim == 2 and torch.equal(tokens, batch["input_ids"].to(tokens.device))):
+            if mask is not None and (kwargs.get("position_ids") is not None or not _hides_nothing(mask)):
+                return kwargs
+            raise PackingError(
+                "compute_loss calls the model on tokens shaped as its packed batch, but without its `segments` and "
+                "`position_ids`, so samples would see each other. Call model(**{**inputs, 'input_ids': your_tokens})."
+            )
+        if mask is not None and not _hides_nothing(mask):
+            return kwargs
     layout = {name: batch[name] for name in ("segments", "position_ids", "use_cache") if kwargs.get(name) is None}
     return {**kwargs, **layout}
+
+
+def _hides_nothing(mask: Any) -> bool:
+    """A mask of one value throughout cannot keep samples apart."""
+    return isinstance(mask, torch.Tensor) and bool((mask == mask.flatten()[0]).all())
 
 
 def _scale_auxiliary_loss(model: nn.Module, args: Any, kwargs: dict[str, Any], outputs: Any) -> None:

@@ -94,7 +94,8 @@ def _check_projection(layer: nn.Module, given: list[Tensor], seen: dict[Any, Any
             stack.enter_context(shadowed(linear, weight=nn.Parameter(torch.empty(0))))
         projection = projection_of(layer)
     if not sharded and given and (kind := (type(layer), type(getattr(layer, "base_layer", None)))) not in seen:
-        x = given[0].detach().requires_grad_()  # or a 4-bit layer on a CPU would repack its weights for inference
+        x = given[0].detach().to(getattr(projection.weight, "dtype", None))
+        x.requires_grad_()  # or a 4-bit layer on a CPU would repack its weights for inference
         expected, (found,) = layer(x).flatten(0, -2), project(x, [projection])
         seen[kind] = relative_error(found.flatten(0, -2), expected) <= tolerance(layer, expected)
     if not seen.get((type(layer), type(getattr(layer, "base_layer", None))), True):

@@ -9,6 +9,7 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_optimizer import is_optimizer_factory
 
 from axo_core.optim.groups import assign_rates, decay_groups, split_groups
+from axo_core.optim.muon import Muon, hidden_matrices, muon_keywords, muon_settings
 from axo_core.optim.ownership import require_no_deepspeed_section, require_own
 from axo_core.optim.rates import LORAPLUS_LR_EMBEDDING, Rates
 from axo_core.options import option
@@ -31,8 +32,13 @@ class OptimizerOptions:
     loraplus_lr_embedding: float = option(LORAPLUS_LR_EMBEDDING, "LoRA+: the learning rate of LoRA embeddings.")
 
     def __post_init__(self) -> None:
+        if is_muon := _uses_muon(self):
+            self.optim = "adamw_torch"  # transformers accepts only its own names
         getattr(super(), "__post_init__", lambda: None)()
         Rates.of(self)
+        if is_muon:
+            self.optim = "muon"
+            muon_settings(self)
 
 
 class OptimizerMixin(Trainer):
@@ -45,10 +51,20 @@ class OptimizerMixin(Trainer):
             require_own(self, "optimizer", options)
             # DeepSpeed's schedulers set absolute rates, the same for every group.
             require_no_deepspeed_section(self, "scheduler", options)
+        if _uses_muon(self.args):
+            require_own(self, "optimizer", ["optim='muon'"])
+            if self.optimizer_cls_and_kwargs is not None:
+                raise ValueError("optim='muon' and optimizer_cls_and_kwargs each choose the optimizer. Keep one.")
+            if self.is_deepspeed_enabled or self.is_fsdp_enabled:
+                raise ValueError(
+                    "optim='muon' needs whole matrices, which FSDP and DeepSpeed shard. Use DDP, or AdamW."
+                )
+            if self.model_init is None:
+                hidden_matrices(self.model)
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
         rates = Rates.of(self.args)
-        if self.optimizer is not None or not rates.in_use():
+        if self.optimizer is not None or not (rates.in_use() or _uses_muon(self.args)):
             return super().create_optimizer(model)
         given = self.optimizer_cls_and_kwargs
         # The Trainer takes `params` from these keyword arguments, and still does the rest of its set-up.
@@ -67,7 +83,13 @@ class OptimizerMixin(Trainer):
         super().log(logs, start_time)
 
     def _grouped_optimizer(self, model: Any, rates: Rates) -> tuple[Any, dict[str, Any]]:
-        cls, kwargs = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(self.args, model)
+        cls: Any
+        if _uses_muon(self.args):
+            cls, kwargs = Muon, muon_keywords(model, self.args, self.get_decay_parameter_names(model))
+        else:
+            cls, kwargs = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(self.args, model)
+        if not rates.in_use():
+            return cls, kwargs
         if is_optimizer_factory(cls) or "model" in kwargs:
             raise ValueError(
                 f"{', '.join(rates.in_use())} would have no effect on {getattr(cls, '__name__', cls)}, which takes "
@@ -102,6 +124,10 @@ class _RateRecorder(TrainerCallback):
         per_parameter = getattr(getattr(optimizer, "optimizer", optimizer), "optimizer_dict", None)
         optimizers = per_parameter.values() if per_parameter else [optimizer]
         self.rates = {g["name"]: float(g["lr"]) for each in optimizers for g in each.param_groups if "name" in g}
+
+
+def _uses_muon(args: Any) -> bool:
+    return getattr(args, "optim", None) == "muon"
 
 
 def _base_rate(cls: type, kwargs: dict[str, Any]) -> float:

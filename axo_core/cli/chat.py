@@ -1,0 +1,100 @@
+"""`axo chat`: talks to a run's result, with its own template and stop tokens."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from axo_core.cli.errors import printable
+from axo_core.cli.run_config import read_run_config, trained_model
+
+_SAMPLING = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "repetition_penalty": float}
+
+
+def run(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="axo chat",
+        description="Talk to a run's result. Ctrl-D or Ctrl-C ends the conversation. Unset sampling options are the "
+        "model's own, and --temperature 0 is greedy.",
+    )
+    parser.add_argument("run", metavar="RUN", help="a run's output_dir, a checkpoint, an adapter or a model")
+    parser.add_argument("--prompt", metavar="TEXT", help="print one reply to this, and nothing else")
+    parser.add_argument("--system", metavar="TEXT", help="the system prompt")
+    parser.add_argument("--max_new_tokens", type=int, default=1024, metavar="N", help="the longest reply [1024]")
+    for name, kind in (_SAMPLING | {"seed": int}).items():
+        parser.add_argument(f"--{name}", type=kind, metavar="N")
+    parser.add_argument("--model_name_or_path", metavar="BASE", help="an adapter's base model, if it has moved")
+    parser.add_argument("--trust_remote_code", action="store_true", help="run the code in the model's repository")
+    flags = parser.parse_args(argv)
+    if flags.max_new_tokens < 1 or not (flags.temperature or 0) >= 0:
+        raise ValueError("--max_new_tokens must be 1 or more, and --temperature 0 or more.")
+    with redirect_stdout(sys.stderr):
+        conversation = _Conversation(flags, trained_model(flags.run))
+    if flags.prompt is not None:
+        conversation.reply(flags.prompt)
+        return 0
+    while True:
+        try:
+            line = input("> " if sys.stdin.isatty() else "")
+        except (EOFError, KeyboardInterrupt):
+            print(file=sys.stderr)
+            return 0
+        if line.strip():
+            conversation.reply(line)
+
+
+class _Conversation:
+    def __init__(self, flags: argparse.Namespace, source: dict[str, Any]) -> None:
+        # Imported here, so that --help and a wrong path do not wait for torch.
+        from transformers import set_seed
+
+        from axo_core.loading.inference import load_for_inference
+        from axo_core.loading.options import ModelOptions
+
+        base: dict[str, Any] = {"model_name_or_path": flags.model_name_or_path}
+        self.model, self.tokenizer = load_for_inference(
+            ModelOptions(**base | source, trust_remote_code=flags.trust_remote_code)
+        )
+        settings = (read_run_config(Path(flags.run).expanduser()) or {}).get("settings", {})
+        self.variables = settings.get("chat_template_kwargs") or {}
+        self.messages = [{"role": "system", "content": flags.system}] if flags.system else []
+        self.longest = flags.max_new_tokens
+        self.sampling = {name: value for name in _SAMPLING if (value := getattr(flags, name)) is not None}
+        if flags.temperature == 0:
+            self.sampling |= {"do_sample": False, "temperature": None, "top_p": None, "top_k": None, "min_p": None}
+        elif self.sampling.keys() - {"repetition_penalty"}:
+            self.sampling["do_sample"] = True
+        if flags.seed is not None:
+            set_seed(flags.seed)
+
+    def reply(self, text: str) -> None:
+        from transformers import TextStreamer
+
+        from axo_core.data.chat.template import Template, resolve_template
+
+        self.messages.append({"role": "user", "content": text})
+        prompt = Template(self.tokenizer, resolve_template(self.tokenizer), self.variables).render(
+            self.messages, None, True
+        )
+        inputs = self.tokenizer(prompt, add_special_tokens=False, return_token_type_ids=False, return_tensors="pt")
+        limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+        if (room := limit - inputs["input_ids"].shape[1]) < 1:
+            raise ValueError(f"The conversation has outgrown the model's {limit:,} tokens. Start a new one.")
+        stops, parts = self.model.generation_config.eos_token_id, []
+
+        class Streamer(TextStreamer):
+            def put(self, value: Any) -> None:
+                if self.next_tokens_are_prompt or int(value) not in (stops if isinstance(stops, list) else [stops]):
+                    super().put(value)  # type: ignore[no-untyped-call]
+
+            def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+                parts.append(text)
+                print(printable(text), end="\n" if stream_end else "", flush=True)
+
+        streamer = Streamer(self.tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self.model.generate(
+            **inputs.to(self.model.device), max_new_tokens=min(room, self.longest), streamer=streamer, **self.sampling
+        )
+        self.messages.append({"role": "assistant", "content": "".join(parts)})

@@ -1,0 +1,1 @@
+"""Reads the configs of Axolotl and TRL, for `axo convert`."""

@@ -1,0 +1,93 @@
+"""A config in the course of conversion. Every key ends up converted, or listed with the reason why it is not."""
+
+import os
+import re
+from collections.abc import Collection
+from typing import Any
+
+from axo_core.cli.foreign_keys import ADVICE, RENAMED, is_harmless
+
+
+class Ledger:
+    """`notes` say what is left out or differs harmlessly; `losses`, what would change training."""
+
+    def __init__(self, given: dict[str, Any]) -> None:
+        self.left = {key: value for key, value in given.items() if value is not None}
+        self.unset = [key for key, value in given.items() if value is None]
+        self.result: dict[str, Any] = {}
+        self.notes: list[str] = []
+        self.losses: list[str] = []
+
+    def take(self, *keys: str, default: Any = None) -> Any:
+        """The value of the first of these keys that is set. All of them are then dealt with."""
+        return [*(self.left.pop(key) for key in keys if key in self.left), default][0]
+
+    def note(self, key: str, text: str) -> None:
+        self.notes.append(f"{key}: {text}")
+
+    def lose(self, key: str, text: str = "it has no equivalent") -> None:
+        self.losses.append(f"{key}: {text}")
+
+    def ignore(self, *keys: str, because: str) -> None:
+        for key in keys:
+            if self.take(key) is not None:
+                self.note(key, f"left out: {because}")
+
+    def require(self, key: str, *usual: Any) -> None:
+        """Only these values of `key` have an equivalent, which is to leave it out."""
+        if (value := self.take(key)) in usual:
+            self.note(key, "left out: that is how training works here")
+        elif value is not None:
+            self.lose(key, f"only {' or '.join(map(str, usual))} has an equivalent")
+
+    def finish(self, options: Collection[str], defaults: dict[str, Any]) -> None:
+        """Carry over what has the same meaning here, and write out the other tool's `defaults`."""
+        for key, value in self.left.items():
+            if key in options or key in RENAMED:
+                self.result.setdefault(RENAMED.get(key, key), value)
+            elif is_harmless(key) or value in (False, [], {}, ""):
+                self.note(
+                    key, f"left out: {ADVICE.get(key, 'it does not change training').removeprefix('remove it: ')}"
+                )
+            else:
+                self.lose(key, "it has no equivalent" + (f" ({ADVICE[key]})" if key in ADVICE else ""))
+        self.result = {key: value for key, value in self.result.items() if value is not None}
+        self.result |= {key: value for key, value in defaults.items() if key not in self.result and value is not None}
+        if self.unset:
+            self.note(", ".join(self.unset), "left out: empty")
+
+    def drop_idle(self, *prefixes: str, because: str) -> None:
+        for key in [key for key in self.result if key.startswith(prefixes)]:
+            del self.result[key]
+            self.note(key, f"left out: {because}")
+
+    def recomputation(self, default: bool) -> None:
+        chosen = self.take("activation_checkpointing", "gradient_checkpointing", default=default)
+        self.result["activation_checkpointing"] = bool(chosen) or None
+        self.ignore("gradient_checkpointing_kwargs", "activation_offloading", because="it does not change the result")
+
+    def sources(self, key: str, entry: dict[str, Any], split: str | None) -> list[str]:
+        """The names for a dataset's `path`, `name`, `data_files` and split. It takes those keys out of `entry`."""
+        path, name, files = str(entry.pop("path", "")), entry.pop("name", None), entry.pop("data_files", None)
+        is_hub = re.fullmatch(r"[\w.-]+/[\w.-]+", path) and not re.search(r"\.(jsonl?|csv|tsv|parquet|txt|gz)$", path)
+        if is_hub and not os.path.exists(path) and not os.path.isdir(path.partition("/")[0]):
+            if files:
+                self.lose(f"{key}.data_files", "a Hub dataset is read whole; download those files and name them")
+            return [path + (f":{name}" if name else "") + (f"@{split}" if split not in (None, "train") else "")]
+        if name:
+            self.note(f"{key}.name", "left out: files have no configs")
+        if split not in (None, "train") and os.path.isdir(path) and not files:
+            return [f"{path}@{split}"]
+        if isinstance(files, dict):
+            files = files.get(split or "train")
+        elif split not in (None, "train"):
+            self.lose(f"{key}.split", f"{split} has no equivalent for a file; use max_rows or a fractional repeat")
+        files = [files] if isinstance(files, str) else files or []
+        folder = path if os.path.isdir(path) else ""
+        return [each if os.path.exists(each) else os.path.join(folder, each) for each in files] or [path]
+
+
+def as_dataset(sources: list[dict[str, Any]]) -> Any:
+    """A source with nothing but a path is written as that path."""
+    plain = [each if len(each) > 1 else each["path"] for each in sources]
+    return plain[0] if len(plain) == 1 and isinstance(plain[0], str) else plain or None

@@ -1,0 +1,70 @@
+"""`axo convert`: prints the config for `axo train` that means what a config of Axolotl or TRL means."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import yaml
+
+from axo_core.cli.config_file import config_text, parse_config, parse_inline
+from axo_core.cli.errors import printable
+from axo_core.cli.foreign_keys import tool_of
+from axo_core.cli.settings import option_types
+from axo_core.cli.values import convert
+from axo_core.redaction import hiding_secrets_of, is_credential
+
+_FIRST = ("model_name_or_path", "dataset", "eval_dataset", "eval_fraction", "output_dir")
+
+
+def run(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="axo convert",
+        description="Print the config for `axo train` that means what a config of Axolotl or TRL means. Keys that are "
+        "left out are listed on standard error. The status is 2 if one of them would change training.",
+    )
+    parser.add_argument("config", metavar="CONFIG")
+    parser.add_argument(
+        "--objective", choices=["sft", "dpo", "orpo", "simpo"], help="which of TRL's scripts it is for; unset, a guess"
+    )
+    flags = parser.parse_args(argv)
+    with hiding_secrets_of(text := config_text(flags.config)):
+        given = {key: convert(entry.value, Any) for key, entry in parse_config(text, flags.config).items()}
+        try:
+            ledger = _converted(given, flags)
+        except (TypeError, AttributeError, ZeroDivisionError) as error:
+            raise ValueError(f"{flags.config} has a value of another kind than its key takes ({error}).") from None
+    result = {key: ledger.result[key] for key in (*_FIRST, *ledger.result) if key in ledger.result}
+    print(yaml.safe_dump(result, sort_keys=False, allow_unicode=True, width=120), end="")
+    for title, lines in (("Notes:", ledger.notes), ("Not converted, and training would differ:", ledger.losses)):
+        if lines:
+            print(printable("\n  ".join([title, *lines])), file=sys.stderr)
+    return 2 if ledger.losses else 0
+
+
+def _converted(given: dict[str, Any], flags: argparse.Namespace) -> Any:
+    # Imported here, so that --help and a wrong path do not wait for torch.
+    from axo_core.cli.conversion import axolotl, trl
+    from axo_core.cli.conversion.ledger import Ledger
+    from axo_core.cli.datasets import DataOptions
+    from axo_core.loading.options import ModelOptions
+    from axo_core.trainer.arguments import AxolotlTrainingArguments
+
+    types, ledger = option_types([DataOptions, ModelOptions, AxolotlTrainingArguments]), Ledger(given)
+    ledger.ignore(*filter(is_credential, given), because="it is a secret; set it in the environment")
+    if (tool := tool_of(given)) is None:
+        raise ValueError(f"{flags.config} has neither Axolotl's base_model nor TRL's dataset_name or datasets.")
+    if tool == "Axolotl":
+        axolotl.convert(ledger, types)
+    else:
+        objective = flags.objective or trl.guess_objective(given, flags.config)
+        if not flags.objective:
+            ledger.note("objective", f"taken to be {objective}; if the config is for another script, pass --objective")
+        trl.convert(ledger, types, objective)
+    for key, value in list(ledger.result.items()):
+        try:
+            convert(parse_inline(yaml.safe_dump(value), key), types[key])
+        except ValueError as error:
+            ledger.lose(key, str(error))
+            del ledger.result[key]
+    return ledger

@@ -1,0 +1,113 @@
+"""`axo eval`: scores a model, an adapter, a checkpoint or a run, and trains nothing."""
+
+import json
+import math
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from axo_core.cli.errors import printable
+from axo_core.cli.run_config import read_run_config, trained_model
+from axo_core.cli.settings import option_types, read_settings
+
+_HELP = """\
+usage: axo eval CONFIG_OR_RUN [--key value ...] [--json]
+
+Prints the evaluation metrics of a run's result, a checkpoint, an adapter, a model, or a config's model.
+
+  axo eval outputs/run                                on the run's own evaluation data, under its objective
+  axo eval outputs/run --eval_dataset other.jsonl     on other data
+  axo eval MODEL --dataset test.jsonl --json          one JSON object, and nothing else on standard output
+  torchrun --nproc-per-node 4 -m axo_core eval outputs/run
+
+Every option of `axo train` is accepted, and wins over the run's. Without evaluation data, all of dataset is scored."""
+_DATA = ("dataset", "eval_dataset", "eval_fraction")
+_NOT_FOR_EVALUATION = """
+    resume_from_checkpoint deepspeed fsdp fsdp_config report_to push_to_hub load_best_model_at_end metric_for_best_model
+    tracing eval_on_start eval_strategy eval_steps check_exactness sequence_parallel_degree sequence_parallel_scheme
+    max_epochs optim optim_args embedding_lr embedding_lr_scale lr_groups loraplus_lr_ratio do_eval
+"""
+_OF_THE_START = ("adapter_path", "use_peft", "eos_token", "pad_token", "added_tokens", "use_rslora", "use_dora")
+
+
+def run(argv: Sequence[str]) -> int:
+    if {"-h", "--help"} & set(argv):
+        print(_HELP)
+        return 0
+    words = [word for word in argv if word != "--json"]
+    if not words:
+        raise ValueError("Name a run, a model or a config. `axo eval --help` has examples.")
+    is_config = words[0].startswith("--") or words[0].lower().endswith((".yaml", ".yml", ".json"))
+    target = None if is_config else words.pop(0)
+    model = {} if target is None else trained_model(target)
+    with redirect_stdout(sys.stderr), tempfile.TemporaryDirectory() as scratch:
+        metrics = _evaluate(words, target and Path(target).expanduser(), model, scratch)
+    if metrics is not None and "--json" in argv:
+        print(json.dumps({name: value if math.isfinite(value) else None for name, value in metrics.items()}))
+    elif metrics is not None:
+        print(*(printable(f"{name}: {value:.6g}") for name, value in metrics.items()), sep="\n")
+    return 0
+
+
+def _evaluate(words: list[str], folder: Any, model: dict[str, str], scratch: str) -> dict[str, float] | None:
+    # Imported here, so that --help and a wrong path do not wait for torch.
+    from axo_core.checkpoint.reference import FILE_NAME
+    from axo_core.cli.datasets import DataOptions
+    from axo_core.cli.job import Job
+    from axo_core.loading.adapters import read_adapter_config
+    from axo_core.loading.options import ModelOptions
+    from axo_core.trainer.arguments import AxolotlTrainingArguments
+
+    classes = [DataOptions, ModelOptions, AxolotlTrainingArguments]
+    flags, saved = read_settings(words, classes), _saved(folder, option_types(classes)) if folder else {}
+    own = _of_result(saved, flags, "adapter_path" in model)
+    given = own | model | flags
+    if not (given.get("dataset") or given.get("eval_dataset")):
+        raise ValueError(
+            "There are no saved settings that name the data. Give --eval_dataset FILE or, for a run's own held-out "
+            "rows, its --dataset and --eval_fraction. Add any --seed, --max_seq_length, --chat_template, --train_on, "
+            "--objective or --orpo_alpha that it had; or name its config, with --adapter_path or --model_name_or_path."
+        )
+    if not given.get("eval_fraction"):  # so the training data is not prepared for nothing
+        given["eval_dataset"] = given.get("eval_dataset") or given["dataset"]
+        given["streaming"] = False
+    typed = {word.lstrip("-").partition("=")[0] for word in words}
+    given = {key: value for key, value in given.items() if key not in _NOT_FOR_EVALUATION.split() or key in typed}
+    has_scores = folder and (folder / FILE_NAME).exists() and not flags.keys() & {*_DATA, "max_seq_length"}
+    if given.get("objective") == "dpo" and not given.get("ref_model_name_or_path") and not has_scores:
+        adapter = None if saved.get("adapter_path") else given.get("adapter_path")
+        start = saved.get("model_name_or_path") or (adapter and read_adapter_config(adapter).base_model_name_or_path)
+        if saved.get("adapter_path") or not (start or not folder):
+            raise ValueError("DPO needs the model that the run started from. Name it with --ref_model_name_or_path.")
+        given["ref_model_name_or_path"] = start or None
+    given |= {"do_train": False, "output_dir": scratch, "run_store": "none", "progress": "none"}
+    trainer = Job(given, evaluates_only=True).trainer()
+    if has_scores and not given.get("ref_model_name_or_path") and (reference := trainer._get_reference()):
+        reference.resume(folder)
+    metrics: dict[str, float] = trainer.evaluate()
+    return metrics if trainer.is_world_process_zero() else None
+
+
+def _saved(folder: Path, types: dict[str, Any]) -> dict[str, Any]:
+    if (config := read_run_config(folder)) is None:
+        return {}
+    if config["has_own_loss"]:
+        print("axo: this run had a trainer or an objective of its own. These are the built-in objective's metrics.")
+    return {key: value for key, value in config["settings"].items() if key in types}
+
+
+def _of_result(saved: dict[str, Any], flags: dict[str, Any], is_adapter: bool) -> dict[str, Any]:
+    """The run's settings, less those that its result has taken in and those that `flags` replace."""
+    dropped = {*_OF_THE_START, *(key for key in saved if key.startswith("lora_"))}
+    dropped |= set() if is_adapter else {"model_revision"}
+    if flags.keys() & set(_DATA[:2]):
+        dropped |= set(_DATA)
+    elif "eval_fraction" in flags:
+        dropped.add("eval_dataset")
+    if flags.keys() & {"objective", "orpo_alpha"} and flags.get("objective") != saved.get("objective", "unset"):
+        prefixes = ("objective", "orpo_", "dpo_", "simpo_", "distill_", "ref_model", "teacher_model")
+        dropped |= {key for key in saved if key.startswith(prefixes)}
+    return {key: value for key, value in saved.items() if key not in dropped}

@@ -1,0 +1,106 @@
+"""From settings to a trainer, for `axo train` and `axo eval`.
+
+The cheap checks come first: settings, model config, tokenizer and data. The weights load last.
+"""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import TrainingArguments
+
+from axo_core.cli.datasets import DataOptions, EvaluationData, load_data
+from axo_core.cli.defaults import make_arguments
+from axo_core.cli.settings import build
+from axo_core.loading.adapters import adopt_adapter
+from axo_core.loading.companions import check_companion, load_companion
+from axo_core.loading.fsdp_broadcast import prefer_one_loader
+from axo_core.loading.lora_targets import describe_training
+from axo_core.loading.model import load_model, load_model_config
+from axo_core.loading.options import ModelOptions
+from axo_core.loading.precision import describe_precision
+from axo_core.loading.tokenizer import adopt_template, load_tokenizer
+from axo_core.objectives import objective_of
+from axo_core.objectives.base import Objective
+from axo_core.objectives.sequence import as_objective
+from axo_core.options import declared_by_user, option
+from axo_core.trainer.arguments import AxolotlTrainingArguments
+from axo_core.trainer.trainer import AxolotlTrainer
+
+
+@dataclass
+class CheckOptions:
+    check_exactness: bool = option(False, "Train nothing: compare the gradient on a few samples in several layouts.")
+
+
+class Job:
+    """Checked settings. `function` is an objective of the user's."""
+
+    def __init__(
+        self,
+        given: dict[str, Any],
+        args_cls: type[TrainingArguments] = AxolotlTrainingArguments,
+        function: Any = None,
+        evaluates_only: bool = False,
+    ) -> None:
+        self.given, self.function, self.evaluates_only = given, function, evaluates_only
+        self.options: ModelOptions = build(ModelOptions, given)
+        self.options.refuse_ineffective(given)
+        self.data: DataOptions = build(EvaluationData if evaluates_only else DataOptions, given)
+        self.data.keep(None if declared_by_user(args_cls, "keep_together") else given.get("keep_together"))
+        self.args = args = make_arguments(args_cls, given, self.data)
+        self.objective = objective_of(args) if function is None else as_objective(function)
+        self.companions = _companions(self.options, args_cls, self.objective)
+        if args.n_gpu > 1 and (getattr(args, "uses_segments", False) or function or self.options.quantised):
+            raise ValueError(
+                f"Packing, pairs and quantised models need one process for each of the {args.n_gpu} GPUs. Launch with "
+                f"`torchrun --nproc-per-node {args.n_gpu} -m axo_core train ...` (or with your script in place of "
+                "`-m axo_core train`), or choose one GPU with CUDA_VISIBLE_DEVICES=0."
+            )
+
+    def trainer(self, cls: Any = AxolotlTrainer, callbacks: Sequence[Any] = (), checkpoint: str | None = None) -> Any:
+        options, args, data = self.options, self.args, self.data
+        if options.adapter_path:
+            adopt_adapter(options, self.given)
+        config = load_model_config(options)
+        tokenizer, tokens = load_tokenizer(options)
+        others = {
+            key: check_companion(name, f"{key}_name_or_path", options, tokenizer)
+            for key, name in self.companions.items()
+        }
+        strategy = self.given.get("excess_length_strategy")
+        train_data, eval_data = load_data(data, args, tokenizer, strategy, self.objective, "teacher_model" in others)
+        turn_end = adopt_template(tokenizer, data.chat_template)
+        if not options.adapter_path:
+            tokens += turn_end
+        # A subclass's constructor may read or copy the weights, so there every rank has them unless told otherwise.
+        if cls.__init__ is AxolotlTrainer.__init__:
+            prefer_one_loader(args, options, config, tokens)
+        self.model = model = load_model(options, config, args, tokenizer, tokens, checkpoint)
+        if args.process_index == 0 and not self.evaluates_only:
+            print(describe_precision(args, model), describe_training(model), sep="\n", file=sys.stderr)
+        return cls(
+            model=model,
+            args=args,
+            train_dataset=train_data,
+            eval_dataset=eval_data,
+            processing_class=tokenizer,
+            callbacks=list(callbacks),
+            **{key: load_companion(each, args) for key, each in others.items()},
+            **({} if self.function is None else {"objective": self.function}),
+        )
+
+
+def _companions(options: ModelOptions, args_cls: type, objective: Objective) -> dict[str, str]:
+    """The trainer's keyword for each further model that is named. A key that `args_cls` declares is not ours."""
+    found = {}
+    for key, is_read, needs in (
+        ("ref_model", objective.reference, "dpo"),
+        ("teacher_model", objective.columns, "distill"),
+    ):
+        if (name := getattr(options, setting := f"{key}_name_or_path")) and not declared_by_user(args_cls, setting):
+            if not is_read:
+                raise ValueError(f"{setting} would have no effect without objective: {needs}.")
+            found[key] = name
+    return found

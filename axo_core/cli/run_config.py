@@ -1,0 +1,58 @@
+"""The settings that `axo train` leaves in its output folder, for `axo eval` and `axo chat`."""
+
+import glob
+import os
+from pathlib import Path
+from typing import Any
+
+from axo_core.checkpoint.records import read_record, write_record
+from axo_core.redaction import is_secret, without_secrets
+
+FILE_NAME = "run_config.json"
+_PATHS = ("dataset", "eval_dataset", "chat_template", "adapter_path")
+
+
+def save_run_config(folder: Path, given: dict[str, Any], has_own_loss: bool) -> None:
+    """Paths are made absolute, and whatever may be a secret is left out."""
+    is_path = {key: key in _PATHS or key.endswith("_name_or_path") for key in given}
+    settings = {key: _plain(value, is_path[key]) for key, value in given.items() if not is_secret(key)}
+    write_record(folder / FILE_NAME, {"settings": settings, "has_own_loss": has_own_loss})
+
+
+def read_run_config(folder: Path) -> dict[str, Any] | None:
+    """Of a run's folder, or of the run that a checkpoint belongs to."""
+    folder = folder.resolve()
+    path = (folder.parent if folder.name.startswith("checkpoint-") else folder) / FILE_NAME
+    return read_record(path, settings=dict, has_own_loss=bool) if path.exists() else None
+
+
+def trained_model(name: str) -> dict[str, str]:
+    """The option that loads a run's result, a checkpoint, an adapter or a model."""
+    folder = Path(name).expanduser()
+    if (folder / "adapter_config.json").exists():
+        return {"adapter_path": str(folder)}
+    checkpoints = sorted(folder.glob("checkpoint-*[0-9]"), key=lambda path: (len(path.name), path.name))
+    if checkpoints and not (folder / "config.json").exists():
+        raise FileNotFoundError(f"The run in {name} has not finished. Name a checkpoint, such as {checkpoints[-1]}.")
+    if not folder.exists() and (name.count("/") != 1 or Path(name.partition("/")[0] or "/").is_dir()):
+        raise FileNotFoundError(f"There is no folder {name}. Name a run's output_dir, or a Hub model as owner/name.")
+    return {"model_name_or_path": name}
+
+
+def _plain(value: Any, is_path: bool) -> Any:
+    if isinstance(value, dict):
+        kept = ((key, item) for key, item in value.items() if not is_secret(str(key)))
+        return {key: _plain(item, is_path and key not in ("columns", "train_on")) for key, item in kept}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_plain(item, is_path) for item in value]
+    if isinstance(value, bool | int | float | None):
+        return value
+    text = str(getattr(value, "value", value))
+    local = os.path.expanduser(text)
+    if (
+        is_path
+        and "{" not in text
+        and (os.path.exists(local) or os.path.isdir(local.rpartition("@")[0]) or glob.glob(local))
+    ):
+        return os.path.abspath(local)
+    return without_secrets(text)

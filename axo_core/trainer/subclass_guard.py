@@ -1,0 +1,93 @@
+"""Watches a subclass's `compute_loss`: makes it exact where that is certain, and says what to write elsewhere."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils._pytree import tree_map_only
+from transformers import PreTrainedModel
+
+from axo_core.batch.micro_batch import current_micro_batch
+from axo_core.batch.targets import has_targets, targets_of
+from axo_core.labels import IGNORE
+from axo_core.model.patches.direct_calls import watch_calls
+from axo_core.model.probes.isolation import install_segment_attention
+from axo_core.model.structure import is_causal, unwrapped
+
+UNREAD_COUNT = (
+    "compute_loss does not read num_items_in_batch, so each micro-batch and rank adds its whole loss to the step, and "
+    "the gradient is too large by their number. Return `losses.sum() / num_items_in_batch`. For a mean of means, as in "
+    "the stock Trainer, set `loss_is_scaled_for_ga = False` on the class. trainer.check_exactness() shows the error."
+)
+
+
+class WatchedCount(Tensor):
+    """`num_items_in_batch`, which notes whether anything is computed from it."""
+
+    was_read = False
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def plain(count: WatchedCount) -> Tensor:
+            count.was_read = True
+            return count.as_subclass(Tensor)
+
+        with torch._C.DisableTorchFunctionSubclass():
+            args, kwargs = tree_map_only(WatchedCount, plain, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+class OwnLosses(ExitStack):
+    """On a padded batch, a model that is not given the count returns its mean. This notes each such loss."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._means: list[tuple[Any, Tensor]] = []
+        self.enter_context(model.register_forward_hook(self._note, with_kwargs=True))
+
+    def _note(self, model: nn.Module, args: Any, kwargs: dict[str, Any], outputs: Any) -> None:
+        if kwargs.get("num_items_in_batch") is None and has_targets(kwargs):
+            loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs[0]
+            self._means.append((loss, (targets_of(kwargs) != IGNORE).sum()))
+
+    def as_sum(self, loss: Any) -> Tensor | None:
+        """If `loss` is one of those means, the sum that it stands for."""
+        return next((torch.where(count > 0, loss * count, 0.0) for mean, count in self._means if mean is loss), None)
+
+
+class OtherModels(ExitStack):
+    """Lets any transformers model that is called on a packed batch, such as a teacher, keep its samples apart.
+
+    Only a hook on all modules can find it. That hook is off while the trained model runs.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._own, self._handle = (model, unwrapped(model)), register_module_forward_pre_hook(self._look)
+        self.enter_context(model.register_forward_hook(self._resume))
+        self.enter_context(self._own[1].register_forward_hook(self._resume))
+        self.callback(lambda: self._handle.remove())
+
+    def _resume(self, *_: Any) -> None:
+        self._handle.remove()
+        self._handle = register_module_forward_pre_hook(self._look)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _look(self, module: Any, args: Any) -> None:
+        if module in self._own:
+            self._handle.remove()
+        elif isinstance(module, PreTrainedModel) and current_micro_batch() is not None:
+            if vars(module).keys() & {"_axo_hooks", "_axo_leak"}:
+                return
+            reason: str | None = "it is not a causal language model"
+            with suppress(TypeError, AttributeError, KeyError):  # it needs other inputs than the probes have
+                reason = install_segment_attention(module).leak if _is_decoder(module) else reason
+            if reason is not None:
+                watch_calls(module, leak=reason)
+
+
+def _is_decoder(model: Any) -> bool:
+    return is_causal(model) or any(getattr(each, "is_causal", False) is True for each in model.modules())

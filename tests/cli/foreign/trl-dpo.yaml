@@ -1,0 +1,9 @@
+model_name_or_path: example/model-0.5b-instruct
+dataset_name: example/preferences
+beta: 0.2
+loss_type: [sigmoid]
+label_smoothing: 0.1
+precompute_ref_log_probs: true
+per_device_train_batch_size: 2
+max_steps: 1000
+output_dir: outputs/aligned

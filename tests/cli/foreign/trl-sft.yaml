@@ -1,0 +1,12 @@
+model_name_or_path: example/model-0.5b
+dataset_name: example/conversations
+learning_rate: 2.0e-5
+num_train_epochs: 1
+packing: true
+assistant_only_loss: true
+per_device_train_batch_size: 2
+gradient_accumulation_steps: 8
+eos_token: <|im_end|>
+eval_strategy: steps
+eval_steps: 100
+output_dir: outputs/sft
