@@ -4,7 +4,7 @@ CONSTRAINTS ?= constraints.txt
 BIN = $(VENV)/bin
 INSTALL = DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install --constraint $(CONSTRAINTS)
 
-.PHONY: demo test sweep lint test-oldest test-gpu bench-gpu
+.PHONY: demo test sweep lint test-oldest test-gpu bench-gpu wheels
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
@@ -25,19 +25,22 @@ lint: $(VENV)/.dev
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
 
-# With several GPUs in sight, one process would use DataParallel.
-test-gpu bench-gpu: export CUDA_VISIBLE_DEVICES ?= 0
+# These two use $(PYTHON) as it is, with the wheels if they have been built.
+GPU_CHECK = $(PYTHON) gpu/check.py $(if $(wildcard .wheels/*.whl),--wheels .wheels)
 
-test-gpu: $(VENV)/.dev
-	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'no CUDA device'"
-	$(BIN)/pytest -m cuda
+test-gpu:
+	$(GPU_CHECK) kernels training extras
 
-bench-gpu: $(VENV)/.dev
-	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'no CUDA device'"
-	$(BIN)/python benchmarks/fused_loss.py --rounds 1
-	$(BIN)/python benchmarks/training_throughput.py --model llama-1b --batch-size 16 --steps 12 --rounds 1 \
-		--against stock-padded trl-grouped trl-packed-short axo-compiled axo-fp8
-	$(BIN)/python benchmarks/training_throughput.py --model llama-1b --task orpo --batch-size 8 --steps 8 --rounds 1
+bench-gpu:
+	$(GPU_CHECK) speed losses more-speed compiled-speed
+
+wheels:
+	rm -rf .wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 --implementation cp \
+		$(foreach tag,2_28 2_24 2_17,--platform manylinux_$(tag)_x86_64) --platform manylinux2014_x86_64 \
+		--constraint constraints.txt --requirement gpu/wheels.txt --dest .wheels
+	test $$(du -sm .wheels | cut -f1) -le 48  # with the repository, under 64 MiB
+	du -sh .wheels
 
 # torch goes in first, so that no other package picks its build.
 $(VENV)/.package: pyproject.toml $(CONSTRAINTS)

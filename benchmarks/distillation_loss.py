@@ -4,12 +4,11 @@ Each contender runs in a fresh process. Memory is the peak beyond the inputs and
 """
 
 import argparse
-import multiprocessing
 import resource
 import time
-from concurrent.futures import ProcessPoolExecutor
 
 import torch
+from processes import in_fresh_process
 from torch.nn import functional
 
 from axo_kernels.soft import DIVERGENCE, Head, Terms, soft_project
@@ -41,6 +40,10 @@ def measure(loss_of, options):
     student = [torch.empty(size, options.hidden, device=DEVICE).normal_(std=0.3).requires_grad_() for size in rows]
     teacher = Head(*(torch.empty(size, options.hidden, device=DEVICE).normal_(std=0.3) for size in rows))
     targets = torch.randint(options.vocab_size, rows[:1], device=DEVICE)
+    if DEVICE == "cuda":  # the first call builds the kernel
+        loss_of(*student, teacher, targets).backward()
+        student = [each.detach().requires_grad_() for each in student]
+        torch.cuda.reset_peak_memory_stats()
     before, start = peak() + sum(each.nbytes for each in student), time.perf_counter()
     (loss := loss_of(*student, teacher, targets)).backward()
     return (peak() - before) / 2**20, time.perf_counter() - start, loss.item() / options.targets
@@ -52,6 +55,5 @@ if __name__ == "__main__":
     parser.add_argument("--vocab-size", type=int, default=128_256)
     parser.add_argument("--hidden", type=int, default=256)
     for contender in (fused, plain):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            mebibytes, seconds, value = pool.submit(measure, contender, parser.parse_args()).result()
+        mebibytes, seconds, value = in_fresh_process(measure, contender, parser.parse_args())
         print(f"{contender.__name__}: {mebibytes:,.0f} MiB, {seconds:.1f} s, loss {value:.5f}")

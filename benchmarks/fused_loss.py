@@ -10,16 +10,15 @@ one's fails the run.
 
 import argparse
 import ctypes
-import json
 import re
 import statistics
-import subprocess
 import sys
 import time
 from pathlib import Path
 
 import torch
 import torch._dynamo
+from processes import in_fresh_process
 
 MIB = 2**20
 
@@ -137,7 +136,7 @@ def peak(device):
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
-def measure(args):
+def measure(args, name):
     """Run one contender in this process."""
     torch.manual_seed(0)
     options = {"device": args.device, "dtype": getattr(torch, args.dtype)}
@@ -151,14 +150,14 @@ def measure(args):
         leaves = hidden[:tokens].detach().requires_grad_(), weight.detach().requires_grad_()
         wait()
         start, cpu_start = time.perf_counter(), time.process_time()
-        loss = CONTENDERS[args.worker][1](*leaves, targets[:tokens])
+        loss = CONTENDERS[name][1](*leaves, targets[:tokens])
         loss.backward()
         wait()
         seconds = time.process_time() - cpu_start if args.cpu_time else time.perf_counter() - start
         return seconds, loss.item(), [leaf.grad for leaf in leaves]
 
     # A full pass takes a CPU most of a minute, so it warms up on two chunks, unless it compiles for the whole shape.
-    on_cpu = args.tokens if args.worker == "cce-compiled" else min(args.tokens, 1024)
+    on_cpu = args.tokens if name == "cce-compiled" else min(args.tokens, 1024)
     for tokens in [args.tokens] * 2 if args.device == "cuda" else [on_cpu]:
         step(tokens)
     compilations = torch._dynamo.utils.counters["stats"]["unique_graphs"]
@@ -177,13 +176,11 @@ def compete(args):
     results, failures = {name: [] for name in args.only}, {}
     for index in range(args.rounds):
         for name in [name for name in args.only[:: -1 if index % 2 else 1] if name not in failures]:
-            command = [sys.executable, __file__, *sys.argv[1:], "--worker", name]
-            job = subprocess.run(command, capture_output=True, text=True, check=False)
-            if job.returncode:
-                failures[name] = f"exit status {job.returncode}: {job.stderr.strip().rpartition(chr(10))[2]}"
+            try:
+                results[name].append(in_fresh_process(measure, args, name))
+            except Exception as error:  # a missing library, or too little memory
+                failures[name] = repr(error)
                 del results[name]
-            else:
-                results[name].append(json.loads(job.stdout.splitlines()[-1]))
             print(f"round {index + 1}, {name}: {failures.get(name) or results[name][-1]}", file=sys.stderr)
     return results, failures
 
@@ -219,14 +216,10 @@ def main():
     parser.add_argument("--repeats", type=int, help="timed passes in a process: 1 on a CPU, 10 on CUDA")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, help="ratios are over the first of these")
     parser.add_argument("--cpu-time", action="store_true", help="count CPU seconds, for a machine that is not quiet")
-    parser.add_argument("--worker", choices=CONTENDERS, help=argparse.SUPPRESS)
     parser.set_defaults(**DEFAULTS[parser.parse_known_args()[0].device])
     args = parser.parse_args()
     if args.tokens % 512 or min(args.tokens, args.vocab_size, args.hidden, args.rounds, args.repeats) < 1:
         parser.error("sizes and counts must be positive, and --tokens a multiple of 512")
-    if args.worker:
-        print(json.dumps(measure(args)))
-        return 0
     return report(args, *compete(args))
 
 

@@ -17,10 +17,10 @@ import json
 import os
 import resource
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -29,6 +29,7 @@ import numpy as np
 import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
+from processes import in_fresh_process
 from tokenizers import Tokenizer, models
 from training_contenders import CONTENDERS, ON_REQUEST, PAIRED
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, TrainerCallback
@@ -187,7 +188,7 @@ def measure(job, name):
 
 def matrix_rate():
     """The most floating-point operations a second that a large matmul reaches here."""
-    size, dtype = (8192, torch.bfloat16) if DEVICE == "cuda" else (2048, torch.float32)
+    size, dtype = (8192, torch.bfloat16) if DEVICE == "cuda" else (1024, torch.float32)
     matrix, best = torch.randn(size, size, dtype=dtype, device=DEVICE), 0.0
     for _ in range(6):
         start = now()
@@ -234,11 +235,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--against", nargs="+", help=f"contenders besides axo; also {', '.join(ON_REQUEST)}")
     parser.add_argument("--json", type=Path, help="write the table and every run here")
-    parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.worker:
-        print("\n" + json.dumps(measure(json.loads(Path(options.worker[0]).read_text()), options.worker[1])))
-        return
     names = list(dict.fromkeys(["axo", *(options.against or CONTENDERS[options.task])]))
     if unknown := set(names) - {*CONTENDERS[options.task], *ON_REQUEST}:
         parser.error(f"unknown contenders {sorted(unknown)}; choose from {[*CONTENDERS[options.task], *ON_REQUEST]}")
@@ -254,22 +251,21 @@ def main():
         job |= {"lora": options.lora, "teacher": options.teacher if options.task == "distill" else None}
         job |= {"checkpointing": options.checkpointing, "shots": options.shots}
         job["longest"] = max(len(row["input_ids"]) for row in rows)
-        Path(folder, "job.json").write_text(json.dumps(job))
         for number in range(options.rounds):
             for name in list(results)[:: -1 if number % 2 else 1]:
-                command = [sys.executable, __file__, "--worker", str(Path(folder, "job.json")), name]
-                done = subprocess.run(command, capture_output=True, text=True)
-                if done.returncode:  # such as fp8 on an older GPU, or a peer that runs out of memory
-                    print(f"{name} failed, and is left out:\n{done.stderr[-3000:]}", file=sys.stderr)
+                try:
+                    results[name].append(in_fresh_process(measure, job, name))
+                except Exception:  # such as fp8 on an older GPU, or a peer that runs out of memory
                     if name == "axo":
-                        sys.exit(1)
+                        raise
+                    print(f"{name} failed, and is left out:\n{traceback.format_exc()}", file=sys.stderr)
                     del results[name]
                     continue
-                results[name].append(json.loads(done.stdout.splitlines()[-1]))
                 print(f"round {number + 1}, {name}: {results[name][-1]}", flush=True)
     table = report(job, results, matrix_rate())
     if options.json:
         options.json.write_text(json.dumps({"table": table, "runs": results}, indent=1))
+    sys.exit(len(results) < len(names))
 
 
 if __name__ == "__main__":

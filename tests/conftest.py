@@ -11,12 +11,13 @@ os.environ["HF_DATASETS_CACHE"] = (_datasets_cache := tempfile.TemporaryDirector
 import pytest
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda"):
-        import torch
+def pytest_collection_modifyitems(items):
+    import torch
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+    for item in (item for item in items if item.get_closest_marker("cuda")):
+        item.add_marker(pytest.mark.filterwarnings("error:.*(falls back|full logits|failed its check)"), append=False)
+        if "AXO_GPU_CHECK" not in os.environ and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
 @pytest.fixture(autouse=True)

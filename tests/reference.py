@@ -85,4 +85,4 @@ def relative_error(found, expected):
     """The distance between two sets of named tensors, over the size of the expected ones."""
     assert set(expected) <= set(found)
     difference = sum((found[name].double().cpu() - expected.get(name, 0)).square().sum() for name in found)
-    return float((difference / sum(x.square().sum() for x in expected.values())).sqrt())
+    return (difference / sum(x.square().sum() for x in expected.values())).sqrt().item()

@@ -34,6 +34,8 @@ def trained_model(name: str) -> dict[str, str]:
     checkpoints = sorted(folder.glob("checkpoint-*[0-9]"), key=lambda path: (len(path.name), path.name))
     if checkpoints and not (folder / "config.json").exists():
         raise FileNotFoundError(f"The run in {name} has not finished. Name a checkpoint, such as {checkpoints[-1]}.")
+    if folder.exists() and not (folder / "config.json").exists():
+        raise FileNotFoundError(f"{name} is not the folder of a model or an adapter: it has no config.json.")
     if not folder.exists() and (name.count("/") != 1 or Path(name.partition("/")[0] or "/").is_dir()):
         raise FileNotFoundError(f"There is no folder {name}. Name a run's output_dir, or a Hub model as owner/name.")
     return {"model_name_or_path": name}

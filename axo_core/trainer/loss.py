@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -32,7 +32,7 @@ from axo_core.overrides import is_overridden, shadowed
 from axo_core.parallel.collectives import shared_sum
 from axo_core.parallel.groups import sum_over_ranks
 from axo_core.trainer.metrics import Metrics
-from axo_core.trainer.subclass_guard import UNREAD_COUNT, OtherModels, OwnLosses, WatchedCount
+from axo_core.trainer.subclass_guard import UNREAD_COUNT, CountWatch, OtherModels, OwnLosses
 from axo_kernels.soft import ENTROPY, LOGPROB, SELECTED, Head, Terms
 
 logger = logging.getLogger(__name__)
@@ -261,17 +261,18 @@ class Loss(Metrics):
         self, compute_loss: Any, step: MicroBatch, model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
         """The count is watched until the first micro-batch that is only part of its step."""
-        items, watched = step.items, None
+        items, watch = step.items, None
         is_part = self.model.training and (self.args.world_size > 1 or self.current_gradient_accumulation_steps > 1)
         counts_itself = self._is_users("training_step", "get_batch_samples", "_get_num_items_in_batch")
         if self._watches_count and is_part and isinstance(items, Tensor) and not counts_itself:
-            watched = kwargs["num_items_in_batch"] = items.as_subclass(WatchedCount)
-            step, self._watches_count = step._replace(items=watched), False
-        with in_micro_batch(step), OtherModels(model) if "segments" in inputs else OwnLosses(model) as guard:
+            watch, self._watches_count = CountWatch(model, items), False
+            step, kwargs["num_items_in_batch"] = step._replace(items=watch.count), watch.count
+        guard = OtherModels(model) if "segments" in inputs else OwnLosses(model)
+        with in_micro_batch(step), watch or nullcontext(), guard:
             loss = compute_loss(model, inputs, *args, **kwargs)
         if isinstance(guard, OwnLosses) and items is not None and (total := guard.as_sum(loss)) is not None:
             return total / items
-        if watched is not None and not watched.was_read:
+        if watch is not None and not watch.is_used_by(loss):
             warnings.warn(UNREAD_COUNT, stacklevel=2)
         return loss
 

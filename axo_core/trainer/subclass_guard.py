@@ -40,6 +40,32 @@ class WatchedCount(Tensor):
         return function(*args, **kwargs)
 
 
+class CountWatch(ExitStack):
+    """Whether a loss depends on the count. The model's own loss reads it, which matters only if that loss is used."""
+
+    def __init__(self, model: nn.Module, count: Tensor) -> None:
+        super().__init__()
+        self.count, self._own_losses, self._was_read = count.as_subclass(WatchedCount), set[Any](), False
+        self.enter_context(model.register_forward_pre_hook(self._before))
+        self.enter_context(model.register_forward_hook(self._after))
+
+    def _before(self, *_: Any) -> None:
+        self._was_read = self.count.was_read
+
+    def _after(self, model: nn.Module, args: Any, outputs: Any) -> None:
+        if self.count.was_read and isinstance(outputs, Mapping) and isinstance(outputs.get("loss"), Tensor):
+            self._own_losses.add(outputs["loss"].grad_fn)
+            self.count.was_read = self._was_read
+
+    def is_used_by(self, loss: Tensor) -> bool:
+        seen, waiting = {loss.grad_fn}, [loss.grad_fn]
+        while waiting and not self.count.was_read and not seen & self._own_losses:
+            found = {node for node, _ in getattr(waiting.pop(), "next_functions", ())} - seen - {None}
+            seen |= found
+            waiting += found
+        return self.count.was_read or bool(seen & self._own_losses)
+
+
 class OwnLosses(ExitStack):
     """On a padded batch, a model that is not given the count returns its mean. This notes each such loss."""
 
@@ -87,6 +113,18 @@ class OtherModels(ExitStack):
                 reason = install_segment_attention(module).leak if _is_decoder(module) else reason
             if reason is not None:
                 watch_calls(module, leak=reason)
+            if sum(isinstance(each, PreTrainedModel) for each in module.modules()) == 1:
+                _call_again(module)
+
+
+def _call_again(model: nn.Module) -> None:
+    """torch has listed this call's pre-hooks already, and there is no inner model to complete it."""
+
+    def again(model: nn.Module, args: Any, kwargs: dict[str, Any], _: Any) -> Any:
+        handle.remove()
+        return model(*args, **kwargs)
+
+    handle = model.register_forward_hook(again, with_kwargs=True)
 
 
 def _is_decoder(model: Any) -> bool:

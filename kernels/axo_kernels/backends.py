@@ -53,19 +53,21 @@ def soft_kernel_for(backend: str, device: torch.device, dtype: torch.dtype, size
     return _checked_soft(device, dtype, size, RowSettings(0.75, caps[0], 1.5, True, settings.divergence, 0.5, caps[1]))
 
 
-def elementwise_for(backend: str, x: Tensor) -> Any:
-    """The module with the elementwise work of `layers.py`."""
+def elementwise_for(backend: str, x: Tensor, is_norm: bool) -> Any:
+    """The module with the elementwise work of `layers.py`, for a norm or a gated MLP of this width."""
     if backend == "torch" or (backend == "auto" and (not x.is_cuda or x.dtype == torch.float64)):
         return elementwise
-    return _checked_elementwise(x.device, x.dtype, x.shape[-1])
+    return _checked_elementwise(x.device, x.dtype, x.shape[-1], is_norm)
 
 
 @cache
-def _checked_elementwise(device: torch.device, dtype: torch.dtype, size: int) -> Any:
+def _checked_elementwise(device: torch.device, dtype: torch.dtype, size: int, is_norm: bool) -> Any:
     def results(form: Any) -> list[Tensor]:
         x, upstream, up, weight = _sample(device, dtype, 3 * size)[0].view(4, 3, size) / 3
-        inverse = form.norm_forward(x, weight[0], 1e-3, 1.0, out := torch.empty_like(x))
-        found = [out, inverse, *form.norm_backward(upstream, x, weight[0], inverse, 1.0, True)]
+        if is_norm:  # it holds a row in registers, so at an MLP's width it would take long to compile
+            inverse = form.norm_forward(x, weight[0], 1e-3, 1.0, out := torch.empty_like(x))
+            return [out, inverse, *form.norm_backward(upstream, x, weight[0], inverse, 1.0, True)]
+        found = []
         for name in elementwise.ACTIVATIONS:
             found += [form.gate_forward(x, up, name), *form.gate_backward(upstream.clone(), x, up, name)]
         return found

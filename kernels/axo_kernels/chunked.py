@@ -141,8 +141,8 @@ def _differentiate(ctx: Any, upstream: Tensor) -> tuple[list[Tensor | None], Ten
 
 def _multiple(found: Tensor, expected: Tensor) -> Tensor | None:
     """The factor that turns `expected` into `found` but for rounding, if there is one. This is a host sync."""
-    largest = expected.abs().argmax()
-    factor = found[largest] / expected[largest]
+    largest = expected.abs().argmax(0, keepdim=True)  # an index without dimensions would be read by the host
+    factor = (found[largest] / expected[largest])[0]
     return factor if torch.allclose(found, factor * expected, rtol=16 * torch.finfo(found.dtype).eps, atol=0) else None
 
 

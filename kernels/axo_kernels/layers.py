@@ -36,7 +36,7 @@ def rms_norm(
     x: Tensor, weight: Tensor, eps: float, offset: float = 0.0, dtype: torch.dtype | None = None, backend: str = "auto"
 ) -> Tensor:
     """x / rms(x) · (offset + weight) over the last dimension, as `dtype` or else as `x`."""
-    form, dtype = elementwise_for(backend, x), dtype or x.dtype
+    form, dtype = elementwise_for(backend, x, is_norm=True), dtype or x.dtype
 
     def normed(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
         inverse: Tensor = form.norm_forward(_flat(x), weight, eps, offset, _flat(out))
@@ -69,7 +69,7 @@ def gated_mlp(
 ) -> Tensor:
     """down(activation(gate(x)) · up(x)). `inner` is gate and up, or one projection that gives both, gate first."""
     parts = project(x, inner)
-    form = elementwise_for(backend, parts[0])
+    form = elementwise_for(backend, parts[0], is_norm=False)
 
     def halves(*kept: Tensor) -> Any:
         return map(_flat, kept) if len(kept) == 2 else _flat(kept[0]).chunk(2, 1)

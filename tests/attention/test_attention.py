@@ -179,21 +179,3 @@ def test_flash_attention_gets_its_window_cap_and_offsets(monkeypatch):
     rule = Rule(0.3, window=3, softcap=2.0)
     found = varlen_attention(*inputs, Segments(lengths, parents), rule, flash_kernel("flash_attention_2"))
     assert_same(found, dense.attend(*inputs, dense.visible(lengths, parents, window=3), 0.3, 2.0), inputs)
-
-
-@pytest.mark.cuda
-@pytest.mark.filterwarnings("error:.*falls back")
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-2), (torch.float16, 3e-3), (torch.float32, 1e-4)])
-@pytest.mark.parametrize("reach", [{}, {"window": 100}, {"chunk": 64}])
-def test_on_cuda_without_a_synchronisation(dtype, tolerance, reach):
-    lengths, parents = [700, 1, 130, 61, 600], [-1, -1, -1, 2, 2]
-    inputs = tensors(sum(lengths), size=64, device="cuda", dtype=dtype)
-    assert TORCH_KERNEL.handles(inputs[0], inputs[2], Rule(**reach)) == (dtype != torch.float32)
-    segments = Segments(lengths, parents)
-    segment_attention(*inputs, segments, Rule(**reach))
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        found = segment_attention(*inputs, segments, Rule(**reach))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert_same(found, dense.attend(*inputs, dense.visible(lengths, parents, **reach).cuda()), inputs, tolerance)

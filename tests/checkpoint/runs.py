@@ -41,7 +41,7 @@ def axolotl_trainer(output_dir, data=None, model=None, cls=AxolotlTrainer, callb
         model=model or small_model(),
         args=AxolotlTrainingArguments(str(output_dir), **{**USUAL, **packing, **options}),
         train_dataset=numbered(LENGTHS * 2) if data is None else data,
-        eval_dataset=None if "orpo_alpha" in options else token_rows([4, 6], seed=1),
+        eval_dataset=None if options.keys() & {"orpo_alpha", "objective"} else token_rows([4, 6], seed=1),
         callbacks=callbacks,
     )
 

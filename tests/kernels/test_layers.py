@@ -1,18 +1,15 @@
 """RMSNorm, LoRA projections and the gated MLP against float64. The Triton forms need CUDA, or Triton's interpreter."""
 
-import os
-
 import pytest
 import torch
 from torch.nn import functional
 
 from axo_kernels.layers import Projection, gated_mlp, project, rms_norm
+from tests.gpu.device import DEVICE, REHEARSES
 
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-TRITON = pytest.param("triton", marks=[] if INTERPRETED else [pytest.mark.cuda])
+TRITON = pytest.param("triton", marks=pytest.mark.cuda)
 pytestmark = [
-    pytest.mark.filterwarnings("error:The Triton layer kernel"),
-    pytest.mark.parametrize("backend", [TRITON] if INTERPRETED else ["torch", TRITON]),
+    pytest.mark.parametrize("backend", ["torch", TRITON]),
 ]
 ACTIVATIONS = {
     "silu": functional.silu,
@@ -37,7 +34,7 @@ def plain_norm(x, weight, offset):
 
 def errors(function, exact, shapes, backend, dtype=torch.float32, autocast=None, frozen=()):
     """Of the values and of each gradient."""
-    device, generator = "cuda" if backend == "triton" and not INTERPRETED else "cpu", torch.Generator().manual_seed(0)
+    device, generator = DEVICE if backend == "triton" else "cpu", torch.Generator().manual_seed(0)
     given = [(0.4 * torch.randn(shape, generator=generator)).to(device, dtype) for shape in shapes]
 
     def results(run, kind):
@@ -105,7 +102,7 @@ def test_projections_that_share_a_norms_output_of_which_one_is_unused(backend, e
 
 @pytest.mark.parametrize("mixed", [False, True])
 def test_half_precision_is_no_worse_than_plain_torch(backend, mixed):
-    half = torch.float16 if INTERPRETED else torch.bfloat16
+    half = torch.float16 if REHEARSES else torch.bfloat16
     fused, plain, shapes = block(backend)
     shapes[0] = (2, 60, 24)
     precision = {"autocast": half} if mixed else {"dtype": half}

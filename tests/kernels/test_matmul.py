@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from axo_kernels import matmul
+from tests.gpu.device import DEVICE
 
 
 def test_a_device_without_the_mixed_product_is_recognised():
@@ -18,7 +19,7 @@ def test_torch_accepts_the_form_of_the_mixed_product(monkeypatch):
     assert (out.shape, out.dtype, out._version) == ((5, 3), torch.float32, 1)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param(DEVICE, marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("shape", [(3, 5000), (5000, 3)])
 def test_integer_products_are_exact_past_half_precision(device, dtype, shape):

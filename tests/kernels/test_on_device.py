@@ -1,6 +1,5 @@
-"""The Triton back end, end to end. It needs CUDA; without, test_rows_triton.py runs this file in the interpreter."""
+"""The Triton backend, end to end. It needs CUDA; without, gpu/check.py rehearses it in the interpreter."""
 
-import os
 from dataclasses import replace
 
 import pytest
@@ -10,16 +9,14 @@ from axo_kernels import backends
 from axo_kernels.api import project
 from axo_kernels.chunked import Forecast
 from axo_kernels.rows import torch_rows
+from tests.gpu.device import DEVICE, REHEARSES
 from tests.kernels.cases import OPTIONS, assert_exact, make_case, oracle, rms_error, run
 
 rows_triton = pytest.importorskip("axo_kernels.rows_triton")
 
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-DEVICE = "cpu" if INTERPRETED else "cuda"
-# A fallback to torch warns, and would pass every test here.
-pytestmark = [pytest.mark.filterwarnings("error:The Triton loss kernel"), *([] if INTERPRETED else [pytest.mark.cuda])]
+pytestmark = pytest.mark.cuda
 both_forms = pytest.mark.parametrize("reduce", [True, False])
-real_device = pytest.mark.skipif(INTERPRETED, reason="the interpreter cannot show this")
+real_device = pytest.mark.skipif(REHEARSES, reason="the interpreter cannot show this")
 
 
 def case_on_device(shape=(2, 9), **kwargs):

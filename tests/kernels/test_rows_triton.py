@@ -1,4 +1,4 @@
-"""The Triton kernel without a GPU: run in Triton's interpreter, and compiled for two generations of card."""
+"""The Triton kernels without a GPU: compiled for two generations of card."""
 
 import re
 
@@ -7,7 +7,6 @@ import torch
 
 from axo_kernels import linear_logprobs
 from axo_kernels.rows import new_logits
-from tests.launch import launch
 
 triton = pytest.importorskip("triton")
 
@@ -17,14 +16,6 @@ from triton.compiler import ASTSource  # noqa: E402
 from axo_kernels import elementwise_triton  # noqa: E402
 from axo_kernels.rows_triton import launch_shape, row_kernel  # noqa: E402
 from axo_kernels.soft_rows_triton import soft_row_kernel  # noqa: E402
-
-
-@pytest.mark.parametrize(("name", "least"), [("on_device", 20), ("soft", 12), ("layers", 12)])
-def test_the_device_tests_pass_in_the_interpreter(name, least):
-    """In a process of its own, since Triton reads the switch when it is imported."""
-    command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", f"tests/kernels/test_{name}.py"]
-    output = launch(1, *command, env={"TRITON_INTERPRET": "1"}).stdout
-    assert int(re.search(r"(\d+) passed", output)[1]) >= least, output
 
 
 @pytest.mark.parametrize("capability", [80, 90])

@@ -1,22 +1,20 @@
 """Entropy, selected tokens and divergences against float64. The Triton form needs CUDA, or Triton's interpreter."""
 
-import os
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from axo_kernels.soft import Head, Terms, soft_project, soft_reference
+from tests.gpu.device import DEVICE
 
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-TRITON = pytest.param("triton", marks=[] if INTERPRETED else [pytest.mark.cuda])
-each_backend = pytest.mark.parametrize("backend", [TRITON] if INTERPRETED else ["torch", "reference", TRITON])
+TRITON = pytest.param("triton", marks=pytest.mark.cuda)
+each_backend = pytest.mark.parametrize("backend", ["torch", "reference", TRITON])
 pytestmark = pytest.mark.filterwarnings("error:The Triton loss kernel")
 
 
 class Case:
     def __init__(self, backend, vocab_size=701, positions=9):
-        self.backend, self.device = backend, "cuda" if backend == "triton" and not INTERPRETED else "cpu"
+        self.backend, self.device = backend, DEVICE if backend == "triton" else "cpu"
         generator = torch.Generator().manual_seed(0)
         shapes = [(positions, 12), (vocab_size, 12), (vocab_size,), (positions, 20), (vocab_size, 20), (positions, 7)]
         *self.student, hidden, weight, self.weights = (

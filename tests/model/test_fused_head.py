@@ -129,12 +129,11 @@ def test_a_trained_model_can_be_copied_resized_and_trained_again(tmp_path):
     assert not train_and_compare(tmp_path, model)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("label", [-1, 10**6])
-def test_a_label_outside_the_vocabulary_is_refused(tmp_path, device, label):
+def test_a_label_outside_the_vocabulary_is_refused(tmp_path, label):
     rows = [{"input_ids": [3, 4, 5, 6], "labels": [-100, 4, label, 6]}]
     with pytest.raises(ValueError, match=f"is {label}, but the head has"):
-        make_trainer(tmp_path, tiny_model(), rows, **PACKED, use_cpu=device == "cpu").train()
+        make_trainer(tmp_path, tiny_model(), rows, **PACKED).train()
 
 
 def test_a_model_with_ligers_forward_is_fused(tmp_path):

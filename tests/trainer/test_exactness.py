@@ -123,6 +123,7 @@ def test_a_run_with_a_check_is_the_run_without(tmp_path, options, when):
         elif checks:
             trainer.add_callback(At(2, trainer.check_exactness))
         record = train(trainer)
+        record.batches.pop(2)  # it has the check's too
         return record, [log.get("perplexity") for log in trainer.state.log_history], torch.get_rng_state().tolist()
 
     assert run("checked", True) == run("plain", False)

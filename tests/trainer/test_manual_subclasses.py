@@ -21,6 +21,7 @@ ROWS = [
     for i, row in enumerate(token_rows([14, 3, 9, 20, 2, 7, 11, 5, 6]))
 ]
 PACKED = {"sample_packing": True, "max_seq_length": 32}
+TEACHER = reference.reference_copy(tiny_model(seed=1))
 NAMES = ["WeightedTrainer", "PerSampleTrainer", "GroupRelativeTrainer", "SelectiveTrainer", "ValueHeadTrainer"]
 
 
@@ -45,10 +46,8 @@ def group_relative(model):
 
 
 def selective(model):
-    teacher = reference.reference_copy(tiny_model(seed=1))
-
     def weigh(row, logprobs):
-        teachers = reference.next_token_logprobs(teacher, row["input_ids"])[reference.trained(row["labels"])]
+        teachers = reference.next_token_logprobs(TEACHER, row["input_ids"])[reference.trained(row["labels"])]
         return logprobs * (teachers > logprobs)
 
     return reference.token_loss(model, ROWS, weigh)

@@ -19,39 +19,22 @@ TASKS = {
 }
 PACKED = {"sample_packing": True, "max_seq_length": 24}
 WIDE = {"hidden_size": 128, "intermediate_size": 256}
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
-def error_of_a_step(folder, task, device, shape=(), **options):
+def error_of_a_step(folder, task, shape=(), **options):
     rows, objective, loss = TASKS[task]
     model = tiny_model(**dict(shape), initializer_range=0.05)
     alone = reference.reference_copy(model)
-    options = {**PACKED, **objective, "gradient_accumulation_steps": 4, "use_cpu": device == "cpu", **options}
+    options = {**PACKED, **objective, "gradient_accumulation_steps": 4, **options}
     trainer = make_trainer(folder, model, rows, **options)
     found = one_step(trainer)[0]
     return reference.relative_error(found, reference.gradients(alone, loss(alone, rows))), trainer
 
 
 @pytest.mark.filterwarnings("error:.*(falls back|full logits|failed its check)")
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("task", TASKS)
-def test_bf16(tmp_path, task, device):
-    assert 1e-4 < error_of_a_step(tmp_path, task, device, WIDE, bf16=True)[0] < 3e-2
-
-
-@pytest.mark.cuda
-@pytest.mark.filterwarnings("error:.*(falls back|full logits|failed its check)")
-@pytest.mark.parametrize("task", TASKS)
-@pytest.mark.parametrize(
-    ("options", "tolerance"),
-    [
-        ({}, 1e-4),
-        ({"bf16": True, "activation_checkpointing": True}, 3e-2),
-        ({"bf16": True, "torch_compile": True}, 3e-2),
-    ],
-)
-def test_on_cuda(tmp_path, task, options, tolerance):
-    assert error_of_a_step(tmp_path, task, "cuda", WIDE, **options)[0] < tolerance
+def test_bf16(tmp_path, task):
+    assert 1e-4 < error_of_a_step(tmp_path, task, WIDE, bf16=True)[0] < 3e-2
 
 
 @pytest.mark.parametrize("saved", ["lm_head", "embed_tokens", "norm"])
@@ -73,11 +56,9 @@ class Emulating(AxolotlTrainer):
         return settings
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("task", TASKS)
-def test_fp8(tmp_path, task, device):
-    real = device == "cuda" and torch.cuda.get_device_capability() >= (8, 9)
-    error, trainer = error_of_a_step(tmp_path, task, device, WIDE, fp8=True, cls=AxolotlTrainer if real else Emulating)
+def test_fp8(tmp_path, task):
+    error, trainer = error_of_a_step(tmp_path, task, WIDE, fp8=True, cls=Emulating)
     assert 3e-2 < error < 0.3
     assert type(trainer.model.model.layers[0].mlp.up_proj).__name__ == "Float8Linear"
     assert type(trainer.model.lm_head) is torch.nn.Linear

@@ -66,24 +66,41 @@ def test_a_teacher_that_never_met_enable_packing(tmp_path, kind):
     assert error(tmp_path, loss, expected=lambda model: reference.token_loss(model, ROWS, weigh), **PACKED) < 1e-5
 
 
+def test_a_teacher_with_no_inner_model_is_isolated_from_its_first_call(tmp_path):
+    teacher, errors = tiny_model(seed=1).model.eval(), []
+    alone = reference.reference_copy(teacher)
+
+    def loss(model, inputs, count):
+        ids, last = inputs["input_ids"], inputs["sample_ids"] == inputs["sample_ids"].max()
+        found, expected = teacher(input_ids=ids).last_hidden_state[last], alone.forward(ids[last][None])[0][0]
+        errors.append((int(inputs["sample_ids"].max()), (found - expected).abs().max().item()))
+        return nll(model(**inputs).logits, inputs) / count
+
+    make_trainer(tmp_path, tiny_model(), ROWS, trainer_with(loss), max_steps=1, sample_packing=True).train()
+    assert errors == [(len(ROWS) - 1, pytest.approx(0, abs=1e-5))]
+
+
 def test_a_teacher_that_cannot_be_packed_is_reported(tmp_path):
     teacher = tiny_model("bloom").eval()
 
     def loss(model, inputs, count):
         return nll(model(**inputs).logits + teacher(inputs["input_ids"]).logits, inputs) / count
 
-    with pytest.warns(UserWarning, match="calls a BloomForCausalLM on a packed row.*one padded row a sample"):
+    with pytest.warns(UserWarning, match="calls a Bloom.* on a packed row.*one padded row a sample"):
         make_trainer(tmp_path, tiny_model(), ROWS, trainer_with(loss), max_steps=1, **PACKED).train()
 
 
-@pytest.mark.parametrize("dimensions", [2, 4])
-def test_a_mask_of_ones_does_not_join_the_samples(tmp_path, dimensions):
+def test_a_mask_of_ones_does_not_join_the_samples(tmp_path):
     def loss(model, inputs, count):
         ids = inputs["input_ids"]
         mask = torch.ones(ids.shape if dimensions == 2 else (1, 1, ids.shape[1], ids.shape[1]), dtype=torch.bool)
         return nll(model(input_ids=ids, attention_mask=mask).logits, inputs) / count
 
+    dimensions = 2
     assert error(tmp_path, loss, **PACKED) < 1e-5
+    dimensions = 4
+    with pytest.raises(ValueError, match=r"takes no attention_mask that is 4D.*Leave it out"):
+        error(tmp_path, loss, **PACKED)
 
 
 @LAYOUTS

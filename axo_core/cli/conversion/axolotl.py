@@ -118,6 +118,7 @@ def _model(ledger: Ledger) -> None:
         named = [name for name in ledger.left.get("lora_target_modules") or () if name in ("lm_head", "embed_tokens")]
         if named:
             ledger.lose("lora_target_modules", f"beside all linear layers, {named[0]} needs every module listed")
+        ledger.note("lora_target_linear", "left out: all linear layers are the default")
         ledger.ignore("lora_target_modules", because="all linear layers are adapted")
     special = ledger.take("special_tokens", default={})
     out |= {name: special.pop(name, None) for name in ("eos_token", "pad_token")}

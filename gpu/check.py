@@ -1,0 +1,185 @@
+"""Runs every CUDA test and benchmark with this Python, and installs nothing but a folder of wheels.
+
+    python3 gpu/check.py --wheels .wheels --out results          # all stages, the most valuable first
+    python3 gpu/check.py --wheels .wheels --out results speed    # one stage, which ends within 8 minutes
+    python3 gpu/check.py --rehearse                              # on a CPU, at tiny sizes
+
+Each path ends as passed, failed, or not run, and is added to results.jsonl at once. The status is 1 if one failed.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import runpy
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[1]
+STAGE_SECONDS = 450
+
+
+class Check(NamedTuple):
+    """Test files and functions, or a benchmark's command. `tiny` is added to that command in a rehearsal."""
+
+    command: str
+    needs: str = ""
+    tiny: str = ""
+
+
+def training(name: str, needs: str = "") -> Check:
+    return Check(f"tests/gpu/test_training.py::test_{name}", f"datasets peft {needs}")
+
+
+def throughput(options: str, needs: str = "", tiny: str = "") -> Check:
+    return Check(
+        f"benchmarks/training_throughput.py --model llama-1b --steps 12 --rounds 1 {options}",
+        f"datasets peft trl {needs}",
+        f"--model llama-tiny --steps 1 --batch-size 2 --max-seq-length 32 {tiny}",
+    )
+
+
+STAGES = {
+    "kernels": {
+        "variable-length attention with trees": Check("tests/gpu/test_attention.py"),
+        "the Triton loss kernel": Check("tests/kernels/test_on_device.py tests/kernels/test_matmul.py", "triton"),
+        "the Triton distillation kernel": Check("tests/kernels/test_soft.py", "triton"),
+        "the Triton layer kernels": Check("tests/kernels/test_layers.py", "triton"),
+    },
+    "training": {
+        "bf16": training("bf16"),
+        "fp16": training("fp16"),
+        "float32": training("float32"),
+        "host syncs and bad labels": training("host"),
+        "device generators": training("generators"),
+        "NCCL on one rank": training("nccl"),
+    },
+    "speed": {
+        "SFT": throughput("--batch-size 16 --against stock-grouped trl-grouped"),
+        "LoRA": throughput("--batch-size 16 --lora --against stock-grouped trl-grouped"),
+        "DPO": throughput("--batch-size 8 --task dpo --lora --against trl-grouped"),
+    },
+    "extras": {
+        "torch_compile": training("torch_compile"),
+        "float8": training("float8", "torchao"),
+        "flash-attention": training("flash_attention", "flash_attn"),
+        "QLoRA": training("qlora", "bitsandbytes"),
+    },
+    "losses": {
+        "the fused loss": Check(
+            "benchmarks/fused_loss.py --rounds 1", "", "--tokens 512 --hidden 8 --vocab-size 64 --only axo plain"
+        ),
+        "the distillation loss": Check(
+            "benchmarks/distillation_loss.py --hidden 2048", "", "--hidden 8 --vocab-size 64"
+        ),
+    },
+    "more-speed": {
+        "ORPO": throughput("--batch-size 8 --task orpo"),
+        "distillation": throughput(
+            "--batch-size 8 --task distill --teacher llama-1b --against trl-grouped", tiny="--teacher llama-tiny"
+        ),
+    },
+    "compiled-speed": {
+        "SFT compiled, and in float8": throughput(
+            "--batch-size 16 --against axo-compiled axo-fp8", "torchao", "--against axo-compiled"
+        ),
+    },
+}
+
+
+def prepare(wheels: Path | None, rehearse: bool, scratch: Path) -> None:
+    """The wheels go into a folder of their own, so the machine's environment stays as it is."""
+    folders = [str(ROOT), str(ROOT / "kernels"), str(ROOT / "benchmarks")]
+    if wheels is not None:
+        if not (files := sorted(wheels.glob("*.whl"))):
+            sys.exit(f"{wheels} has no wheels. `make wheels` builds that folder.")
+        folders.append(str(scratch / "site"))
+        options = ["--quiet", "--no-index", "--no-deps", "--no-compile", "--target", folders[-1]]
+        subprocess.run([sys.executable, "-m", "pip", "install", *options, *files], check=True)
+    sys.path[:0] = folders
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))
+    os.environ.update(AXO_GPU_CHECK="rehearsal" if rehearse else "cuda", PYTHONUNBUFFERED="1", HF_HUB_OFFLINE="1")
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_CACHE=str(scratch / "datasets"))
+    if rehearse:
+        os.environ.update(TRITON_INTERPRET="1", TORCHDYNAMO_DISABLE="1", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+        # A process that has imported these may be forked only where there is no GPU.
+        multiprocessing.set_forkserver_preload(
+            ["axo_core.trainer.trainer", "peft", "trl.trainer.sft_trainer", "pytest"]
+        )
+        return
+    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")  # with several in sight, one process would use DataParallel
+    describe = "import torch; print(torch.cuda.get_device_name(), 'with torch', torch.__version__)"
+    if subprocess.run([sys.executable, "-c", describe], stderr=subprocess.DEVNULL).returncode:
+        sys.exit(f"{sys.executable} has no torch that sees a CUDA device. --rehearse runs on a CPU.")
+
+
+def child(words: list[str], log: Path, rehearse: bool) -> None:
+    os.setsid()  # so that its own children can be ended with it
+    os.chdir(ROOT)
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644), stream)
+    print("\n$", *words)
+    multiprocessing.set_start_method("fork" if rehearse else "spawn", force=True)
+    if words[0].startswith("tests/"):
+        import pytest
+
+        sys.exit(int(pytest.main(["-q", "-m", "cuda", "--tb=short", "-p", "no:cacheprovider", *words])))
+    sys.argv = words
+    runpy.run_path(words[0], run_name="__main__")
+
+
+def outcome(check: Check, log: Path, rehearse: bool, deadline: float) -> tuple[str, str]:
+    is_test = check.command.startswith("tests/")
+    if missing := [name for name in [*check.needs.split(), *["pytest"] * is_test] if find_spec(name) is None]:
+        return "not run", f"missing: {', '.join(missing)}"
+    words = f"{check.command} {check.tiny * rehearse}".split()
+    job = multiprocessing.get_context("forkserver").Process(target=child, args=(words, log, rehearse))
+    job.start()
+    try:
+        job.join(max(0, deadline - time.monotonic()))
+        status = job.exitcode
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(job.pid, signal.SIGKILL)
+        job.kill()
+        job.join()
+    if status is None:
+        return "failed", f"its stage passed {STAGE_SECONDS} s"
+    return ("failed", f"status {status}; see {log}") if status else ("passed", "")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"of {', '.join(STAGES)}; by default all")
+    parser.add_argument("--wheels", type=Path, help="the folder from `make wheels`, for libraries that are lacking")
+    parser.add_argument("--out", type=Path, default=Path("outputs/gpu"), help="for results.jsonl and a log a stage")
+    parser.add_argument("--rehearse", action="store_true", help="use the CPU and tiny sizes, and allow fallbacks")
+    options = parser.parse_args()
+    if unknown := set(options.stages) - set(STAGES):
+        parser.error(f"{unknown.pop()!r} is no stage; choose from {', '.join(STAGES)}")
+    options.out.mkdir(parents=True, exist_ok=True)
+    results = []
+    with tempfile.TemporaryDirectory() as scratch:
+        prepare(options.wheels, options.rehearse, Path(scratch))
+        for stage in options.stages or STAGES:
+            deadline = time.monotonic() + STAGE_SECONDS
+            for name, check in STAGES[stage].items():
+                start = time.monotonic()
+                result, why = outcome(check, options.out.resolve() / f"{stage}.log", options.rehearse, deadline)
+                record = {"stage": stage, "path": name, "result": result, "why": why, "rehearsal": options.rehearse}
+                with (options.out / "results.jsonl").open("a") as file:
+                    print(json.dumps({**record, "seconds": round(time.monotonic() - start, 1)}), file=file)
+                print(f"{stage}: {name}: {result}" + (f" ({why})" if why else ""), flush=True)
+                results.append(result)
+    return int("failed" in results)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
