@@ -117,9 +117,13 @@ def add_adapter(
         ensure_weight_tying=tied and any(_matches(name, whole) for name in ends),
     )
     if not model.supports_gradient_checkpointing:  # reversible layers have no backward pass from a frozen input
-        model.enable_input_require_grads()
+        model.get_input_embeddings().register_forward_hook(_with_gradient)
     without_dropout_on_experts(config, model, options.sets_dropout)
     return get_peft_model(model, config, revision=options.model_revision)
+
+
+def _with_gradient(layer: Any, args: Any, output: Any) -> Any:
+    return output.requires_grad_().clone()  # not a leaf, since a model may scale it in place
 
 
 def load_adapter(model: Any, adapter: str, *, trainable: bool) -> Any:

@@ -35,7 +35,7 @@ def _is_special(linear: nn.Linear) -> bool:
     stand_in._parameters = nn.Linear(linear.in_features, linear.out_features, device="meta")._parameters
     try:
         output = type(linear).forward(stand_in, torch.empty(2, linear.in_features, device="meta"))
-    except (RuntimeError, TypeError, ValueError):
+    except (RuntimeError, TypeError, ValueError, AttributeError):  # the last, if it has further parameters
         return True
     return getattr(output, "shape", None) != (2, linear.out_features)
 
