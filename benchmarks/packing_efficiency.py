@@ -2,6 +2,7 @@
 
     python benchmarks/packing_efficiency.py [--lengths FILE] [--capacity N] [--ranks 8] [--json OUT] [--plot OUT]
     python benchmarks/packing_efficiency.py --targets [FOLDER]
+    python benchmarks/packing_efficiency.py --trees [gsm8k_scored_solutions.jsonl [gsm8k_train.jsonl]]
 
 A bin is one row of `capacity` tokens; under padding and grouping, one batch that fits in as many. A step's lag is
 √(max − min over ranks of Σ length²), and `slowest` is the slowest rank's Σ length² over the mean. Contenders
@@ -109,7 +110,15 @@ def main(argv=None):
         const="",
         help="check the published figures: tightness, speed, memory, and 1,024 ranks. FOLDER holds the public lengths",
     )
+    parser.add_argument(
+        "--trees", metavar="FILE", nargs="*", help="tree packing: on generated data, then scored groups, then few-shot"
+    )
     flags = parser.parse_args(argv)
+    if flags.trees is not None:
+        from tree_packing import check_trees
+
+        check_trees(*flags.trees[:2])
+        return 0
     whole_number("--ranks", flags.ranks)
     if flags.capacity is not None:
         whole_number("--capacity", flags.capacity, most=MAX_CAPACITY)

@@ -1,13 +1,11 @@
 """Prefix sharing, as real tokens over computed tokens: the sampler beside a sorted fill and the limit.
 
-    python benchmarks/tree_packing.py --solutions gsm8k_scored_solutions.jsonl --questions gsm8k_train.jsonl --speed
-
 The limit computes each distinct prefix of the whole dataset once. The conversations are generated: random tokens, a
 system prompt of 1,500, and one sample for each of about 15 assistant turns, whose reasoning later turns leave out.
 """
 
-import argparse
 import json
+import statistics
 import time
 from pathlib import Path
 
@@ -75,33 +73,23 @@ def planning_seconds(samples):
     return time.perf_counter() - start
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--solutions", type=Path, help="JSON Lines with a prompt and its responses")
-    parser.add_argument("--questions", type=Path, help="JSON Lines with a question and its answer")
-    parser.add_argument("--speed", action="store_true", help="also time the planning of 100,000 and a million samples")
-    options = parser.parse_args()
-
+def check_trees(solutions=None, questions=None):
     def tokenised(path, records_of):
         from transformers import AutoTokenizer
 
         from axo_core import prepare_dataset
 
-        records = records_of([json.loads(line) for line in path.read_text().splitlines()])
+        records = records_of([json.loads(line) for line in Path(path).read_text().splitlines()])
         return list(prepare_dataset(records, AutoTokenizer.from_pretrained(SMOL), max_seq_length=4096)["input_ids"])
 
     def apart(rows):
         return [{"prompt": row["prompt"], "completion": each} for row in rows for each in row["responses"]]
 
     print("| data | samples | row | ours | sorted fill | limit | our rows are full | the sorted fill's |")
-    if options.solutions:
-        report("four solutions a question", tokenised(options.solutions, apart), 4096)
-    if options.questions:
-        report("eight shots", tokenised(options.questions, few_shot), 4096)
+    if solutions:
+        report("four solutions a question", tokenised(solutions, apart), 4096)
+    if questions:
+        report("eight shots", tokenised(questions, few_shot), 4096)
     report("conversations", conversations(300), 8192)
-    for samples in (10_000, 100_000, 1_000_000) if options.speed else ():
-        print(f"planning {samples:,} samples: {planning_seconds(samples):.2f} s")
-
-
-if __name__ == "__main__":
-    main()
+    for samples in (100_000, 1_000_000):
+        print(f"planning {samples:,} samples: {statistics.median(planning_seconds(samples) for _ in range(3)):.2f} s")

@@ -74,7 +74,7 @@ STAGES = {
     },
     "losses": {
         "the fused loss": Check(
-            "benchmarks/fused_loss.py --rounds 1", "", "--tokens 512 --hidden 8 --vocab-size 64 --only axo plain"
+            "benchmarks/fused_loss.py --rounds 1", "", "--tokens 512 --hidden 8 --vocab-size 64 --only axo torch"
         ),
         "the distillation loss": Check(
             "benchmarks/distillation_loss.py --hidden 2048", "", "--hidden 8 --vocab-size 64"

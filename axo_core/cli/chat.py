@@ -1,15 +1,17 @@
 """`axo chat`: talks to a run's result, with its own template and stop tokens."""
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from axo_core.cli.errors import printable
 from axo_core.cli.run_config import read_run_config, trained_model
 
+# What could drive a terminal, or reorder its text. Tabs, line ends and the joiners inside emoji are a reply's own.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _SAMPLING = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "repetition_penalty": float}
 
 
@@ -91,7 +93,9 @@ class _Conversation:
 
             def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
                 parts.append(text)
-                print(printable(text), end="\n" if stream_end else "", flush=True)
+                print(
+                    _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text), end="\n" if stream_end else "", flush=True
+                )
 
         streamer = Streamer(self.tokenizer, skip_prompt=True, skip_special_tokens=True)
         self.model.generate(

@@ -1,6 +1,7 @@
 """`axo convert`: prints the config for `axo train` that means what a config of Axolotl or TRL means."""
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from axo_core.cli.settings import option_types
 from axo_core.cli.values import convert
 from axo_core.redaction import hiding_secrets_of, is_credential
 
+_TEXT_KEYS = re.compile(r"(^|_)(name|path|dir|model|revision|token|id|project|config|split|field)(_|$)")
 _FIRST = ("model_name_or_path", "dataset", "eval_dataset", "eval_fraction", "output_dir")
 
 
@@ -29,17 +31,24 @@ def run(argv: Sequence[str]) -> int:
     )
     flags = parser.parse_args(argv)
     with hiding_secrets_of(text := config_text(flags.config)):
-        given = {key: convert(entry.value, Any) for key, entry in parse_config(text, flags.config).items()}
+        given = {key: _value(key, entry.value) for key, entry in parse_config(text, flags.config).items()}
         try:
             ledger = _converted(given, flags)
         except (TypeError, AttributeError, ZeroDivisionError) as error:
             raise ValueError(f"{flags.config} has a value of another kind than its key takes ({error}).") from None
     result = {key: ledger.result[key] for key in (*_FIRST, *ledger.result) if key in ledger.result}
-    print(yaml.safe_dump(result, sort_keys=False, allow_unicode=True, width=120), end="")
+    is_utf8 = "utf" in (sys.stdout.encoding or "utf").lower()
+    print(yaml.safe_dump(result, sort_keys=False, allow_unicode=is_utf8, width=120), end="")
     for title, lines in (("Notes:", ledger.notes), ("Not converted, and training would differ:", ledger.losses)):
         if lines:
             print(printable("\n  ".join([title, *lines])), file=sys.stderr)
     return 2 if ledger.losses else 0
+
+
+def _value(key: str, given: Any) -> Any:
+    """Both tools read a quoted number as a number, where the key takes one."""
+    is_number = isinstance(given, str) and re.fullmatch(r"[-+\d.e]+", given) and not _TEXT_KEYS.search(key)
+    return convert(parse_inline(given, key) if is_number else given, Any)
 
 
 def _converted(given: dict[str, Any], flags: argparse.Namespace) -> Any:

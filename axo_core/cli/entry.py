@@ -1,5 +1,6 @@
 """The `axo` command. It imports only the verb asked for, so that help and `axo runs` start at once."""
 
+import io
 import sys
 from collections.abc import Sequence
 from difflib import get_close_matches
@@ -22,6 +23,8 @@ VERBS = {
 def run(argv: Sequence[str] | None = None) -> int:
     """Run `axo` with these arguments (by default the process's own), and return its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":  # its encoding may lack a character
+        sys.stdout.reconfigure(errors="backslashreplace")
     with without_import_notices():
         return exit_status(lambda: _dispatch(words))
 

@@ -124,6 +124,12 @@ def test_what_would_change_training_gives_status_2(tmp_path, capsys, more, named
     assert yaml.safe_load(text)["dataset"] == "c/d"
 
 
+def test_a_quoted_number_is_a_number_where_the_key_takes_one(tmp_path, capsys):
+    text = 'base_model: a/b\ndatasets: [c/d]\nval_set_size: "0.05"\nnum_epochs: "2"\nrevision_of_model: "0123"\n'
+    result = yaml.safe_load(converted(capsys, written(tmp_path, text))[0])
+    assert [result[key] for key in ("eval_fraction", "num_train_epochs", "model_revision")] == [0.05, 2, "0123"]
+
+
 def test_a_secret_is_not_printed(tmp_path, capsys):
     assert "hf_abc" not in "".join(converted(capsys, written(tmp_path, "base_model: a/b\nhub_token: hf_abc123\n")))
 

@@ -1,5 +1,6 @@
 """`axo eval` and `axo chat` on what `axo train` leaves."""
 
+import contextlib
 import io
 import json
 import shutil
@@ -75,8 +76,6 @@ def test_other_data_and_another_objective(trained, base, capsys):
 
 
 def printed(words):
-    import contextlib
-
     with contextlib.redirect_stdout(io.StringIO()) as out:
         return run(words), out.getvalue()
 
@@ -154,25 +153,8 @@ def test_the_conversation_is_kept(taught, monkeypatch, capsys, ending):
 def test_sampling_follows_the_seed_and_stays_text(base, capsys):
     replies = []
     for seed in "112":
-        assert (
-            run(
-                [
-                    "chat",
-                    str(base),
-                    "--prompt",
-                    "Hi",
-                    "--temperature",
-                    "5",
-                    "--top_k",
-                    "0",
-                    "--max_new_tokens",
-                    "200",
-                    "--seed",
-                    seed,
-                ]
-            )
-            == 0
-        )
+        flags = f"--prompt Hi --temperature 5 --top_k 0 --max_new_tokens 200 --seed {seed}"
+        assert run(["chat", str(base), *flags.split()]) == 0
         replies.append(capsys.readouterr().out)
     assert replies[0] == replies[1] != replies[2]
     assert "\\x" in "".join(replies)

@@ -182,6 +182,6 @@ def test_nccl(tmp_path, engine):
     options = {"fsdp": True, "fsdp_config": {"version": 2}} if engine == "fsdp2" else {}
     run = partial(axolotl_trainer, use_cpu=REHEARSES, max_steps=3, **options)
     unbroken = train(trainer := run(tmp_path))
-    assert in_use(trainer) == ("none" if REHEARSES else engine)
+    assert in_use(trainer) == engine
     resumed = train(run(tmp_path / "again"), str(tmp_path / "checkpoint-2"))
     assert resumed.logs[3]["loss"] == pytest.approx(unbroken.logs[3]["loss"], rel=1e-4)

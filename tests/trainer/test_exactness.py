@@ -4,6 +4,7 @@ import runpy
 
 import pytest
 import torch
+from datasets import Dataset
 
 from axo_core import AxolotlTrainer, main
 from tests.checkpoint.jobs import fork
@@ -130,8 +131,6 @@ def test_a_run_with_a_check_is_the_run_without(tmp_path, options, when):
 
 
 def test_a_stream_is_checked_too(tmp_path):
-    from datasets import Dataset
-
     stream = Dataset.from_list(ROWS).to_iterable_dataset()
     assert make_trainer(tmp_path, tiny_model(), stream, max_steps=1, **PACKED).check_exactness().passed
 

@@ -70,7 +70,7 @@ def _data(ledger: Ledger) -> None:
     out["eval_fraction"] = held_out if 0 < held_out < 1 and not out["eval_dataset"] else None
     out["train_on"] = "all" if ledger.take("train_on_inputs") and not ledger.left.get("rl") else None
     template, text = ledger.take("chat_template", default="tokenizer_default"), ledger.take("chat_template_jinja")
-    out["chat_template"] = text or (template if template == "chatml" else None)
+    out["chat_template"] = text or ("chatml" if str(template).lower() == "chatml" else None)
     if not out["chat_template"] and not str(template).startswith("tokenizer_default"):
         ledger.note("chat_template", f"the tokenizer's own is used. If that is not {template}, name a Jinja file")
     if ledger.take("group_by_length") and not ledger.left.get("sample_packing"):
