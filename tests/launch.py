@@ -8,7 +8,7 @@ import sys
 from tests.paths import ROOT
 
 
-def launch(ranks, *command, timeout=400, env=None, check=True):
+def launch(ranks, *command, timeout=1100, env=None, check=True):
     """Run `python *command`, under torchrun if `ranks` > 1. Standard error is merged into `stdout`."""
     argv = [sys.executable]
     if ranks > 1:

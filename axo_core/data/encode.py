@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -67,8 +68,24 @@ class Encoder:
         """The rows for these records, each of which comes after its place. An error names that place."""
         return [row for rows in self.batches(records) for row in rows]
 
-    def batches(self, records: Iterable[tuple[str, Any]]) -> Iterator[list[Row]]:
-        """The same rows in batches, bounded in rows and in text so that memory does not grow with the data."""
+    def batches(self, records: Iterable[tuple[str, Any]], overlap: bool = False) -> Iterator[list[Row]]:
+        """The same rows in batches, bounded in rows and in text so that memory does not grow with the data.
+
+        With `overlap`, a thread tokenises each batch while the next is read and rendered. Reading must then run none
+        of the user's code, which could turn on the tokenizer's truncation meanwhile.
+        """
+        drafted = self._drafted(records)
+        if not overlap:
+            yield from (self._rows(drafts, self._tokenise(drafts)) for drafts in drafted)
+            return
+        with ThreadPoolExecutor(1) as thread:
+            following = next(drafted, None)
+            while (drafts := following) is not None:
+                sequences = thread.submit(self._tokenise, drafts)
+                following = next(drafted, None)
+                yield self._rows(drafts, sequences.result())
+
+    def _drafted(self, records: Iterable[tuple[str, Any]]) -> Iterator[list[_Draft]]:
         drafts, characters = [], 0
         for where, record in records:
             self.summary.read += 1
@@ -81,12 +98,11 @@ class Encoder:
             except ValueError as error:
                 raise ValueError(f"{where}: {error}") from None
             if len(drafts) >= _BATCH_ROWS or characters >= _BATCH_CHARACTERS:
-                yield self._rows(drafts)
+                yield drafts
                 drafts, characters = [], 0
-        yield self._rows(drafts)
+        yield drafts
 
-    def _rows(self, drafts: list[_Draft]) -> list[Row]:
-        sequences = self._tokenise([side.text for draft in drafts for side in draft.sides])
+    def _rows(self, drafts: list[_Draft], sequences: Iterator[tuple[Tokens, Any]]) -> list[Row]:
         rows = []
         for draft in drafts:
             try:
@@ -199,9 +215,9 @@ class Encoder:
         if side.handoff:
             self._corrected("handoffs", tokens(len(side.text) - len(side.handoff), len(side.text)))
 
-    def _tokenise(self, texts: list[str]) -> Iterator[tuple[Tokens, Any]]:
-        """Each text's ids, and its encoding if the tokenizer tracks offsets."""
-        if not texts:
+    def _tokenise(self, drafts: list[_Draft]) -> Iterator[tuple[Tokens, Any]]:
+        """Each side's ids, and its encoding if the tokenizer tracks offsets."""
+        if not (texts := [side.text for draft in drafts for side in draft.sides]):
             return iter(())
         batch = self.tokenizer(
             texts, add_special_tokens=False, return_attention_mask=False, return_token_type_ids=False, verbose=False

@@ -126,7 +126,7 @@ def _batches(parts: list[Part], encoder: Encoder, title: str, encoding: str | No
             encoder.columns, encoder.train_on = part.columns, part.train_on
             for file, records in part.records(summary, encoding, seed):
                 before = summary.read
-                for rows in encoder.batches(records):
+                for rows in encoder.batches(records, overlap=not file.transformed):
                     yield rows
                     progress.update(summary.read - progress.n)
                 if summary.read == before and not part.options.max_rows:

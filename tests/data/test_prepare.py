@@ -286,3 +286,16 @@ def test_public_data_trains_exactly_its_answers(name, smollm2):
         runs = [run for side in sides for run in trained(smollm2, row, side)]
         # A leading space or line break shares its token with the line break that ends the header.
         assert [run.lstrip() for run in runs] == [answer.lstrip() for answer in answers]
+
+
+def test_batches_stay_whole_and_in_order_beside_a_transform_that_truncates():
+    tokenizer, texts = tiny_tokenizer(), [f"text number {number}" for number in range(600)]
+
+    def truncating(batch):
+        tokenizer(batch["text"], truncation=True, max_length=2)
+        return batch
+
+    plain = Dataset.from_dict({"text": texts})
+    for source in (plain, plain.with_transform(truncating)):
+        rows = prepare_dataset(source, tokenizer)["input_ids"]
+        assert tokenizer.batch_decode(list(rows), skip_special_tokens=True) == texts

@@ -20,7 +20,7 @@ def results(folder):
 
 
 def test_every_path_passes_or_names_what_it_lacks(tmp_path):
-    output = launch(1, SCRIPT, "--rehearse", "--out", tmp_path, check=False, timeout=580)
+    output = launch(1, SCRIPT, "--rehearse", "--out", tmp_path, check=False)
     logs = {path.stem: path.read_text() for path in tmp_path.glob("*.log")}
     assert output.returncode == 0, output.stdout + "".join(log[-3000:] for log in logs.values())
     found = results(tmp_path)

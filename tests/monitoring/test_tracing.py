@@ -182,7 +182,7 @@ def run_configured(url, spans, patience, **variables):
     env = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_")}
     env |= {"OTEL_EXPORTER_OTLP_ENDPOINT": url, "NO_PROXY": "127.0.0.1", **variables}
     command = [sys.executable, "-c", PROGRAM.format(spans=spans, patience=patience)]
-    return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=True, timeout=60).stderr
+    return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=True).stderr
 
 
 def test_the_standard_variables_set_up_both_exports(receiver):

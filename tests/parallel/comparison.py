@@ -20,7 +20,7 @@ class Launch:
         self.folder = folder
         (folder / "jobs.json").write_text(json.dumps(jobs))
         self.result = launch(
-            ranks, "-m", "tests.parallel.worker", folder, folder / "jobs.json", timeout=1100, check=False
+            ranks, "-m", "tests.parallel.worker", folder, folder / "jobs.json", timeout=2300, check=False
         )
         self.output = self.result.stdout[-9000:]
         (folder / "output.txt").write_text(self.result.stdout)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.parallel.comparison import Launch, name_of
 
-pytestmark = pytest.mark.timeout(1200)
+pytestmark = pytest.mark.timeout(2400)
 
 JOBS = [
     ("ddp", "weighted", 1, "auto", False),

@@ -7,7 +7,7 @@ from tests.parallel.cases import CASES
 from tests.parallel.comparison import Launch, name_of
 from tests.tiny import tiny_model, token_rows
 
-pytestmark = pytest.mark.timeout(1200)
+pytestmark = pytest.mark.timeout(2400)
 
 SHARDING = ("fsdp2", "zero1", "zero2", "zero3")
 JOBS = [

@@ -34,6 +34,7 @@ class Source:
     digest: Callable[[], str]  # changes whenever the content does
     records: Callable[[Columns, Summary, str | None], Records]  # the last is a text file's encoding
     rows: int | None = None
+    transformed: bool = False  # reading it runs a function of the user's
 
 
 def find_sources(source: Any, streaming: bool = False) -> list[Source]:
@@ -168,7 +169,8 @@ def _file(path: Path, remark: str = "") -> Source:
 
 
 def _dataset(dataset: datasets.Dataset, name: str) -> Source:
-    return Source(name, partial(dataset_digest, dataset), lambda *_: dataset_records(dataset, name), len(dataset))
+    digest, transformed = partial(dataset_digest, dataset), dataset.format["type"] == "custom"
+    return Source(name, digest, lambda *_: dataset_records(dataset, name), len(dataset), transformed)
 
 
 def _shards(stream: Any, name: str) -> list[Source]:
