@@ -29,7 +29,8 @@ DOZEN = {
 def test_as_documented(tmp_path, family, name):
     result = checks.COLUMNS[name](family, tmp_path)
     assert result.status == table.read()[family][name].status, result.reason
-    assert result.status == checks.EXACT
+    nothing_to_fuse = (family, name) == ("gpt2", "fused layers")  # LayerNorm and Conv1D
+    assert result.status == (checks.REFUSED if nothing_to_fuse else checks.EXACT)
 
 
 @pytest.mark.parametrize("family", DOZEN)
