@@ -10,7 +10,7 @@ demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # FAMILIES="qwen3_moe gemma3" runs fewer.
 sweep: $(VENV)/.dev

@@ -10,10 +10,14 @@ os.environ["HF_DATASETS_CACHE"] = (_datasets_cache := tempfile.TemporaryDirector
 
 import pytest
 
+# A worker takes a whole file. These take longest, and one that started last would leave the other workers idle.
+FIRST = ("gpu/", "parallel/", "checkpoint/", "cli/", "objectives/", "sweep/")
+
 
 def pytest_collection_modifyitems(items):
     import torch
 
+    items.sort(key=lambda item: not item.nodeid.removeprefix("tests/").startswith(FIRST))
     for item in (item for item in items if item.get_closest_marker("cuda")):
         item.add_marker(pytest.mark.filterwarnings("error:.*(falls back|full logits|failed its check)"), append=False)
         if "AXO_GPU_CHECK" not in os.environ and not torch.cuda.is_available():

@@ -41,7 +41,6 @@ Model:
   --load_in_4bit                 QLoRA [false]
   --adapter_path                 an adapter to continue
   --eos_token                    the end token, added if it is new
-  --pad_token                    the padding token, added if it is new
   --added_tokens                 further tokens to add and train
 
 Training:
@@ -66,7 +65,6 @@ Training:
   --save_steps                   steps between checkpoints [500]
   --check_exactness              only compare the gradient in several layouts [false]
   --progress                     auto, panel, bar, plain or none [auto]
-  --run_store                    the file that `axo runs` reads, or none; unset, in your data folder
 
 These are the common options, with [defaults]. `axo train --help WORD` searches all; `--help all` lists them."""
 # Where the command differs from the dataclass: its text, and its default.

@@ -17,6 +17,7 @@ from axo_core.loading.precision import has_bfloat16
 from axo_core.loading.stored import StoredRun
 from axo_core.loading.tokenizer import fit_embeddings, set_stop_tokens
 from axo_core.loading.towers import freeze_towers, model_class, tower_modules
+from axo_core.quantised import keep_trainable
 
 logger = logging.getLogger(__name__)
 _HALF = (torch.bfloat16, torch.float16)
@@ -113,10 +114,7 @@ def load_model(
         if loads_weights(args, options)
         else _without_weights(options, config, stored, dtype)
     )
-    for module in model.modules():
-        # On such CPUs bitsandbytes repacks a layer at its first evaluation, into a form that has no backward pass.
-        if getattr(module, "support_avx512bf16_for_cpu", False):
-            module.support_avx512bf16_for_cpu = False
+    keep_trainable(model)
     set_seed(args.seed)  # for new embeddings and a new adapter; loading draws differently under each engine
     tokens = sorted({*tokens, *fit_embeddings(model, tokenizer)})
     set_stop_tokens(model, tokenizer)

@@ -31,6 +31,7 @@ from axo_core.options import number, option, own_option
 from axo_core.overrides import is_overridden, shadowed
 from axo_core.parallel.collectives import shared_sum
 from axo_core.parallel.groups import sum_over_ranks
+from axo_core.quantised import keep_trainable
 from axo_core.trainer.metrics import Metrics
 from axo_core.trainer.subclass_guard import UNREAD_COUNT, CountWatch, OtherModels, OwnLosses
 from axo_kernels.soft import ENTROPY, LOGPROB, SELECTED, Head, Terms
@@ -65,6 +66,7 @@ class Loss(Metrics):
         self._scorers: dict[nn.Module, Scorer] = {}
         super().__init__(*args, **kwargs)
         self._model_takes_count = self.model_accepts_loss_kwargs
+        keep_trainable(self.model)
 
     def count_items(self, batch: Mapping[str, Any]) -> int | float | Tensor:
         """What a micro-batch adds to `num_items_in_batch`: its targets, or its groups. It never sees a shard."""

@@ -18,6 +18,7 @@ from axo_core.cli.datasets import DataOptions
 from axo_core.cli.defaults import _BITSANDBYTES_OPTIMIZER, _defaults, make_arguments
 from axo_core.cli.entry import run
 from axo_core.cli.help import OVERVIEW
+from axo_core.cli.job import CheckOptions
 from axo_core.cli.settings import option_types
 from axo_core.cli.values import convert
 from axo_core.loading.options import ModelOptions
@@ -27,7 +28,7 @@ from tests.paths import ROOT
 from tests.tiny import tiny_tokenizer
 
 PAIRS = ROOT / "examples" / "data" / "preferences.jsonl"
-OPTIONS = option_types([DataOptions, ModelOptions, AxolotlTrainingArguments])
+OPTIONS = option_types([CheckOptions, DataOptions, ModelOptions, AxolotlTrainingArguments])
 AXOLOTL = """\
 base_model: NousResearch/Llama-3.2-1B
 load_in_8bit: false
@@ -304,7 +305,8 @@ def test_help_is_short_and_searchable(capsys):
 def test_the_overview_has_real_options_with_their_defaults():
     assert set(re.findall(r"^  --(\w+)", OVERVIEW, re.MULTILINE)) <= OPTIONS.keys()
     data = DataOptions("d")
-    actual = vars(data) | vars(ModelOptions("m")) | vars(make_arguments(AxolotlTrainingArguments, {}, data))
+    actual = vars(CheckOptions()) | vars(data) | vars(ModelOptions("m"))
+    actual |= vars(make_arguments(AxolotlTrainingArguments, {}, data))
     stated = dict(re.findall(r"^  --(\w+) .*\[(.*)\]$", OVERVIEW, re.MULTILINE))
     assert {key: convert(text, OPTIONS[key]) for key, text in stated.items()} == {key: actual[key] for key in stated}
 

@@ -177,10 +177,10 @@ def test_ranks_that_start_together_prepare_once(folder, monkeypatch):
     context, batches = multiprocessing.get_context("fork"), Encoder.batches
     start, preparations, rows = context.Barrier(3), context.Value("i"), context.SimpleQueue()
 
-    def counted(self, records):
+    def counted(self, records, **options):
         with preparations.get_lock():
             preparations.value += 1
-        return batches(self, records)
+        return batches(self, records, **options)
 
     def rank():
         start.wait()

@@ -84,16 +84,14 @@ def test_autocast_is_no_worse(tmp_path):
     assert 1e-4 < fused < 1.1 * own
 
 
-def test_a_4_bit_base(tmp_path):
+def test_a_4_bit_base(tmp_path, monkeypatch):
     pytest.importorskip("bitsandbytes")
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)  # where a probe would repack it
     tiny_model(hidden_size=64, intermediate_size=128).save_pretrained(tmp_path / "model")
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
 
     def make():
-        model = AutoModelForCausalLM.from_pretrained(tmp_path / "model", quantization_config=config)
-        for module in model.modules():
-            module.support_avx512bf16_for_cpu = False
-        return with_lora(model)
+        return with_lora(AutoModelForCausalLM.from_pretrained(tmp_path / "model", quantization_config=config))
 
     assert reference.relative_error(*gradients(tmp_path, make)) < 1e-4
 

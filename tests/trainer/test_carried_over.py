@@ -28,6 +28,7 @@ CALLS = {
         )
     ),
     "positional ids": with_loss(lambda _, model, x: model(x["input_ids"], labels=x["labels"]).loss),
+    "copied ids": with_loss(lambda _, model, x: model(x["input_ids"].clone(), labels=x["labels"]).loss),
     "no shift_labels": with_loss(lambda _, model, x: model(**{k: x[k] for k in x if k != "shift_labels"}).loss),
 }
 
@@ -48,7 +49,7 @@ def test_orpo_without_the_count(tmp_path):
 
 
 def test_other_tokens_without_a_layout_are_refused(tmp_path):
-    cls = with_loss(lambda _, model, x: model(input_ids=x["input_ids"].clone()).logits.sum())
+    cls = with_loss(lambda _, model, x: model(input_ids=x["input_ids"].flip(1)).logits.sum())
     with pytest.raises(ValueError, match="samples would see each other"):
         make_trainer(tmp_path, tiny_model(), ROWS, cls, **PACKED).train()
 

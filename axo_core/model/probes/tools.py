@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from axo_core.batch.micro_batch import in_micro_batch
 from axo_core.model.structure import device_of
+from axo_core.quantised import keep_trainable
 
 
 @contextmanager
@@ -16,6 +17,7 @@ def untouched(model: nn.Module) -> Iterator[None]:
     """Run `model` without dropout or gradients, and leave its modes and the random state as they were."""
     modes = [(module, module.training) for module in model.modules()]
     device = device_of(model)
+    keep_trainable(model)
     with (
         torch.no_grad(),
         in_micro_batch(None),
