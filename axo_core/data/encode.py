@@ -3,8 +3,9 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -79,10 +80,8 @@ class Encoder:
             yield from (self._rows(drafts, self._tokenise(drafts)) for drafts in drafted)
             return
         with ThreadPoolExecutor(1) as thread:
-            following = next(drafted, None)
-            while (drafts := following) is not None:
-                sequences = thread.submit(self._tokenise, drafts)
-                following = next(drafted, None)
+            started = ((drafts, thread.submit(self._tokenise, drafts)) for drafts in drafted)
+            for (drafts, sequences), _ in pairwise(chain(started, [([], Future())])):  # one batch ahead
                 yield self._rows(drafts, sequences.result())
 
     def _drafted(self, records: Iterable[tuple[str, Any]]) -> Iterator[list[_Draft]]:
