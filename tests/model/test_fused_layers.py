@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
 
+from axo_core import AxolotlTrainer
 from axo_core.batch.host import _COPY, on_host
 from tests import reference
 from tests.checkpoint.jobs import fork
@@ -174,7 +175,8 @@ def test_recomputation_stops_before_the_last_matmul(tmp_path):
 class Syncs(TorchFunctionMode, TrainerCallback):
     """Counts our reads of tensors in step 2. On a CPU, a tensor's numpy view stands for a host copy that it has."""
 
-    READS = ("item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__", "allclose", "unique")
+    READS = ("item", "tolist", "cpu", "nonzero", "allclose", "equal", "unique")
+    READS += ("__bool__", "__int__", "__float__", "__index__")
 
     def __init__(self):
         super().__init__()
@@ -200,6 +202,22 @@ def test_a_step_that_does_not_log_has_at_most_two_host_syncs(tmp_path, objective
     with syncs:
         trainer.train()
     assert len(syncs.places) <= 2, syncs.places
+
+
+@pytest.mark.parametrize("layout", [PACKED, {"fused_loss": True}], ids=["packed", "padded"])
+def test_the_guards_around_a_subclass_add_no_host_sync(tmp_path, layout):
+    class Own(AxolotlTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return -self.token_logprobs(model, inputs).sum() / num_items_in_batch
+
+    def count(cls):
+        options = {"max_steps": 3, "gradient_accumulation_steps": 3, "logging_steps": 50, **layout}
+        trainer = make_trainer(tmp_path, tiny_model(), ROWS * 9, cls, {"callbacks": [syncs := Syncs()]}, **options)
+        with syncs:
+            trainer.train()
+        return syncs.places
+
+    assert count(Own) == count(AxolotlTrainer)
 
 
 def test_a_host_copy_serves_until_its_tensor_is_written_to():
