@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import tempfile
 
 # Set before torch and transformers load: tests run two at a time, and need no network.
@@ -9,6 +10,9 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_DATASETS_CACHE"] = (_datasets_cache := tempfile.TemporaryDirectory(prefix="axo-tests-")).name
 
 import pytest
+
+# A shell's background job inherits an ignored SIGINT, and tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # A worker takes a whole file. These take longest, and one that started last would leave the other workers idle.
 FIRST = ("gpu/", "parallel/", "checkpoint/", "cli/", "objectives/", "sweep/")
