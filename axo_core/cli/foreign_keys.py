@@ -62,6 +62,10 @@ _REWRITTEN = {
     "dataset_streaming": "use streaming",
     "beta": "use dpo_beta or simpo_beta; for ORPO, use orpo_alpha",
     "special_tokens": "use eos_token and pad_token at the top level, and added_tokens for others",
+    **dict.fromkeys(
+        ("tokenizer", "tokenizer_config", "base_model_config"),
+        "the tokenizer and the config are read from model_name_or_path; to use others, save them with the model",
+    ),
     "flash_attention": "remove it, or use attn_implementation: flash_attention_2; packing does not need it",
     "sdp_attention": "use attn_implementation: sdpa",
     "eager_attention": "use attn_implementation: eager",
@@ -90,8 +94,8 @@ _REWRITTEN = {
 }
 _UNNEEDED = {
     "the model's config decides this": (
-        "model_type tokenizer_type base_model_config tokenizer_config is_llama_derived_model is_mistral_derived_model "
-        "is_qwen_derived_model is_falcon_derived_model lora_fan_in_fan_out"
+        "model_type tokenizer_type is_llama_derived_model is_mistral_derived_model is_qwen_derived_model "
+        "is_falcon_derived_model lora_fan_in_fan_out"
     ),
     "prepared data is cached without it": "dataset_prepared_path dataset_processes dataset_num_proc",
     "packed rows need no padding": "pad_to_sequence_len pad_to_multiple_of",
@@ -101,7 +105,7 @@ _UNNEEDED = {
         "flash_attn_fuse_mlp flash_attn_fuse_qkv precompute_ref_log_probs"
     ),
     "it has no counterpart": (
-        "strict xformers_attention s2_attention eval_table_size eval_max_new_tokens loss_watchdog_threshold "
+        "strict xformers_attention eval_table_size eval_max_new_tokens loss_watchdog_threshold "
         "loss_watchdog_patience save_safetensors logging_dir max_prompt_length save_first_step "
         "gpu_memory_limit lora_on_cpu gc_steps hf_use_auth_token"
     ),

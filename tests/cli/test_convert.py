@@ -113,6 +113,9 @@ def test_no_key_is_dropped_without_being_listed(path, tmp_path, capsys):
         ("relora_steps: 100", "relora_steps"),
         ("val_set_size: 200", "val_set_size"),
         ("rl: simpo", "cpo_alpha"),
+        ("tokenizer_config: a/other", "tokenizer_config: .*save them with the model"),
+        ("base_model_config: a/other", "base_model_config"),
+        ("s2_attention: true", "s2_attention"),
         ("optimizer: came_pytorch", "optim"),
         ("plugins: [axolotl.integrations.spectrum.SpectrumPlugin]", "SpectrumPlugin"),
         ("test_datasets: [{path: a.jsonl, type: stepwise_supervised}]", r"test_datasets\[0\].type"),
@@ -122,6 +125,11 @@ def test_what_would_change_training_gives_status_2(tmp_path, capsys, more, named
     text, notes = converted(capsys, written(tmp_path, f"base_model: a/b\ndatasets: [{{path: c/d}}]\n{more}\n"), 2)
     assert re.search(named, notes.partition("training would differ")[2])
     assert yaml.safe_load(text)["dataset"] == "c/d"
+
+
+def test_the_models_own_tokenizer_and_config_change_nothing(tmp_path, capsys):
+    text = "base_model: a/b\ndatasets: [c/d]\ntokenizer_config: a/b\nbase_model_config: a/b\ns2_attention: false\n"
+    assert "tokenizer_config: left out" in converted(capsys, written(tmp_path, text))[1]
 
 
 def test_a_quoted_number_is_a_number_where_the_key_takes_one(tmp_path, capsys):

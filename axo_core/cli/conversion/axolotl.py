@@ -108,6 +108,9 @@ def _sources(ledger: Ledger, key: str, given: Any) -> list[dict[str, Any]]:
 
 def _model(ledger: Ledger) -> None:
     out, adapter = ledger.result, ledger.take("adapter")
+    for key in ("tokenizer_config", "base_model_config"):
+        if ledger.left.get(key) == ledger.left.get("base_model"):
+            ledger.ignore(key, because="it names the model itself")
     if adapter in ("lora", "qlora"):
         out |= {"use_peft": True, "lora_dropout": ledger.take("lora_dropout", default=0.0)}
         if adapter == "qlora" or ledger.left.get("load_in_4bit"):
