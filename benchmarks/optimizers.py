@@ -23,7 +23,7 @@ def held_out_loss(rows, optim, rate, steps):
     with tempfile.TemporaryDirectory() as folder:
         layout = {"sample_packing": True, "max_seq_length": 2048, "per_device_train_batch_size": 1}
         schedule = {"max_steps": steps, "warmup_steps": 0.1, "lr_scheduler_type": "cosine", "weight_decay": 0.1}
-        quiet = {"save_strategy": "no", "progress": "none", "run_store": "none"}
+        quiet = {"save_strategy": "no", "progress": "none"}
         args = AxolotlTrainingArguments(folder, optim=optim, learning_rate=rate, **layout, **schedule, **quiet)
         trainer = AxolotlTrainer(model, args, train_dataset=rows[:-200], eval_dataset=rows[-200:])
         trainer.remove_callback(PrinterCallback)
