@@ -1,4 +1,4 @@
-"""Held-out loss of Muon and AdamW on a small Llama trained from scratch, each at three learning rates.
+"""Held-out loss of Muon and AdamW on a small Llama trained from scratch, each at several learning rates.
 
     python benchmarks/optimizers.py --data gsm8k_train.jsonl
 
@@ -35,7 +35,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True, help="JSON Lines; a row's values are joined into its text")
     parser.add_argument("--steps", type=int, default=150)
-    parser.add_argument("--rates", type=float, nargs="+", default=[3e-3, 1e-2, 3e-2])
+    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 3e-3, 1e-2, 3e-2, 1e-1])
     options = parser.parse_args()
     texts = ("\n".join(json.loads(line).values()) for line in options.data.read_text().splitlines())
     rows = [{"input_ids": list(text.encode())} for text in texts]
