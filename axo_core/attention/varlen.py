@@ -4,14 +4,16 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from itertools import accumulate, chain
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from axo_core.attention.rules import Rule, cut_at_chunks
 from axo_core.attention.segments import Block, Segments
+from axo_core.devices import to_device
 
 
 @dataclass(frozen=True)
@@ -52,16 +54,12 @@ def varlen_attention(
 
 def _offsets(blocks: list[Block], key: Tensor) -> tuple[Offsets, Tensor | None]:
     """The kernel's offsets, and the keys to gather unless the blocks take them just as they lie."""
-
-    def on_device(host: Tensor) -> Tensor:
-        return (host.pin_memory() if key.is_cuda else host).to(key.device, non_blocking=True)
-
     queries, keys = [block.queries for block in blocks], [block.key_count for block in blocks]
-    query_starts, key_starts = (torch.tensor([0, *accumulate(n)], dtype=torch.int32) for n in (queries, keys))
+    query_starts, key_starts = (to_device(np.cumsum([0, *n], dtype=np.int32), key.device) for n in (queries, keys))
     spans = list(chain.from_iterable(block.keys for block in blocks))
     in_place = [start for start, _ in spans] + [len(key)] == [0] + [end for _, end in spans]
-    index = None if in_place else on_device(torch.cat([torch.arange(*span) for span in spans]))
-    return Offsets(on_device(query_starts), on_device(key_starts), max(queries), max(keys)), index
+    index = None if in_place else to_device(torch.cat([torch.arange(*span) for span in spans]), key.device)
+    return Offsets(query_starts, key_starts, max(queries), max(keys)), index
 
 
 def _suits_flash(query: Tensor, value: Tensor) -> bool:

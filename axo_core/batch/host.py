@@ -28,12 +28,6 @@ def on_host(batch: Mapping[str, Any]) -> dict[str, Any]:
     return found | ({"segments": batch["segments"]} if "segments" in batch else {})
 
 
-def to_device(array: Any, device: torch.device) -> Tensor:
-    """A copy from pageable memory would wait for the device's queue."""
-    tensor = torch.as_tensor(array, device="cpu")
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=device.type == "cuda")
-
-
 def _host_copy(tensor: Tensor) -> Tensor | None:
     if tensor.is_cpu:
         return tensor

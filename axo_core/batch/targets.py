@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from axo_core.devices import to_device
 from axo_core.labels import IGNORE, shift
 
 
@@ -20,7 +21,7 @@ def targets_of(batch: Mapping[str, Any]) -> Tensor:
     if "shift_labels" not in batch or labels is None or collated is None or labels.shape != collated.shape:
         return targets
     edits, positions = shift(labels), batch["position_ids"]
-    edited = torch.where(edits != collated.to(labels.device), edits, targets)
+    edited = torch.where(edits != to_device(collated, labels.device), edits, targets)
     # No sample is trained to predict the next one's first token, whatever its label.
     return torch.where(shift(positions) > positions, edited, IGNORE)
 

@@ -14,7 +14,7 @@ from axo_core.cli.datasets import DataOptions, EvaluationData, load_data
 from axo_core.cli.defaults import make_arguments
 from axo_core.cli.settings import build
 from axo_core.loading.adapters import adopt_adapter
-from axo_core.loading.companions import check_companion, load_companion
+from axo_core.loading.frozen import check_frozen_model, load_frozen_model
 from axo_core.loading.fsdp_broadcast import prefer_one_loader
 from axo_core.loading.lora_targets import describe_training
 from axo_core.loading.model import load_model, load_model_config
@@ -51,7 +51,7 @@ class Job:
         self.data.keep(None if declared_by_user(args_cls, "keep_together") else given.get("keep_together"))
         self.args = args = make_arguments(args_cls, given, self.data)
         self.objective = objective_of(args) if function is None else as_objective(function)
-        self.companions = _companions(self.options, args_cls, self.objective)
+        self.frozen_models = _frozen_models(self.options, args_cls, self.objective)
         if args.n_gpu > 1 and (getattr(args, "uses_segments", False) or function or self.options.quantised):
             raise ValueError(
                 f"Packing, pairs and quantised models need one process for each of the {args.n_gpu} GPUs. Launch with "
@@ -66,8 +66,8 @@ class Job:
         config = load_model_config(options)
         tokenizer, tokens = load_tokenizer(options)
         others = {
-            key: check_companion(name, f"{key}_name_or_path", options, tokenizer)
-            for key, name in self.companions.items()
+            key: check_frozen_model(name, f"{key}_name_or_path", options, tokenizer)
+            for key, name in self.frozen_models.items()
         }
         strategy = self.given.get("excess_length_strategy")
         train_data, eval_data = load_data(data, args, tokenizer, strategy, self.objective, "teacher_model" in others)
@@ -87,13 +87,13 @@ class Job:
             eval_dataset=eval_data,
             processing_class=tokenizer,
             callbacks=list(callbacks),
-            **{key: load_companion(each, args) for key, each in others.items()},
+            **{key: load_frozen_model(each, args) for key, each in others.items()},
             **({} if self.function is None else {"objective": self.function}),
         )
 
 
-def _companions(options: ModelOptions, args_cls: type, objective: Objective) -> dict[str, str]:
-    """The trainer's keyword for each further model that is named. A key that `args_cls` declares is not ours."""
+def _frozen_models(options: ModelOptions, args_cls: type, objective: Objective) -> dict[str, str]:
+    """The trainer's keyword for each reference or teacher that is named. A key that `args_cls` declares is not ours."""
     found = {}
     for key, is_read, needs in (
         ("ref_model", objective.reference, "dpo"),

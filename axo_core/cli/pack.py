@@ -62,7 +62,7 @@ def run(argv: Sequence[str]) -> int:
     report: ReportOptions = build(ReportOptions, given)
     # The arguments are not built: that would ask for the devices which the job will have, and this machine may not.
     args = {field.name: field.default for field in dataclasses.fields(AxolotlTrainingArguments)} | given
-    job = pack_report.Job(args, report.ranks)
+    steps = pack_report.Steps(args, report.ranks)
     _check(report)
     if options.adapter_path:
         adopt_adapter(options, given)
@@ -70,21 +70,21 @@ def run(argv: Sequence[str]) -> int:
     tokenizer, _ = load_tokenizer(options)
 
     def prepare(limit: int) -> Any:
-        return data.prepare(data.dataset, tokenizer, limit, given.get("excess_length_strategy"), job.seed)
+        return data.prepare(data.dataset, tokenizer, limit, given.get("excess_length_strategy"), steps.seed)
 
     whole = (mixture := prepare(_NO_LIMIT)).whole()
     lengths = pack_report.Lengths(whole)
     is_text = data.train_on != "all" and all(-100 not in labels[1:] for labels in whole[:64].get("labels", [[0, -100]]))
     strategy = given.get("excess_length_strategy") or ("split" if is_text else "drop")
     print(pack_report.histogram(lengths), end="\n\n")
-    print(pack_report.capacities(lengths, job, report.capacities, strategy), end="\n\n", flush=True)
+    print(pack_report.capacities(lengths, steps, report.capacities, strategy), end="\n\n", flush=True)
 
-    fitted = mixture if lengths.sides.max() <= job.limit else prepare(job.limit)
+    fitted = mixture if lengths.sides.max() <= steps.limit else prepare(steps.limit)
     dataset = (
         fitted.split(data.eval_fraction)[0] if data.eval_fraction else whole if fitted is mixture else fitted.whole()
     )
-    print(pack_report.verdict(pack_report.Lengths(dataset), job))
-    print(pack_report.sharing(dataset, job))
+    print(pack_report.verdict(pack_report.Lengths(dataset), steps))
+    print(pack_report.sharing(dataset, steps))
     for index in range(min(report.show, len(dataset))):
         print(f"\n{pack_report.sample(index, dataset[index], tokenizer)}")
     return 0

@@ -44,8 +44,8 @@ class Lengths:
         return self.total[kept], self.sides[:, kept]
 
 
-class Job:
-    """The training arguments that decide an epoch's steps."""
+class Steps:
+    """Counts an epoch's steps, packed and padded, from the training arguments."""
 
     def __init__(self, args: Mapping[str, Any], ranks: int) -> None:
         self.args, self.ranks = args, whole_number("--ranks", ranks)
@@ -97,7 +97,7 @@ def histogram(lengths: Lengths) -> str:
     return "\n".join(lines)
 
 
-def capacities(lengths: Lengths, job: Job, limits: Sequence[int] | None, strategy: str) -> str:
+def capacities(lengths: Lengths, steps: Steps, limits: Sequence[int] | None, strategy: str) -> str:
     longest = lengths.sides.max(axis=0)
     strategy = "drop" if strategy == "raise" or (strategy == "split" and len(lengths.sides) > 1) else strategy
     if not limits:
@@ -106,39 +106,39 @@ def capacities(lengths: Lengths, job: Job, limits: Sequence[int] | None, strateg
     rows = [
         ["max_seq_length", "samples over", "tokens lost", "packed steps", "efficiency", "padded steps", "efficiency"]
     ]
-    for limit in sorted({*limits, job.limit}):
+    for limit in sorted({*limits, steps.limit}):
         total, sides = lengths.limited(limit, strategy)
         over, lost = int((longest > limit).sum()), int(lengths.sides.sum() - sides.sum())
         row = [f"{limit:,}", f"{over:,} ({over / len(longest):.1%})", f"{lost:,} ({lost / lengths.sides.sum():.1%})"]
-        for steps, efficiency in (job.packed(total, limit), job.padded(sides)) if len(total) else [(0, 0.0)] * 2:
-            row += [f"{steps:,}", f"{efficiency:.1%}"]
+        for count, efficiency in (steps.packed(total, limit), steps.padded(sides)) if len(total) else [(0, 0.0)] * 2:
+            row += [f"{count:,}", f"{efficiency:.1%}"]
         rows.append(row)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     title = (
-        f"One epoch with excess_length_strategy={strategy}, batch size {job.batch}, "
-        f"accumulation {job.accumulation} and {job.ranks} rank(s):"
+        f"One epoch with excess_length_strategy={strategy}, batch size {steps.batch}, "
+        f"accumulation {steps.accumulation} and {steps.ranks} rank(s):"
     )
     return "\n".join([title, *("".join(map(str.rjust, row, [width + 2 for width in widths])) for row in rows)])
 
 
-def verdict(lengths: Lengths, job: Job) -> str:
-    (packed, full), (padded, real) = job.packed(lengths.total, job.limit), job.padded(lengths.sides)
+def verdict(lengths: Lengths, steps: Steps) -> str:
+    (packed, full), (padded, real) = steps.packed(lengths.total, steps.limit), steps.padded(lengths.sides)
     return (
-        f"At max_seq_length={job.limit}, training has {len(lengths.total):,} samples: "
+        f"At max_seq_length={steps.limit}, training has {len(lengths.total):,} samples: "
         f"{packed:,} steps an epoch packed ({full:.1%} full), against {padded:,} padded ({real:.1%} real tokens)."
     )
 
 
-def sharing(dataset: Any, job: Job) -> str:
-    options = packing_options(SimpleNamespace(**job.args), job.batch)
-    options.update(drop_last=False, num_replicas=job.ranks)
-    lengths, forest = get_dataset_lengths(dataset), forest_of(dataset, True, job.args["keep_together"])
-    fitted, order = lengths.clip(max=options["batch_max_len"]), range(len(lengths)) if job.keeps_order else None
+def sharing(dataset: Any, steps: Steps) -> str:
+    options = packing_options(SimpleNamespace(**steps.args), steps.batch)
+    options.update(drop_last=False, num_replicas=steps.ranks)
+    lengths, forest = get_dataset_lengths(dataset), forest_of(dataset, True, steps.args["keep_together"])
+    fitted, order = lengths.clip(max=options["batch_max_len"]), range(len(lengths)) if steps.keeps_order else None
     sampler = MultipackBatchSampler(order, lengths=fitted, sequences=forest, **options)
     epoch = sampler._current()
     computed = forest.costs(lengths, epoch.indices, epoch.offsets).sum()
     return (
-        f"With tree_packing: {-(-len(sampler) // job.accumulation):,} steps an epoch ({sampler.efficiency():.1%} "
+        f"With tree_packing: {-(-len(sampler) // steps.accumulation):,} steps an epoch ({sampler.efficiency():.1%} "
         f"full), and prefix sharing of {lengths.sum() / computed:.2f}× (real tokens over computed tokens)."
     )
 

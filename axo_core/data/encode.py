@@ -1,7 +1,6 @@
 """Turns a batch of records into rows of tokens and labels, with one call to the tokenizer."""
 
 import re
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -12,17 +11,17 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from axo_core.data.chat.label_cache import Labeller
-from axo_core.data.chat.template import ADVICE, Template, any_of, resolve_template, start_ids
+from axo_core.data.chat.template import Template, any_of, resolve_template
 from axo_core.data.chat.trained_text import Rendered
 from axo_core.data.columns import Columns, plain_name
-from axo_core.data.layouts import common_length, layout_of
+from axo_core.data.layouts import layout_of
 from axo_core.data.length_limit import fit_row
 from axo_core.data.readers.jsonfile import check_limits
 from axo_core.data.readers.text import excerpt
-from axo_core.data.shapes import EMPTY_RESPONSE, Chat, Side, each_turn, is_scored, read_sides
+from axo_core.data.shapes import Chat, Side, each_turn, is_scored, read_sides
 from axo_core.data.summary import Summary, UnusableRow
-from axo_core.data.tokenised import Row, Tokens, first_label, group_row, pair_row, read_group, read_tokens
-from axo_core.labels import IGNORE
+from axo_core.data.token_labels import Tokenised, TokenLabeller
+from axo_core.data.tokenised import Row, Tokens, read_group, read_tokens
 
 _MEDIA = re.compile(r"(image|video|audio)s?(_(path|url|file)s?)?")
 _PLACEHOLDER = re.compile(r"<\|?(image|video|audio|start_of_image)(_pad|_\d+)?\|?>|\[IMG\]")
@@ -60,7 +59,7 @@ class Encoder:
     def __post_init__(self) -> None:
         self.summary = Summary()
         self._labellers: dict[tuple[bool, str], Labeller] = {}
-        self._start = start_ids(self.tokenizer)
+        self._tokens = TokenLabeller(self.tokenizer)
         self._special = any_of(each.content for each in self.tokenizer.added_tokens_decoder.values() if each.special)
         self._last_place = ""
         self._first: tuple[str, set[str]] | None = None
@@ -105,7 +104,8 @@ class Encoder:
         rows = []
         for draft in drafts:
             try:
-                row = draft.row or self._label(draft, [next(sequences) for _ in draft.sides])
+                sides = [Tokenised(side, *next(sequences)) for side in draft.sides]
+                row = draft.row or self._tokens.row(sides, draft.documents, draft.scores, self.summary)
                 self._check(row, draft.where)
             except UnusableRow as reason:
                 self.summary.drop(str(reason), draft.where)
@@ -193,26 +193,9 @@ class Encoder:
             if not template.ends_with_token:
                 self.summary.remark("the chat template ends an answer with no special token to stop generation at")
             for end in {template.closing, template.handoffs[1]} - {template.handoffs[0]} if train_on != "all" else ():
-                self._corrected("ends", self.tokenizer.encode(end, add_special_tokens=False))
+                self.summary.correct("ends", self.tokenizer.encode(end, add_special_tokens=False))
             self._labellers[key] = Labeller(template, train_on)
         return self._labellers[key]
-
-    def _corrected(self, kind: str, ids: list[int]) -> None:
-        if ids and ids not in self.summary.corrections.setdefault(kind, []):
-            self.summary.corrections[kind].append(ids)
-
-    def _note_corrections(self, side: Rendered, ids: Tokens, encoding: Any) -> None:
-        def tokens(start: int, end: int) -> list[int]:
-            first, last = (self._covering(side.text, ids, encoding, at, len(side.text)).start for at in (start, end))
-            return list(ids[first:last].tolist())
-
-        for lead in side.leads:
-            self._corrected("leads", tokens(*lead))
-        if inserted := side.insertion[1]:
-            self._corrected("insertions", tokens(side.insertion[0] - len(inserted), side.insertion[0]))
-            self.summary.remark(f"the last turn gets the {inserted!r} that the generation prompt ends in")
-        if side.handoff:
-            self._corrected("handoffs", tokens(len(side.text) - len(side.handoff), len(side.text)))
 
     def _tokenise(self, drafts: list[_Draft]) -> Iterator[tuple[Tokens, Any]]:
         """Each side's ids, and its encoding if the tokenizer tracks offsets."""
@@ -223,59 +206,6 @@ class Encoder:
         )
         arrays = (np.array(ids, dtype=np.int32) for ids in batch["input_ids"])
         return zip(arrays, batch.encodings or [None] * len(texts), strict=True)
-
-    def _label(self, draft: _Draft, sequences: list[tuple[Tokens, Any]]) -> Row:
-        if draft.documents:
-            ids = [self._document(tokens) for tokens, _ in sequences]
-            labels = [tokens.copy() for tokens in ids]
-        else:
-            ids = [tokens for tokens, _ in sequences]
-            labels = [np.full_like(tokens, IGNORE) for tokens in ids]
-            for side, (tokens, encoding), targets in zip(draft.sides, sequences, labels, strict=True):
-                for span in side.spans:
-                    covered = self._covering(side.text, tokens, encoding, *span)
-                    targets[covered] = tokens[covered]
-                self._note_corrections(side, tokens, encoding)
-        if len(ids) == 1 and draft.scores is None:
-            return {"input_ids": ids[0], "labels": labels[0]}
-        prompt = min(common_length(ids[0], each) for each in ids)
-        if draft.documents:
-            if len(ids[0]) != len(ids[1]) and prompt >= min(map(len, ids)) - 1:
-                raise UnusableRow(EMPTY_RESPONSE)
-            prompt = prompt if prompt > len(self._start) else 0
-        else:
-            prompt = min(prompt, *map(first_label, labels))
-            prompts = (side.text[: side.prompt_end].rstrip() for side in draft.sides)
-            if not all(side.text.startswith(text) for text in prompts for side in draft.sides):
-                raise ValueError(f"the chat template renders the prompt differently on the two sides. {ADVICE}")
-        if draft.scores is not None:
-            return group_row(
-                ids[0][:prompt], [_response(*each, prompt) for each in zip(ids, labels, strict=True)], draft.scores
-            )
-        return pair_row(ids[0], labels[0], ids[1], labels[1], prompt)
-
-    def _document(self, ids: Tokens) -> Tokens:
-        """Bare text between one start token, if the tokenizer uses one, and one end token."""
-        eos = self.tokenizer.eos_token_id
-        start = [] if ids[:1].tolist() == self._start else self._start
-        end = [] if eos is None or ids[-1:].tolist() == [eos] else [eos]
-        return np.concatenate([start, ids, end]).astype(np.int32)
-
-    def _covering(self, text: str, ids: Tokens, encoding: Any, start: int, end: int) -> slice:
-        """The tokens that hold any of text[start:end]."""
-        if end - start == len(text):
-            return slice(0, len(ids))
-        if encoding is None:
-            before, through = (self.tokenizer.encode(text[:at], add_special_tokens=False) for at in (start, end))
-            shared = common_length(through, ids)
-            return slice(common_length(before, ids), shared + (shared < len(through)))
-        positions = range(len(ids))
-        first = bisect_right(positions, start, key=lambda i: encoding.token_to_chars(i)[1])
-        if first < len(ids):
-            left, right = encoding.token_to_chars(first)
-            if text[left:start].strip() and not text[start:right].strip():
-                first += 1  # the header's last token, which swallowed the white space after it
-        return slice(first, bisect_left(positions, end, key=lambda i: encoding.token_to_chars(i)[0]))
 
     def _check(self, row: Row, where: str) -> None:
         if not all(layout_of(row).count_targets(row)):
@@ -298,14 +228,6 @@ class Encoder:
             self.summary.tokens += piece["length"]
             self.summary.trained_tokens += sum(layout_of(piece).count_targets(piece))
         return rows
-
-
-def _response(ids: Tokens, labels: Tokens, prompt: int) -> Tokens:
-    """Through the last trained token, so without the white space that a template puts after a turn."""
-    trained = np.flatnonzero(labels != IGNORE)
-    if len(trained) and trained[-1] - trained[0] >= len(trained):
-        raise ValueError("a response has several turns, but a scored group takes one for each. Use a preference pair.")
-    return ids[prompt : trained[-1] + 1 if len(trained) else 0]
 
 
 def _spelled(value: Any, tokens: re.Pattern[str]) -> str | None:

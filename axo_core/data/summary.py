@@ -53,6 +53,11 @@ class Summary:
         if text not in self.remarks:
             self.remarks.append(text)
 
+    def correct(self, kind: str, ids: list[int]) -> None:
+        """Tokens that are trained, and that axo-core 0.1 did not train."""
+        if ids and ids not in self.corrections.setdefault(kind, []):
+            self.corrections[kind].append(ids)
+
     def __str__(self) -> str:
         dropped = self.drops.total()
         lines = [

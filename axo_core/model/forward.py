@@ -13,10 +13,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from axo_core.attention.segments import VARLEN_KEYS
 from axo_core.batch.groups import sequence_places
-from axo_core.batch.host import on_host, to_device
+from axo_core.batch.host import on_host
 from axo_core.batch.prefix_sharing import share_prefixes
 from axo_core.batch.targets import target_logprobs, targets_of
 from axo_core.data.layouts import TEACHER_COLUMNS
+from axo_core.devices import to_device
 from axo_core.labels import IGNORE
 from axo_core.model.capabilities import probe
 from axo_core.model.moe import auxiliary_loss, balances_experts

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from axo_core.batch.sums import response_sums
+from axo_core.devices import forked_rng, to_device
 from axo_core.objectives.base import Batch, Metrics, Objective, SampleLoss, Scores
 
 
@@ -63,7 +64,7 @@ class GroupObjective(Objective):
         scores = segments.scores or [(1.0, 0.0)]
         width = max(map(len, scores))
         padded = torch.tensor([[*each, *[torch.nan] * (width - len(each))] for each in scores])
-        padded = padded.to(device, non_blocking=True)
+        padded = to_device(padded, device)
         tokens = response_sums(torch.ones(batch["shift_labels"].shape, device=device), batch)
         real = tokens[:, 1:] if segments.scores else torch.ones_like(padded)
 
@@ -104,7 +105,7 @@ class SequenceObjective(GroupObjective):
         logp = -torch.arange(1.0, 7.0, device=device).view(3, 2)
         ones = torch.ones_like(logp)
         score = ones * torch.tensor([1.0, 0.0], device=device)
-        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        with forked_rng(device):
             self.group_losses(Responses(logp, ones, score, ones.bool(), logp / 2 if self.reference else None))
 
 

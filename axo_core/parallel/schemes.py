@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from axo_core.attention.segments import Attend, Block, Segments, Span
+from axo_core.devices import to_device
 from axo_core.parallel.collectives import all_gather, all_to_all
 
 SCHEMES = ("auto", "ulysses", "allgather")
@@ -58,7 +59,7 @@ class AllGather:
         self._row_order = torch.cat(places).argsort()
 
     def __call__(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
-        order = self.segments.once(("row order", key.device), lambda: self._row_order.to(key.device))
+        order = self.segments.once(("row order", key.device), lambda: to_device(self._row_order, key.device))
         both = all_gather(torch.cat([key, value], -1), self.group).index_select(0, order)
         key, value = both.split([key.shape[-1], value.shape[-1]], -1)
         return attend(query, key, value, sinks)

@@ -15,13 +15,13 @@ from axo_core.parallel.schemes import SCHEMES
 from axo_core.redaction import hide_credentials
 from axo_core.trainer.accelerator import AcceleratorOptions
 from axo_core.trainer.fsdp_options import check_fsdp_options, fsdp_set_up
-from axo_core.trainer.loss import LossOptions
 from axo_core.trainer.mixins.monitoring import MonitoringOptions
 from axo_core.trainer.mixins.optimizer import OptimizerOptions
 from axo_core.trainer.mixins.scheduler import SchedulerOptions
 from axo_core.trainer.mixins.sequence_parallel import SequenceParallelOptions
 from axo_core.trainer.non_finite import NonFiniteOptions
 from axo_core.trainer.samplers import PackingOptions
+from axo_core.trainer.scorers import LossOptions
 
 _COUNTS = ("sequence_parallel_degree", "sample_packing_group_size", "sample_packing_bin_size")
 _NEED_PACKING = (

@@ -67,7 +67,7 @@ class Collators(TrainerBase):
         chosen = self.eval_data_collator if is_eval else self.train_data_collator
         return self.data_collator if chosen is None else chosen
 
-    def _bin_collator(self, dataset: Any, is_eval: bool, collator: Any = None) -> Any:
+    def _bin_collator(self, is_eval: bool, collator: Any = None) -> Any:
         """A function from a list of bins to a packed batch, by way of the user's collator if there is one."""
         collator = self._create_dataloader_params(is_eval)["collate_fn"] if collator is None else collator
         if type(collator) is PaddedCollator:

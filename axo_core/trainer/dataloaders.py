@@ -126,7 +126,7 @@ class Dataloaders(Samplers, TokenIdCheck):
             with shadowed(self, _samples_evaluation=is_eval):
                 sampler = self._create_multipack_sampler(sampler, dataset)
         replicas, rank = self.args.world_size // self.get_cp_size(), self.args.process_index // self.get_cp_size()
-        collator = self._bin_collator(dataset, is_eval, options.pop("collate_fn"))
+        collator = self._bin_collator(is_eval, options.pop("collate_fn"))
         seed = data_seed(self.args)
         if isinstance(sampler, MultipackBatchSampler):
             trees = sampler._forest is not None and sampler._forest.shares
@@ -200,7 +200,7 @@ class Dataloaders(Samplers, TokenIdCheck):
         )
         # Rows that can be indexed are known to end, so one pass can turn `num_train_epochs` into steps.
         counted = not is_eval and args.max_steps <= 0 and isinstance(dataset, Sized)
-        collator = self._bin_collator(dataset, is_eval, options["collate_fn"])
+        collator = self._bin_collator(is_eval, options["collate_fn"])
         capacity = settings.capacity * settings.bins
         return StreamLoader(
             stream,

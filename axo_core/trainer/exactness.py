@@ -21,7 +21,7 @@ from axo_core.checkpoint.generators import host_states, restore_host_states
 from axo_core.data.layouts import SAMPLE, layout_of
 from axo_core.data.summary import Summary
 from axo_core.data.tokenised import first_label
-from axo_core.model.frozen import dropout_settings
+from axo_core.model.dropout import dropout_settings
 from axo_core.model.moe import balances_experts
 from axo_core.overrides import shadowed
 from axo_core.trainer import diagnosis
@@ -54,7 +54,7 @@ class _Check:
         self.is_packed = trainer._trains_on_segments
         self.padder = trainer._kept_columns(None, trainer._padded_collator(trainer._collator(is_eval=False)))[1]
         self.packer = (
-            WithCapacity(trainer._bin_collator(None, False), 0, trainer._tree_options[0]) if self.is_packed else None
+            WithCapacity(trainer._bin_collator(is_eval=False), 0, trainer._tree_options[0]) if self.is_packed else None
         )
         dtypes = {p.dtype for p in trainer.model.parameters() if p.dtype in _TOLERANCES}
         dtypes.add(

@@ -1,69 +1,43 @@
 """Every loss is a local sum over the step's global count, so the layout of a step never changes its gradient."""
 
-import logging
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from axo_core.batch.collator import PackedCollator
-from axo_core.batch.host import remember_host_copies, to_device
+from axo_core.batch.host import remember_host_copies
 from axo_core.batch.micro_batch import MicroBatch, current_micro_batch, in_micro_batch
 from axo_core.batch.padded import with_offered_keys
-from axo_core.batch.sums import response_sums, sample_sums
 from axo_core.batch.targets import has_targets, labels_are_tokens, targets_of
 from axo_core.batch.wrappers import rows_of
+from axo_core.devices import to_device
 from axo_core.labels import IGNORE
-from axo_core.model.capabilities import with_fused_layers
-from axo_core.model.forward import Scorer
 from axo_core.model.moe import auxiliary_loss, keep_router_gradients
 from axo_core.model.patches.neftune import add_noise
 from axo_core.model.probes.tools import untouched
 from axo_core.model.structure import is_causal, may_not_shift_labels, model_name, unwrapped
 from axo_core.objectives.base import Objective
 from axo_core.objectives.sft import Sft
-from axo_core.options import number, option, own_option
 from axo_core.overrides import is_overridden, shadowed
-from axo_core.parallel.collectives import shared_sum
 from axo_core.parallel.groups import sum_over_ranks
 from axo_core.quantised import keep_trainable
-from axo_core.trainer.metrics import Metrics
 from axo_core.trainer.subclass_guard import UNREAD_COUNT, CountWatch, OtherModels, OwnLosses
-from axo_kernels.soft import ENTROPY, LOGPROB, SELECTED, Head, Terms
-
-logger = logging.getLogger(__name__)
-
-
-@dataclass
-class LossOptions:
-    fused_loss: bool | None = option(None, "Compute the loss without logits. Unset: wherever batches are packed.")
-    fused_layers: bool | None = option(
-        None, "Run norms, gated MLPs and LoRA with a backward pass that keeps less. Unset: wherever the loss is fused."
-    )
+from axo_core.trainer.token_scores import TokenScoring
+from axo_kernels.soft import Head
 
 
-class TokenScores(NamedTuple):
-    """Each is laid out as `shift_labels`, is 0 where there is no target, and is None unless it was asked for."""
-
-    logprobs: Tensor
-    entropy: Tensor | None
-    selected: Tensor | None
-    hidden_states: Tensor | None
-
-
-class Loss(Metrics):
+class Loss(TokenScoring):
     """From a micro-batch to its loss: the scorer runs the model, and the objective sums what that gives."""
 
     _watches_count = True
     current_gradient_accumulation_steps = 1
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._scorers: dict[nn.Module, Scorer] = {}
         super().__init__(*args, **kwargs)
         self._model_takes_count = self.model_accepts_loss_kwargs
         keep_trainable(self.model)
@@ -71,57 +45,6 @@ class Loss(Metrics):
     def count_items(self, batch: Mapping[str, Any]) -> int | float | Tensor:
         """What a micro-batch adds to `num_items_in_batch`: its targets, or its groups. It never sees a shard."""
         return self._get_objective().count(batch)
-
-    def token_logprobs(self, model: nn.Module, inputs: Mapping[str, Any]) -> Tensor:
-        """Each target's log-probability, shaped as `shift_labels` and 0 at -100, without building logits."""
-        return self._token_values(model, inputs)
-
-    def token_scores(
-        self,
-        model: nn.Module,
-        inputs: Mapping[str, Any],
-        temperature: float = 1.0,
-        entropy: bool = False,
-        token_ids: Tensor | None = None,
-        hidden_states: bool = False,
-    ) -> TokenScores:
-        """More of each target than `token_logprobs` gives, at this temperature, from one fused, differentiable pass."""
-        number("temperature", temperature, positive=True)
-        shape, targets = None if token_ids is None else token_ids.shape, targets_of(inputs)
-        if shape is not None and (len(shape) != 3 or shape[:2] != targets.shape):
-            raise ValueError(f"token_ids is {tuple(shape)}, but must be [rows, tokens, k] for {tuple(targets.shape)}.")
-        terms = Terms(temperature, entropy, None if token_ids is None else token_ids.long(), tempers_all=True)
-        values = self._token_values(model, inputs, terms=terms, hidden_states=hidden_states)
-        end = SELECTED + (0 if shape is None else shape[2])
-        return TokenScores(
-            values[..., LOGPROB],
-            values[..., ENTROPY] if entropy else None,
-            None if shape is None else values[..., SELECTED:end],
-            values[..., end:] if hidden_states else None,
-        )
-
-    def _token_values(self, model: nn.Module, inputs: Mapping[str, Any], **wishes: Any) -> Tensor:
-        scores = self._scorer(model, inputs).score(model, inputs, fuse=self.args.fused_loss is not False, **wishes)
-        if isinstance(objective := self._get_objective(), Sft):
-            logprobs = scores.values[..., LOGPROB] if wishes else scores.values
-            self._record(model, objective.loss(inputs, scores._replace(values=logprobs))[1], objective.count(inputs))
-        return scores.values
-
-    def sample_sums(self, values: Tensor, inputs: Mapping[str, Any], by: str = "sample") -> Tensor:
-        """Each sample's sum of `values`, [samples]; or each response's, [groups, k]. A sum covers the whole sample."""
-        if values.shape != inputs["input_ids"].shape:
-            raise ValueError(f"sample_sums takes a tensor shaped as `shift_labels`, but got {tuple(values.shape)}.")
-        if by not in ("sample", "response") or (by == "response" and "pair_roles" not in inputs):
-            raise ValueError(f'by is "sample", or "response" for a packed batch of groups; got {by!r}.')
-        values = values if values.is_floating_point() else values.float()
-        if by == "sample":
-            sums = sample_sums(values, inputs, shared_sum)
-        else:
-            sums = response_sums(values, inputs, shared_sum)[: inputs["segments"].samples, 1:]
-        step = current_micro_batch()
-        if step and step.shared_sums is not None and getattr(inputs.get("segments"), "exchange", None):
-            step.shared_sums.append(sums.detach())
-        return sums
 
     def compute_loss(
         self,
@@ -178,10 +101,6 @@ class Loss(Metrics):
         with untouched(self._axo_teacher), self.accelerator.autocast():
             return self._scorer(self._axo_teacher, batch).head_for(batch, self._fuses)
 
-    def _record(self, model: nn.Module, metrics: Mapping[str, Tensor], items: Tensor | int) -> None:
-        if unwrapped(model) is unwrapped(self.model):  # and not a subclass's teacher
-            self.store_metrics(metrics, "train" if self.model.training else "eval", items)
-
     def _needs_stock_loss(self, model: nn.Module, inputs: Mapping[str, Any]) -> bool:
         wanted = "segments" in inputs or self._fuses
         if self.label_smoother or self.compute_loss_func or not (wanted or may_not_shift_labels(unwrapped(model))):
@@ -225,7 +144,10 @@ class Loss(Metrics):
         return cast(Any, super())._prepare_for_training(*args, **kwargs)
 
     def _prepare_inputs(self, inputs: Any) -> Any:
-        remember_host_copies(inputs, prepared := super()._prepare_inputs(inputs))
+        moved = inputs
+        if type(inputs) is dict and "segments" in inputs:  # the stock Trainer's copies would each be a host sync
+            moved = {name: to_device(x, self.args.device) if isinstance(x, Tensor) else x for name, x in inputs.items()}
+        remember_host_copies(inputs, prepared := super()._prepare_inputs(moved))
         return prepared
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Tensor | int | None = None) -> Tensor:
@@ -293,7 +215,7 @@ class Loss(Metrics):
         if self._returns_mean and not self.model_accepts_loss_kwargs:
             return None
         count = torch.as_tensor(sum(self.count_items(with_offered_keys(batch)) for batch in batch_samples))
-        count = to_device(count, device) if count.is_cpu else count.to(device)
+        count = to_device(count, device)
         if self.args.average_tokens_across_devices and self.args.world_size > 1:
             count = (sum_over_ranks(count) / self.get_cp_size()).float()
         return torch.where(count == 0, 1, count)
@@ -307,76 +229,6 @@ class Loss(Metrics):
         stock_parallel = getattr(self.accelerator.parallelism_config, "non_data_parallel_size", 1) > 1
         countable = has_targets(batch) or is_overridden(self, Loss, "count_items")
         return countable and self.args.n_gpu <= 1 and not stock_parallel and is_causal(unwrapped(self.model))
-
-    @property
-    def _fuses(self) -> bool:
-        by_default = self._uses_segments or not isinstance(self._get_objective(), Sft)
-        return bool(by_default if self.args.fused_loss is None else self.args.fused_loss)
-
-    def _check_model(self, model: nn.Module, batch: Any = None) -> None:
-        """Probe a model that is to get packed batches now, so that all ranks make those passes together."""
-        asked = own_option(self.args, LossOptions, "fused_layers")
-        if asked or self._uses_segments or (isinstance(batch, Mapping) and "segments" in batch):
-            self._scorer(model, batch or {})
-
-    def _scorer(self, model: nn.Module, batch: Mapping[str, Any] | None = None) -> Scorer:
-        model = unwrapped(model)
-        is_own = model is unwrapped(self.model)
-        packed = "segments" in (batch or ()) or (is_own and self._uses_segments)
-        if model not in self._scorers or packed > self._scorers[model].packed:
-            if self.model_init is not None and is_own:
-                self._scorers.clear()  # each run has a new model, and the old one should be freed
-            asked = packed or self._fuses or not may_not_shift_labels(model)  # or that is all that we want to know
-            scorer = Scorer(model, packed, fused=asked and self.args.fused_loss is not False)
-            if asked:
-                self._check_capabilities(scorer)
-            if is_own:
-                self._fuse_layers(scorer)
-            self._scorers[model] = scorer
-        return self._scorers[model]
-
-    def _fuse_layers(self, scorer: Scorer) -> None:
-        asked, obstacle = own_option(self.args, LossOptions, "fused_layers"), None
-        if not (asked or (asked is None and self._fuses and not self.label_smoother)):
-            obstacle = "they were not asked for"
-        elif self.args.torch_compile or self.args.fp8:
-            obstacle = "torch_compile and fp8 replace the same operations"
-        scorer.capabilities = able = with_fused_layers(scorer.model, scorer.capabilities, obstacle)
-        if asked and not able.fused_layers:
-            raise ValueError(
-                f"fused_layers=True, but {model_name(scorer.model)} cannot run all of them: "
-                f"{able.fused_layers.reason}. Leave fused_layers unset, and what can be fused will be."
-            )
-        if not able.fused_layers and asked is None and self._fuses and self.is_world_process_zero():
-            some = "Some" if able.fused_modules else "All"
-            logger.warning(
-                "%s layers run the model's own code, and keep more memory: %s.", some, able.fused_layers.reason
-            )
-
-    def _check_capabilities(self, scorer: Scorer) -> None:
-        """Raise if the model cannot do what the arguments ask, and warn where it takes a slower path."""
-        able, name = scorer.capabilities, model_name(scorer.model)
-        groups, split = self._get_objective().counts_groups, self.get_cp_size() > 1
-        is_read_only = scorer.model in (self._axo_teacher, self._axo_ref_model)
-        if scorer.packed and (refusal := scorer.refusal(groups, split and not is_read_only)):
-            if (split or not groups or self.args.sample_packing) and not is_read_only:
-                raise refusal
-            warnings.warn(f"{name} runs its sequences as padded batches, because {refusal.__cause__}.", stacklevel=2)
-        if self._tree_options[0] and scorer.model is unwrapped(self.model):
-            own_loss = isinstance(self._get_objective(), Sft) and able.shifts_labels and able.plain_loss.reason
-            reason = scorer.why_no_trees() or own_loss or (self.compute_loss_func and "compute_loss_func needs logits")
-            if reason:
-                raise ValueError(f"{name} cannot share prefixes, as tree_packing does: {reason}. Turn that off.")
-        if self.label_smoother or self.compute_loss_func:
-            return
-        if isinstance(self._get_objective(), Sft) and not able.plain_loss and able.shifts_labels:
-            if split:
-                raise ValueError("sequence_parallel_degree needs a model whose loss is the plain cross-entropy.")
-            message = "So that loss is used, with full logits, and may depend on how samples are split into batches."
-            warnings.warn(f"{name}: {able.plain_loss.reason}. {message}", stacklevel=2)
-        elif self.args.fused_loss is not False and not able.fused_head:
-            message = f"{name} trains on full logits, without the fused loss: {able.fused_head.reason}."
-            warnings.warn(message, stacklevel=2)
 
 
 def _without_extras(inputs: Any) -> Any:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from accelerate.utils import gather_object, send_to_device
 from tqdm.auto import tqdm
 
@@ -20,6 +19,7 @@ from axo_core.batch.sums import response_sums
 from axo_core.checkpoint.adapters import adapter_configs
 from axo_core.checkpoint.records import DamagedCheckpointError
 from axo_core.checkpoint.reference import ReferenceScores, weights_digest
+from axo_core.devices import to_device
 from axo_core.model.frozen import StartingWeights
 from axo_core.model.probes.tools import untouched
 from axo_core.model.structure import unwrapped
@@ -87,7 +87,7 @@ class Reference:
 
     def _score_dataset(self, dataset: Any, indices: Any, is_eval: bool) -> None:
         trainer, args = self.trainer, self.trainer.args
-        collator, rank, ranks = trainer._bin_collator(dataset, is_eval), args.process_index, args.world_size
+        collator, rank, ranks = trainer._bin_collator(is_eval), args.process_index, args.world_size
 
         def collated(members: list[int]) -> Any:
             with OwnGenerators(0):
@@ -131,7 +131,7 @@ class Reference:
             row[: len(each)] = each  # type: ignore[arg-type]
         whole = batch["segments"]
         segments = whole.relaid(whole.blocks, whole.tokens, columns={**whole.columns, "ref_logp": False})
-        return {**batch, "ref_logp": torch.from_numpy(padded).to(batch["input_ids"].device), "segments": segments}
+        return {**batch, "ref_logp": to_device(padded, batch["input_ids"].device), "segments": segments}
 
     def _as_reference(self) -> AbstractContextManager[None]:
         if self.given is not None or self.is_at_start:

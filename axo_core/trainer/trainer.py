@@ -7,7 +7,6 @@ from axo_core.model.structure import is_causal, model_name
 from axo_core.objectives.sft import Sft
 from axo_core.trainer.accelerator import AcceleratorSetup
 from axo_core.trainer.arguments import AxolotlTrainingArguments, with_all_options
-from axo_core.trainer.companions import Companions
 from axo_core.trainer.dataloaders import Dataloaders
 from axo_core.trainer.diagnosis import ExactnessReport
 from axo_core.trainer.exactness import check_exactness
@@ -20,6 +19,7 @@ from axo_core.trainer.mixins.position import DataPositionMixin
 from axo_core.trainer.mixins.rng import RngLoaderMixin
 from axo_core.trainer.mixins.scheduler import SchedulerMixin
 from axo_core.trainer.non_finite import NonFiniteGuard
+from axo_core.trainer.objective_setup import ObjectiveSetup
 from axo_core.trainer.orpo_compat import OrpoHooks
 
 
@@ -27,7 +27,7 @@ class AxolotlTrainer(
     NonFiniteGuard,
     # The loss half. Whatever adds keys to a log comes before MonitoringMixin, which writes the log out.
     OrpoHooks,
-    Companions,
+    ObjectiveSetup,
     Metrics,
     SchedulerMixin,
     OptimizerMixin,

@@ -198,7 +198,7 @@ def _schedule(ledger: Ledger) -> None:
     }
     out["report_to"] = list({name: 0 for key, name in trackers.items() if ledger.left.get(key)}) or None
     out["push_to_hub"] = True if ledger.left.get("hub_model_id") else None
-    ledger.recomputation(default=False)
+    ledger.gradient_checkpointing(default=False)
 
 
 def _engines(ledger: Ledger) -> None:

@@ -61,7 +61,7 @@ class Ledger:
             del self.result[key]
             self.note(key, f"left out: {because}")
 
-    def recomputation(self, default: bool) -> None:
+    def gradient_checkpointing(self, default: bool) -> None:
         chosen = self.take("activation_checkpointing", "gradient_checkpointing", default=default)
         self.result["activation_checkpointing"] = bool(chosen) or None
         self.ignore("gradient_checkpointing_kwargs", "activation_offloading", because="it does not change the result")

@@ -41,7 +41,7 @@ def convert(ledger: Ledger, options: Collection[str], objective: str) -> None:
     if ledger.take("group_by_length") and not out.get("sample_packing"):
         out["train_sampling_strategy"] = "group_by_length"
     ledger.require("truncation_mode", "keep_start")
-    ledger.recomputation(default=True)
+    ledger.gradient_checkpointing(default=True)
     rate = 2e-5 if objective == "sft" else 1e-6
     ledger.finish(options, {"max_seq_length": 1024, "excess_length_strategy": "truncate", "learning_rate": rate})
     if not ledger.result.get("use_peft"):

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from transformers import Cache
 
 from axo_core.attention.segments import VARLEN_KEYS, Block, Segments
+from axo_core.devices import forked_rng, to_device
 from axo_core.model.patches.attention_function import PackedCall, PackingError, Reach
 
 # A further call costs about as much as this many tokens of padding.
@@ -57,7 +58,7 @@ def plan_buckets(blocks: list[Block], slack: float, device: torch.device) -> Buc
             own = np.arange(len(keys[index]) - blocks[index].queries, len(keys[index]))
             back[keys[index][own]] = start + own
             start += width
-    *on_device, places = (torch.from_numpy(each).to(device, non_blocking=True) for each in (*rows, back))
+    *on_device, places = (to_device(each, device) for each in (*rows, back))
     return Buckets(on_device, places)
 
 
@@ -150,7 +151,7 @@ class Mixer:
         return any(hasattr(parameter, "ds_id") for parameter in self.module.parameters())
 
     def _has_varlen_kernel(self, run: Callable[..., Any], hidden: Tensor, first: int) -> bool:
-        """Whether, given offsets, it keeps the first sample from the others. The answer can depend on each key part."""
+        """Whether, given offsets, it isolates the first sample. A module picks its kernel by device, dtype and mode."""
         key = (hidden.device, hidden.dtype, self.module.training, torch.is_autocast_enabled(hidden.device.type))
         if key not in self._kernel_isolates:
             sharded = self._slack(hidden.device) == np.inf
@@ -181,14 +182,14 @@ def _offsets(segments: Segments, like: Tensor) -> dict[str, Any]:
         return {}
     numbers = torch.arange(len(lengths), dtype=torch.int32).repeat_interleave(lengths)[None]
     bounds = nn.functional.pad(lengths.cumsum(0), (1, 0)).int()
-    numbers, bounds = (x.to(like.device, non_blocking=True) for x in (numbers, bounds))
+    numbers, bounds = (to_device(x, like.device) for x in (numbers, bounds))
     values = bounds, bounds, int(lengths.max()), int(lengths.max())
     return {"seq_idx": numbers, **dict(zip(VARLEN_KEYS, values, strict=True))}
 
 
 def _ignores_first_sample(run: Callable[..., Any], hidden: Tensor, first: int) -> bool:
     def others(states: Tensor) -> Tensor:
-        with torch.random.fork_rng([] if hidden.is_cpu else [hidden.device], device_type=hidden.device.type):
+        with forked_rng(hidden.device):
             output = run(lambda x: states if x is hidden else x)
         rest: Tensor = (output if isinstance(output, Tensor) else output[0])[:, first:]
         return rest

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from axo_core.attention.segments import Segments
 from axo_core.batch.micro_batch import current_micro_batch
+from axo_core.devices import to_device
 
 
 def add_noise(embedding: nn.Module, args: Any, output: Tensor) -> Tensor:
@@ -19,7 +20,7 @@ def add_noise(embedding: nn.Module, args: Any, output: Tensor) -> Tensor:
     if lengths is None or lengths.shape != output.shape[:2]:  # a call on other tokens than the batch's
         lengths = torch.full(output.shape[:2], output.shape[1])
     alpha: Any = embedding.neftune_noise_alpha
-    bound = alpha * (lengths.to(output.device) * output.shape[2]).rsqrt()
+    bound = alpha * (to_device(lengths, output.device) * output.shape[2]).rsqrt()
     noise: Tensor = torch.empty_like(output).uniform_(-1, 1) * bound[..., None].to(output.dtype)
     return output + noise
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from axo_core.batch.micro_batch import in_micro_batch
+from axo_core.devices import forked_rng
 from axo_core.model.structure import device_of
 from axo_core.quantised import keep_trainable
 
@@ -16,13 +17,12 @@ from axo_core.quantised import keep_trainable
 def untouched(model: nn.Module) -> Iterator[None]:
     """Run `model` without dropout or gradients, and leave its modes and the random state as they were."""
     modes = [(module, module.training) for module in model.modules()]
-    device = device_of(model)
     keep_trainable(model)
     with (
         torch.no_grad(),
         in_micro_batch(None),
         torch.compiler.set_stance("force_eager"),
-        torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
+        forked_rng(device_of(model)),
     ):
         model.eval()
         try:

@@ -11,7 +11,7 @@ from axo_core.loading.options import ModelOptions
 from axo_core.loading.tokenizer import load_tokenizer
 
 
-def check_companion(name: str, key: str, options: ModelOptions, tokenizer: Any) -> ModelOptions:
+def check_frozen_model(name: str, key: str, options: ModelOptions, tokenizer: Any) -> ModelOptions:
     """The options that load the model `name`, once its tokenizer is known to give the run's ids. No weight is read."""
     own = replace(
         ModelOptions(name), trust_remote_code=options.trust_remote_code, attn_implementation=options.attn_implementation
@@ -26,7 +26,7 @@ def check_companion(name: str, key: str, options: ModelOptions, tokenizer: Any) 
     return own
 
 
-def load_companion(options: ModelOptions, args: TrainingArguments) -> Any:
+def load_frozen_model(options: ModelOptions, args: TrainingArguments) -> Any:
     """In the type that the run computes in, since it is never updated."""
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision, torch.float32)
     return load_base(options, load_model_config(options), None, dtype=dtype)

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any, cast
 
 from axo_core.batch.dataset import is_stream
-from axo_core.model.frozen import frozen, without_dropout
+from axo_core.model.dropout import without_dropout
+from axo_core.model.frozen import frozen
 from axo_core.objectives import ObjectiveOptions
 from axo_core.objectives.distill import Distill
 from axo_core.objectives.sequence import SequenceObjective, as_objective
@@ -14,13 +15,13 @@ from axo_core.trainer.evaluation import Evaluation
 from axo_core.trainer.reference import Reference
 
 
-class Companions(Evaluation):
+class ObjectiveSetup(Evaluation):
     _axo_reference: Reference | None = None
 
     def __init__(self, *args: Any, objective: Any = None, **kwargs: Any) -> None:
         self._axo_objective = None if objective is None else as_objective(objective)
         # A trainer that is mixed in behind this one may have its own use for these names.
-        behind = type(self).__mro__[type(self).__mro__.index(Companions) + 1 :]
+        behind = type(self).__mro__[type(self).__mro__.index(ObjectiveSetup) + 1 :]
         taken = {name for cls in behind for name in inspect.signature(cls.__init__).parameters}  # type: ignore[misc]
         ref_model, teacher = (
             None if name in taken else kwargs.pop(name, None) for name in ("ref_model", "teacher_model")

@@ -1,0 +1,103 @@
+"""From the trained characters of a rendered text to the labels of its tokens."""
+
+from bisect import bisect_left, bisect_right
+from typing import Any, NamedTuple
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from axo_core.data.chat.template import ADVICE, start_ids
+from axo_core.data.chat.trained_text import Rendered
+from axo_core.data.layouts import common_length
+from axo_core.data.shapes import EMPTY_RESPONSE
+from axo_core.data.summary import Summary, UnusableRow
+from axo_core.data.tokenised import Row, Tokens, first_label, group_row, pair_row
+from axo_core.labels import IGNORE
+
+
+class Tokenised(NamedTuple):
+    """`encoding` has the tokens' offsets, if the tokenizer tracks them."""
+
+    rendered: Rendered
+    ids: Tokens
+    encoding: Any
+
+
+class TokenLabeller:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer, self._start = tokenizer, start_ids(tokenizer)
+
+    def row(self, sides: list[Tokenised], documents: bool, scores: Any, summary: Summary) -> Row:
+        """A sample, a pair or, with `scores`, a scored group. `documents` are bare text, all of which is trained."""
+        ids = [self._document(side.ids) if documents else side.ids for side in sides]
+        labels = [each.copy() for each in ids] if documents else [self._labels(side, summary) for side in sides]
+        if len(ids) == 1 and scores is None:
+            return {"input_ids": ids[0], "labels": labels[0]}
+        prompt = min(common_length(ids[0], each) for each in ids)
+        if documents:
+            if len(ids[0]) != len(ids[1]) and prompt >= min(map(len, ids)) - 1:
+                raise UnusableRow(EMPTY_RESPONSE)
+            prompt = prompt if prompt > len(self._start) else 0
+        else:
+            prompt, texts = min(prompt, *map(first_label, labels)), [side.rendered for side in sides]
+            if not all(other.text.startswith(one.text[: one.prompt_end].rstrip()) for one in texts for other in texts):
+                raise ValueError(f"the chat template renders the prompt differently on the two sides. {ADVICE}")
+        if scores is None:
+            return pair_row(ids[0], labels[0], ids[1], labels[1], prompt)
+        return group_row(ids[0][:prompt], [_response(*each, prompt) for each in zip(ids, labels, strict=True)], scores)
+
+    def _document(self, ids: Tokens) -> Tokens:
+        """Bare text between one start token, if the tokenizer uses one, and one end token."""
+        eos = self.tokenizer.eos_token_id
+        start = [] if ids[:1].tolist() == self._start else self._start
+        end = [] if eos is None or ids[-1:].tolist() == [eos] else [eos]
+        return np.concatenate([start, ids, end]).astype(np.int32)
+
+    def _labels(self, side: Tokenised, summary: Summary) -> Tokens:
+        labels = np.full_like(side.ids, IGNORE)
+        for span in side.rendered.spans:
+            covered = self._covering(side, *span)
+            labels[covered] = side.ids[covered]
+        self._note_corrections(side, summary)
+        return labels
+
+    def _note_corrections(self, side: Tokenised, summary: Summary) -> None:
+        rendered, size = side.rendered, len(side.rendered.text)
+
+        def tokens(start: int, end: int) -> list[int]:
+            first, last = (self._covering(side, at, size).start for at in (start, end))
+            return list(side.ids[first:last].tolist())
+
+        for lead in rendered.leads:
+            summary.correct("leads", tokens(*lead))
+        at, inserted = rendered.insertion
+        if inserted:
+            summary.correct("insertions", tokens(at - len(inserted), at))
+            summary.remark(f"the last turn gets the {inserted!r} that the generation prompt ends in")
+        if rendered.handoff:
+            summary.correct("handoffs", tokens(size - len(rendered.handoff), size))
+
+    def _covering(self, side: Tokenised, start: int, end: int) -> slice:
+        """The tokens that hold any of text[start:end]."""
+        text, ids, encoding = side.rendered.text, side.ids, side.encoding
+        if end - start == len(text):
+            return slice(0, len(ids))
+        if encoding is None:
+            before, through = (self.tokenizer.encode(text[:at], add_special_tokens=False) for at in (start, end))
+            shared = common_length(through, ids)
+            return slice(common_length(before, ids), shared + (shared < len(through)))
+        positions = range(len(ids))
+        first = bisect_right(positions, start, key=lambda i: encoding.token_to_chars(i)[1])
+        if first < len(ids):
+            left, right = encoding.token_to_chars(first)
+            if text[left:start].strip() and not text[start:right].strip():
+                first += 1  # the header's last token, which swallowed the white space after it
+        return slice(first, bisect_left(positions, end, key=lambda i: encoding.token_to_chars(i)[0]))
+
+
+def _response(ids: Tokens, labels: Tokens, prompt: int) -> Tokens:
+    """Through the last trained token, so without the white space that a template puts after a turn."""
+    trained = np.flatnonzero(labels != IGNORE)
+    if len(trained) and trained[-1] - trained[0] >= len(trained):
+        raise ValueError("a response has several turns, but a scored group takes one for each. Use a preference pair.")
+    return ids[prompt : trained[-1] + 1 if len(trained) else 0]

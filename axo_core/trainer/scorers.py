@@ -1,0 +1,102 @@
+"""Probes each model once, and holds what it can do against what the arguments ask."""
+
+import logging
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from axo_core.model.capabilities import with_fused_layers
+from axo_core.model.forward import Scorer
+from axo_core.model.structure import may_not_shift_labels, model_name, unwrapped
+from axo_core.objectives.sft import Sft
+from axo_core.options import option, own_option
+from axo_core.trainer.metrics import Metrics
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class LossOptions:
+    fused_loss: bool | None = option(None, "Compute the loss without logits. Unset: wherever batches are packed.")
+    fused_layers: bool | None = option(
+        None, "Run norms, gated MLPs and LoRA with a backward pass that keeps less. Unset: wherever the loss is fused."
+    )
+
+
+class Scorers(Metrics):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._scorers: dict[nn.Module, Scorer] = {}
+        super().__init__(*args, **kwargs)
+
+    @property
+    def _fuses(self) -> bool:
+        by_default = self._uses_segments or not isinstance(self._get_objective(), Sft)
+        return bool(by_default if self.args.fused_loss is None else self.args.fused_loss)
+
+    def _check_model(self, model: nn.Module, batch: Any = None) -> None:
+        """Probe a model that is to get packed batches now, so that all ranks make those passes together."""
+        asked = own_option(self.args, LossOptions, "fused_layers")
+        if asked or self._uses_segments or (isinstance(batch, Mapping) and "segments" in batch):
+            self._scorer(model, batch or {})
+
+    def _scorer(self, model: nn.Module, batch: Mapping[str, Any] | None = None) -> Scorer:
+        model = unwrapped(model)
+        is_own = model is unwrapped(self.model)
+        packed = "segments" in (batch or ()) or (is_own and self._uses_segments)
+        if model not in self._scorers or packed > self._scorers[model].packed:
+            if self.model_init is not None and is_own:
+                self._scorers.clear()  # each run has a new model, and the old one should be freed
+            asked = packed or self._fuses or not may_not_shift_labels(model)  # or that is all that we want to know
+            scorer = Scorer(model, packed, fused=asked and self.args.fused_loss is not False)
+            if asked:
+                self._check_capabilities(scorer)
+            if is_own:
+                self._fuse_layers(scorer)
+            self._scorers[model] = scorer
+        return self._scorers[model]
+
+    def _fuse_layers(self, scorer: Scorer) -> None:
+        asked, obstacle = own_option(self.args, LossOptions, "fused_layers"), None
+        if not (asked or (asked is None and self._fuses and not self.label_smoother)):
+            obstacle = "they were not asked for"
+        elif self.args.torch_compile or self.args.fp8:
+            obstacle = "torch_compile and fp8 replace the same operations"
+        scorer.capabilities = able = with_fused_layers(scorer.model, scorer.capabilities, obstacle)
+        if asked and not able.fused_layers:
+            raise ValueError(
+                f"fused_layers=True, but {model_name(scorer.model)} cannot run all of them: "
+                f"{able.fused_layers.reason}. Leave fused_layers unset, and what can be fused will be."
+            )
+        if not able.fused_layers and asked is None and self._fuses and self.is_world_process_zero():
+            some = "Some" if able.fused_modules else "All"
+            logger.warning(
+                "%s layers run the model's own code, and keep more memory: %s.", some, able.fused_layers.reason
+            )
+
+    def _check_capabilities(self, scorer: Scorer) -> None:
+        """Raise if the model cannot do what the arguments ask, and warn where it takes a slower path."""
+        able, name = scorer.capabilities, model_name(scorer.model)
+        groups, split = self._get_objective().counts_groups, self.get_cp_size() > 1
+        is_read_only = scorer.model in (self._axo_teacher, self._axo_ref_model)
+        if scorer.packed and (refusal := scorer.refusal(groups, split and not is_read_only)):
+            if (split or not groups or self.args.sample_packing) and not is_read_only:
+                raise refusal
+            warnings.warn(f"{name} runs its sequences as padded batches, because {refusal.__cause__}.", stacklevel=2)
+        if self._tree_options[0] and scorer.model is unwrapped(self.model):
+            own_loss = isinstance(self._get_objective(), Sft) and able.shifts_labels and able.plain_loss.reason
+            reason = scorer.why_no_trees() or own_loss or (self.compute_loss_func and "compute_loss_func needs logits")
+            if reason:
+                raise ValueError(f"{name} cannot share prefixes, as tree_packing does: {reason}. Turn that off.")
+        if self.label_smoother or self.compute_loss_func:
+            return
+        if isinstance(self._get_objective(), Sft) and not able.plain_loss and able.shifts_labels:
+            if split:
+                raise ValueError("sequence_parallel_degree needs a model whose loss is the plain cross-entropy.")
+            message = "So that loss is used, with full logits, and may depend on how samples are split into batches."
+            warnings.warn(f"{name}: {able.plain_loss.reason}. {message}", stacklevel=2)
+        elif self.args.fused_loss is not False and not able.fused_head:
+            message = f"{name} trains on full logits, without the fused loss: {able.fused_head.reason}."
+            warnings.warn(message, stacklevel=2)
