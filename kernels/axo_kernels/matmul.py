@@ -6,18 +6,14 @@ import torch
 from torch import Tensor
 
 _SLICE_ELEMENTS = 2**23
-# For a small output, a CPU's BLAS adds the terms to it one by one. Over a whole vocabulary that is off by 4e-5
-# in float32, so partial sums are formed apart.
+# A BLAS may add the terms of each output one by one. Over a whole vocabulary that is off by 4e-5 in float32, so
+# partial sums are formed apart.
 _LONGEST_SUM = 2048
 
 
 def matmul_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool = False) -> None:
     """Set `out` [m, n] to `left` [m, k] @ `right` [k, n], or add the matmul to it."""
-    if out.is_cpu:
-        _sliced_matmul_into(out, left, right, add)
-    elif left.dtype == out.dtype:
-        out.addmm_(left, right, beta=int(add))
-    elif has_mixed_matmul(out.device, left.dtype):
+    if left.dtype != out.dtype and not out.is_cpu and has_mixed_matmul(out.device, left.dtype):
         torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(add), out=out)
     else:
         _sliced_matmul_into(out, left, right, add)
