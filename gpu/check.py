@@ -8,6 +8,7 @@ Each path ends as passed, failed, or not run, and is added to results.jsonl at o
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import os
@@ -104,15 +105,15 @@ def prepare(wheels: Path | None, rehearse: bool, scratch: Path) -> None:
         options = ["--quiet", "--no-index", "--no-deps", "--no-compile", "--target", folders[-1]]
         subprocess.run([sys.executable, "-m", "pip", "install", *options, *files], check=True)
     sys.path[:0] = folders
+    os.environ.pop("PYTEST_ADDOPTS", None)  # which could leave tests out
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))
     os.environ.update(AXO_GPU_CHECK="rehearsal" if rehearse else "cuda", PYTHONUNBUFFERED="1", HF_HUB_OFFLINE="1")
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_CACHE=str(scratch / "datasets"))
     if rehearse:
         os.environ.update(TRITON_INTERPRET="1", TORCHDYNAMO_DISABLE="1", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
         # A process that has imported these may be forked only where there is no GPU.
-        multiprocessing.set_forkserver_preload(
-            ["axo_core.trainer.trainer", "peft", "trl.trainer.sft_trainer", "pytest"]
-        )
+        slow = "axo_core.trainer.trainer peft.tuners.lora.bnb trl.trainer.sft_trainer deepspeed pytest tests.tiny"
+        multiprocessing.set_forkserver_preload(slow.split())
         return
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")  # with several in sight, one process would use DataParallel
     describe = "import torch; print(torch.cuda.get_device_name(), 'with torch', torch.__version__)"
@@ -121,6 +122,7 @@ def prepare(wheels: Path | None, rehearse: bool, scratch: Path) -> None:
 
 
 def child(words: list[str], log: Path, rehearse: bool) -> None:
+    gc.freeze()  # or each train() would walk all that was imported
     os.setsid()  # so that its own children can be ended with it
     os.chdir(ROOT)
     for stream in (1, 2):

@@ -6,10 +6,16 @@ import tempfile
 # Set before torch and transformers load: tests run two at a time, and need no network.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_DATASETS_CACHE"] = (_datasets_cache := tempfile.TemporaryDirectory(prefix="axo-tests-")).name
 
 import pytest
+
+# Also in the processes that tests start. Otherwise gloo's thread preempts the rank that holds its lock and spins, and a
+# collective takes four times as long.
+if hasattr(os, "SCHED_BATCH"):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+gc.set_threshold(50_000)  # imports and tiny models make many objects and little garbage
 
 # A shell's background job inherits an ignored SIGINT, and tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)

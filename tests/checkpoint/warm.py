@@ -5,9 +5,11 @@ import os
 import tempfile
 from contextlib import suppress
 
+import torch.distributed.checkpoint.state_dict  # noqa: F401
 from accelerate.state import AcceleratorState, GradientState
 
-from tests.checkpoint.runs import axolotl_trainer
+from tests.checkpoint.runs import axolotl_trainer, small_model
+from tests.training import with_lora
 
 os.environ["DS_ACCELERATOR"] = "cpu"
 with suppress(ImportError):
@@ -16,7 +18,8 @@ with suppress(ImportError):
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would take minutes to compile.
 
 with tempfile.TemporaryDirectory() as folder:
-    axolotl_trainer(folder, max_steps=1).train()
+    axolotl_trainer(folder, model=with_lora(small_model()), max_steps=1).train()
 AcceleratorState._reset_state(reset_partial_state=True)
 GradientState._reset_state()
 gc.freeze()  # The Trainer collects garbage as it starts; in a fork that would copy every page.
+gc.set_threshold(50_000)

@@ -1,7 +1,8 @@
 """Run on two ranks: both distributed examples, from the command line and against the reference."""
 
+import io
 import runpy
-import sys
+from contextlib import redirect_stdout
 
 import torch
 from accelerate import Accelerator
@@ -36,12 +37,14 @@ def check(train, ranks):
         assert relative_error(moved, wanted) < 1e-4
 
 
-if __name__ == "__main__":
+def both_recipes(flags):
+    """Returns what they printed."""
     ddp, accelerated = example("ddp"), example("accelerate")
-    ddp["main"](sys.argv[1:])
-    accelerated["main"](sys.argv[1:])
+    with redirect_stdout(io.StringIO()) as output:
+        ddp["main"](flags)
+        accelerated["main"](flags)
     check(ddp["train"], 2)
     accelerator = Accelerator(cpu=True)
     check(lambda *arguments: accelerated["train"](accelerator, *arguments), 2)
-    print("both recipes are exact")
     accelerator.end_training()
+    return output.getvalue()

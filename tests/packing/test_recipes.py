@@ -7,9 +7,9 @@ import textwrap
 
 import pytest
 
+from tests.checkpoint.jobs import fork
 from tests.cli.conftest import save_model
-from tests.launch import launch
-from tests.packing.recipes_job import check, example
+from tests.packing.recipes_job import both_recipes, check, example
 from tests.paths import ROOT
 
 
@@ -33,9 +33,7 @@ def test_the_plain_loop(flags, capsys):
 
 
 def test_ddp_and_accelerate(flags):
-    output = launch(2, "-m", "tests.packing.recipes_job", *flags).stdout
-    assert output.count("both recipes are exact") == 2
-    losses = losses_in(output)
+    losses = losses_in("".join(fork(both_recipes, flags, ranks=2)))
     ddp, accelerated = losses[: len(losses) // 2], losses[len(losses) // 2 :]
     assert ddp == pytest.approx(accelerated, abs=2e-3)
     assert ddp[-1] < ddp[0] - 0.5

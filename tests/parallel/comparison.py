@@ -7,8 +7,9 @@ import pytest
 from safetensors.torch import load_file
 
 from tests import reference
+from tests.checkpoint.jobs import attempt
 from tests.launch import launch
-from tests.parallel import cases
+from tests.parallel import cases, worker
 
 TIMES = ("runtime", "per_second", "time", "tgs", "speed", "memory", "flos", "packing_efficiency")
 
@@ -16,18 +17,19 @@ TIMES = ("runtime", "per_second", "time", "tgs", "speed", "memory", "flos", "pac
 class Launch:
     """A job is (engine, case, sequence-parallel degree, scheme, whether to resume too)."""
 
-    def __init__(self, folder, ranks, jobs):
+    def __init__(self, folder, ranks, jobs, forked=False):
         self.folder = folder
-        (folder / "jobs.json").write_text(json.dumps(jobs))
-        self.result = launch(
-            ranks, "-m", "tests.parallel.worker", folder, folder / "jobs.json", timeout=2300, check=False
-        )
-        self.output = self.result.stdout[-9000:]
-        (folder / "output.txt").write_text(self.result.stdout)
+        if forked:
+            outcomes = attempt(worker.main, folder, jobs, ranks=ranks)
+            self.failed, self.output = any(status for status, _ in outcomes), str(outcomes)
+        else:
+            (folder / "jobs.json").write_text(json.dumps(jobs))
+            result = launch(ranks, "-m", worker.__name__, folder, folder / "jobs.json", timeout=2300, check=False)
+            self.failed, self.output = result.returncode != 0, result.stdout
         self._facts = json.loads((folder / "facts.json").read_text()) if (folder / "facts.json").exists() else {}
 
     def facts(self, job):
-        assert name_of(job) in self._facts, self.output
+        assert name_of(job) in self._facts, self.output[-9000:]
         return self._facts[name_of(job)]
 
     def check(self, job):
@@ -46,8 +48,8 @@ class Launch:
             _check_logs(folder / "resumed", alone)
 
     def check_failure_ended_it(self):
-        assert self.result.returncode != 0
-        assert "the failure that ends this job" in self.result.stdout, self.output
+        assert self.failed
+        assert "the failure that ends this job" in self.output, self.output[-9000:]
 
 
 def name_of(job):

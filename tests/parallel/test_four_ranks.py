@@ -22,7 +22,7 @@ JOBS = [
 
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory):
-    return Launch(tmp_path_factory.mktemp("four"), 4, JOBS)
+    return Launch(tmp_path_factory.mktemp("four"), 4, JOBS, forked=True)
 
 
 @pytest.mark.parametrize("job", JOBS, ids=name_of)
