@@ -1,10 +1,11 @@
 """Time and peak memory of the distillation loss alone, forward and backward, beside plain torch on whole logits.
 
-Each contender runs in a fresh process. Memory is the peak beyond the inputs and their gradients.
+The contenders take turns in fresh processes, and medians are printed. Memory is the peak beyond inputs and gradients.
 """
 
 import argparse
 import resource
+import statistics
 import time
 
 import torch
@@ -54,6 +55,9 @@ if __name__ == "__main__":
     parser.add_argument("--targets", type=int, default=2048)
     parser.add_argument("--vocab-size", type=int, default=128_256)
     parser.add_argument("--hidden", type=int, default=256)
-    for contender in (fused, plain):
-        mebibytes, seconds, value = in_fresh_process(measure, contender, parser.parse_args())
+    parser.add_argument("--rounds", type=int, default=3)
+    options, contenders = parser.parse_args(), (fused, plain)
+    rounds = [{each: in_fresh_process(measure, each, options) for each in contenders} for _ in range(options.rounds)]
+    for contender in contenders:
+        mebibytes, seconds, value = map(statistics.median, zip(*(runs[contender] for runs in rounds), strict=True))
         print(f"{contender.__name__}: {mebibytes:,.0f} MiB, {seconds:.1f} s, loss {value:.5f}")

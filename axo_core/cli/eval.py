@@ -88,6 +88,7 @@ def _evaluate(words: list[str], folder: Any, model: dict[str, str], scratch: str
     if has_scores and not given.get("ref_model_name_or_path") and (reference := trainer._get_reference()):
         reference.resume(folder)
     metrics: dict[str, float] = trainer.evaluate()
+    metrics.pop("epoch", None)  # this trainer's, which is 0, and not the run's
     return metrics if trainer.is_world_process_zero() else None
 
 

@@ -104,7 +104,8 @@ class Reference:
         bins = [[groups[at] for at in each] for each in pack(lengths.clip(max=capacity), capacity, effort="fast")]
         wanted = [new for each in bins if (new := [i for i, key, _ in each if key not in self.stored.scores])]
         saved, hidden = time.monotonic(), rank > 0 or getattr(args, "progress", "") == "none"
-        with self._as_reference(), tqdm(desc="Reference", total=missing, unit=" groups", disable=hidden) as progress:
+        progress = tqdm(desc="Scoring the reference", total=missing, unit=" groups", disable=hidden)
+        with self._as_reference(), progress:
             for first in range(0, len(wanted), ranks):
                 batch = collated([*wanted[first + rank : first + rank + 1], []][0])
                 found = dict(gather_object(list(zip(group_keys(batch), self._scores_of(batch), strict=True))))

@@ -86,6 +86,7 @@ def test_eval_on_two_ranks(trained, kind):
     (status, text), other = fork(printed, ["eval", str(folder), "--json"], ranks=2)
     assert (status, other) == (0, (0, ""))
     assert json.loads(text)["eval_loss"] == pytest.approx(last, abs=1e-5)
+    assert "epoch" not in json.loads(text)
 
 
 def test_a_run_without_a_saved_config_says_which_flags_to_give(trained, chat, tmp_path, capsys):
