@@ -49,10 +49,13 @@ def attempt(function, *args, ranks=1, nodes=1, **kwargs):
 def signal_this_rank(number):
     """As a terminal or torchrun does: from outside, and to the loader's workers too, which must outlive it."""
     workers, group = multiprocessing.active_children(), os.getpgrp()
+    ready, go = multiprocessing.Pipe()
     if (sender := os.fork()) == 0:
         os.setsid()
+        ready.recv()
         os.killpg(group, number)
         os._exit(0)
+    go.send(None)  # not sooner: Python swallows a KeyboardInterrupt that is raised in a fork's hooks
     os.waitpid(sender, 0)
     assert not wait([worker.sentinel for worker in workers], timeout=0.3)
 
