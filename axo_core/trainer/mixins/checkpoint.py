@@ -158,16 +158,18 @@ class CheckpointMixin(Restoring):
             if my_turn:
                 folders.tidy(target.parent)
             self.accelerator.wait_for_everyone()
-        with shadowed(self, _staging=True):
-            super()._save_checkpoint(model, trial)
-        if self.args.should_save:
-            self._save_checkpoint_state(staged)
+        leaves_it = self.args.save_on_each_node and self._another_node_writes(staged)
+        with shadowed(self.args, save_on_each_node=False) if leaves_it else nullcontext():
+            with shadowed(self, _staging=True):
+                super()._save_checkpoint(model, trial)
+            if self.args.should_save:
+                self._save_checkpoint_state(staged)
         self._mend_best_path(target)
         self.accelerator.wait_for_everyone()
         if first:
             self._seal(staged, target)
         self.accelerator.wait_for_everyone()
-        own_disk = first_on_node and staged.is_dir() and not (staged / MANIFEST).exists()
+        own_disk = first_on_node and not leaves_it and staged.is_dir() and not (staged / MANIFEST).exists()
         if own_disk:
             self._seal(staged, target)
         self.accelerator.wait_for_everyone()
@@ -175,6 +177,18 @@ class CheckpointMixin(Restoring):
             folders.publish(staged, target)
         self.accelerator.wait_for_everyone()
         return first or own_disk
+
+    def _another_node_writes(self, staged: Path) -> bool:
+        """Of the nodes that share a disk, the one that makes the folder writes. Two at once would garble its files."""
+        first, taken = self.is_world_process_zero(), False
+        for my_turn in (first, self.is_local_process_zero() and not first):
+            if my_turn:
+                try:
+                    staged.mkdir(parents=True, exist_ok=first)
+                except FileExistsError:
+                    taken = True
+            self.accelerator.wait_for_everyone()
+        return taken
 
     def _save_checkpoint_state(self, folder: Path) -> None:
         if self._run_settings is not None:
