@@ -78,7 +78,7 @@ STAGES = {
             "benchmarks/fused_loss.py --rounds 1", "", "--tokens 512 --hidden 8 --vocab-size 64 --only axo torch"
         ),
         "the distillation loss": Check(
-            "benchmarks/distillation_loss.py --hidden 2048", "", "--hidden 8 --vocab-size 64"
+            "benchmarks/distillation_loss.py --hidden 2048 --rounds 1", "", "--hidden 8 --vocab-size 64"
         ),
     },
     "more-speed": {
