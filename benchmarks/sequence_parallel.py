@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from axo_core import PackedCollator, enable_packing
@@ -24,12 +24,12 @@ from axo_core.parallel.sharding import shard_batch
 HEADS = {"allgather": (9, 3), "ulysses": (12, 4)}
 
 
-class AttentionWork(TorchFunctionMode):
+class AttentionWork(TorchDispatchMode):
     operations = 0
 
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function is torch.nn.functional.scaled_dot_product_attention:
-            query, key, _, _, _, causal = args
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default:
+            query, key, causal = args[0], args[1], len(args) > 4 and args[4]
             self.operations += 4 * query.numel() * key.shape[2] / (2 if causal else 1)
         return function(*args, **(kwargs or {}))
 
