@@ -160,9 +160,10 @@ def _save(trainer: Trainer, model: Any, options: ModelOptions) -> None:
     trainer.save_model()
     if torch.distributed.is_initialized():
         trainer.accelerator.wait_for_everyone()
-    if not args.should_save:
+    if args.should_save:
+        copy_processor_files(model, options, Path(str(args.output_dir)))
+    if not trainer.is_world_process_zero():
         return
-    copy_processor_files(model, options, Path(str(args.output_dir)))
     losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
     if losses and not args.load_best_model_at_end:
         print(f"Last evaluation loss: {losses[-1]:.4f}")

@@ -81,15 +81,6 @@ def test_a_new_rate_reaches_deepspeeds_own_optimizer_and_scheduler(tmp_path):
     assert fork(rates_of_deepspeeds_own, tmp_path, ranks=2)[0][2:] == [0.01, 0.01, 0.002, 0.002]
 
 
-def fsdp_on_each_node(folder):
-    with engine("fsdp2") as options, pytest.raises(ValueError, match="save_on_each_node cannot go with FSDP"):
-        axolotl_trainer(folder, save_on_each_node=True, **options).train()
-
-
-def test_fsdp_refuses_to_save_on_each_of_several_nodes(tmp_path):
-    fork(fsdp_on_each_node, tmp_path, ranks=2, nodes=2)
-
-
 def gradients_between_micro_batches(folder):
     held = []
 

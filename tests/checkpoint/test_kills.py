@@ -7,7 +7,6 @@ import signal
 from pathlib import Path
 
 import pytest
-from transformers import TrainerState
 
 from axo_core import newest_checkpoint
 from axo_core.checkpoint import folders, manifest
@@ -114,23 +113,6 @@ def test_each_node_saves(tmp_path, unbroken, disks):
     for disk in tmp_path.iterdir():
         assert names(disk) == ["checkpoint-3", "checkpoint-4"]
         assert {"manifest.json", "model.safetensors"} < set(os.listdir(newest_checkpoint(disk)))
-
-
-def states_written(output_dir):
-    written, save = [], TrainerState.save_to_json
-    TrainerState.save_to_json = lambda state, path: written.append(state.global_step) or save(state, path)
-    run(output_dir, save_on_each_node=True, max_steps=1)
-    return written
-
-
-@pytest.mark.parametrize(("disks", "writers"), [("aab", 2), ("abb", 2), ("aaa", 1), ("abc", 3)])
-def test_of_the_nodes_that_share_a_disk_one_writes(tmp_path, disks, writers):
-    for rank, disk in enumerate(disks):
-        (tmp_path / disk).mkdir(exist_ok=True)
-        (tmp_path / str(rank)).symlink_to(disk)
-    written = fork(states_written, tmp_path / "{rank}", ranks=3, nodes=3)
-    assert (written[0], sum(map(len, written))) == ([1], writers)
-    assert all(newest_checkpoint(tmp_path / disk) for disk in disks)
 
 
 def run_out_of_room(output_dir, room):

@@ -6,7 +6,7 @@ import re
 import shutil
 import signal
 from collections.abc import Set
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from torch.distributed.checkpoint.api import CheckpointException
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
-from axo_core.checkpoint import folders
+from axo_core.checkpoint import folders, nodes
 from axo_core.checkpoint.choice import newest_on_all_ranks, verify_on_all_ranks
 from axo_core.checkpoint.lock import owning
 from axo_core.checkpoint.manifest import MANIFEST, TRAINER_STATE, has_optimizer, seal
@@ -45,6 +45,7 @@ class CheckpointMixin(Restoring):
     _saved_step = -1
     _checked_step = -1
     _earlier_files: Set[folders.Stamp] = frozenset()
+    _left_to_another_node: Path | None = None  # the output folder, if this node shares it with one that saves
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         on_sigterm = signal.getsignal(signal.SIGTERM)
@@ -61,11 +62,22 @@ class CheckpointMixin(Restoring):
             if self.args.save_strategy != "no" or self.args.enable_jit_checkpoint:
                 self._check_storage()
                 stack.enter_context(owning(run_dir, self.args.should_save))
+            shares = self.args.save_on_each_node and nodes.another_node_writes(run_dir)
+            self._left_to_another_node = run_dir.resolve() if shares else None
+            stack.enter_context(self._one_writer(run_dir))
             if self.is_local_process_zero():
                 self._earlier_files = folders.existing_files(run_dir)
             if self.args.enable_jit_checkpoint:
                 stack.enter_context(self._stop_request.listening())
             return super().train(self._choose_checkpoint(resume_from_checkpoint), *args, **kw)
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        with self._one_writer(Path(output_dir or self.args.output_dir or ".")):
+            super().save_model(output_dir, *args, **kwargs)
+
+    def _one_writer(self, folder: Path) -> AbstractContextManager[None]:
+        shared = self._left_to_another_node is not None and folder.resolve().is_relative_to(self._left_to_another_node)
+        return shadowed(self.args, save_on_each_node=False) if shared else nullcontext()
 
     def _check_storage(self) -> None:
         if self.is_fsdp_enabled and self.args.save_on_each_node and sum(gather_object([self.args.should_save])) > 1:
@@ -111,6 +123,8 @@ class CheckpointMixin(Restoring):
                 super()._push_from_checkpoint(checkpoint_folder)
 
     def _save(self, *args: Any, **kwargs: Any) -> None:
+        if self.is_deepspeed_enabled and not self.is_world_process_zero() and kwargs.get("state_dict", {}) is None:
+            return  # ZeRO 3 gathers the weights on rank 0 alone, and this rank's own are empty.
         with ExitStack() as stack:
             stack.enter_context(shadowed(self, args=pickled_without_secrets(self.args)))
             # `save_pretrained` writes on rank 0 alone, which would leave the other nodes' checkpoints without weights.
@@ -158,18 +172,17 @@ class CheckpointMixin(Restoring):
             if my_turn:
                 folders.tidy(target.parent)
             self.accelerator.wait_for_everyone()
-        leaves_it = self.args.save_on_each_node and self._another_node_writes(staged)
-        with shadowed(self.args, save_on_each_node=False) if leaves_it else nullcontext():
-            with shadowed(self, _staging=True):
-                super()._save_checkpoint(model, trial)
-            if self.args.should_save:
-                self._save_checkpoint_state(staged)
+        with shadowed(self, _staging=True):
+            super()._save_checkpoint(model, trial)
+        if self.args.should_save:
+            self._save_checkpoint_state(staged)
         self._mend_best_path(target)
         self.accelerator.wait_for_everyone()
         if first:
             self._seal(staged, target)
         self.accelerator.wait_for_everyone()
-        own_disk = first_on_node and not leaves_it and staged.is_dir() and not (staged / MANIFEST).exists()
+        shares = self._left_to_another_node is not None
+        own_disk = first_on_node and not shares and staged.is_dir() and not (staged / MANIFEST).exists()
         if own_disk:
             self._seal(staged, target)
         self.accelerator.wait_for_everyone()
@@ -177,18 +190,6 @@ class CheckpointMixin(Restoring):
             folders.publish(staged, target)
         self.accelerator.wait_for_everyone()
         return first or own_disk
-
-    def _another_node_writes(self, staged: Path) -> bool:
-        """Of the nodes that share a disk, the one that makes the folder writes. Two at once would garble its files."""
-        first, taken = self.is_world_process_zero(), False
-        for my_turn in (first, self.is_local_process_zero() and not first):
-            if my_turn:
-                try:
-                    staged.mkdir(parents=True, exist_ok=first)
-                except FileExistsError:
-                    taken = True
-            self.accelerator.wait_for_everyone()
-        return taken
 
     def _save_checkpoint_state(self, folder: Path) -> None:
         if self._run_settings is not None:
@@ -214,6 +215,11 @@ class CheckpointMixin(Restoring):
         if resume_from_checkpoint is not None and self.state.best_model_checkpoint is None:
             self._mend_best_path(Path(resume_from_checkpoint))  # the run's folder has moved
         return cast(Any, super())._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+
+    def _describe_run(self, *args: Any) -> None:
+        super()._describe_run(*args)
+        if wrapper := getattr(self.accelerator, "deepspeed_engine_wrapped", None):  # it has yet to load a checkpoint
+            nodes.use_own_disk(wrapper.engine, self._left_to_another_node is not None)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if self.args.enable_jit_checkpoint and self.is_in_train:
