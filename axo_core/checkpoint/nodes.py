@@ -41,7 +41,7 @@ def use_own_disk(engine: Any, another_writes: bool) -> None:
             tag = max(Path(folder).glob("global_step*")).name
         return load(folder, tag, **options)
 
-    def shards(folder: str, tag: str, bf16: bool) -> list[str | None] | None:
+    def shards(folder: str, tag: str, bf16: bool) -> Any:
         if (found := all_shards(folder, tag, bf16)) or engine.zero_elastic_checkpoint():
             return found
         own, ranks = engine._get_zero_ckpt_name(folder, tag), engine.loaded_checkpoint_dp_world_size
