@@ -46,6 +46,7 @@ def newest_on_all_ranks(run_dir: Path, on_each_node: bool) -> Path | None:
 def verify_on_all_ranks(folder: Path, on_each_node: bool, needed: Callable[[str], bool] = bool) -> None:
     """Raise on every rank unless the `needed` files are whole. Each is read by one rank of those that share a disk."""
     state = PartialState()
+    # Every rank gathers, since `on_each_node` is false on a node that leaves saving to another.
     on_node = max(gather_object([state.local_process_index])) + 1
     share = (state.local_process_index, on_node) if on_each_node else (state.process_index, state.num_processes)
     with failing_together():

@@ -1,5 +1,6 @@
 """`save_on_each_node`: which node writes to each disk, and DeepSpeed's checkpoints where a disk lacks some shards."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,22 +10,32 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 
 
+def on_each_node(action: Callable[[], None]) -> None:
+    """Call `action` on rank 0, and then on the other nodes' first ranks, which may share its disk. All ranks wait."""
+    state = PartialState()
+    for my_turn in (state.is_main_process, state.is_local_main_process and not state.is_main_process):
+        if my_turn:
+            action()
+        state.wait_for_everyone()
+
+
 def another_node_writes(run_dir: Path) -> bool:
     """Whether this node's first rank shares `run_dir` with a node that saves. Two at once would garble their files.
 
     All ranks must ask together. The node that makes a marker folder writes, and rank 0 tries first.
     """
-    state, made = PartialState(), False
-    marker = run_dir / f"_writer-{gather_object([uuid4().hex])[0]}"
-    for my_turn in (state.is_main_process, state.is_local_main_process and not state.is_main_process):
-        if my_turn:
-            with suppress(FileExistsError):
-                marker.mkdir(parents=True)
-                made = True
-        state.wait_for_everyone()
+    marker, made = run_dir / f"_writer-{gather_object([uuid4().hex])[0]}", False
+
+    def claim() -> None:
+        nonlocal made
+        with suppress(FileExistsError):
+            marker.mkdir(parents=True)
+            made = True
+
+    on_each_node(claim)
     if made:
         marker.rmdir()
-    return state.is_local_main_process and not made
+    return PartialState().is_local_main_process and not made
 
 
 def use_own_disk(engine: Any, another_writes: bool) -> None:

@@ -168,10 +168,7 @@ class CheckpointMixin(Restoring):
         """Returns whether this rank looks after its disk's copy of the output folder."""
         staged = target.parent / folders.STAGING / target.name
         first, first_on_node = self.is_world_process_zero(), self.is_local_process_zero()
-        for my_turn in (first, first_on_node and not first):  # in turn, since nodes may share the disk
-            if my_turn:
-                folders.tidy(target.parent)
-            self.accelerator.wait_for_everyone()
+        nodes.on_each_node(lambda: folders.tidy(target.parent))
         with shadowed(self, _staging=True):
             super()._save_checkpoint(model, trial)
         if self.args.should_save:
