@@ -13,6 +13,7 @@ from pathlib import Path
 
 from axo_core.checkpoint.manifest import MANIFEST, check_sizes, sync, verify
 from axo_core.checkpoint.records import DamagedCheckpointError
+from axo_core.checkpoint.writes import SCRATCH_PREFIX
 
 logger = logging.getLogger(__name__)
 
@@ -48,8 +49,8 @@ def tidy(run_dir: Path) -> None:
     for folder in _by_step(run_dir / _REPLACED).values():
         if not (run_dir / folder.name).exists():
             folder.rename(run_dir / folder.name)
-    for name in (STAGING, _REPLACED):
-        shutil.rmtree(run_dir / name, ignore_errors=True)
+    for folder in (run_dir / STAGING, run_dir / _REPLACED, *run_dir.glob(f"{SCRATCH_PREFIX}*")):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def existing_files(run_dir: Path) -> set[Stamp]:

@@ -17,7 +17,8 @@ from axo_core.checkpoint.records import DamagedCheckpointError, read_json, read_
 
 MANIFEST = "manifest.json"
 TRAINER_STATE = "trainer_state.json"
-_WEIGHTS = ("*.safetensors", "*/adapter_model.*", "adapter_model.bin", "pytorch_model*", "global_step*")
+_WEIGHTS = ("*.safetensors", "[!_]*/adapter_model.*", "adapter_model.bin", "pytorch_model*", "global_step*")
+_NOT_WEIGHTS = ("reference_scores", "data_position")
 _OPTIMIZER = ("optimizer*", "*-optimizer.pt", "global_step*/*optim_states.pt")
 _TRAINING_STATE = ("optimizer", "scheduler", "scaler", "rng_state")
 _CLOCK_TICK_NS = 20_000_000
@@ -111,7 +112,8 @@ def is_training_state(name: str) -> bool:
 
 
 def has_weights(folder: Path) -> bool:
-    return _has(folder, *_WEIGHTS)
+    names = (path.name for pattern in _WEIGHTS for path in folder.glob(pattern))
+    return any(not name.startswith((".", "_", *_NOT_WEIGHTS)) for name in names)
 
 
 def has_optimizer(folder: Path) -> bool:

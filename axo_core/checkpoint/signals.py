@@ -10,11 +10,16 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+import torch
+from accelerate import PartialState
+from accelerate.utils import reduce
+
 
 class StopRequest:
-    """`received` is the first stop signal that came while `listening`, or 0."""
+    """`received` is the first stop signal that came while `listening`, or 0. `answer` tells the user what follows."""
 
-    def __init__(self) -> None:
+    def __init__(self, answer: str = "finishing this step, then saving") -> None:
+        self.answer = answer
         self.received = 0
         self._ctrl_c_seen = False
 
@@ -32,6 +37,13 @@ class StopRequest:
             for number, handler in before.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
+    def on_any_rank(self) -> bool:
+        """Whether any rank has been asked to stop. All ranks must ask together."""
+        state = PartialState()
+        if state.num_processes == 1:
+            return bool(self.received)
+        return bool(reduce(torch.tensor(self.received, device=state.device), "sum"))
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._pid:  # A forked child inherits this handler, and must stay possible to terminate.
             if number == signal.SIGTERM:
@@ -44,13 +56,23 @@ class StopRequest:
             self._ctrl_c_seen = True
         if not self.received:
             self.received = number
-            note = f"\n{signal.Signals(number).name}: finishing this step, then saving."
+            note = f"\n{signal.Signals(number).name}: {self.answer}."
             note += " Ctrl-C again stops at once.\n" if number == signal.SIGINT else "\n"
             if (write_later := getattr(sys.stderr, "write_later", None)) is not None:
                 write_later(note)  # The live panel is up, and would draw over a direct write.
                 return
             with suppress(OSError):  # Not through logging or sys.stderr, which the interrupted code may be inside.
                 os.write(2, note.encode())
+
+
+@contextmanager
+def holding_signals(answer: str) -> Iterator[None]:
+    """Put off SIGTERM and a first Ctrl-C until the block has succeeded. They then have their usual effect."""
+    request = StopRequest(answer)
+    with request.listening():
+        yield
+    if request.received:
+        signal.raise_signal(request.received)
 
 
 def shield_workers(loader: Any) -> None:

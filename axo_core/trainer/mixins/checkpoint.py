@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import shutil
 import signal
 from collections.abc import Set
@@ -10,10 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, cast
 
-import torch
 from accelerate.utils import gather_object
-from safetensors import SafetensorError
-from torch.distributed.checkpoint.api import CheckpointException
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from axo_core.checkpoint import folders, nodes
@@ -23,14 +19,12 @@ from axo_core.checkpoint.manifest import MANIFEST, TRAINER_STATE, has_optimizer,
 from axo_core.checkpoint.records import DamagedCheckpointError
 from axo_core.checkpoint.signals import StopRequest, shield_workers
 from axo_core.checkpoint.tensors import listed, non_finite_weights
+from axo_core.checkpoint.writes import FailedWriteError, explaining_failed_write
 from axo_core.overrides import shadowed
 from axo_core.redaction import pickled_without_secrets
 from axo_core.trainer.restoring import Restoring
 
 logger = logging.getLogger(__name__)
-
-# torch.save reports a failed write as a RuntimeError without an error number.
-_FAILED_WRITE = re.compile(r"PytorchStreamWriter|unexpected pos|iostream error|inline_container|No space left")
 
 
 class CheckpointMixin(Restoring):
@@ -143,13 +137,13 @@ class CheckpointMixin(Restoring):
             return
         best = self.state.best_model_checkpoint
         try:
-            publishes = self._stage_and_publish(model, trial, target)
-        except (OSError, SafetensorError, CheckpointException, RuntimeError) as error:
-            self.state.best_model_checkpoint = best
-            if isinstance(error, RuntimeError) and not _FAILED_WRITE.search(str(error)):
-                raise
+            with explaining_failed_write(target, lambda: _after_failed_checkpoint(run_dir)):
+                publishes = self._stage_and_publish(model, trial, target)
+        except FailedWriteError:
             # The other ranks may be inside any collective of the save, so this one cannot tell them. Its exit does.
-            raise _failed_save(target, error) from error
+            self.state.best_model_checkpoint = best
+            shutil.rmtree(run_dir / folders.STAGING, ignore_errors=True)
+            raise
         self._saved_step = self.state.global_step
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(target))
@@ -241,9 +235,7 @@ class CheckpointMixin(Restoring):
             self.control = self.callback_handler.on_save(self.args, self.state, self.control)
 
     def _any_rank_was_signalled(self) -> bool:
-        if not self.args.enable_jit_checkpoint or self.args.world_size == 1:
-            return bool(self._stop_request.received)
-        return bool(self.accelerator.reduce(torch.tensor(self._stop_request.received, device=self.args.device)))
+        return self.args.enable_jit_checkpoint and self._stop_request.on_any_rank()
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         # An interrupted run is not over. The Trainer would load the best model, and might delete the last checkpoint.
@@ -251,14 +243,7 @@ class CheckpointMixin(Restoring):
             return cast(Any, super())._finalize_training(*args, **kwargs)
 
 
-def _failed_save(target: Path, error: BaseException) -> OSError:
-    run_dir = target.parent
-    free = f"{shutil.disk_usage(run_dir).free / 2**20:,.0f} MiB were free" if run_dir.exists() else "the folder is gone"
-    shutil.rmtree(run_dir / folders.STAGING, ignore_errors=True)
+def _after_failed_checkpoint(run_dir: Path) -> str:
     previous = next(folders.whole_checkpoints(run_dir, warn=False), None)
     way_out = f"resume from {previous[1]}, which is intact" if previous else "start again"
-    cause = (str(error).strip().splitlines() or [type(error).__name__])[-1]
-    return OSError(
-        f"Could not write {target}: the disk is full or refuses the write ({free}; {cause}). "
-        f"Make room, counting one checkpoint more than save_total_limit, and {way_out}."
-    )
+    return f"Make room, counting one checkpoint more than save_total_limit, and {way_out}."
