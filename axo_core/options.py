@@ -1,4 +1,4 @@
-"""Declares options, and tells ours from a user's own of the same name, which may be older than ours."""
+"""Declares options, and checks their values."""
 
 import json
 import math
@@ -19,12 +19,6 @@ def declared_by_user(cls: type, name: str) -> bool:
     """Whether a subclass of the user's adds the option `name` to the dataclass `cls`, or declares it anew."""
     own = (base for base in cls.__mro__ if base.__module__.partition(".")[0] not in _LIBRARIES)
     return any(name in get_annotations(base) or name in vars(base) for base in own)
-
-
-def own_option(args: Any, options: type, name: str) -> Any:
-    """The value of a field of `options`; its default if the user has declared a field of that name."""
-    theirs = declared_by_user(type(args), name) or name in getattr(args, "_declared_by_user", ())
-    return getattr(options if theirs or not hasattr(args, name) else args, name)
 
 
 def number(name: str, value: Any, *, positive: bool = False, at_most: float = math.inf) -> float | None:

@@ -31,7 +31,7 @@ _TRACKERS = ("tensorboard", "wandb", "mlflow", "trackio", "comet_ml", "clearml",
 def make_arguments(args_cls: type[TrainingArguments], given: dict[str, Any], data: DataOptions) -> TrainingArguments:
     """`args_cls` from the settings `given`. A default that a subclass declares wins over the command's."""
     _check_ranges(given)
-    ours = _defaults(given, data, declared_by_user(args_cls, "objective"))
+    ours = _defaults(given, data, given.get("objective", getattr(args_cls, "objective", None)))
     defaults = {key: value for key, value in ours.items() if not declared_by_user(args_cls, key)}
     settings = defaults | given
     if str(settings.get("run_store")).lower() in ("none", "false", "no", "off"):
@@ -71,7 +71,7 @@ def _as_arguments(args_cls: type, settings: dict[str, Any]) -> Any:
     return args
 
 
-def _defaults(given: dict[str, Any], data: DataOptions, own_objective: bool = False) -> dict[str, Any]:
+def _defaults(given: dict[str, Any], data: DataOptions, objective: str | None) -> dict[str, Any]:
     defaults: dict[str, Any] = {
         "enable_jit_checkpoint": True,
         "run_store": str(default_store_path()),
@@ -81,7 +81,7 @@ def _defaults(given: dict[str, Any], data: DataOptions, own_objective: bool = Fa
         defaults["eval_strategy"] = "steps" if given.get("eval_steps") else "epoch"
         if given.get("load_best_model_at_end") and not given.keys() & {"eval_strategy", "save_steps"}:
             defaults["save_strategy"] = defaults["eval_strategy"]
-    if given.get("objective") in ("dpo", "simpo") and not own_objective:
+    if objective in ("dpo", "simpo"):
         defaults["learning_rate"] = 1e-5 if given.get("use_peft") or given.get("adapter_path") else 1e-6
     if data.streaming and not given.get("sample_packing"):
         defaults["accelerator_config"] = {"dispatch_batches": False}  # it could not join batches of unequal widths

@@ -24,7 +24,7 @@ from axo_core.loading.tokenizer import adopt_template, load_tokenizer
 from axo_core.objectives import objective_of
 from axo_core.objectives.base import Objective
 from axo_core.objectives.sequence import as_objective
-from axo_core.options import declared_by_user, option
+from axo_core.options import option
 from axo_core.trainer.arguments import AxolotlTrainingArguments
 from axo_core.trainer.trainer import AxolotlTrainer
 
@@ -48,10 +48,10 @@ class Job:
         self.options: ModelOptions = build(ModelOptions, given)
         self.options.refuse_ineffective(given)
         self.data: DataOptions = build(EvaluationData if evaluates_only else DataOptions, given)
-        self.data.keep(None if declared_by_user(args_cls, "keep_together") else given.get("keep_together"))
+        self.data.keep(given.get("keep_together", getattr(args_cls, "keep_together", None)))
         self.args = args = make_arguments(args_cls, given, self.data)
         self.objective = objective_of(args) if function is None else as_objective(function)
-        self.frozen_models = _frozen_models(self.options, args_cls, self.objective)
+        self.frozen_models = _frozen_models(self.options, self.objective)
         if args.n_gpu > 1 and (getattr(args, "uses_segments", False) or function or self.options.quantised):
             raise ValueError(
                 f"Packing, pairs and quantised models need one process for each of the {args.n_gpu} GPUs. Launch with "
@@ -92,14 +92,15 @@ class Job:
         )
 
 
-def _frozen_models(options: ModelOptions, args_cls: type, objective: Objective) -> dict[str, str]:
-    """The trainer's keyword for each reference or teacher that is named. A key that `args_cls` declares is not ours."""
+def _frozen_models(options: ModelOptions, objective: Objective) -> dict[str, str]:
+    """The trainer's keyword for each reference or teacher that is named."""
     found = {}
     for key, is_read, needs in (
         ("ref_model", objective.reference, "dpo"),
         ("teacher_model", objective.columns, "distill"),
     ):
-        if (name := getattr(options, setting := f"{key}_name_or_path")) and not declared_by_user(args_cls, setting):
+        setting = f"{key}_name_or_path"
+        if name := getattr(options, setting):
             if not is_read:
                 raise ValueError(f"{setting} would have no effect without objective: {needs}.")
             found[key] = name

@@ -21,7 +21,6 @@ from axo_core.loading.base_record import check_record, write_record
 from axo_core.loading.options import ModelOptions
 from axo_core.loading.towers import copy_processor_files
 from axo_core.monitoring.otel import configure_from_environment
-from axo_core.options import declared_by_user
 from axo_core.trainer.arguments import AxolotlTrainingArguments
 from axo_core.trainer.trainer import AxolotlTrainer
 
@@ -77,7 +76,7 @@ def _train(
     if "<locals>" in args_cls.__qualname__:
         raise ValueError(f"Define {args_cls.__name__} outside any function, or no checkpoint can pickle it.")
     given = read_settings(argv, list(groups.values()))
-    checks = given.get("check_exactness") and not declared_by_user(args_cls, "check_exactness")
+    checks = given.get("check_exactness")
     if checks:  # the loss does not depend on the engine, and the check needs whole weights
         given = {key: value for key, value in given.items() if key not in ("deepspeed", "fsdp", "fsdp_config")}
     job = Job(given, args_cls, function)

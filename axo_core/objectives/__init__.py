@@ -8,7 +8,7 @@ from typing import Any
 from axo_core.data.example import Row
 from axo_core.data.layouts import GROUP, layout_of
 from axo_core.objectives.base import Objective
-from axo_core.options import option, own_option
+from axo_core.options import option
 
 _CLASSES = (
     "sft:Sft",
@@ -31,15 +31,13 @@ ObjectiveOptions: Any = make_dataclass(
     ],
 )
 ObjectiveOptions.__module__ = __name__
-_RELEASED_FIRST = ("orpo_alpha", "orpo_nll_on_prompt")  # a subclass that declares these anew only changes the default
 
 
 def objective_of(args: Any) -> Objective:
     """The objective that training arguments choose. An option of another objective is an error."""
 
     def value(name: str) -> Any:
-        default = getattr(ObjectiveOptions, name)
-        return getattr(args, name, default) if name in _RELEASED_FIRST else own_option(args, ObjectiveOptions, name)
+        return getattr(args, name, getattr(ObjectiveOptions, name))
 
     name = value("objective") or ("sft" if value("orpo_alpha") is None else "orpo")
     if name not in OBJECTIVES:

@@ -10,7 +10,6 @@ from axo_core.data.length_limit import check_limit
 from axo_core.objectives import ObjectiveOptions, objective_of
 from axo_core.objectives.base import Objective
 from axo_core.objectives.sft import Sft
-from axo_core.options import declared_by_user, own_option
 from axo_core.parallel.schemes import SCHEMES
 from axo_core.redaction import hide_credentials
 from axo_core.trainer.accelerator import AcceleratorOptions
@@ -23,7 +22,7 @@ from axo_core.trainer.non_finite import NonFiniteOptions
 from axo_core.trainer.samplers import PackingOptions
 from axo_core.trainer.scorers import LossOptions
 
-_COUNTS = ("sequence_parallel_degree", "sample_packing_group_size", "sample_packing_bin_size")
+_COUNTS = ("sequence_parallel_degree", "sample_packing_group_size", "sample_packing_bin_size", "max_non_finite_steps")
 _NEED_PACKING = (
     "multipack_real_batches",
     "sample_packing_sequentially",
@@ -81,16 +80,11 @@ class AxolotlTrainingArguments(
         """Whether training or evaluation batches are packed ones."""
         return self.trains_on_segments or bool(self.eval_sample_packing)
 
-    @property
-    def _tree_options(self) -> tuple[bool, str | None]:
-        return own_option(self, PackingOptions, "tree_packing"), own_option(self, PackingOptions, "keep_together")
-
     def _check_values(self) -> None:
         check_limit(self.max_seq_length, self.excess_length_strategy)
         check_fsdp_options(self)
-        counts = {name: getattr(self, name) for name in _COUNTS}
-        counts["max_non_finite_steps"] = own_option(self, NonFiniteOptions, "max_non_finite_steps")
-        for name, value in counts.items():
+        for name in _COUNTS:
+            value = getattr(self, name)
             unset = value is None and name != "sequence_parallel_degree"
             if not unset and (isinstance(value, bool) or not isinstance(value, int) or value < 1):
                 raise ValueError(f"{name} must be a whole number, 1 or more; got {value!r}.")
@@ -109,8 +103,8 @@ class AxolotlTrainingArguments(
         ):
             if not effective and (idle := [name for name in names if getattr(self, name) != defaults[name]]):
                 raise ValueError(f"{' and '.join(idle)} would have no effect without {needs}.")
-        for name, value in zip(("tree_packing", "keep_together"), self._tree_options, strict=True):
-            if value and (self.pretraining or not self.sample_packing):
+        for name in ("tree_packing", "keep_together"):
+            if getattr(self, name) and (self.pretraining or not self.sample_packing):
                 raise ValueError(f"{name} needs sample_packing, and cannot go with pretraining, which has no sampler.")
         self._check_objective(objective_of(self))
 
@@ -122,7 +116,7 @@ class AxolotlTrainingArguments(
     def _clashes(self, objective: Objective) -> Iterator[tuple[str, str, str]]:
         groups, setting, split = objective.counts_groups, objective.setting, self.sequence_parallel_degree > 1
         named = objective_of(self)
-        if named.setting != setting and (self.trains_on_groups or own_option(self, ObjectiveOptions, "objective")):
+        if named.setting != setting and (self.trains_on_groups or self.objective):
             yield "A function as objective", named.setting, "each defines the loss"
         segments = setting if groups else "sample_packing or sequence_parallel_degree"
         sampling = f"train_sampling_strategy={self.train_sampling_strategy!r}"
@@ -137,9 +131,9 @@ class AxolotlTrainingArguments(
             yield setting, "excess_length_strategy='split'", "a pair cannot be split"
         if self.fused_loss and self.label_smoothing_factor:
             yield "fused_loss", "label_smoothing_factor", "smoothing needs the logits"
-        if self._tree_options[0] and self.label_smoothing_factor:
+        if self.tree_packing and self.label_smoothing_factor:
             yield "tree_packing", "label_smoothing_factor", "smoothing needs the logits of each sample whole"
-        if self._tree_options[0] and self.neftune_noise_alpha:
+        if self.tree_packing and self.neftune_noise_alpha:
             yield "tree_packing", "neftune_noise_alpha", "each sample has its own noise, and so shares nothing"
         if self.curriculum_sampling and by_length:
             yield "curriculum_sampling", sampling, "each sets the order"
@@ -163,8 +157,6 @@ def with_all_options(args: TrainingArguments | None) -> AxolotlTrainingArguments
         return args
     complete: Any = object.__new__(AxolotlTrainingArguments)  # `args` has already set up its devices
     vars(complete).update(vars(args))
-    theirs = {option.name for option in fields(complete) if declared_by_user(type(args), option.name)}
-    vars(complete)["_declared_by_user"] = theirs
     complete._check_values()
     complete._check_combinations()
     return cast(AxolotlTrainingArguments, complete)

@@ -33,11 +33,6 @@ class TrainerBase(Trainer):
         return own or self._is_users("compute_loss", "orpo_compute_loss")
 
     @property
-    def _tree_options(self) -> tuple[bool, str | None]:
-        options: tuple[bool, str | None] = self.args._tree_options
-        return options
-
-    @property
     def _trains_on_segments(self) -> bool:
         return self._axo_objective is not None or self.args.trains_on_segments
 

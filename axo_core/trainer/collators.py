@@ -116,7 +116,7 @@ class Collators(TrainerBase):
             *COLUMNS,
             "position_ids",
             "shift_labels",
-            self._tree_options[1] or "labels",
+            self.args.keep_together or "labels",
         }
         kept |= {*(GROUP_COLUMNS if objective.counts_groups else ()), *(() if self._axo_teacher else objective.columns)}
         if isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom":

@@ -187,7 +187,7 @@ class Dataloaders(Samplers, TokenIdCheck):
         self, dataset: Any, is_eval: bool = False, custom_batch_size: int | None = None
     ) -> StreamLoader:
         args = self.args
-        if not is_eval and any(self._tree_options):
+        if not is_eval and (args.tree_packing or args.keep_together):
             raise ValueError("tree_packing and keep_together plan on the whole dataset, which a stream does not give.")
         options = self._create_dataloader_params(is_eval, custom_batch_size)
         settings = self._stream_settings(is_eval, options["batch_size"])

@@ -54,7 +54,7 @@ class _Check:
         self.is_packed = trainer._trains_on_segments
         self.padder = trainer._kept_columns(None, trainer._padded_collator(trainer._collator(is_eval=False)))[1]
         self.packer = (
-            WithCapacity(trainer._bin_collator(is_eval=False), 0, trainer._tree_options[0]) if self.is_packed else None
+            WithCapacity(trainer._bin_collator(is_eval=False), 0, args.tree_packing) if self.is_packed else None
         )
         dtypes = {p.dtype for p in trainer.model.parameters() if p.dtype in _TOLERANCES}
         dtypes.add(
@@ -110,7 +110,7 @@ class _Check:
         sets = [*self.sets[1::2], *self.sets[::2]]
         if self.packer is None:
             return "padded rows against their order changed", self._alone([self._batch(sets)])[0]
-        if not self.trainer._get_objective().counts_groups and not self.trainer._tree_options[1]:
+        if not self.trainer._get_objective().counts_groups and not self.trainer.args.keep_together:
             try:
                 return "packed against padded", self._alone([self.padder([row for each in sets for row in each])])[0]
             except (KeyError, TypeError, AttributeError, ValueError, IndexError):  # the loss needs a packed batch
@@ -168,7 +168,7 @@ def _sets(trainer: Any) -> Sets:
     dataset, args, column = (
         trainer._fitted(trainer.train_dataset, is_eval=False),
         trainer.args,
-        trainer._tree_options[1],
+        trainer.args.keep_together,
     )
     count = max(_SAMPLES, args.world_size + 1)
     if is_stream(dataset):

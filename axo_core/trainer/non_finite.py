@@ -20,7 +20,7 @@ from axo_core.checkpoint.folders import whole_checkpoints
 from axo_core.checkpoint.records import read_record, write_record
 from axo_core.checkpoint.settings import innermost
 from axo_core.checkpoint.tensors import listed, non_finite_weights
-from axo_core.options import option, own_option
+from axo_core.options import option
 from axo_core.overrides import shadowed
 
 logger = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ class NonFiniteGuard(Trainer):
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
         prepared = cast(Any, super())._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         self.pop_callback(_Guard)
-        self._guard, limit = None, own_option(self.args, NonFiniteOptions, "max_non_finite_steps")
+        self._guard, limit = None, cast(NonFiniteOptions, self.args).max_non_finite_steps
         if limit is not None:
             path = resume_from_checkpoint and Path(resume_from_checkpoint, _RECORD)
             in_a_row = read_record(path, in_a_row=int)["in_a_row"] if path and path.exists() else 0

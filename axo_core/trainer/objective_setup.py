@@ -7,10 +7,8 @@ from typing import Any, cast
 from axo_core.batch.dataset import is_stream
 from axo_core.model.dropout import without_dropout
 from axo_core.model.frozen import frozen
-from axo_core.objectives import ObjectiveOptions
 from axo_core.objectives.distill import Distill
 from axo_core.objectives.sequence import SequenceObjective, as_objective
-from axo_core.options import own_option
 from axo_core.trainer.evaluation import Evaluation
 from axo_core.trainer.reference import Reference
 
@@ -43,7 +41,7 @@ class ObjectiveSetup(Evaluation):
         self._drop_dropout(self.model)
 
     def _drop_dropout(self, model: Any) -> None:
-        disabled = own_option(self.args, ObjectiveOptions, "disable_dropout")
+        disabled = self.args.disable_dropout
         if self._get_objective().disables_dropout if disabled is None else disabled:
             without_dropout(model)
 

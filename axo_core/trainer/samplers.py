@@ -87,8 +87,8 @@ class Samplers(Collators):
         if self._get_objective().counts_groups:
             lengths = lengths.clip(max=options["batch_max_len"])  # a group longer than a row then has one to itself
         order = None if is_full_shuffle(base_sampler, len(lengths)) else base_sampler
-        if any(self._tree_options):
-            options["sequences"] = forest_of(dataset, *self._tree_options)
+        if self.args.tree_packing or self.args.keep_together:
+            options["sequences"] = forest_of(dataset, self.args.tree_packing, self.args.keep_together)
         return MultipackBatchSampler(order, lengths=lengths, **options)
 
     def _packs(self, is_eval: bool) -> bool:

@@ -12,7 +12,7 @@ from axo_core.model.capabilities import with_fused_layers
 from axo_core.model.forward import Scorer
 from axo_core.model.structure import may_not_shift_labels, model_name, unwrapped
 from axo_core.objectives.sft import Sft
-from axo_core.options import option, own_option
+from axo_core.options import option
 from axo_core.trainer.metrics import Metrics
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class Scorers(Metrics):
 
     def _check_model(self, model: nn.Module, batch: Any = None) -> None:
         """Probe a model that is to get packed batches now, so that all ranks make those passes together."""
-        asked = own_option(self.args, LossOptions, "fused_layers")
+        asked = self.args.fused_layers
         if asked or self._uses_segments or (isinstance(batch, Mapping) and "segments" in batch):
             self._scorer(model, batch or {})
 
@@ -59,7 +59,7 @@ class Scorers(Metrics):
         return self._scorers[model]
 
     def _fuse_layers(self, scorer: Scorer) -> None:
-        asked, obstacle = own_option(self.args, LossOptions, "fused_layers"), None
+        asked, obstacle = self.args.fused_layers, None
         if not (asked or (asked is None and self._fuses and not self.label_smoother)):
             obstacle = "they were not asked for"
         elif self.args.torch_compile or self.args.fp8:
@@ -85,7 +85,7 @@ class Scorers(Metrics):
             if (split or not groups or self.args.sample_packing) and not is_read_only:
                 raise refusal
             warnings.warn(f"{name} runs its sequences as padded batches, because {refusal.__cause__}.", stacklevel=2)
-        if self._tree_options[0] and scorer.model is unwrapped(self.model):
+        if self.args.tree_packing and scorer.model is unwrapped(self.model):
             own_loss = isinstance(self._get_objective(), Sft) and able.shifts_labels and able.plain_loss.reason
             reason = scorer.why_no_trees() or own_loss or (self.compute_loss_func and "compute_loss_func needs logits")
             if reason:

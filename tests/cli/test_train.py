@@ -315,7 +315,7 @@ def test_the_overview_has_real_options_with_their_defaults():
 def test_bf16_is_the_default_where_a_gpu_reports_it(monkeypatch, given, on):
     for name in ("accelerator.is_available", "cuda.is_available", "cuda.is_bf16_supported"):
         monkeypatch.setattr(f"torch.{name}", lambda *_: True)
-    defaults = _defaults(given, DataOptions("d"))
+    defaults = _defaults(given, DataOptions("d"), None)
     assert defaults.get("bf16", False) == on
     assert "use_cpu" not in defaults
 

@@ -8,6 +8,7 @@ from axo_core import AxolotlTrainingArguments, PackedCollator
 from axo_core.batch.targets import target_logprobs
 from axo_core.objectives import objective_of
 from axo_core.objectives.base import Scores
+from axo_core.objectives.distill import Distill
 from axo_core.objectives.orpo import Orpo
 from axo_core.objectives.sft import Sft
 from tests import reference
@@ -59,10 +60,15 @@ def test_a_wrong_choice_is_named(options, message):
         AxolotlTrainingArguments(use_cpu=True, **options)
 
 
-def test_a_field_that_a_subclass_declares_stays_its_own():
+def test_a_field_that_a_subclass_declares_again_takes_effect():
     @dataclass
-    class Mine(AxolotlTrainingArguments):
-        objective: str = "my own"
-        orpo_alpha: float = 0.3
+    class Distilling(AxolotlTrainingArguments):
+        objective: str = "distill"
 
-    assert objective_of(Mine(use_cpu=True)) == Orpo(0.3)
+    @dataclass
+    class Preferring(AxolotlTrainingArguments):
+        dpo_beta: float = 0.2
+
+    assert objective_of(Distilling(use_cpu=True)) == Distill()
+    for given, expected in (({}, 0.2), ({"dpo_beta": 0.3}, 0.3)):
+        assert objective_of(Preferring(use_cpu=True, objective="dpo", **given)).function.__self__.dpo_beta == expected

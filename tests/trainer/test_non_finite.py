@@ -2,17 +2,16 @@
 
 import copy
 import math
-from dataclasses import dataclass
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import TrainerCallback, TrainingArguments
+from transformers import TrainerCallback
 
-from axo_core import AxolotlTrainer, AxolotlTrainingArguments
+from axo_core import AxolotlTrainer
 from tests.checkpoint.jobs import fork
-from tests.checkpoint.runs import LENGTHS, USUAL, At, axolotl_trainer, names, numbered, small_model, train
+from tests.checkpoint.runs import At, axolotl_trainer, names, train
 from tests.parallel.engines import engine, in_use
 
 FAULTS = {
@@ -130,17 +129,6 @@ def test_none_trains_on_as_the_stock_trainer_and_still_keeps_the_good_checkpoint
 def test_a_bad_limit(tmp_path, value):
     with pytest.raises(ValueError, match="max_non_finite_steps must be"):
         axolotl_trainer(tmp_path, max_non_finite_steps=value)
-
-
-@pytest.mark.parametrize("base", [AxolotlTrainingArguments, TrainingArguments])
-def test_a_subclasss_field_of_that_name_stays_its_own(tmp_path, base):
-    @dataclass
-    class Own(base):
-        max_non_finite_steps: str = "many"
-
-    args = Own(str(tmp_path), **{**USUAL, "save_strategy": "no", "max_steps": 2})
-    trainer = failing({1})(small_model(), args, train_dataset=numbered(LENGTHS))
-    assert (train(trainer).steps, trainer.args.max_non_finite_steps) == (2, "many")
 
 
 @pytest.mark.parametrize("optim", ["adamw_torch", "adamw_torch_fused"])

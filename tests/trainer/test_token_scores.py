@@ -1,18 +1,16 @@
 """`token_scores` and `sample_sums` in a subclass's own loss."""
 
-from dataclasses import dataclass
-
 import pytest
 import torch
 
-from axo_core import AxolotlTrainer, AxolotlTrainingArguments
+from axo_core import AxolotlTrainer
 from tests import reference
 from tests.checkpoint.jobs import fork
 from tests.objectives import formulas
 from tests.objectives.test_exact import PACKED, PAIRS, ROWS
 from tests.parallel.steps import step_error
 from tests.tiny import tiny_model
-from tests.training import QUIET, make_trainer
+from tests.training import make_trainer
 
 CHOSEN = [5, 9, 9]
 
@@ -79,18 +77,12 @@ def test_wrong_shapes(tmp_path):
         trainer.sample_sums(batch["input_ids"], batch, by="response")
 
 
-def test_a_subclass_keeps_its_own_use_of_the_new_names(tmp_path):
-    @dataclass
-    class Arguments(AxolotlTrainingArguments):
-        dpo_beta: float = -3.0
-        objective: str = "mine"
-
+def test_a_subclass_keeps_its_own_attributes_for_other_models(tmp_path):
     class Own(AxolotlTrainer):
         def __init__(self, *args, ref_model=None, **kwargs):
             self.ref_model, self.teacher_model = ref_model, "mine"
             super().__init__(*args, **kwargs)
 
-    args = Arguments(str(tmp_path), **QUIET, progress="none", max_steps=1)
-    trainer = Own(tiny_model(), args, train_dataset=ROWS, ref_model="mine")
+    trainer = make_trainer(tmp_path, tiny_model(), ROWS, Own, {"ref_model": "mine"}, max_steps=1)
     trainer.train()
-    assert (trainer.ref_model, trainer.teacher_model, args.dpo_beta) == ("mine", "mine", -3)
+    assert (trainer.ref_model, trainer.teacher_model) == ("mine", "mine")
