@@ -10,9 +10,9 @@ from axo_core.monitoring.callback import MonitorCallback
 
 
 class FlowCallback(MonitorCallback):
-    """Has the last step evaluated and saved exactly once, unless that strategy is `no`, and stops at `max_epochs`.
+    """Has the last step logged, evaluated and saved once, unless that strategy is `no`, and stops at `max_epochs`.
 
-    A stop that a signal or another callback asks for is left as it was asked for: there may be no time to evaluate.
+    A stop that a signal or another callback asks for only gets the log: there may be no time to evaluate.
     """
 
     def __init__(self, max_epochs: int | None = None) -> None:
@@ -41,8 +41,10 @@ class FlowCallback(MonitorCallback):
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self._step = state.global_step
+        is_last = self._is_last(state, state.epoch or 0)
+        control.should_log |= is_last and args.logging_strategy != "no"  # now, so that the last checkpoint holds it
         # Under `best` an evaluation overrules the wish to save. Evaluating now leaves the epoch's end free to save.
-        if args.save_strategy == "best" and args.eval_strategy != "no" and self._is_last(state, state.epoch or 0):
+        if args.save_strategy == "best" and args.eval_strategy != "no" and is_last:
             control.should_evaluate = True
         super().on_step_end(args, state, control, **kwargs)
 
@@ -67,6 +69,7 @@ class FlowCallback(MonitorCallback):
             control.should_evaluate |= args.eval_strategy != "no"
             control.should_save |= args.save_strategy != "no"
         if control.should_training_stop:
+            control.should_log |= args.logging_strategy != "no"  # the Trainer logs no step twice
             control.should_evaluate &= self._evaluated != step
             control.should_save &= self._saved != step
 

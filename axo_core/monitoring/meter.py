@@ -4,11 +4,12 @@ Each rank counts its own batches, on the host or in a device scalar that nobody 
 `settle`, which costs one small gather and happens only where the loop logs, saves or evaluates anyway.
 """
 
+import operator
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -26,6 +27,19 @@ STATE_VERSION = 1
 _METERS: "WeakValueDictionary[int, Meter]" = WeakValueDictionary()
 
 
+class _Counts(NamedTuple):
+    """What one rank saw. A tensor is a scalar that stays on its device until `settle`."""
+
+    segment_tokens: int = 0
+    capacity: int = 0
+    saved_tokens: int = 0  # those that trees spare
+    row_tokens: int | torch.Tensor = 0  # in a batch without segments
+    samples: int | torch.Tensor = 0
+
+    def plus(self, other: "_Counts") -> "_Counts":
+        return _Counts(*map(operator.add, self, other))
+
+
 class Meter:
     """Measures one call of `train()`. Several callbacks may report the same event; it is counted once."""
 
@@ -40,10 +54,10 @@ class Meter:
         self._training_seconds = self._settled_seconds = 0.0
         self._in_step = False
         self._hook: RemovableHandle | None = None
-        # (tokens in segments, their capacity, those that trees spare, tokens in plain rows), of this step and of the
-        # unsettled ones
-        self._batches: list[tuple[int, int, int, int | torch.Tensor]] = []
-        self._unsettled: list[Any] = [0] * 4
+        self._batches: list[_Counts] = []  # of this step
+        self._unsettled = _Counts()
+        self._batch_size = args.train_batch_size
+        self.samples = 0  # that this `train()` has trained on, over all ranks, as of the last `settle`
         self._has_trees = False
         self._peak_bytes = 0
         self.copies_of_segments = self.copies_of_rows = 1  # how many ranks count the same tokens
@@ -86,12 +100,22 @@ class Meter:
         segments: Any = batch.get("segments")
         mask, ids = batch.get("attention_mask"), batch.get("input_ids")
         if hasattr(segments, "real_tokens"):
-            self._batches.append((segments.real_tokens, segments.capacity, getattr(segments, "saved_tokens", 0), 0))
+            saved, samples = getattr(segments, "saved_tokens", 0), getattr(segments, "samples", 0)
+            self._batches.append(_Counts(segments.real_tokens, segments.capacity, saved, samples=samples))
             self._has_trees |= getattr(segments, "is_tree", False)
         elif isinstance(mask, torch.Tensor) and mask.ndim == 2:
-            self._batches.append((0, 0, 0, torch.count_nonzero(mask).to(self._device, non_blocking=True)))
+            tokens = torch.count_nonzero(mask).to(self._device, non_blocking=True)
+            samples = min(len(mask), self._batch_size)  # TRL gives a pair two rows
+            self._batches.append(_Counts(row_tokens=tokens, samples=samples))
         elif isinstance(ids, torch.Tensor):
-            self._batches.append((0, 0, 0, ids.numel()))
+            self._batches.append(_Counts(row_tokens=ids.numel(), samples=self._unmasked_samples(ids, batch)))
+
+    def _unmasked_samples(self, ids: torch.Tensor, batch: Mapping[str, Any]) -> int | torch.Tensor:
+        """A flattening collator puts several samples in a row, and starts each one's positions at 0."""
+        positions = batch.get("position_ids")
+        if isinstance(positions, torch.Tensor) and positions.shape == ids.shape:
+            return torch.count_nonzero(positions == 0).to(self._device, non_blocking=True)
+        return min(len(ids), self._batch_size)
 
     def step_began(self) -> None:
         self._in_step = True
@@ -104,7 +128,7 @@ class Meter:
         self._training_seconds += now - self._mark
         self._mark = now
         for counts in self._batches:
-            self._unsettled = [total + count for total, count in zip(self._unsettled, counts, strict=True)]
+            self._unsettled = self._unsettled.plus(counts)
         self._batches.clear()
 
     def pause_ended(self) -> None:
@@ -119,15 +143,16 @@ class Meter:
         if self._settled_step == self._step:
             return
         mine = [*map(int, self._unsettled), memory.peak_bytes(self._device)]
-        in_segments, capacity, saved, in_rows, peaks = zip(*self._gather(mine), strict=True)
+        in_segments, capacity, saved, in_rows, samples, peaks = zip(*self._gather(mine), strict=True)
         packed = sum(in_segments) // self.copies_of_segments
         self._kept["tokens"] += packed + sum(in_rows) // self.copies_of_rows
         self._kept["packed_tokens"] += packed
         self._kept["capacity"] += sum(capacity) // self.copies_of_segments
         if any(saved):
             self._kept["saved_tokens"] = self._kept.get("saved_tokens", 0) + sum(saved) // self.copies_of_segments
+        self.samples += sum(samples) // self.copies_of_rows  # a share of a row still names all the row's samples
         self._peak_bytes = max(peaks)
-        self._unsettled = [0] * 4
+        self._unsettled = _Counts()
         self._settled_step, self._settled_seconds = self._step, self._training_seconds
 
     def _gather(self, values: list[int]) -> list[list[int]]:

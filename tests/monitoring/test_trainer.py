@@ -20,6 +20,12 @@ def test_packed_tokens_are_counted_once_over_ranks(launched, case):
     assert logged(launched[0] / case)[-1]["num_consume_token"] == sum(LENGTHS)
 
 
+@pytest.mark.parametrize("case", ["packed", "split", "padded"])
+def test_samples_are_counted_once_over_ranks(launched, case):
+    last = logged(launched[0] / case)[-1]
+    assert round(last["train_samples_per_second"] * last["train_runtime"]) == len(LENGTHS)
+
+
 def test_efficiency_is_tokens_over_the_capacity_of_all_rows(launched):
     for case, rows_a_step in (("packed", 2), ("split", 1)):
         last = logged(launched[0] / case)[-1]

@@ -15,6 +15,7 @@ from axo_core.extras import require_extra
 from axo_core.monitoring.callback import Interrupted, MonitorCallback, ThroughputCallback, add_numbers
 from axo_core.monitoring.flow import FlowCallback, check_max_epochs
 from axo_core.monitoring.live import LivePanelCallback
+from axo_core.monitoring.logs import is_summary
 from axo_core.monitoring.meter import STATE_KEY, Meter
 from axo_core.monitoring.progress import ProgressLogCallback
 from axo_core.monitoring.recorder import RunStoreCallback
@@ -121,6 +122,9 @@ class MonitoringMixin(Trainer):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if (meter := Meter.of(self.state)) is not None:
             add_numbers(meter, logs)  # before any callback, so that every tracker gets them
+            if is_summary(logs) and meter.samples and logs["train_runtime"]:
+                # The Trainer takes every batch to be full, and every row to be one sample.
+                logs["train_samples_per_second"] = round(meter.samples / logs["train_runtime"], 3)
         super().log(logs, start_time)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
