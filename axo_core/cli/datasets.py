@@ -10,6 +10,7 @@ from axo_core.data.encode import Encoder
 from axo_core.data.mixture import TRAIN_ON, Mixture
 from axo_core.data.prepare import make_encoder, prepare_mixture
 from axo_core.data.streamed import SourceStream
+from axo_core.data.trl_tokens import TrlTokenization, TrlTokenizer
 from axo_core.objectives import check_data
 from axo_core.objectives.base import Objective
 from axo_core.options import option
@@ -32,6 +33,7 @@ class DataOptions:
     chat_template: str | None = option(None, "In place of the model's own: Jinja text, a file, chatml, plain or none.")
     chat_template_kwargs: dict[str, Any] | None = option(None, "The template's variables, such as enable_thinking.")
     encoding: str | None = option(None, "The encoding of text files, where it is not detected.")
+    trl_tokenization: dict[str, Any] | None = option(None, "Train the tokens that TRL would, as in {trainer: sft}.")
 
     may_lack_dataset = False
 
@@ -44,6 +46,10 @@ class DataOptions:
             raise ValueError("eval_dataset and eval_fraction are both set. Keep one.")
         if self.eval_fraction and self.streaming:
             raise ValueError("eval_fraction needs data of known length, not a stream. Give an eval_dataset instead.")
+        if self.trl_tokenization is not None and (
+            self.train_on != "assistant" or self.columns or self.chat_template_kwargs
+        ):
+            raise ValueError("trl_tokenization decides what train_on, columns and chat_template_kwargs do. Keep one.")
 
     @property
     def evaluates(self) -> bool:
@@ -61,7 +67,11 @@ class DataOptions:
 
     def _encoder(self, tokenizer: Any, limit: int, strategy: str | None) -> Encoder:
         options = (self.columns, self.keep_columns or (), self.chat_template, self.chat_template_kwargs)
-        return make_encoder(tokenizer, limit, self.train_on, strategy, *options)
+        encoder = make_encoder(tokenizer, limit, self.train_on, strategy, *options)
+        if self.trl_tokenization is not None:
+            followed = TrlTokenization.from_mapping(self.trl_tokenization)
+            encoder.trl = TrlTokenizer(followed, tokenizer, encoder.chat_template)
+        return encoder
 
 
 class EvaluationData(DataOptions):

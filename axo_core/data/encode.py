@@ -22,6 +22,7 @@ from axo_core.data.shapes import Chat, Side, each_turn, is_scored, read_sides
 from axo_core.data.summary import Summary, UnusableRow
 from axo_core.data.token_labels import Tokenised, TokenLabeller
 from axo_core.data.tokenised import Row, Tokens, read_group, read_tokens
+from axo_core.data.trl_tokens import TrlTokenizer
 
 _MEDIA = re.compile(r"(image|video|audio)s?(_(path|url|file)s?)?")
 _PLACEHOLDER = re.compile(r"<\|?(image|video|audio|start_of_image)(_pad|_\d+)?\|?>|\[IMG\]")
@@ -55,6 +56,7 @@ class Encoder:
     train_on: str
     max_seq_length: int
     strategy: str | None
+    trl: TrlTokenizer | None = None  # tokenises in our place
 
     def __post_init__(self) -> None:
         self.summary = Summary()
@@ -121,6 +123,8 @@ class Encoder:
         if not record:
             raise UnusableRow("the record is empty")
         check_limits(record)
+        if self.trl is not None:
+            return [_Draft(where, "tokens", {}, row=self.trl.tokenize(record, self.columns.keep))]
         layout = self.columns.layout(tuple(record))
         if layout.shape in _ANSWERED and "completion" not in self.columns.mapping:
             for column in layout.unused:

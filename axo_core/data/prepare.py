@@ -104,6 +104,7 @@ def prepare_mixture(source: Any, encoder: Encoder, encoding: str | None, seed: i
         _tokenizer_digest(encoder.tokenizer),
         [templates, encoder.template_variables, date.today() if "strftime_now" in templates else None],
         [encoder.max_seq_length, encoder.strategy, encoder.columns.keep, encoding],
+        encoder.trl and encoder.trl.cache_key(),
     ]
     batches = partial(_batches, parts, encoder, title, encoding, seed)
     dataset, summary, cached = cached_dataset(inputs, batches, encoder.summary)

@@ -1,0 +1,179 @@
+"""Tokenises a record as one of TRL's trainers does, so that a config converted from TRL trains the same tokens.
+
+Which tokens TRL trains depends on the data's shape and on the tokenizer, so no choice among our own options gives
+them. For example, it trains the line break after a response's last turn, and ORPO then appends a second end token.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from copy import copy, deepcopy
+from dataclasses import dataclass, fields
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from axo_core.data.layouts import common_length
+from axo_core.data.readers.text import excerpt
+from axo_core.data.summary import UnusableRow
+from axo_core.data.tokenised import Row, read_tokens
+from axo_core.labels import IGNORE
+
+Record = dict[str, Any]
+_TRAINERS = ("sft", "dpo", "orpo", "cpo")
+
+
+@dataclass(frozen=True)
+class TrlTokenization:
+    """The trainer to follow, and the options of `SFTConfig` that decide its tokens."""
+
+    trainer: str = ""
+    dataset_text_field: str = "text"
+    completion_only_loss: bool | None = None
+    assistant_only_loss: bool = False
+
+    @classmethod
+    def from_mapping(cls, given: Mapping[str, Any]) -> "TrlTokenization":
+        known = [field.name for field in fields(cls)]
+        if given.get("trainer") not in _TRAINERS or given.keys() - known:
+            raise ValueError(
+                f"trl_tokenization is {excerpt(dict(given), 200)}. It needs a trainer ({', '.join(_TRAINERS)}), and "
+                f"takes no keys but {', '.join(known)}."
+            )
+        if given["trainer"] != "sft" and len(given) > 1:
+            raise ValueError(f"trl_tokenization takes no further keys with trainer: {given['trainer']}. Remove them.")
+        for key in ("completion_only_loss", "assistant_only_loss"):
+            if not isinstance(given.get(key), bool | None):
+                raise ValueError(f"{key} in trl_tokenization must be true or false, but is {excerpt(given[key])}.")
+        return cls(**given)
+
+
+class TrlTokenizer:
+    """Follows `options` with this tokenizer. `template` replaces the tokenizer's own."""
+
+    def __init__(self, options: TrlTokenization, tokenizer: PreTrainedTokenizerBase, template: str | None) -> None:
+        from trl.chat_template_utils import get_training_chat_template
+
+        self.options, self.tokenizer = options, copy(tokenizer)
+        self.tokenizer.chat_template = template or tokenizer.chat_template
+        if options.assistant_only_loss:
+            marked = get_training_chat_template(self.tokenizer, require_prefix_preservation=False)
+            self.tokenizer.chat_template = marked or self.tokenizer.chat_template
+
+    def cache_key(self) -> list[object]:
+        """What the tokens depend on, beside the vocabulary and the template."""
+        return [repr(self.options), version("trl"), self.tokenizer.encode("a")]
+
+    def tokenize(self, record: Mapping[str, Any], keep: Iterable[str]) -> Row:
+        """`input_ids` and `labels`, for a pair the rejected side's too, and the columns to `keep`."""
+        present = deepcopy({key: value for key, value in record.items() if value is not None})
+        trainer, tokenizer = self.options.trainer, self.tokenizer
+        try:
+            kept = {name: record[name] for name in keep}
+            if trainer == "sft":
+                return kept | read_tokens(self._sample(present), False)[0]
+            return kept | (_dpo_pair(present, tokenizer) if trainer == "dpo" else _orpo_pair(present, tokenizer))
+        except UnusableRow:
+            raise
+        except Exception as error:  # a template is a program, and can raise anything
+            problem = f"{error} is missing" if isinstance(error, KeyError) else error
+            raise ValueError(
+                f"TRL's {trainer.upper()} trainer cannot read a record with the columns "
+                f"{excerpt(list(record), 200)}: {problem}. Remove trl_tokenization to have the data's shape detected."
+            ) from error
+
+    def _sample(self, record: Record) -> Record:
+        tokens = record if "input_ids" in record else self._sample_tokens(record)
+        sample = {"input_ids": tokens["input_ids"], "seq_lengths": tokens.get("seq_lengths")}
+        if "labels" in record:
+            return sample | {"labels": record["labels"]}
+        completion_only = self.options.completion_only_loss
+        if completion_only is None:
+            completion_only = "prompt" in record and "completion" in record
+        mask_names = ("completion_mask", "assistant_masks") if completion_only else ("assistant_masks",)
+        masks = [tokens[name] for name in mask_names if name in tokens]
+        labels = [token if all(bits) else IGNORE for token, *bits in zip(tokens["input_ids"], *masks, strict=True)]
+        return sample | {"labels": labels}
+
+    def _sample_tokens(self, record: Record) -> Record:
+        """`input_ids`, with the masks that the record's shape gives."""
+        from trl.data_utils import is_conversational, is_conversational_from_value, maybe_convert_to_chatml
+
+        options, tokenizer = self.options, self.tokenizer
+        if is_conversational_from_value(record):
+            record = maybe_convert_to_chatml(record)
+        is_chat = is_conversational(record)
+        if options.assistant_only_loss and not is_chat:
+            raise ValueError("assistant_only_loss needs turns, and this is text")
+        if not is_chat:
+            ended = options.dataset_text_field if options.dataset_text_field in record else "completion"
+            if ended in record:
+                record[ended] = _with_eos(record[ended], tokenizer)
+        if "prompt" not in record:
+            whole = record["messages" if is_chat else options.dataset_text_field]
+            return _encode(whole, record, tokenizer, return_assistant_tokens_mask=options.assistant_only_loss)
+        whole = record["prompt"] + record["completion"]
+        tokens = _encode(whole, record, tokenizer, return_assistant_tokens_mask=options.assistant_only_loss)
+        prompt_ids = _encode(record["prompt"], record, tokenizer, add_generation_prompt=True)["input_ids"]
+        prompt_length = common_length(prompt_ids, tokens["input_ids"])
+        return tokens | {"completion_mask": [at >= prompt_length for at in range(len(tokens["input_ids"]))]}
+
+
+def _dpo_pair(record: Record, tokenizer: PreTrainedTokenizerBase) -> Row:
+    from trl.data_utils import extract_prompt
+
+    if "prompt" not in record:
+        record |= extract_prompt(record)
+    responses = [record["chosen"], record["rejected"]]
+    if isinstance(record["chosen"], str):
+        responses = [_with_eos(response, tokenizer) for response in responses]
+    sides = [_encode(record["prompt"] + response, record, tokenizer)["input_ids"] for response in responses]
+    prompt_ids = _encode(record["prompt"], record, tokenizer, add_generation_prompt=True)["input_ids"]
+    prompt_length = min(common_length(prompt_ids, side) for side in sides)
+    return _pair([(side[:prompt_length], side[prompt_length:]) for side in sides])
+
+
+def _orpo_pair(record: Record, tokenizer: PreTrainedTokenizerBase) -> Row:
+    """ORPO and CPO render turns to text first, and then add the start and end tokens that the text lacks."""
+    from trl.data_utils import maybe_apply_chat_template, maybe_extract_prompt
+
+    texts = maybe_apply_chat_template(record | maybe_extract_prompt(record), tokenizer)
+    prompt_ids = tokenizer.encode(texts["prompt"], add_special_tokens=False)
+    sides = []
+    for name in ("chosen", "rejected"):
+        ids = tokenizer.encode(texts["prompt"] + texts[name], add_special_tokens=False)
+        last_token_merged = ids[: len(prompt_ids)] != prompt_ids
+        prompt_length = len(prompt_ids) - last_token_merged
+        prompt, response = ids[:prompt_length], ids[prompt_length:]
+        if tokenizer.bos_token_id is not None and prompt[:1] != [tokenizer.bos_token_id]:
+            prompt.insert(0, tokenizer.bos_token_id)
+        if response[-1:] != [tokenizer.eos_token_id]:
+            response.append(tokenizer.eos_token_id)
+        sides.append((prompt, response))
+    return _pair(sides)
+
+
+def _pair(sides: list[tuple[list[int], list[int]]]) -> Row:
+    """The row for the chosen and the rejected (prompt, response)."""
+    row = {}
+    for prefix, (prompt, response) in zip(("", "rejected_"), sides, strict=True):
+        row[f"{prefix}input_ids"] = np.array(prompt + response, np.int32)
+        row[f"{prefix}labels"] = np.array([IGNORE] * len(prompt) + response, np.int32)
+    return row
+
+
+def _with_eos(text: str, tokenizer: PreTrainedTokenizerBase) -> str:
+    eos = str(tokenizer.eos_token)
+    return text if text.endswith(eos) else text + eos
+
+
+def _encode(content: Any, record: Record, tokenizer: PreTrainedTokenizerBase, **chat_options: Any) -> Record:
+    """Text with the tokenizer's own special tokens, or turns through the template with the record's tools."""
+    if isinstance(content, str):
+        return {"input_ids": tokenizer.encode(content, verbose=False)}
+    tools = record.get("tools")
+    tools = json.loads(tools) if isinstance(tools, str) else tools
+    variables = record.get("chat_template_kwargs", {})
+    tokens: Any = tokenizer.apply_chat_template(content, tools or None, return_dict=True, **chat_options, **variables)
+    return dict(tokens)
