@@ -23,7 +23,7 @@ def run(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="axo convert",
         description="Print the config for `axo train` that means what a config of Axolotl or TRL means. Keys that are "
-        "left out are listed on standard error. The status is 2 if one of them would change training.",
+        "left out are listed on standard error. The status is 2 if one of them would change training or privacy.",
     )
     parser.add_argument("config", metavar="CONFIG")
     parser.add_argument(
@@ -39,7 +39,7 @@ def run(argv: Sequence[str]) -> int:
     result = {key: ledger.result[key] for key in (*_FIRST, *ledger.result) if key in ledger.result}
     is_utf8 = "utf" in (sys.stdout.encoding or "utf").lower()
     print(yaml.safe_dump(result, sort_keys=False, allow_unicode=is_utf8, width=120), end="")
-    for title, lines in (("Notes:", ledger.notes), ("Not converted, and training would differ:", ledger.losses)):
+    for title, lines in (("Notes:", ledger.notes), ("Not converted, and the run would differ:", ledger.losses)):
         if lines:
             print(printable("\n  ".join([title, *lines])), file=sys.stderr)
     return 2 if ledger.losses else 0
@@ -66,10 +66,7 @@ def _converted(given: dict[str, Any], flags: argparse.Namespace) -> Any:
     if tool == "Axolotl":
         axolotl.convert(ledger, types)
     else:
-        objective = flags.objective or trl.guess_objective(given, flags.config)
-        if not flags.objective:
-            ledger.note("objective", f"taken to be {objective}; if the config is for another script, pass --objective")
-        trl.convert(ledger, types, objective)
+        trl.convert(ledger, types, flags.objective or trl.guess_objective(ledger, flags.config))
     for key, value in list(ledger.result.items()):
         try:
             convert(parse_inline(yaml.safe_dump(value), key), types[key])

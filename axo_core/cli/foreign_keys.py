@@ -50,7 +50,7 @@ RENAMED = {
     "resume": "resume_from_checkpoint",
 }
 _REWRITTEN = {
-    "datasets": "use dataset: a path or a Hub name, or a list of them; the format is detected, so drop `type`",
+    "datasets": "use dataset: a path or a Hub name, or a list of them; `axo convert` checks each `type`",
     "pretraining_dataset": "use dataset with streaming: true and sample_packing: true",
     "adapter": "use use_peft: true for lora; for qlora, also load_in_4bit: true",
     "lora_target_linear": "remove it: LoRA covers all linear layers unless lora_target_modules lists some",
@@ -91,6 +91,9 @@ _REWRITTEN = {
     "fsdp_version": "use fsdp: true, and move this key inside fsdp_config",
     "offload_params": "use fsdp: true, and move this key inside fsdp_config",
     "env": "set the variables in the shell",
+    "activation_offloading": "use activation_checkpointing: true; activations stay on the device",
+    "max_prompt_length": "no prompt is shortened on its own; see max_seq_length and excess_length_strategy",
+    "save_first_step": "pass a callback that asks for the save to axo_core.main(callbacks=...)",
 }
 _UNNEEDED = {
     "the model's config decides this": (
@@ -106,13 +109,13 @@ _UNNEEDED = {
     ),
     "it has no counterpart": (
         "strict xformers_attention eval_table_size eval_max_new_tokens loss_watchdog_threshold "
-        "loss_watchdog_patience save_safetensors logging_dir max_prompt_length save_first_step "
+        "loss_watchdog_patience save_safetensors logging_dir "
         "gpu_memory_limit lora_on_cpu gc_steps hf_use_auth_token"
     ),
 }
 _PREFIXED = {
-    "wandb_": "use report_to: wandb, and the WANDB_* environment variables",
-    "mlflow_": "use report_to: mlflow, and the MLFLOW_* environment variables",
+    "wandb_": "export it as a WANDB_* environment variable, and then set report_to: wandb",
+    "mlflow_": "export it as an MLFLOW_* environment variable, and then set report_to: mlflow",
     "unsloth_": "remove it: the layers and the loss are fused",
     "liger_": "use use_liger_kernel and liger_kernel_config",
 }
@@ -139,9 +142,9 @@ def table() -> str:
 
 
 def is_harmless(key: str) -> bool:
-    """Whether leaving `key` out changes nothing about what is learned."""
-    others = ("overwrite_output_dir", "use_wandb", "use_mlflow", "use_tensorboard", "env", "shuffle_dataset")
-    return key in " ".join(_UNNEEDED.values()).split() or key.startswith(tuple(_PREFIXED)) or key in others
+    """Whether leaving `key` out changes nothing about what is learned, what is kept, or who sees it."""
+    unneeded = " ".join(_UNNEEDED.values()).split()
+    return key in (*unneeded, "overwrite_output_dir", "shuffle_dataset") or key.startswith(("unsloth_", "liger_"))
 
 
 def tool_of(keys: Collection[str]) -> str | None:

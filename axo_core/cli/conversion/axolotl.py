@@ -1,9 +1,11 @@
 """What an Axolotl config means here."""
 
 from collections.abc import Collection
-from typing import Any
 
-from axo_core.cli.conversion.ledger import Ledger, as_dataset
+from axo_core.cli.conversion.axolotl_data import convert_data
+from axo_core.cli.conversion.base_model import BaseModel
+from axo_core.cli.conversion.ledger import Ledger
+from axo_core.cli.conversion.objectives import check_orpo_batch
 
 _DEFAULTS = {
     "output_dir": "model-out",
@@ -11,99 +13,30 @@ _DEFAULTS = {
     "num_train_epochs": 1,
     "per_device_train_batch_size": 1,
 }
-_FIELDS = {
-    "field_messages": "messages",
-    "field_instruction": "prompt",
-    "field_prompt": "prompt",
-    "field_input": "input",
-    "field_output": "completion",
-    "field_system": "system",
-    "field_tools": "tools",
-    "field_chosen": "chosen",
-    "field_rejected": "rejected",
-    "field": "text",
-    "text_column": "text",
-}
-_AS_THEY_ARE = ("chat_template", "completion", "pretrain", "sharegpt")
-_OWN_PROMPT = ("alpaca", "gpteacher", "oasst", "context_qa", "chatml", "llama3", "zephyr", "user_defined")
-# Each key, with the values that mean what is done here anyway.
-_USUAL: dict[str, Any] = {
-    "train_on_eos": ["turn"],
-    "train_on_eot": ["turn"],
-    "roles_to_train": [["assistant"], ["gpt"], ["gpt", "assistant"], ["assistant", "gpt"], ["model"]],
-    "message_field_role": ["role", "from"],
-    "message_field_content": ["content", "value"],
-    "message_property_mappings": [{"role": "role", "content": "content"}, {"role": "from", "content": "value"}],
-    "message_field_training": ["train", "weight"],
-    "format": ["{instruction}", "{instruction} {input}", "{instruction}\n\n{input}"],
-    "no_input_format": ["{instruction}"],
-    "prompt_format": ["{prompt}"],
-    "chosen_format": ["{chosen}"],
-    "rejected_format": ["{rejected}"],
+# Each tracker, with the keys that switch it on.
+_TRACKERS = {
+    "wandb": ("use_wandb", "wandb_project"),
+    "mlflow": ("use_mlflow", "mlflow_experiment_name"),
+    "tensorboard": ("use_tensorboard",),
 }
 
 
 def convert(ledger: Ledger, options: Collection[str]) -> None:
-    _data(ledger)
+    base = BaseModel(ledger.left.get("base_model"), ledger.left.get("revision_of_model"))
     _model(ledger)
+    _special_tokens(ledger, base)
+    convert_data(ledger, base)
     _objective(ledger)
     _schedule(ledger)
+    _outputs(ledger)
+    _trackers(ledger)
     _engines(ledger)
     ledger.finish(options, _DEFAULTS)
+    check_orpo_batch(ledger)
     if not ledger.result.get("use_peft"):
         ledger.drop_idle("lora_", "use_dora", "use_rslora", "loraplus_", because="there is no adapter")
     if not ledger.result.get("sample_packing"):
         ledger.drop_idle("sample_packing_", "multipack_", because="samples are not packed")
-
-
-def _data(ledger: Ledger) -> None:
-    out = ledger.result
-    if (pretraining := ledger.take("pretraining_dataset")) is not None:
-        ledger.left["datasets"] = pretraining
-        out |= {"streaming": True, "sample_packing": True}
-    for theirs, ours in (("datasets", "dataset"), ("test_datasets", "eval_dataset")):
-        entries = ledger.take(theirs, default=[])
-        entries = enumerate(entries if isinstance(entries, list) else [entries])
-        out[ours] = as_dataset([each for at, entry in entries for each in _sources(ledger, f"{theirs}[{at}]", entry)])
-    if (held_out := ledger.take("val_set_size", default=0)) >= 1:
-        ledger.lose("val_set_size", "a count of rows has no equivalent; set eval_fraction to their share")
-    out["eval_fraction"] = held_out if 0 < held_out < 1 and not out["eval_dataset"] else None
-    out["train_on"] = "all" if ledger.take("train_on_inputs") and not ledger.left.get("rl") else None
-    template, text = ledger.take("chat_template", default="tokenizer_default"), ledger.take("chat_template_jinja")
-    out["chat_template"] = text or ("chatml" if str(template).lower() == "chatml" else None)
-    if not out["chat_template"] and not str(template).startswith("tokenizer_default"):
-        ledger.note("chat_template", f"the tokenizer's own is used. If that is not {template}, name a Jinja file")
-    if ledger.take("group_by_length") and not ledger.left.get("sample_packing"):
-        out["train_sampling_strategy"] = "group_by_length"
-    ledger.require("shuffle_merged_datasets", True)
-    ledger.require("pretrain_multipack_attn", True)
-
-
-def _sources(ledger: Ledger, key: str, given: Any) -> list[dict[str, Any]]:
-    entry = {name: x for name, x in given.items() if x is not None} if isinstance(given, dict) else {"path": given}
-    if isinstance(kind := entry.pop("type", None), dict):
-        entry, kind = {name: x for name, x in kind.items() if x not in (None, "")} | entry, "user_defined"
-    family = str(kind or "completion").partition(".")[0]
-    if family.startswith(_OWN_PROMPT):
-        ledger.note(f"{key}.type", f"prompts go through the chat template, and not through the wording of {kind}")
-    elif family not in _AS_THEY_ARE:
-        ledger.lose(f"{key}.type", f"{kind} has no equivalent; the data's shape is detected, and may be read otherwise")
-    paths = ledger.sources(key, entry, entry.pop("split", None) or entry.pop("train_on_split", None))
-    options: dict[str, Any] = {}
-    if columns := {ours: entry.pop(theirs) for theirs, ours in _FIELDS.items() if theirs in entry}:
-        options["columns"] = columns
-    if shards := entry.pop("shards", None):
-        options["repeat"] = 1 / shards
-    if template := entry.pop("chat_template", None) or entry.pop("conversation", None):
-        ledger.left.setdefault("chat_template", template)
-        if ledger.left["chat_template"] != template:
-            ledger.lose(f"{key}.chat_template", "one template serves all sources")
-    for name, value in entry.items():
-        if name in ("ds_type", "roles", "trust_remote_code") or not value or value in _USUAL.get(name, ()):
-            ledger.note(f"{key}.{name}", "left out: the data is read so anyway")
-        else:
-            ledger.lose(f"{key}.{name}")
-    return [{"path": path, **options} for path in paths]
 
 
 def _model(ledger: Ledger) -> None:
@@ -123,14 +56,8 @@ def _model(ledger: Ledger) -> None:
             ledger.lose("lora_target_modules", f"beside all linear layers, {named[0]} needs every module listed")
         ledger.note("lora_target_linear", "left out: all linear layers are the default")
         ledger.ignore("lora_target_modules", because="all linear layers are adapted")
-    special = ledger.take("special_tokens", default={})
-    out |= {name: special.pop(name, None) for name in ("eos_token", "pad_token")}
-    out["added_tokens"] = [
-        *ledger.take("tokens", default=[]),
-        *(special.pop("additional_special_tokens", None) or ()),
-    ] or None
-    for name in special:
-        ledger.note(f"special_tokens.{name}", "left out: the tokenizer's own is used")
+    if not ledger.left.get("model_type", "ForCausalLM").endswith(("ForCausalLM", "ForConditionalGeneration")):
+        ledger.lose("model_type", f"{ledger.take('model_type')} is not a causal language model")
     for key, attention in (("sdp_attention", "sdpa"), ("eager_attention", "eager")):
         out |= {"attn_implementation": attention} if ledger.take(key) else {}
     ledger.ignore("flash_attention", "flex_attention", because="packing needs no special attention")
@@ -143,6 +70,18 @@ def _model(ledger: Ledger) -> None:
             ledger.note("plugins", f"{plugin} is left out: the loss and the layers are fused here")
         else:
             ledger.lose("plugins", f"{plugin} has no equivalent")
+
+
+def _special_tokens(ledger: Ledger, base: BaseModel) -> None:
+    special = ledger.take("special_tokens", default={})
+    ledger.result |= {name: special.pop(name, None) for name in ("eos_token", "pad_token")}
+    added = [*ledger.take("tokens", default=[]), *(special.pop("additional_special_tokens", None) or ())]
+    ledger.result["added_tokens"] = added or None
+    for name, token in special.items():
+        if token is None or getattr(base.tokenizer, name, None) == token:
+            ledger.note(f"special_tokens.{name}", "left out: it is the tokenizer's own")
+        else:
+            ledger.lose(f"special_tokens.{name}", f"the tokenizer's own is used, and {token} was not found to be that")
 
 
 def _objective(ledger: Ledger) -> None:
@@ -190,15 +129,37 @@ def _schedule(ledger: Ledger) -> None:
             out[f"{ours}_strategy"] = "epoch"
     if ledger.take("auto_resume_from_checkpoints"):
         out["resume_from_checkpoint"] = "auto"
-    trackers = {
-        "wandb_project": "wandb",
-        "use_wandb": "wandb",
-        "use_mlflow": "mlflow",
-        "use_tensorboard": "tensorboard",
-    }
-    out["report_to"] = list({name: 0 for key, name in trackers.items() if ledger.left.get(key)}) or None
-    out["push_to_hub"] = True if ledger.left.get("hub_model_id") else None
+    offloads = ledger.left.get("activation_offloading")
     ledger.gradient_checkpointing(default=False)
+    if offloads:  # Axolotl then checkpoints the layers itself, whatever gradient_checkpointing says
+        out["activation_checkpointing"] = True
+
+
+def _outputs(ledger: Ledger) -> None:
+    ledger.result["save_total_limit"] = ledger.take("save_total_limit") or 4
+    ledger.ignore("push_to_hub", "hub_private_repo", because="Axolotl pushes if hub_model_id is set, and in private")
+    if ledger.left.get("hub_model_id"):
+        ledger.result |= {"push_to_hub": True, "hub_private_repo": True}
+
+
+def _trackers(ledger: Ledger) -> None:
+    """A tracker stays off unless it would send the run where Axolotl does."""
+    ledger.ignore("report_to", because="Axolotl does not read it")
+    report_to = []
+    for tracker, switches in _TRACKERS.items():
+        is_on = any(map(ledger.left.get, switches)) and ledger.left.get(f"{tracker}_mode") != "disabled"
+        ledger.take(switches[0])
+        if name := ledger.take(f"{tracker}_name", f"{tracker}_run_name"):
+            ledger.result.setdefault("run_name", name)
+        settings = [key for key in ledger.left if key.startswith(f"{tracker}_") and ledger.left[key] != ""]
+        if not is_on:
+            ledger.ignore(*settings, because=f"{tracker} is off")
+        elif settings:
+            ledger.take(*settings)
+            ledger.lose_environment(", ".join(settings), [key.upper() for key in settings])
+        else:
+            report_to.append(tracker)
+    ledger.result["report_to"] = report_to or None
 
 
 def _engines(ledger: Ledger) -> None:

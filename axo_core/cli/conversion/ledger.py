@@ -3,13 +3,22 @@
 import os
 import re
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from axo_core.cli.foreign_keys import ADVICE, RENAMED, is_harmless
 
+# For any other key, false or 0 may be what turns a default off.
+_OFF_BY_DEFAULT = """
+    s2_attention sage_attention gptq relora reward_model process_reward_model use_comet use_ray use_otel_metrics
+    save_first_step drop_system_message split_thinking dpo_use_weighting dpo_padding_free peft_use_qalora
+    resize_token_embeddings_to_32x shrink_embeddings skip_prepare_dataset do_bench_eval do_causal_lm_eval tiled_mlp
+    use_weighting sync_ref_model generate_during_eval is_encoder_decoder ignore_bias_buffers
+""".split()  # noqa: SIM905
+
 
 class Ledger:
-    """`notes` say what is left out or differs harmlessly; `losses`, what would change training."""
+    """`notes` say what is left out or differs harmlessly; `losses`, what would change training or privacy."""
 
     def __init__(self, given: dict[str, Any]) -> None:
         self.left = {key: value for key, value in given.items() if value is not None}
@@ -44,17 +53,24 @@ class Ledger:
         """Carry over what has the same meaning here, and write out the other tool's `defaults`."""
         for key, value in self.left.items():
             if key in options or key in RENAMED:
-                self.result.setdefault(RENAMED.get(key, key), value)
-            elif is_harmless(key) or value in (False, [], {}, ""):
-                self.note(
-                    key, f"left out: {ADVICE.get(key, 'it does not change training').removeprefix('remove it: ')}"
-                )
+                self._carry_over(key, RENAMED.get(key, key), value)
+            elif is_harmless(key):
+                reason = ADVICE.get(key, "it does not change training")
+                self.note(key, f"left out: {reason.removeprefix('remove it: ')}")
+            elif value in ([], {}, "") or (value is False and key in _OFF_BY_DEFAULT):
+                self.note(key, "left out: it is off")
             else:
                 self.lose(key, "it has no equivalent" + (f" ({ADVICE[key]})" if key in ADVICE else ""))
         self.result = {key: value for key, value in self.result.items() if value is not None}
         self.result |= {key: value for key, value in defaults.items() if key not in self.result and value is not None}
         if self.unset:
             self.note(", ".join(self.unset), "left out: empty")
+
+    def _carry_over(self, key: str, option: str, value: Any) -> None:
+        if self.result.get(option) is None:
+            self.result[option] = value
+        elif self.result[option] != value:
+            self.lose(key, f"other keys have already given {option} another value")
 
     def drop_idle(self, *prefixes: str, because: str) -> None:
         for key in [key for key in self.result if key.startswith(prefixes)]:
@@ -64,7 +80,12 @@ class Ledger:
     def gradient_checkpointing(self, default: bool) -> None:
         chosen = self.take("activation_checkpointing", "gradient_checkpointing", default=default)
         self.result["activation_checkpointing"] = bool(chosen) or None
-        self.ignore("gradient_checkpointing_kwargs", "activation_offloading", because="it does not change the result")
+        self.ignore("gradient_checkpointing_kwargs", because="it does not change the result")
+        self.ignore("activation_offloading", because="activations stay on the device, which needs more of its memory")
+
+    def lose_environment(self, key: str, variables: Collection[str]) -> None:
+        """Variables say where a tracker sends a run, and who sees it there. Their values may be secrets."""
+        self.lose(key, f"a config cannot set {', '.join(variables)}. Export them, and then set report_to yourself")
 
     def sources(self, key: str, entry: dict[str, Any], split: str | None) -> list[str]:
         """The names for a dataset's `path`, `name`, `data_files` and split. It takes those keys out of `entry`."""
@@ -76,9 +97,12 @@ class Ledger:
             return [path + (f":{name}" if name else "") + (f"@{split}" if split not in (None, "train") else "")]
         if name:
             self.note(f"{key}.name", "left out: files have no configs")
-        if split not in (None, "train") and os.path.isdir(path) and not files:
-            return [f"{path}@{split}"]
+        if os.path.isdir(path) and not files:
+            has_splits = split not in (None, "train") or any(Path(path).rglob("*train*"))
+            return [f"{path}@{split or 'train'}" if has_splits else path]
         if isinstance(files, dict):
+            if (split or "train") not in files:
+                self.lose(f"{key}.split", f"data_files names no files for {split or 'train'}")
             files = files.get(split or "train")
         elif split not in (None, "train"):
             self.lose(f"{key}.split", f"{split} has no equivalent for a file; use max_rows or a fractional repeat")

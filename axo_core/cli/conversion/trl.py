@@ -4,102 +4,143 @@ import os
 from collections.abc import Collection
 from typing import Any
 
+from axo_core.cli.conversion.base_model import BaseModel
 from axo_core.cli.conversion.ledger import Ledger, as_dataset
-from axo_core.data.columns import Columns
-from axo_core.data.readers.sources import find_sources
-from axo_core.data.summary import Summary
+from axo_core.cli.conversion.objectives import check_orpo_batch
+from axo_core.extras import require_extra
 
-_DPO_KEYS = {"beta", "label_smoothing", "precompute_ref_log_probs", "f_divergence_type", "sync_ref_model", "rpo_alpha"}
+_DPO_KEYS = {"precompute_ref_log_probs", "f_divergence_type", "sync_ref_model", "rpo_alpha", "loss_weights"}
+_PREFERENCE_KEYS = {"beta", "label_smoothing"}
+_SFT_TOKEN_KEYS = ("dataset_text_field", "completion_only_loss", "assistant_only_loss")
+_MODEL_KEYS = {
+    "revision": "model_revision",
+    "dtype": "dtype",
+    "torch_dtype": "dtype",
+    "attn_implementation": "attn_implementation",
+    "trust_remote_code": "trust_remote_code",
+}
 _NO_LIMIT = 2**20
 
 
-def guess_objective(given: dict[str, Any], name: str) -> str:
+def guess_objective(ledger: Ledger, name: str) -> str:
     """In TRL the script chooses it, so the config only hints at it."""
-    loss, names = (
-        str(given.get("loss_type")),
-        f"{os.path.basename(name)} {os.path.basename(str(given.get('output_dir')))}",
-    )
+    given, loss = ledger.left, str(ledger.left.get("loss_type"))
+    names = f"{os.path.basename(name)} {os.path.basename(str(given.get('output_dir')))}".lower()
+    hinted = next((kind for kind in ("orpo", "dpo") if kind in names), None)
     if "simpo" in loss or "simpo_gamma" in given:
-        return "simpo"
-    hinted = next((kind for kind in ("orpo", "dpo") if kind in names.lower()), None)
-    return hinted or ("dpo" if given.keys() & _DPO_KEYS or loss not in ("None", "nll", "chunked_nll", "dft") else "sft")
+        objective = "simpo"
+    elif hinted or given.keys() & _DPO_KEYS:
+        objective = hinted or "dpo"
+    elif given.keys() & _PREFERENCE_KEYS or loss not in ("None", "nll", "chunked_nll", "dft"):
+        ledger.lose("objective", "taken to be dpo, but other scripts have these keys too; pass --objective")
+        return "dpo"
+    else:
+        objective = "sft"
+    ledger.note("objective", f"taken to be {objective}; if the config is for another script, pass --objective")
+    return objective
 
 
 def convert(ledger: Ledger, options: Collection[str], objective: str) -> None:
     out = ledger.result
     _data(ledger)
-    (_labels if objective == "sft" else _preferences)(ledger, objective)
+    if objective == "sft":
+        _labels(ledger)
+    else:
+        _preferences(ledger, objective)
+    _model(ledger, objective)
     if "max_length" in ledger.unset:
         ledger.unset.remove("max_length")
         out["max_seq_length"] = _NO_LIMIT
-    for key, value in ledger.take("model_init_kwargs", default={}).items():
-        ledger.left.setdefault("model_revision" if key == "revision" else key, value)
-    if ledger.left.get("use_peft") and not ledger.left.keys() & {"lora_target_modules", "lora_target_parameters"}:
-        out["lora_target_modules"] = ["q_proj", "v_proj"]
-        ledger.note("lora_target_modules", "TRL leaves these to peft, which picks q_proj and v_proj for most models")
     out["warmup_steps"] = ledger.take("warmup_steps", "warmup_ratio")
     if ledger.take("group_by_length") and not out.get("sample_packing"):
         out["train_sampling_strategy"] = "group_by_length"
+    if variables := ledger.take("env"):
+        ledger.lose_environment("env", list(variables))
+        ledger.ignore("report_to", "push_to_hub", because="env may say where the run is sent")
     ledger.require("truncation_mode", "keep_start")
     ledger.gradient_checkpointing(default=True)
     rate = 2e-5 if objective == "sft" else 1e-6
     ledger.finish(options, {"max_seq_length": 1024, "excess_length_strategy": "truncate", "learning_rate": rate})
+    check_orpo_batch(ledger)
     if not ledger.result.get("use_peft"):
         ledger.drop_idle("lora_", "use_dora", "use_rslora", because="use_peft is off")
 
 
 def _data(ledger: Ledger) -> None:
-    out, evaluates = ledger.result, ledger.left.get("eval_strategy", ledger.left.get("evaluation_strategy"))
-    evaluates = evaluates not in (None, False, "no")
-    named = {"path": ledger.take("dataset_name"), "name": ledger.take("dataset_config")}
-    splits = ledger.take("dataset_train_split"), ledger.take("dataset_test_split", default="test")
-    sources = []
-    for at, entry in enumerate(
-        ledger.take("datasets", default=[{**named, "split": splits[0]}] if named["path"] else [])
-    ):
-        paths = ledger.sources(f"datasets[{at}]", entry, entry.pop("split", None))
-        share = {"repeat": entry.pop("fraction")} if "fraction" in entry else {}
-        sources += [{"path": path, **share} for path in paths]
-        for key in (key for key, value in entry.items() if value is not None):
-            (ledger.note if key == "columns" else ledger.lose)(f"datasets[{at}].{key}", "left out")
-    out["dataset"], held_out = as_dataset(sources), ledger.take("test_split_size")
-    out["streaming"] = ledger.take("streaming", "dataset_streaming") or None
-    if evaluates and held_out:
-        out["eval_fraction"] = held_out
-    elif evaluates and named["path"]:
-        out["eval_dataset"] = ledger.sources("dataset_name", named, splits[1])[0]
-    elif not evaluates:
+    strategy = ledger.left.get("eval_strategy", ledger.left.get("evaluation_strategy"))
+    evaluates = strategy not in (None, False, "no")
+    if ledger.left.get("datasets"):
+        _mixture(ledger)
+    else:
+        _named_dataset(ledger, evaluates)
+    if not evaluates:
         ledger.ignore("eval_strategy", "evaluation_strategy", "eval_steps", "do_eval", because="nothing is evaluated")
-    if (field := ledger.take("dataset_text_field", default="text")) != "text":
-        out["columns"] = {"text": field}
+        if ledger.result.get("eval_fraction"):
+            ledger.result["eval_strategy"] = "no"  # TRL holds those rows out all the same
 
 
-def _labels(ledger: Ledger, objective: str) -> None:
-    out, record = ledger.result, _first_record(ledger.result["dataset"])
-    only_answers = ledger.take("assistant_only_loss")
-    only_completion = ledger.take("completion_only_loss", default=None if record is None else "prompt" in record)
-    if only_completion is None and not only_answers:
-        ledger.note("train_on", "TRL trains every token, unless the data has prompts and completions: then remove this")
-    out["train_on"] = "assistant" if only_answers or only_completion else "all"
-    if record and isinstance(record.get("prompt"), str):
-        out["chat_template"] = "none"
-        ledger.ignore("chat_template_path", because="TRL joins a prompt and a completion that are text as they are")
+def _named_dataset(ledger: Ledger, evaluates: bool) -> None:
+    named = {"path": ledger.take("dataset_name"), "name": ledger.take("dataset_config")}
+    splits = {"dataset": ledger.take("dataset_train_split")}
+    test_split = ledger.take("dataset_test_split", default="test")
+    splits |= {"eval_dataset": test_split} if evaluates else {}
+    for option, split in splits.items() if named["path"] else ():
+        ledger.result[option] = ledger.sources("dataset_name", dict(named), split)[0]
+    ledger.result["streaming"] = ledger.take("dataset_streaming") or None
+    ledger.ignore("streaming", "test_split_size", because="TRL reads it only with datasets")
+
+
+def _mixture(ledger: Ledger) -> None:
+    sources = []
+    for at, given in enumerate(ledger.take("datasets")):
+        entry = {key: value for key, value in given.items() if value is not None}
+        sources += [{"path": path} for path in ledger.sources(f"datasets[{at}]", entry, entry.pop("split", None))]
+        if entry.pop("fraction", None) is not None:
+            ledger.lose(f"datasets[{at}].fraction", "a share of the mixture has no equivalent; see repeat and max_rows")
+        for key in entry:
+            ledger.lose(f"datasets[{at}].{key}")
+    ledger.result["dataset"] = as_dataset(sources)
+    ledger.result["streaming"] = ledger.take("streaming") or None
+    if (held_out := ledger.take("test_split_size", default=0)) >= 1:
+        ledger.lose("test_split_size", "a count of rows has no equivalent; set eval_fraction to their share")
+    ledger.result["eval_fraction"] = held_out if 0 < held_out < 1 else None
+    ledger.ignore("dataset_name", "dataset_config", "dataset_streaming", because="TRL reads datasets in its place")
+    ledger.require("dataset_train_split", "train")
+    ledger.require("dataset_test_split", "test")
+
+
+def _labels(ledger: Ledger) -> None:
+    out = ledger.result
+    out["trl_tokenization"] = {"trainer": "sft"} | {
+        key: ledger.take(key) for key in _SFT_TOKEN_KEYS if key in ledger.left
+    }
+    if not ledger.left.get("chat_template_path", ".jinja").endswith((".jinja", ".j2")):
+        source = ledger.take("chat_template_path")
+        ledger.lose("chat_template_path", f"TRL copies the template and the special tokens of {source}; name a file")
     out["sample_packing"] = ledger.take("packing") or None
     ledger.ignore("padding_free", because="it does not change the result")
-    if ledger.take("packing_strategy", default="bfd") != "bfd" and out["sample_packing"]:
+    strategy = ledger.take("packing_strategy", default="bfd")
+    if out["sample_packing"] and strategy != "bfd":
         out["excess_length_strategy"] = "split"
+        if strategy not in ("bfd_split", "bfd-requeue"):
+            ledger.lose("packing_strategy", f"under {strategy}, samples are cut anywhere and see each other")
     ledger.require("loss_type", "nll", "chunked_nll")
 
 
 def _preferences(ledger: Ledger, objective: str) -> None:
     out, beta = ledger.result, ledger.take("beta", default=0.1)
+    out["trl_tokenization"] = {"trainer": "cpo" if objective == "simpo" else objective}
     loss = ledger.take("loss_type", default="sigmoid")
     loss = loss[0] if isinstance(loss, list) and len(loss) == 1 else loss
     if objective == "orpo":
         out |= {"orpo_alpha": beta, "disable_dropout": ledger.take("disable_dropout", default=True)}
+        if loss != "sigmoid":
+            ledger.lose("loss_type", f"ORPO has no loss called {loss}")
     elif objective == "simpo":
         out |= {"objective": "simpo", "simpo_beta": beta}
         ledger.require("label_smoothing", 0)
+        if loss != "simpo":
+            ledger.lose("loss_type", f"of CPO's losses only simpo has an equivalent, and this is {loss}")
         if ledger.take("cpo_alpha", default=1.0):
             ledger.lose("cpo_alpha", "SimPO has no NLL term here, and TRL's default gives it one unless this is 0")
     else:
@@ -111,9 +152,49 @@ def _preferences(ledger: Ledger, objective: str) -> None:
     ledger.ignore(*same, because="it does not change the result")
 
 
-def _first_record(dataset: Any) -> Any:
-    """Which tokens TRL trains depends on the data's shape. None unless the data is on this disk."""
-    first = dataset[0] if isinstance(dataset, list) else dataset
-    if not first or not os.path.exists(path := first["path"] if isinstance(first, dict) else first):
-        return None
-    return next((record for _, record in find_sources(path)[0].records(Columns(), Summary(), None)), None)
+def _model(ledger: Ledger, objective: str) -> None:
+    for key, value in ledger.take("model_init_kwargs", default={}).items():
+        if key in _MODEL_KEYS:
+            ledger.left[_MODEL_KEYS[key]] = value  # in TRL it wins over the key of that name
+        else:
+            ledger.lose(f"model_init_kwargs.{key}")
+    base = BaseModel(ledger.left.get("model_name_or_path"), ledger.left.get("model_revision"))
+    if objective in ("sft", "dpo"):
+        _check_router_loss(ledger, base)
+    if ledger.left.get("use_peft") and not ledger.left.keys() & {"lora_target_modules", "lora_target_parameters"}:
+        ledger.result["lora_target_modules"] = _default_lora_targets(ledger, base)
+
+
+def _check_router_loss(ledger: Ledger, base: BaseModel) -> None:
+    """TRL adds a MoE's load-balancing loss by default. Here it is added only if the model's config asks for it."""
+    chosen = ledger.take("router_aux_loss_coef")
+    if base.config is None:
+        ledger.lose("router_aux_loss_coef", base.unchecked("TRL adds a load-balancing loss"))
+        return
+    config = base.config.get_text_config()
+    configured = getattr(config, "router_aux_loss_coef", 0) if hasattr(config, "output_router_logits") else 0
+    theirs = configured if chosen is None else chosen
+    ours = configured if getattr(config, "output_router_logits", False) else 0
+    if theirs != ours:
+        ledger.lose(
+            "router_aux_loss_coef",
+            f"TRL weighs the load-balancing loss by {theirs}, and the model's config by {ours}. "
+            "Set output_router_logits and router_aux_loss_coef in that config",
+        )
+    elif chosen is not None:
+        ledger.note("router_aux_loss_coef", "left out: the model's config says the same")
+
+
+def _default_lora_targets(ledger: Ledger, base: BaseModel) -> Any:
+    """TRL leaves them to peft, which has a list for each family."""
+    if base.config is None:
+        ledger.lose("lora_target_modules", base.unchecked("peft picks q_proj and v_proj"))
+        return ["q_proj", "v_proj"]
+    require_extra("peft", "peft", "LoRA")
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as DEFAULT_TARGETS
+
+    if base.config.model_type not in DEFAULT_TARGETS:
+        ledger.lose(
+            "lora_target_modules", f"peft has no default for {base.config.model_type}; all linear layers get it"
+        )
+    return DEFAULT_TARGETS.get(base.config.model_type)

@@ -6,6 +6,7 @@ datasets:
   - path: example/preferences
     type: chat_template.default
     split: train_prefs
+    field_messages: prompt
     field_chosen: chosen
     field_rejected: rejected
 adapter: lora

@@ -5,3 +5,5 @@ learning_rate: 8e-6
 use_peft: true
 lora_target_modules: all-linear
 output_dir: outputs/orpo
+per_device_train_batch_size: 1
+gradient_accumulation_steps: 8
