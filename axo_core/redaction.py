@@ -103,17 +103,23 @@ def hiding_secrets_of(typed: str) -> Iterator[None]:
 
 def hide_credentials(settings: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of nested settings, with a placeholder for each credential."""
-    hidden = {name: hide_credentials(value) if isinstance(value, dict) else value for name, value in settings.items()}
-    return hidden | {
-        name: f"<{str(name).upper()}>"
-        for name, value in settings.items()
-        if isinstance(value, str) and is_credential(name)
-    }
+    return {name: _hidden(name, value) for name, value in settings.items()}
+
+
+def _hidden(name: object, value: object) -> object:
+    if isinstance(value, dict):
+        return hide_credentials(value)
+    if isinstance(value, list):
+        return [_hidden(name, item) for item in value]
+    if not isinstance(value, str):
+        return value
+    return f"<{str(name).upper()}>" if is_credential(name) else value
 
 
 def pickled_without_secrets(args: T) -> T:
     """`args`, or if they hold a credential a copy that works as they do, but whose pickle has None in its place."""
-    secrets = set(_credentials(vars(args)))
+    engine = getattr(getattr(args, "hf_deepspeed_config", None), "config", {})  # `deepspeed` may be a file's name
+    secrets = {*_credentials(vars(args)), *_credentials(engine)}
     if not secrets:
         return args
     # Engines keep further references to a config's values, which only a walk over the whole object finds.
@@ -141,12 +147,15 @@ class _Unsaved(str):
         return self
 
 
-def _credentials(settings: Mapping[Any, Any]) -> Iterator[str]:
-    for name, value in settings.items():
-        if isinstance(value, dict):
-            yield from _credentials(value)
-        elif isinstance(value, str) and value and is_credential(name):
-            yield value
+def _credentials(value: object, name: object = "") -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _credentials(item, key)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _credentials(item, name)
+    elif isinstance(value, str) and value and is_credential(name):
+        yield value
 
 
 def _mark_credentials(settings: dict[Any, Any]) -> None:

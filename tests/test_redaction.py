@@ -1,6 +1,8 @@
 """No secret reaches a file, a log or a message."""
 
 import copy
+import json
+import os
 from dataclasses import dataclass, field
 
 import pytest
@@ -10,7 +12,9 @@ from transformers import TrainingArguments
 from axo_core import AxolotlTrainer, AxolotlTrainingArguments
 from axo_core.cli.entry import run
 from axo_core.cli.settings import read_settings
-from tests.checkpoint.runs import LENGTHS, USUAL, Resumable, numbered, small_model, stock_trainer
+from tests.checkpoint.jobs import fork
+from tests.checkpoint.runs import LENGTHS, USUAL, Resumable, axolotl_trainer, numbered, small_model, stock_trainer
+from tests.parallel.engines import engine
 
 LONG = "zq" + "7Kp" * 40
 
@@ -46,6 +50,26 @@ def test_no_file_or_log_of_a_run_has_a_secret(tmp_path, capfd, caplog):
     assert (saved.hub_token, saved.think_token, saved.reward_key) == (None, "<think>", "reward")
     assert trainer.args is args
     assert copy.deepcopy(args).hub_token == "hf_x"
+
+
+def train_under_deepspeed(folder, name):
+    with engine(name) as options:
+        options["deepspeed"]["comet"] = {"enabled": False, "api_key": "0123abcd-key"}
+        config = folder.parent / f"config-{os.environ['RANK']}.json"
+        config.write_text(json.dumps(options["deepspeed"]))
+        trainer = axolotl_trainer(
+            folder, max_steps=1, deepspeed=str(config) if name == "zero3" else options["deepspeed"]
+        )
+        trainer.train()
+        trainer.save_model()
+
+
+@pytest.mark.parametrize("name", ["zero2", "zero3"])
+def test_nor_does_a_checkpoint_of_deepspeed(tmp_path, name):
+    pytest.importorskip("deepspeed")
+    fork(train_under_deepspeed, tmp_path / "run", name, ranks=2)
+    assert list(tmp_path.glob("run/checkpoint-1/global_step1/*optim_states.pt"))
+    assert files_with(tmp_path / "run", "0123abcd-key") == []
 
 
 def test_a_push_gets_the_token_and_its_files_do_not(tmp_path, monkeypatch):

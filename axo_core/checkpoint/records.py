@@ -16,6 +16,11 @@ def write_record(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps({"format": FORMAT, **content}, indent=1) + "\n", encoding="utf-8")
 
 
+def write_json(path: Path, content: object) -> None:
+    """For another library's file, which has no format number."""
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())

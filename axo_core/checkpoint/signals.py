@@ -21,6 +21,7 @@ class StopRequest:
     def __init__(self, answer: str = "finishing this step, then saving") -> None:
         self.answer = answer
         self.received = 0
+        self.is_listening = False
         self._ctrl_c_seen = False
 
     @contextmanager
@@ -31,9 +32,11 @@ class StopRequest:
             return
         self._pid = os.getpid()
         before = {number: signal.signal(number, self._handle) for number in (signal.SIGTERM, signal.SIGINT)}
+        self.is_listening = True
         try:
             yield
         finally:
+            self.is_listening = False
             for number, handler in before.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 

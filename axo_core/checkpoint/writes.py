@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors import SafetensorError
-from torch.distributed.checkpoint.api import CheckpointException
 
 SCRATCH_PREFIX = "_writing-"
 # torch.save and tokenizers report a failed write without an error number, in a RuntimeError and a bare Exception.
@@ -40,6 +39,8 @@ def whole_file(path: Path) -> Iterator[Path]:
 @contextmanager
 def explaining_failed_write(target: Path, advice: str | Callable[[], str]) -> Iterator[None]:
     """Turn each library's report of a failed write into one `FailedWriteError`, which ends with `advice`."""
+    from torch.distributed.checkpoint.api import CheckpointException  # here, as `axo eval --help` must not load torch
+
     try:
         yield
     except FailedWriteError:
@@ -49,9 +50,10 @@ def explaining_failed_write(target: Path, advice: str | Callable[[], str]) -> It
         if not is_about_files and not _FAILED_WRITE.search(str(error)):
             raise
         cause = (str(error).strip().splitlines() or [type(error).__name__])[-1]
+        room = _room(target if target.is_dir() else target.parent)
+        way_out = advice if isinstance(advice, str) else advice()
         raise FailedWriteError(
-            f"Could not write {target}: the disk is full or refuses the write ({_room(target.parent)}; {cause}). "
-            + (advice if isinstance(advice, str) else advice())
+            f"Could not write {target}: the disk is full or refuses the write ({room}; {cause}). {way_out}"
         ) from error
 
 

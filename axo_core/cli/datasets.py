@@ -85,8 +85,11 @@ def load_data(
     strategy: str | None,
     objective: Objective,
     has_teacher: bool,
-) -> tuple[Any, Any]:
-    """The training set, and the evaluation set, a dict of them, or None. An unset `strategy` follows the data."""
+) -> tuple[Any, Any, bool]:
+    """The training set; the evaluation set, a dict of them, or None; and whether training sees a chat template.
+
+    An unset `strategy` follows the data.
+    """
     declared = getattr(args, "excess_length_strategy", "drop")  # a subclass may have its own default
     strategy = strategy or (None if declared == "drop" else declared)
 
@@ -97,18 +100,23 @@ def load_data(
         check_data(objective, key, mixture.dataset[0], has_teacher)
         return mixture
 
-    def prepare_all() -> tuple[Any, Any]:
-        train: Any
+    def prepare_all() -> tuple[Any, Any, bool]:
+        train: Any = None
+        has_chats = False
         if data.eval_fraction:
-            return prepare("dataset", data.dataset).split(data.eval_fraction)
+            mixture = prepare("dataset", data.dataset)
+            return *mixture.split(data.eval_fraction), mixture.has_chats
         if data.streaming:
             train = data.stream(tokenizer, limit, strategy, None if getattr(args, "curriculum_sampling", 0) else seed)
             check_data(objective, "dataset", train.first(), has_teacher)
-        else:
-            train = None if data.may_lack_dataset else prepare("dataset", data.dataset).whole()
+            has_chats = train.starts_with_chats()
+        elif not data.may_lack_dataset:
+            mixture = prepare("dataset", data.dataset)
+            train, has_chats = mixture.whole(), mixture.has_chats
         if isinstance(named := data.eval_dataset, dict):
-            return train, {name: prepare(f"eval_dataset {name}", each).whole() for name, each in named.items()}
-        return train, prepare("eval_dataset", named).whole() if named else None
+            sets = {name: prepare(f"eval_dataset {name}", each).whole() for name, each in named.items()}
+            return train, sets, has_chats
+        return train, prepare("eval_dataset", named).whole() if named else None, has_chats
 
     # One rank of each node prepares the data, for as long as that takes. The others then find it in the cache.
     first = prepare_all() if args.local_process_index == 0 else None

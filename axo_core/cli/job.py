@@ -20,7 +20,7 @@ from axo_core.loading.lora_targets import describe_training
 from axo_core.loading.model import load_model, load_model_config
 from axo_core.loading.options import ModelOptions
 from axo_core.loading.precision import describe_precision
-from axo_core.loading.tokenizer import adopt_template, load_tokenizer
+from axo_core.loading.tokenizer import adopt_template, has_own_turn_end, load_tokenizer
 from axo_core.objectives import objective_of
 from axo_core.objectives.base import Objective
 from axo_core.objectives.sequence import as_objective
@@ -70,8 +70,10 @@ class Job:
             for key, name in self.frozen_models.items()
         }
         strategy = self.given.get("excess_length_strategy")
-        train_data, eval_data = load_data(data, args, tokenizer, strategy, self.objective, "teacher_model" in others)
-        turn_end = adopt_template(tokenizer, data.chat_template)
+        has_teacher = "teacher_model" in others
+        train_data, eval_data, has_chats = load_data(data, args, tokenizer, strategy, self.objective, has_teacher)
+        turn_end = adopt_template(tokenizer, data.chat_template, has_chats)
+        self.tokenizer, self.has_own_turn_end = tokenizer, has_own_turn_end(tokenizer, config, has_chats)
         if not options.adapter_path:
             tokens += turn_end
         # A subclass's constructor may read or copy the weights, so there every rank has them unless told otherwise.

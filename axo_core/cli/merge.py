@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from axo_core.cli.errors import printable
+from axo_core.cli.run_config import read_run_config
 from axo_core.extras import require_extra
 
 _MOVING = ".moving"
@@ -42,7 +43,7 @@ def run(argv: Sequence[str]) -> int:
     return 0
 
 
-def _merged(flags: argparse.Namespace) -> tuple[Any, Any, Any]:
+def _merged(flags: argparse.Namespace) -> tuple[Any, Any, Any, bool]:
     # Imported here, so that --help and a mistake in OUT do not wait for torch.
     import torch
 
@@ -50,7 +51,7 @@ def _merged(flags: argparse.Namespace) -> tuple[Any, Any, Any]:
     from axo_core.loading.model import load_base, load_model_config
     from axo_core.loading.options import ModelOptions
     from axo_core.loading.stored import StoredRun
-    from axo_core.loading.tokenizer import fit_embeddings, load_tokenizer, set_stop_tokens
+    from axo_core.loading.tokenizer import fit_embeddings, has_own_turn_end, load_tokenizer, set_stop_tokens
 
     options = ModelOptions(
         model_name_or_path=flags.model_name_or_path,
@@ -70,7 +71,9 @@ def _merged(flags: argparse.Namespace) -> tuple[Any, Any, Any]:
     base_record.check_record(Path(adapter), str(options.model_name_or_path), options.model_revision)
     fit_embeddings(model, tokenizer)
     set_stop_tokens(model, tokenizer)
-    return adapters.merge_adapter(model, adapter), tokenizer, options
+    run = read_run_config(Path(adapter))  # before 0.3, only this showed that a run had a template of its own
+    own_turn_end = has_own_turn_end(tokenizer, config, run is not None and bool(run["settings"].get("chat_template")))
+    return adapters.merge_adapter(model, adapter), tokenizer, options, own_turn_end
 
 
 def _left_by_killed_merges(out: Path) -> set[Path]:
@@ -90,10 +93,10 @@ def _left_by_killed_merges(out: Path) -> set[Path]:
     return left
 
 
-def _write(model: Any, tokenizer: Any, options: Any, out: Path) -> None:
+def _write(model: Any, tokenizer: Any, options: Any, own_turn_end: bool, out: Path) -> None:
     """Stage the files, so that a failure leaves nothing that looks like a model."""
-    from safetensors import SafetensorError
-
+    from axo_core.checkpoint.writes import explaining_failed_write
+    from axo_core.loading.tokenizer import save_turn_end
     from axo_core.loading.towers import copy_processor_files
 
     for path in sorted(_left_by_killed_merges(out), key=Path.is_dir):  # last goes the folder that lists the files
@@ -103,9 +106,12 @@ def _write(model: Any, tokenizer: Any, options: Any, out: Path) -> None:
     staging = (out if existed else out.parent) / f".{out.name}.partial-{os.getpid()}"
     staging.mkdir(parents=True)
     try:
-        model.save_pretrained(staging)
-        tokenizer.save_pretrained(staging)
-        copy_processor_files(model, options, staging)
+        with explaining_failed_write(out, "Make room, and merge again."):
+            model.save_pretrained(staging)
+            tokenizer.save_pretrained(staging)
+            copy_processor_files(model, options, staging)
+            if own_turn_end:
+                save_turn_end(tokenizer, staging)
         if existed:
             files = sorted(staging.iterdir(), key=lambda file: file.name == "config.json")
             (staging / _MOVING).write_text("\n".join(file.name for file in files), encoding="utf-8")
@@ -113,7 +119,5 @@ def _write(model: Any, tokenizer: Any, options: Any, out: Path) -> None:
                 file.rename(out / file.name)
         else:
             staging.rename(out)
-    except (OSError, SafetensorError) as error:
-        raise OSError(f"Cannot write the merged model to {out}: {error}") from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)

@@ -3,19 +3,52 @@
 import os
 import re
 from pathlib import Path
+from typing import Any
+
+from accelerate.utils import gather_object
 
 from axo_core.checkpoint.choice import newest_on_all_ranks, verify_on_all_ranks
+from axo_core.checkpoint.final_save import finish_saves
 from axo_core.checkpoint.lock import check_free
 from axo_core.checkpoint.manifest import has_weights
+from axo_core.checkpoint.nodes import on_each_node as in_turn_on_each_node
+from axo_core.cli.run_config import read_run_config, stored_settings
+
+_RESUME = "resume_from_checkpoint"
 
 
-def checkpoint_to_resume(output_dir: str, resume: bool | str | None, on_each_node: bool = False) -> str | None:
-    """The checkpoint to pass to `train`, or None for a new run."""
+def claim(output_dir: str) -> None:
+    """Refuse a folder that cannot be written or is in use, and complete a final save that was killed there."""
     folder = Path(output_dir)
     nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise ValueError(f"Cannot write to output_dir {output_dir}: {nearest} is not a writable folder.")
     check_free(folder)
+    in_turn_on_each_node(lambda: finish_saves(folder))
+
+
+def finished_run(output_dir: str, given: dict[str, Any]) -> dict[str, Any] | None:
+    """For a requeued job that left no checkpoint: the record of its run, if that has saved its model.
+
+    All ranks must ask together. A run that is to push is never taken for finished, since its push may have failed.
+    """
+    folder = Path(output_dir)
+    if str(given.get(_RESUME)).lower() != "auto" or given.get("push_to_hub"):
+        return None
+    record = read_run_config(folder) if has_weights(folder) and not any(folder.glob("checkpoint-*")) else None
+    if record is not None and record["settings"] | {_RESUME: None} != stored_settings(given) | {_RESUME: None}:
+        record = None
+    of_first_rank: dict[str, Any] | None = gather_object([record])[0]
+    return of_first_rank
+
+
+def holds_a_model(output_dir: str) -> ValueError:
+    return ValueError(f"{output_dir} already holds a model, which would be overwritten. Choose another --output_dir.")
+
+
+def checkpoint_to_resume(output_dir: str, resume: bool | str | None, on_each_node: bool = False) -> str | None:
+    """The checkpoint to pass to `train`, or None for a new run."""
+    folder = Path(output_dir)
     checkpoints = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
     newest_wanted = resume is True or str(resume).lower() == "auto"
     if newest_wanted and (newest := newest_on_all_ranks(folder, on_each_node)):
@@ -45,7 +78,5 @@ def checkpoint_to_resume(output_dir: str, resume: bool | str | None, on_each_nod
             "--resume_from_checkpoint auto, or choose another --output_dir."
         )
     if has_weights(folder):
-        raise ValueError(
-            f"{output_dir} already holds a model, which would be overwritten. Choose another --output_dir."
-        )
+        raise holds_a_model(output_dir)
     return None if named is None else str(named)

@@ -6,23 +6,31 @@ from pathlib import Path
 from typing import Any
 
 from axo_core.checkpoint.records import read_record, write_record
+from axo_core.checkpoint.writes import whole_file
 from axo_core.redaction import is_secret, without_secrets
 
 FILE_NAME = "run_config.json"
 _PATHS = ("dataset", "eval_dataset", "chat_template", "adapter_path")
 
 
-def save_run_config(folder: Path, given: dict[str, Any], has_own_loss: bool) -> None:
+def save_run_config(folder: Path, given: dict[str, Any], has_own_loss: bool, data: dict[str, Any]) -> None:
+    """`data` is the training data's fingerprint."""
+    with whole_file(folder / FILE_NAME) as path:
+        write_record(path, {"settings": stored_settings(given), "has_own_loss": has_own_loss, "data": data})
+
+
+def stored_settings(given: dict[str, Any]) -> dict[str, Any]:
     """Paths are made absolute, and whatever may be a secret is left out."""
     is_path = {key: key in _PATHS or key.endswith("_name_or_path") for key in given}
-    settings = {key: _plain(value, is_path[key]) for key, value in given.items() if not is_secret(key)}
-    write_record(folder / FILE_NAME, {"settings": settings, "has_own_loss": has_own_loss})
+    return {key: _plain(value, is_path[key]) for key, value in given.items() if not is_secret(key)}
 
 
 def read_run_config(folder: Path) -> dict[str, Any] | None:
-    """Of a run's folder, or of the run that a checkpoint belongs to."""
+    """Of a run's folder or a checkpoint. A checkpoint without one has that of its run."""
     folder = folder.resolve()
-    path = (folder.parent if folder.name.startswith("checkpoint-") else folder) / FILE_NAME
+    path = folder / FILE_NAME
+    if not path.exists() and folder.name.startswith("checkpoint-"):
+        path = folder.parent / FILE_NAME
     return read_record(path, settings=dict, has_own_loss=bool) if path.exists() else None
 
 

@@ -5,23 +5,23 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from inspect import get_annotations
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
-import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
+from axo_core.cli import output_folder
 from axo_core.cli.datasets import DataOptions
 from axo_core.cli.errors import exit_status, printable
 from axo_core.cli.help import asked_about, help_text
 from axo_core.cli.job import CheckOptions, Job
-from axo_core.cli.output_folder import checkpoint_to_resume
-from axo_core.cli.run_config import save_run_config
+from axo_core.cli.result import ResultFiles
 from axo_core.cli.settings import read_settings
-from axo_core.loading.base_record import check_record, write_record
+from axo_core.loading.base_record import check_record
 from axo_core.loading.options import ModelOptions
-from axo_core.loading.towers import copy_processor_files
 from axo_core.monitoring.otel import configure_from_environment
+from axo_core.parallel.groups import wait_without_limit
 from axo_core.trainer.arguments import AxolotlTrainingArguments
+from axo_core.trainer.mixins.checkpoint import CheckpointMixin
 from axo_core.trainer.trainer import AxolotlTrainer
 
 INTERRUPTED = 75  # EX_TEMPFAIL: the same command can be run again
@@ -86,54 +86,65 @@ def _train(
             raise SystemExit(1)
         return cast(Trainer, trainer)
     output = str(args.output_dir)
-    trains, checkpoint = given.get("do_train", True), None
+    trains, checkpoint, finished = given.get("do_train", True), None, None
     if trains or args.resume_from_checkpoint:
-        checkpoint = checkpoint_to_resume(output, args.resume_from_checkpoint, args.save_on_each_node)
+        output_folder.claim(output)
+        finished = output_folder.finished_run(output, given) if trains else None
+        if finished is None:
+            checkpoint = output_folder.checkpoint_to_resume(output, args.resume_from_checkpoint, args.save_on_each_node)
     if getattr(args, "tracing", False):
         configure_from_environment()
     trainer = job.trainer(trainer_cls, callbacks, checkpoint)
     if hasattr(trainer, "record_settings"):
         trainer.record_settings(asdict(job.data) | asdict(options))
-    trainer.add_callback(_RecordConfig(given, function is not None or getattr(trainer, "_has_own_loss", True)))
-    if options.use_peft:
-        base = str(options.model_name_or_path), options.model_revision
-        if checkpoint:
-            check_record(Path(checkpoint), *base)
-        trainer.add_callback(_RecordBase(*base))
+    if options.use_peft and checkpoint:
+        check_record(Path(checkpoint), str(options.model_name_or_path), options.model_revision)
     if not trains:
         _evaluate(trainer, checkpoint)
         return cast(Trainer, trainer)
-    trainer.train(resume_from_checkpoint=checkpoint)
-    if getattr(trainer, "interrupted", False):
-        if args.should_save:
-            print(
-                f"axo: stopped at step {trainer.state.global_step}, with a checkpoint in {printable(output)}. "
-                "To continue, run the same command with --resume_from_checkpoint auto",
-                file=sys.stderr,
-            )
-        raise SystemExit(INTERRUPTED)
-    _save(trainer, job.model, options)
+    files = ResultFiles.of(job, trainer)
+    if finished is not None:
+        _end_finished_run(trainer, finished, files)
+    _train_and_save(trainer, checkpoint, files)
+    if trainer.is_world_process_zero():
+        _report(trainer, options.use_peft)
     return cast(Trainer, trainer)
 
 
-class _RecordConfig(TrainerCallback):
-    def __init__(self, given: dict[str, Any], has_own_loss: bool) -> None:
-        self.given, self.has_own_loss = given, has_own_loss
+def _end_finished_run(trainer: Trainer, record: dict[str, Any], files: ResultFiles) -> NoReturn:
+    output = str(trainer.args.output_dir)
+    if not files.data or record.get("data") != files.data:  # a stream has no fingerprint
+        raise output_folder.holds_a_model(output)
+    if trainer.is_world_process_zero():
+        print(f"A run with these settings and data has finished in {printable(output)}. Nothing was trained.")
+    raise SystemExit(0)
 
-    def on_train_begin(self, args: TrainingArguments, *more: Any, **kwargs: Any) -> None:
+
+def _train_and_save(trainer: Trainer, checkpoint: str | None, files: ResultFiles) -> None:
+    args, output = trainer.args, Path(str(trainer.args.output_dir))
+    trainer.add_callback(files)
+    if not isinstance(trainer, CheckpointMixin):
+        trainer.train(resume_from_checkpoint=checkpoint)
+        if trainer.is_fsdp_enabled:
+            trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")  # any other saves nothing
+        trainer.save_model()
         if args.should_save:
-            save_run_config(Path(str(args.output_dir)), self.given, self.has_own_loss)
-
-
-class _RecordBase(TrainerCallback):
-    """Writes once the run owns its folder, and its checkpoint has been accepted."""
-
-    def __init__(self, model: str, revision: str | None) -> None:
-        self.model, self.revision = model, revision
-
-    def on_train_begin(self, args: TrainingArguments, *more: Any, **kwargs: Any) -> None:
-        if args.should_save:
-            write_record(Path(str(args.output_dir)), self.model, self.revision)
+            files.write(output)
+        return
+    trainer._model_file_writers.append(files.write)
+    with trainer._holding(output):
+        trainer.train(resume_from_checkpoint=checkpoint)
+        if not trainer.interrupted:
+            trainer.save_model()
+            wait_without_limit()  # for an upload, too
+            return
+    if args.should_save:
+        print(
+            f"axo: stopped at step {trainer.state.global_step}, with a checkpoint in {printable(str(output))}. "
+            "To continue, run the same command with --resume_from_checkpoint auto",
+            file=sys.stderr,
+        )
+    raise SystemExit(INTERRUPTED)
 
 
 def _evaluate(trainer: Trainer, checkpoint: str | None) -> None:
@@ -150,19 +161,8 @@ def _evaluate(trainer: Trainer, checkpoint: str | None) -> None:
             print(printable(f"{name}: {value:.6g}" if isinstance(value, float) else f"{name}: {value}"))
 
 
-def _save(trainer: Trainer, model: Any, options: ModelOptions) -> None:
-    args, adapter = trainer.args, options.use_peft
-    if trainer.is_fsdp_enabled:
-        trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")  # any other type saves nothing
-    if adapter and args.should_save:
-        model.generation_config.save_pretrained(args.output_dir)  # peft does not, and it holds the stop token
-    trainer.save_model()
-    if torch.distributed.is_initialized():
-        trainer.accelerator.wait_for_everyone()
-    if args.should_save:
-        copy_processor_files(model, options, Path(str(args.output_dir)))
-    if not trainer.is_world_process_zero():
-        return
+def _report(trainer: Trainer, adapter: bool) -> None:
+    args = trainer.args
     losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
     if losses and not args.load_best_model_at_end:
         print(f"Last evaluation loss: {losses[-1]:.4f}")

@@ -198,6 +198,7 @@ class Encoder:
                 self.summary.remark("the chat template ends an answer with no special token to stop generation at")
             for end in {template.closing, template.handoffs[1]} - {template.handoffs[0]} if train_on != "all" else ():
                 self.summary.correct("ends", self.tokenizer.encode(end, add_special_tokens=False))
+            self.summary.has_chats = True
             self._labellers[key] = Labeller(template, train_on)
         return self._labellers[key]
 

@@ -95,8 +95,9 @@ def find_parts(source: Any, columns: Columns, train_on: str, streaming: bool = F
 class Mixture:
     """Each source's samples once, end to end. A record's turns under `each_turn` are chosen together."""
 
-    def __init__(self, dataset: datasets.Dataset, parts: list[Part], ends: list[int], seed: int) -> None:
-        self.parts, self.ends, self.seed = parts, ends, seed
+    def __init__(self, dataset: datasets.Dataset, parts: list[Part], summary: Summary, seed: int) -> None:
+        self.parts, self.ends, self.seed = parts, summary.source_ends, seed
+        self.has_chats = summary.has_chats
         self.records = column_values(dataset, OPENS_RECORD).cumsum() - 1
         self.dataset = dataset.remove_columns(OPENS_RECORD)
 

@@ -110,7 +110,7 @@ def prepare_mixture(source: Any, encoder: Encoder, encoding: str | None, seed: i
     dataset, summary, cached = cached_dataset(inputs, batches, encoder.summary)
     summary.report(f"Prepared {title}{' (cached)' if cached else ''}")
     dataset.info.description = described(summary.corrections)
-    return Mixture(dataset, parts, summary.source_ends, seed)
+    return Mixture(dataset, parts, summary, seed)
 
 
 def _batches(parts: list[Part], encoder: Encoder, title: str, encoding: str | None, seed: int) -> Iterator[list[Row]]:

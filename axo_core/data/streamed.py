@@ -32,6 +32,15 @@ class SourceStream(IterableDataset[Row]):
     def first(self) -> Row:
         return next(self._samples(self.parts[0], None))
 
+    def starts_with_chats(self) -> bool:
+        """Whether a chat template applies to the first records of any source."""
+        for part in self.parts:
+            encoder = replace(self.encoder, columns=part.columns, train_on=part.train_on)
+            next(encoder.batches(part.files[0].records(part.columns, encoder.summary, self.encoding)))
+            if encoder.summary.has_chats:
+                return True
+        return False
+
     def __iter__(self) -> Iterator[Row]:
         random = None if self.seed is None else np.random.default_rng([self.seed, self.epoch])
         streams = [self._samples(part, random) for part in self.parts]

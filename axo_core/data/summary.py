@@ -22,6 +22,7 @@ class Summary:
     samples: int = 0
     tokens: int = 0
     trained_tokens: int = 0
+    has_chats: bool = False  # whether a chat template was applied
     shapes: Counter[str] = field(default_factory=Counter)
     cuts: Counter[str] = field(default_factory=Counter)
     drops: Counter[str] = field(default_factory=Counter)

@@ -1,32 +1,43 @@
 """Records which weights an adapter was trained on.
 
 An adapter fits any model of the same shape, such as the base version of an instruct model, or one that it was merged
-into already, and then silently gives a worse model. The record holds digests of the first rows of some weight
-matrices. They are read from the files and rounded to bfloat16, so quantisation, sharding, tensor names and a copy in
+into already, and then silently gives a worse model. The record holds digests of the first rows of every weight
+matrix. They are read from the files and rounded to bfloat16, so quantisation, sharding, tensor names and a copy in
 float32 make no difference.
 """
 
 import hashlib
 import json
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import torch
 from safetensors import safe_open
 from transformers.utils.hub import cached_file
 
+from axo_core.checkpoint.records import write_json
+from axo_core.checkpoint.writes import whole_file
+
 FILE_NAME = "base_model.json"
 FORMAT = 1
-_MATRICES = 16
 _ROWS = 8
 
 
-def write_record(folder: Path, model: str, revision: str | None) -> None:
-    digests = _digests(model, revision)
-    record = {"format": FORMAT, "model": model, "digests": digests[:: max(1, len(digests) // _MATRICES)]}
-    folder.mkdir(parents=True, exist_ok=True)
-    staged = folder / f".{FILE_NAME}"
-    staged.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
-    staged.replace(folder / FILE_NAME)
+@dataclass(frozen=True)
+class BaseRecord:
+    """Made once, as the run starts: the files may change while it trains."""
+
+    model: str
+    digests: list[str]
+
+    @classmethod
+    def of(cls, model: str, revision: str | None) -> Self:
+        return cls(model, _digests(model, revision))
+
+    def save(self, folder: Path) -> None:
+        with whole_file(folder / FILE_NAME) as path:
+            write_json(path, {"format": FORMAT, "model": self.model, "digests": self.digests})
 
 
 def check_record(adapter: Path, model: str, revision: str | None) -> None:

@@ -1,12 +1,18 @@
 """Loads a run's tokenizer, and keeps the model's embeddings and stop tokens in step with it."""
 
+import json
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AddedToken, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
+from axo_core.checkpoint.records import read_json, write_json
 from axo_core.data.chat.template import resolve_template, stop_token_ids
 from axo_core.loading.options import ModelOptions
+
+# In a saved tokenizer whose EOS token is the end of a turn: the one that it had in training, which ends a document.
+_EOS_IN_TRAINING = "eos_in_training"
 
 
 def load_tokenizer(options: ModelOptions) -> tuple[PreTrainedTokenizerBase, list[int]]:
@@ -23,6 +29,10 @@ def load_tokenizer(options: ModelOptions) -> tuple[PreTrainedTokenizerBase, list
     if len(tokenizer) <= len(tokenizer.get_added_vocab()):  # transformers builds an empty one where files are missing
         raise FileNotFoundError(f"{source} has no tokenizer. Save the model's tokenizer there with save_pretrained.")
 
+    if _EOS_IN_TRAINING in tokenizer.init_kwargs:
+        tokenizer.eos_token = tokenizer.init_kwargs[_EOS_IN_TRAINING]
+    if options.eos_token not in (None, tokenizer.eos_token):
+        tokenizer.init_kwargs.pop(_EOS_IN_TRAINING, None)
     known, end = tokenizer.get_vocab(), tokenizer.eos_token
     named = {"eos_token": options.eos_token, "pad_token": options.pad_token}
     tokenizer.add_special_tokens({role: token for role, token in named.items() if token is not None})
@@ -40,10 +50,13 @@ def load_tokenizer(options: ModelOptions) -> tuple[PreTrainedTokenizerBase, list
     return tokenizer, sorted({tokenizer.convert_tokens_to_ids(token) for token in added})
 
 
-def adopt_template(tokenizer: PreTrainedTokenizerBase, chat_template: str | None) -> list[int]:
-    """Store the run's template in the tokenizer. Returns its end-of-turn token if the model never ended on that."""
+def adopt_template(tokenizer: PreTrainedTokenizerBase, chat_template: str | None, has_chats: bool) -> list[int]:
+    """Store the run's template in the tokenizer. Returns its end-of-turn token if the model never ended on that.
+
+    Without `has_chats`, the model never sees the template that stands in where the tokenizer has none.
+    """
     earlier = _turn_ends(tokenizer)
-    if chat_template is not None or (not tokenizer.chat_template and tokenizer.eos_token is not None):
+    if chat_template is not None or (has_chats and not tokenizer.chat_template and tokenizer.eos_token is not None):
         tokenizer.chat_template = resolve_template(tokenizer, chat_template)
     return [token for token in _turn_ends(tokenizer) if token not in (*earlier, tokenizer.eos_token_id)]
 
@@ -63,10 +76,55 @@ def set_stop_tokens(model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
     wanted = [*_turn_ends(tokenizer), tokenizer.eos_token_id, *earlier]
     stops = [token for token in dict.fromkeys(wanted) if token is not None]
     config.eos_token_id = stops[0] if len(stops) == 1 else stops or None
-    for holder, name in ((config, "pad"), (model.config.get_text_config(), "eos")):
-        token = getattr(tokenizer, f"{name}_token_id")
-        if token is not None and not isinstance(getattr(holder, f"{name}_token_id", None), list):
-            setattr(holder, f"{name}_token_id", token)
+    if tokenizer.pad_token_id is not None:
+        config.pad_token_id = tokenizer.pad_token_id
+    if tokenizer.eos_token_id is not None:
+        text_config = model.config.get_text_config()
+        text_config.eos_token_id = _with_stop(getattr(text_config, "eos_token_id", None), tokenizer.eos_token_id)
+
+
+def has_own_turn_end(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig, has_chats: bool) -> bool:
+    """Whether this run or an earlier one teaches an end of turn that the base model's `config` does not stop at."""
+    if _EOS_IN_TRAINING in tokenizer.init_kwargs:
+        return True
+    declared = [getattr(each, "eos_token_id", None) for each in (config, config.get_text_config())]
+    stops = {token for each in declared for token in (each if isinstance(each, list) else [each])}
+    return has_chats and not stops.issuperset(_turn_ends(tokenizer)[:1])
+
+
+def save_turn_end(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    """Make the end of a turn the EOS token of the tokenizer and the config in `folder`, as llama.cpp needs."""
+    turn_end = next(iter(_turn_ends(tokenizer)), tokenizer.eos_token_id)
+    if turn_end == tokenizer.eos_token_id:
+        return
+    saved: Any = deepcopy(tokenizer)
+    saved.eos_token = tokenizer.convert_ids_to_tokens(turn_end)
+    saved.init_kwargs[_EOS_IN_TRAINING] = tokenizer.eos_token
+    templates = saved.chat_template
+    if isinstance(templates, dict):
+        saved.chat_template = {name: _with_fixed_eos(text, tokenizer.eos_token) for name, text in templates.items()}
+    else:
+        saved.chat_template = _with_fixed_eos(templates, tokenizer.eos_token)
+    saved.save_pretrained(folder)
+    if (folder / "config.json").exists():
+        config = read_json(folder / "config.json")
+        for section in (config, config.get("text_config") or {}):
+            if "eos_token_id" in section:
+                section["eos_token_id"] = _with_stop(section["eos_token_id"], turn_end)
+        write_json(folder / "config.json", config)
+
+
+def _with_fixed_eos(template: str, eos_token: str | None) -> str:
+    """The template must go on writing what it wrote in training."""
+    setting = "{% set eos_token = " + json.dumps(eos_token or "", ensure_ascii=False) + " %}\n"
+    return setting + template if "eos_token" in template and not template.startswith(setting) else template
+
+
+def _with_stop(declared: int | list[int] | None, token: int) -> int | list[int]:
+    """A config's `eos_token_id`. Some families take only one."""
+    if not isinstance(declared, list):
+        return token
+    return declared if token in declared else [token, *declared]
 
 
 def _turn_ends(tokenizer: PreTrainedTokenizerBase) -> list[int]:

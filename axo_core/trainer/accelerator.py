@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any, cast
 
 import torch
-from accelerate.utils import AORecipeKwargs, TorchDynamoPlugin
+from accelerate.utils import AORecipeKwargs, DistributedDataParallelKwargs, TorchDynamoPlugin
 from torch import nn
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 
 from axo_core.extras import require_extra
 from axo_core.model.patches.compile import compile_layers, decoder_layers
@@ -34,6 +34,11 @@ class AcceleratorSetup(Trainer):
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         stock = super()._build_accelerator_args(**kwargs)
+        if self.args.ddp_find_unused_parameters is None and _checkpoints_reentrantly(self.model, self.args):
+            # DDP's search cannot see into such a layer. It would call its weights unused, and then get their gradients.
+            for handler in stock.get("kwargs_handlers") or ():
+                if isinstance(handler, DistributedDataParallelKwargs):
+                    handler.find_unused_parameters = False
         fp8 = getattr(self.args, "fp8", False)
         further = self.additional_accelerator_args(fp8=fp8) or {}
         handlers = {type(h): h for settings in (stock, further) for h in settings.get("kwargs_handlers") or ()}
@@ -84,6 +89,19 @@ class AcceleratorSetup(Trainer):
                     "launcher such as torchrun and, for FSDP, GPUs.",
                     stacklevel=2,
                 )
+
+
+def _checkpoints_reentrantly(model: nn.Module | None, args: TrainingArguments) -> bool:
+    if args.activation_checkpointing:
+        settings = [args.activation_checkpointing_kwargs or {}]
+    else:  # it may be on already, as after peft's `prepare_model_for_kbit_training`
+        modules = model.modules() if isinstance(model, nn.Module) else ()
+        checkpointed = [module for module in modules if getattr(module, "gradient_checkpointing", False)]
+        functions = [getattr(module, "_gradient_checkpointing_func", None) for module in checkpointed]
+        settings = [function.keywords for function in functions if isinstance(function, partial)]
+    # transformers makes it non-reentrant if no setting is given. Otherwise torch's default holds.
+    of_torch = [{key: each[key] for key in each.keys() - {"every_n_layers", "offload"}} for each in settings]
+    return any(each and each.get("use_reentrant") is not False for each in of_torch)
 
 
 def _has_float8(device: torch.device) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from transformers import TrainingArguments
 
+from axo_core.checkpoint.best import is_better_when_lower
 from axo_core.data.length_limit import check_limit
 from axo_core.objectives import ObjectiveOptions, objective_of
 from axo_core.objectives.base import Objective
@@ -51,6 +52,8 @@ class AxolotlTrainingArguments(
     hub_token: str | None = field(default=None, repr=False, metadata={"help": "The token for pushes to the Hub."})
 
     def __post_init__(self) -> None:
+        if self.greater_is_better is None and is_better_when_lower(self.metric_for_best_model):
+            self.greater_is_better = False
         with fsdp_set_up(self):
             super().__post_init__()
         self._check_values()
@@ -157,6 +160,8 @@ def with_all_options(args: TrainingArguments | None) -> AxolotlTrainingArguments
         return args
     complete: Any = object.__new__(AxolotlTrainingArguments)  # `args` has already set up its devices
     vars(complete).update(vars(args))
+    if is_better_when_lower(args.metric_for_best_model):  # stock arguments have already guessed otherwise
+        complete.greater_is_better = False
     complete._check_values()
     complete._check_combinations()
     return cast(AxolotlTrainingArguments, complete)

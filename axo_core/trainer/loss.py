@@ -102,7 +102,9 @@ class Loss(TokenScoring):
             return self._scorer(self._axo_teacher, batch).head_for(batch, self._fuses)
 
     def _needs_stock_loss(self, model: nn.Module, inputs: Mapping[str, Any]) -> bool:
-        wanted = "segments" in inputs or self._fuses
+        # The model's own loss comes without these metrics.
+        is_ranked = (self.args.metric_for_best_model or "").endswith(("perplexity", "mean_token_accuracy"))
+        wanted = "segments" in inputs or self._fuses or (is_ranked and not self.model.training)
         if self.label_smoother or self.compute_loss_func or not (wanted or may_not_shift_labels(unwrapped(model))):
             return True
         scorer = self._scorer(model, inputs)

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from transformers import EarlyStoppingCallback, Trainer
 from transformers.trainer_callback import ExportableState
 
-from axo_core.checkpoint import adapters, settings, tensors
+from axo_core.checkpoint import adapters, best, settings, tensors
 from axo_core.checkpoint.choice import verify_on_all_ranks
 from axo_core.checkpoint.manifest import has_optimizer, is_training_state
 from axo_core.checkpoint.records import DamagedCheckpointError
@@ -117,6 +117,8 @@ class Restoring(Trainer):
                 self._describe_run(makes_optimizer, folder)
             return scheduler
 
+        if folder is not None:
+            self._mend_ranking(folder)
         with shadowed(self, create_scheduler=create_and_describe):
             prepared = cast(Any, super())._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         if folder is not None and has_optimizer(folder) and self._run_settings is not None:
@@ -127,6 +129,19 @@ class Restoring(Trainer):
             if changes and self.is_world_process_zero():
                 logger.warning("Resuming %s with other settings: %s.", folder.name, "; ".join(changes))
         return prepared
+
+    def _mend_ranking(self, resumed: Path) -> None:
+        """Rank the checkpoints if the saved run had not, or had done so the wrong way round, as 0.2 could."""
+        saved, metric = self._saved_settings.fixed, self.args.metric_for_best_model
+        greater_is_better = bool(self.args.greater_is_better)
+        was_reversed = (
+            best.is_better_when_lower(metric) and saved.get("greater_is_better", True) and not greater_is_better
+        )
+        if self.state.best_metric is None:
+            saved.pop("metric_for_best_model", None)
+        if metric is not None and (self.state.best_metric is None or was_reversed):
+            saved.pop("greater_is_better", None)
+            best.rank_again(self.state, metric, greater_is_better, resumed.parent)
 
     def _describe_run(self, made_optimizer: bool, resumed: Path | None) -> None:
         earlier, optimizer = self._run_settings, settings.innermost(self.optimizer)

@@ -4,24 +4,25 @@ import logging
 import os
 import shutil
 import signal
-from collections.abc import Set
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Set
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, cast
 
 from accelerate.utils import gather_object
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
-from axo_core.checkpoint import folders, nodes
+from axo_core.checkpoint import folders, model_files, nodes
 from axo_core.checkpoint.choice import newest_on_all_ranks, verify_on_all_ranks
+from axo_core.checkpoint.final_save import finish_saves, staged_model
 from axo_core.checkpoint.lock import owning
 from axo_core.checkpoint.manifest import MANIFEST, TRAINER_STATE, has_optimizer, seal
 from axo_core.checkpoint.records import DamagedCheckpointError
-from axo_core.checkpoint.signals import StopRequest, shield_workers
+from axo_core.checkpoint.signals import StopRequest, holding_signals, shield_workers
 from axo_core.checkpoint.tensors import listed, non_finite_weights
 from axo_core.checkpoint.writes import FailedWriteError, explaining_failed_write
 from axo_core.overrides import shadowed
-from axo_core.redaction import pickled_without_secrets
+from axo_core.redaction import hide_credentials, pickled_without_secrets
 from axo_core.trainer.restoring import Restoring
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class CheckpointMixin(Restoring):
 
     interrupted = False
     _staging = False
+    _holds_folder = False
     _saved_step = -1
     _checked_step = -1
     _earlier_files: Set[folders.Stamp] = frozenset()
@@ -43,7 +45,9 @@ class CheckpointMixin(Restoring):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         on_sigterm = signal.getsignal(signal.SIGTERM)
+        model_files.remember_use_cache(args[0] if args else kwargs.get("model"))
         super().__init__(*args, **kwargs)
+        self._model_file_writers: list[Callable[[Path], None]] = []  # each adds to every model that is saved
         self._stop_request = StopRequest()
         # The stock callback saves on each rank by itself, and in mid-step, from where no resume is exact.
         if self.pop_callback(JITCheckpointCallback) is not None:
@@ -52,22 +56,57 @@ class CheckpointMixin(Restoring):
     def train(self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None, *args: Any, **kw: Any) -> Any:
         self.interrupted, self._saved_step = False, -1
         run_dir = Path(self._get_output_dir(args[0] if args else kw.get("trial")))
-        with ExitStack() as stack:
-            if self.args.save_strategy != "no" or self.args.enable_jit_checkpoint:
-                self._check_storage()
-                stack.enter_context(owning(run_dir, self.args.should_save))
+        with self._holding(run_dir):
             shares = self.args.save_on_each_node and nodes.another_node_writes(run_dir)
             self._left_to_another_node = run_dir.resolve() if shares else None
-            stack.enter_context(self._one_writer(run_dir))
-            if self.is_local_process_zero():
-                self._earlier_files = folders.existing_files(run_dir)
-            if self.args.enable_jit_checkpoint:
-                stack.enter_context(self._stop_request.listening())
-            return super().train(self._choose_checkpoint(resume_from_checkpoint), *args, **kw)
+            with self._one_writer(run_dir):
+                looks_after_folder = self._holds_folder and self.args.should_save
+                if looks_after_folder:
+                    finish_saves(run_dir)
+                if self.is_local_process_zero():
+                    self._earlier_files = folders.existing_files(run_dir)
+                output = super().train(self._choose_checkpoint(resume_from_checkpoint), *args, **kw)
+                if looks_after_folder:  # a run that saved no checkpoint has not yet cleared what a killed one left
+                    folders.tidy(run_dir)
+                return output
 
-    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        with self._one_writer(Path(output_dir or self.args.output_dir or ".")):
-            super().save_model(output_dir, *args, **kwargs)
+    @contextmanager
+    def _holding(self, run_dir: Path) -> Iterator[None]:
+        """Own the folder and listen for signals. Entered around `train()`, it covers the final save as well."""
+        if self._holds_folder or (self.args.save_strategy == "no" and not self.args.enable_jit_checkpoint):
+            yield
+            return
+        self._check_storage()
+        listening = self._stop_request.listening() if self.args.enable_jit_checkpoint else nullcontext()
+        with owning(run_dir, self.args.should_save), listening:
+            self._holds_folder = True
+            try:
+                yield
+            finally:
+                self._holds_folder = False
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """As `Trainer.save_model`. The model appears whole or not at all, and a signal waits until it has."""
+        folder = Path(output_dir or self.args.output_dir or ".")
+        if self._staging:  # its checkpoint is staged as a whole
+            super().save_model(output_dir, _internal_call=True)
+            self._complete_model(folder)
+            return
+        node = self.args.process_index - self.args.local_process_index if self.args.save_on_each_node else 0
+        held = nullcontext() if self._stop_request.is_listening else holding_signals("finishing the save")
+        with held, self._one_writer(folder), staged_model(folder, self.args.should_save, node) as staged:
+            super().save_model(str(staged), _internal_call=True)
+            if self.is_fsdp_enabled and "FULL_STATE" not in str(self.accelerator.state.fsdp_plugin.state_dict_type):
+                self._save(str(staged), state_dict=self.accelerator.get_state_dict(self.model))  # the Trainer did not
+            self._complete_model(staged)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _complete_model(self, folder: Path) -> None:
+        if self.args.should_save and model_files.matching(folder, model_files.CONFIGS):
+            model_files.restore_use_cache(self.model, folder)
+            for write in self._model_file_writers:
+                write(folder)
 
     def _one_writer(self, folder: Path) -> AbstractContextManager[None]:
         shared = self._left_to_another_node is not None and folder.resolve().is_relative_to(self._left_to_another_node)
@@ -211,6 +250,7 @@ class CheckpointMixin(Restoring):
         super()._describe_run(*args)
         if wrapper := getattr(self.accelerator, "deepspeed_engine_wrapped", None):  # it has yet to load a checkpoint
             nodes.use_own_disk(wrapper.engine, self._left_to_another_node is not None)
+            wrapper.engine.config = hide_credentials(wrapper.engine.config)  # read by now, and copied into each shard
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if self.args.enable_jit_checkpoint and self.is_in_train:
@@ -225,7 +265,13 @@ class CheckpointMixin(Restoring):
         after_step, self._checked_step = self.state.global_step != self._checked_step, self.state.global_step
         if self.interrupted:  # An epoch left in the middle gets none of what its end would bring.
             control.should_log = control.should_evaluate = control.should_save = False
-        super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, epoch, *args, **kwargs)
+        try:
+            super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, epoch, *args, **kwargs)
+        except KeyError as error:
+            if "`metric_for_best_model`" not in str(error):
+                raise
+            self._save_checkpoint(model, trial)
+            raise ValueError(self._unknown_metric()) from None
         epoch_is_ending = after_step and (self.state.epoch == epoch + 1 or self.control.should_epoch_stop)
         if self.control.should_training_stop or epoch_is_ending or not self._any_rank_was_signalled():
             return
@@ -233,6 +279,15 @@ class CheckpointMixin(Restoring):
         if self._saved_step != self.state.global_step:
             self._save_checkpoint(model, trial)
             self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+
+    def _unknown_metric(self) -> str:
+        step = self.state.global_step
+        logged = (name for entry in self.state.log_history if entry["step"] == step for name in entry)
+        known = ", ".join(name.removeprefix("eval_") for name in logged if name.startswith("eval_"))
+        return (
+            f"metric_for_best_model is {self.args.metric_for_best_model!r}, but the evaluation gave only {known}. "
+            f"Name one of those, and resume: step {step} has been saved in {self.args.output_dir}."
+        )
 
     def _any_rank_was_signalled(self) -> bool:
         return self.args.enable_jit_checkpoint and self._stop_request.on_any_rank()

@@ -1,0 +1,53 @@
+"""What `axo train` saves with a model, beyond what the Trainer does."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+from axo_core.checkpoint.fingerprint import fingerprint
+from axo_core.checkpoint.manifest import has_weights
+from axo_core.cli.job import Job
+from axo_core.cli.run_config import save_run_config
+from axo_core.loading.base_record import BaseRecord
+from axo_core.loading.tokenizer import save_turn_end
+from axo_core.loading.towers import copy_processor_files
+
+
+@dataclass(eq=False)
+class ResultFiles(TrainerCallback):
+    """`data` is the training data's fingerprint, and `base` is set for an adapter."""
+
+    job: Job
+    has_own_loss: bool
+    data: dict[str, Any]
+    base: BaseRecord | None
+
+    @classmethod
+    def of(cls, job: Job, trainer: Trainer) -> Self:
+        options = job.options
+        has_own_loss = job.function is not None or getattr(trainer, "_has_own_loss", True)
+        base = BaseRecord.of(str(options.model_name_or_path), options.model_revision) if options.use_peft else None
+        return cls(job, has_own_loss, fingerprint(trainer.train_dataset), base)
+
+    def on_train_begin(self, args: TrainingArguments, *more: Any, **kwargs: Any) -> None:
+        """By now the run owns its folder, and its checkpoint has been accepted."""
+        folder = Path(str(args.output_dir))
+        if args.should_save and not has_weights(folder):  # a finished model keeps its own until it is replaced
+            self._write_records(folder)
+
+    def write(self, folder: Path) -> None:
+        """Complete the model that was saved in `folder`."""
+        job = self.job
+        self._write_records(folder)
+        copy_processor_files(job.model, job.options, folder)
+        if job.options.use_peft:
+            job.model.generation_config.save_pretrained(folder)  # peft does not, and it holds the stop token
+        if job.has_own_turn_end:
+            save_turn_end(job.tokenizer, folder)
+
+    def _write_records(self, folder: Path) -> None:
+        save_run_config(folder, self.job.given, self.has_own_loss, self.data)
+        if self.base is not None:
+            self.base.save(folder)
