@@ -17,10 +17,14 @@ def auxiliary_loss(model: Any, outputs: Any) -> Tensor | None:
 
 
 def keep_router_gradients(model: Any) -> None:
-    """Reentrant gradient checkpointing runs a layer without a graph, which cuts this loss off its router."""
+    """Reentrant gradient checkpointing runs a layer without a graph, so the other kind takes its place.
+
+    Whatever leaves the layer beside its output would get no gradient: a router's logits for this loss, or the keys and
+    values that later layers share.
+    """
     for module in model.modules():
         function = vars(module).get("_gradient_checkpointing_func")
-        if isinstance(function, partial) and function.keywords.get("use_reentrant", True) and balances_experts(model):
+        if isinstance(function, partial) and function.keywords.get("use_reentrant", True):
             module._gradient_checkpointing_func = partial(function, use_reentrant=False)
 
 

@@ -1,5 +1,6 @@
 """A tiny random model of any family in transformers' causal mapping, made by shrinking its default config."""
 
+import copy
 import dataclasses
 import re
 
@@ -7,16 +8,23 @@ import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from tests.sweep.released import RELEASED, VARIANTS
 from tests.sweep.sizes import ALWAYS_SET, BY_FAMILY, LAYERS, SIZES
 from tests.tiny import VOCAB
 
-FAMILIES = list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+FAMILIES = [*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *VARIANTS]
 _MOST_WEIGHTS = 10_000_000
 _SPECIAL_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 
 
 def family_config(family, **overrides):
-    return CONFIG_MAPPING[family](**_shrunk(CONFIG_MAPPING[family], BY_FAMILY.get(family, {})) | overrides)
+    model_type = family.partition("/")[0]
+    settings = _shrunk(CONFIG_MAPPING[model_type], _particular(model_type)) | VARIANTS.get(family, {}) | overrides
+    return CONFIG_MAPPING[model_type](**copy.deepcopy(settings))  # configs write into the dictionaries they are given
+
+
+def _particular(model_type):
+    return BY_FAMILY.get(model_type, {}) | RELEASED.get(model_type, {})
 
 
 def family_model(family, seed=0, **overrides):
@@ -46,7 +54,7 @@ def _shrunk(config_class, particular):
     for name, value in declared.items():
         actual = vars(default).get(name) if default is not None else value
         if isinstance(actual, PreTrainedConfig):
-            inner = {**BY_FAMILY.get(actual.model_type, {}), **particular.get(name, {})}
+            inner = _particular(actual.model_type) | particular.get(name, {})
             settings[name] = _shrunk(type(actual), inner) | (
                 {"model_type": actual.model_type} if actual.model_type else {}
             )

@@ -72,7 +72,6 @@ BY_FAMILY = {
         "vision_config": {"adapter_in_dim": 32, "adapter_out_dim": 32, "mlp_layer_types": ["dense"] * LAYERS},
         "audio_config": {"adapter_input_size": 32, "adapter_out_dim": 32, "downsample_hidden_size": 8},
     },
-    "dots3_note_text": {"per_layer_config": {}, "layer_types": ["full_attention"] * LAYERS},
     "falcon_h1": {"mamba_d_ssm": 32},
     "gemma4": {
         "vision_config": {

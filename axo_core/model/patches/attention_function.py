@@ -1,6 +1,5 @@
 """Segment attention as an entry in transformers' registries of attention and mask functions."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -42,13 +41,24 @@ class PackedCall:
         self.layers: dict[nn.Module, bool] = {}
 
 
-@dataclass(eq=False)
 class Reach:
-    """Stands in for a mask. The model hands each layer the mask for its type, so it also tells us the layer's rule."""
+    """Stands in for a mask. The model hands each layer the mask for its type, so it also tells us the layer's rule.
 
-    config: Any
-    window: int | None = None
-    chunk: int | None = None
+    It is no dataclass, since FSDP looks through those for tensors, and would rebuild the config inside it.
+    """
+
+    def __init__(self, config: Any, window: int | None = None, chunk: int | None = None) -> None:
+        self.config, self.window, self.chunk = config, window, chunk
+
+    def __getitem__(self, index: object) -> "Reach":
+        """A slice that keeps the whole mask, as layers that share keys and values take for `logits_to_keep=0`."""
+        parts = index if isinstance(index, tuple) else (index,)
+        if not all(isinstance(part, slice) and part in (slice(None), slice(0, None)) for part in parts):
+            raise TypeError(
+                f"A packed batch has a {Reach.__name__} in place of its attention mask, and the model takes a part of "
+                "it. If the call passes logits_to_keep, leave that out."
+            )
+        return self
 
     def mask(self, rows: int, tokens: int, like: Tensor) -> Any:
         """The real mask for right-padded rows, in the form of the attention that the config names now."""
