@@ -24,6 +24,7 @@ class Vocabulary:
     size: int
     least: float = 0
     placeholders: Collection[int] = ()
+    second_model: str | None = None  # the teacher or reference that sets `size`, if it has fewer rows than the model
 
     def check_dataset(self, dataset: Any, name: str) -> None:
         """For rows that can be read without running the user's code, which may be slow or random."""
@@ -49,6 +50,11 @@ class Vocabulary:
         return int(places[0]) if len(places) else None
 
     def _error(self, where: str, column: str, token: int) -> ValueError:
+        if self.second_model and token >= self.size:
+            return ValueError(
+                f"{where}: a token id in `{column}` is {token}, but {self.second_model} has only the ids 0 to "
+                f"{self.size - 1}. Train on tokens that both models have."
+            )
         limit = "the head has" if column.endswith("labels") else "the embeddings have"
         return ValueError(
             f"{where}: a token id in `{column}` is {token}, but {limit} only the ids 0 to {self.size - 1}. Tokenise "

@@ -9,6 +9,8 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from axo_core.checkpoint.tensors import gather, local_part
+from axo_core.model.patches.right_padding import allow_right_padding
+from axo_core.model.shared_tokens import check_same_tokens
 
 
 def frozen(model: Any, student: Any, device: torch.device, name: str) -> Any:
@@ -17,9 +19,8 @@ def frozen(model: Any, student: Any, device: torch.device, name: str) -> Any:
         raise ValueError(f"{name} must be a transformers model, not a {type(model).__name__}. Load it first.")
     if {id(p) for p in model.parameters()} & {id(p) for p in student.parameters() if p.requires_grad}:
         raise ValueError(f"{name} shares weights that are trained, so it would change with the model. Pass a copy.")
-    ours, theirs = (cast(Any, each).config.get_text_config().vocab_size for each in (student, model))
-    if ours != theirs:
-        raise ValueError(f"{name} has a vocabulary of {theirs:,} tokens, and the model of {ours:,}. They must agree.")
+    check_same_tokens(student.config, cast(Any, model).config, name)
+    allow_right_padding(model)
     for key, parameter in list(model.named_parameters()):
         if hasattr(parameter, "ds_id"):  # ZeRO 3 partitions whatever is loaded while it is configured
             whole = nn.Parameter(gather(model, [key])[key])

@@ -1,5 +1,6 @@
 """Refuses token ids outside the vocabulary before the first step, where the data can be read ahead."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -44,4 +45,12 @@ class TokenIdCheck(Collators):
         named = (value for name, value in vars(model.config).items() if name.endswith(("_token_id", "_token_index")))
         placeholders = [value for value in named if isinstance(value, int) and model.config.sub_configs]
         own_loss = self.compute_loss_func or not type(self).compute_loss.__module__.startswith("axo_core.")
-        return Vocabulary(max(sizes), -float("inf") if own_loss else 0, placeholders)
+        vocabulary = Vocabulary(max(sizes), -float("inf") if own_loss else 0, placeholders)
+        for name, other in (("teacher_model", self._axo_teacher), ("ref_model", self._axo_ref_model)):
+            if other is not None and _vocab_size(other) < _vocab_size(model):
+                vocabulary = replace(vocabulary, size=_vocab_size(other), second_model=name)
+        return vocabulary
+
+
+def _vocab_size(model: Any) -> int:
+    return int(model.config.get_text_config().vocab_size)

@@ -31,6 +31,16 @@ class Head(NamedTuple):
         weight, bias = (None if x is None else x.to(device, dtype) for x in (self.weight, self.bias))
         return self._replace(hidden=self.hidden.to(device), weight=weight, bias=bias)
 
+    @property
+    def vocab_size(self) -> int:
+        return self.hidden.shape[-1] if self.weight is None else len(self.weight)
+
+    def first_tokens(self, count: int) -> "Head":
+        """The same layer without the rows from `count` on. Its tensors are views."""
+        if self.weight is None:
+            return self._replace(hidden=self.hidden[..., :count])
+        return self._replace(weight=self.weight[:count], bias=None if self.bias is None else self.bias[:count])
+
     def logits(self, part: slice, out: Tensor) -> Tensor:
         """Before the scale and the soft-cap."""
         if self.weight is None:
@@ -45,6 +55,7 @@ class Terms:
 
     Attributes:
         token_ids: [positions, k], the tokens to select.
+        teacher: if its vocabulary is padded to another size, the divergence is over the tokens that both heads have.
         weights: [positions, 3 + k], if the loss is known to be the values' sum under these weights. Its gradients are
             then formed while each chunk of logits is at hand, which saves a matmul.
         tempers_all: the target's log-probability and the entropy are at `temperature` too.
@@ -71,6 +82,10 @@ def soft_project(head: Head, targets: Tensor, terms: Terms, backend: str = "auto
 
     With `terms.weights` the sum is differentiable, and otherwise the values are.
     """
+    if terms.teacher is not None:
+        if terms.teacher.vocab_size < head.vocab_size:
+            return _with_narrower_teacher(head, targets, terms, backend)
+        terms = replace(terms, teacher=terms.teacher.first_tokens(head.vocab_size))
     hidden, weight, bias, scale, softcap = head
     assert weight is not None
     if terms.tempers_all:  # dividing capped logits by T is dividing the scale and the cap by it
@@ -83,6 +98,18 @@ def soft_project(head: Head, targets: Tensor, terms: Terms, backend: str = "auto
     with torch.autocast(hidden.device.type, enabled=False):
         values, total, correct = function.apply(hidden, weight, bias, targets, plan, needs, terms, kernel)
     return values, total, correct
+
+
+def _with_narrower_teacher(head: Head, targets: Tensor, terms: Terms, backend: str) -> tuple[Tensor, Tensor, Tensor]:
+    """The divergence has a softmax of its own, over fewer tokens than the other values, so it takes a second pass."""
+    assert terms.teacher is not None
+    values, total, correct = soft_project(head, targets, replace(terms, teacher=None), backend)
+    is_divergence = torch.arange(values.shape[1], device=values.device) == DIVERGENCE
+    weights = None if terms.weights is None else (terms.weights * is_divergence)[:, :SELECTED]
+    divergence_only = replace(terms, entropy=False, token_ids=None, weights=weights)
+    shared = head.first_tokens(terms.teacher.vocab_size)
+    shared_values, shared_total, _ = soft_project(shared, torch.zeros_like(targets), divergence_only, backend)
+    return torch.where(is_divergence, shared_values[:, DIVERGENCE, None], values), total + shared_total, correct
 
 
 class _SoftPass(HeadPass):
@@ -162,12 +189,15 @@ def soft_reference(logits: Tensor, targets: Tensor, terms: Terms) -> tuple[Tenso
     if terms.entropy:
         entropy = -(plain.exp() * plain.clamp_min(-1e30)).sum(1)
     if (teacher := terms.teacher) is not None:
+        shared = min(teacher.vocab_size, logits.shape[1])
+        teacher = teacher.first_tokens(shared).to(logits.device, logits.dtype)
         with torch.autocast(logits.device.type, enabled=False):
-            raw = teacher.to(logits.device, logits.dtype).logits(slice(None), torch.empty_like(logits.detach()))
+            raw = teacher.logits(slice(None), logits.new_empty(len(logits), shared))
+        student = q if shared == logits.shape[1] else q[:, :shared].log_softmax(1)
         p = (transformed(raw, teacher.scale or 1.0, teacher.softcap)[0] / terms.temperature).log_softmax(1)
-        mean = torch.logaddexp(p, q) - torch.tensor(2.0).log()
-        pairs = {"forward_kl": [(p, q)], "reverse_kl": [(q, p)], "jsd": [(p, mean), (q, mean)]}[terms.divergence]
-        divergence = torch.stack([(a.exp() * (a - b)).sum(1) for a, b in pairs]).mean(0)
+        mean = torch.logaddexp(p, student) - torch.tensor(2.0).log()
+        pairs = {"forward_kl": [(p, student)], "reverse_kl": [(student, p)], "jsd": [(p, mean), (student, mean)]}
+        divergence = torch.stack([(a.exp() * (a - b)).sum(1) for a, b in pairs[terms.divergence]]).mean(0)
     selected = q[:, :0] if terms.token_ids is None else q.gather(1, terms.token_ids)
     values = torch.cat([plain.gather(1, targets[:, None]), entropy[:, None], divergence[:, None], selected], 1)
     total = values.new_zeros(()) if terms.weights is None else (values * terms.weights).sum()
