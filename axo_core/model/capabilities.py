@@ -9,6 +9,7 @@ from axo_core.model.patches.fused_layers import remove_patches
 from axo_core.model.probes.head import probe_head, why_labels_are_not_shifted, why_loss_is_not_plain, why_not_causal
 from axo_core.model.probes.isolation import Isolation, install_segment_attention
 from axo_core.model.probes.layers import install_fused_layers
+from axo_core.model.structure import base_model
 
 _NOT_ASKED = "it was not probed for that"
 _OTHER_INTERFACE = (TypeError, AttributeError, KeyError)  # from a user's `forward` with its own inputs or outputs
@@ -65,6 +66,11 @@ def probe(model: nn.Module, packed: bool, fused: bool) -> Capabilities:
             sees_ahead = why_not_causal(model)
     except _OTHER_INTERFACE as error:
         other_loss = f"its own loss needs more than input_ids and labels ({error})"
+    except ValueError as error:
+        if not type(base_model(model)).forward.__module__.startswith("transformers."):
+            raise  # the user's own loss is not ours to replace
+        other_loss = unshifted = f"its own loss fails on text alone ({error})"  # as GIT's, which expects an image
+        sees_ahead = why_not_causal(model)
     reasons = leak, leak or misplaced, leak or misplaced or whole_rows, other_loss, unshifted, sees_ahead, unfusable
     return Capabilities(transform, *map(Verdict, reasons))
 

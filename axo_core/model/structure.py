@@ -42,6 +42,15 @@ def is_causal(model: Any) -> bool:
     return named or getattr(base, "loss_type", None) in ("ForCausalLM", "ForConditionalGeneration")
 
 
+def routes_across_tokens(model: Any) -> bool:
+    """Whether it is a Doge with experts, whose router in transformers deals each token the logits of other tokens.
+
+    No probe finds this reliably: it changes only the choice of experts, as rounding does in any MoE.
+    """
+    config = getattr(base_model(model), "config", None)
+    return getattr(config, "model_type", None) == "doge" and bool(getattr(config, "is_moe", False))
+
+
 def device_of(model: nn.Module) -> torch.device:
     """Where the model takes its input. Offloaded weights rest on the CPU, so buffers have a say too."""
     devices = [x.device for x in (*model.parameters(), *model.buffers()) if not x.is_meta]

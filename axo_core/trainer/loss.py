@@ -19,6 +19,7 @@ from axo_core.devices import to_device
 from axo_core.labels import IGNORE
 from axo_core.model.moe import auxiliary_loss, keep_router_gradients
 from axo_core.model.patches.neftune import add_noise
+from axo_core.model.patches.right_padding import allow_right_padding
 from axo_core.model.probes.tools import untouched
 from axo_core.model.structure import is_causal, may_not_shift_labels, model_name, unwrapped
 from axo_core.objectives.base import Objective
@@ -41,6 +42,7 @@ class Loss(TokenScoring):
         super().__init__(*args, **kwargs)
         self._model_takes_count = self.model_accepts_loss_kwargs
         keep_trainable(self.model)
+        allow_right_padding(self.model)
 
     def count_items(self, batch: Mapping[str, Any]) -> int | float | Tensor:
         """What a micro-batch adds to `num_items_in_batch`: its targets, or its groups. It never sees a shard."""
@@ -140,6 +142,7 @@ class Loss(TokenScoring):
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         keep_router_gradients(self.model)
+        allow_right_padding(self.model)  # model_init makes a new one for each run
         if self.neftune_noise_alpha is not None and is_causal(self.model):
             self.neftune_hook_handle.remove()
             self.neftune_hook_handle = self.model.get_input_embeddings().register_forward_hook(add_noise)

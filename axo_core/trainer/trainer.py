@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 from typing import Any
 
-from axo_core.model.structure import is_causal, model_name
+from axo_core.model.structure import is_causal, model_name, routes_across_tokens
 from axo_core.objectives.sft import Sft
 from axo_core.trainer.accelerator import AcceleratorSetup
 from axo_core.trainer.arguments import AxolotlTrainingArguments, with_all_options
@@ -74,10 +74,23 @@ class AxolotlTrainer(
                 f"Launch with `torchrun --nproc-per-node {args.n_gpu} your_script.py` (or `torchrun --nproc-per-node "
                 f"{args.n_gpu} -m axo_core train config.yaml`), or choose one GPU with CUDA_VISIBLE_DEVICES=0."
             )
+        # With such a model only the stock loader and loss keep the ranks that share a row in step.
+        sharing = max(self.get_tp_size(), getattr(self.accelerator.parallelism_config, "non_data_parallel_size", 1))
+        if sharing > 1 and (self._uses_segments or not isinstance(self._get_objective(), Sft)):
+            raise ValueError(
+                f"{model_name(self.model)} is split between {sharing} ranks by tensor or context parallelism, which "
+                "goes only with supervised fine-tuning on padded batches. For packing, sequence_parallel_degree or "
+                "another objective, load it without tp_plan or tp_size, and shard it with FSDP2 or ZeRO 3."
+            )
         if (self._uses_segments or self._fuses) and not is_causal(self.model):
             raise ValueError(
                 "sample_packing, orpo_alpha, objective, fused_loss and sequence_parallel_degree need a causal "
                 f"language model, and {model_name(self.model)} is not one."
+            )
+        if routes_across_tokens(self.model):
+            raise ValueError(
+                f"{model_name(self.model)} cannot learn the next token: its router picks a token's experts from later "
+                "tokens and from other rows of the batch. Choose a Doge checkpoint without experts."
             )
         objective = self._get_objective()
         if self.compute_loss_func is not None and (args.fused_loss or not isinstance(objective, Sft)):
