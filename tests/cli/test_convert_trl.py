@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from datasets import load_dataset
+from datasets import Dataset, load_dataset
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 from trl import (
@@ -24,13 +24,14 @@ from trl import (
 from trl.experimental.cpo import CPOConfig, CPOTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
+from axo_core import main
 from axo_core.cli.datasets import DataOptions
 from axo_core.cli.entry import run
 from axo_core.cli.job import Job
 from axo_core.cli.settings import read_settings
 from axo_core.loading.options import ModelOptions
 from axo_core.trainer.arguments import AxolotlTrainingArguments
-from tests.cli.conftest import save_model
+from tests.cli.conftest import eval_losses, save_model
 
 CONFIGS = sorted(Path(__file__).with_name("foreign").glob("trl-*"))
 TRAINERS = {
@@ -264,3 +265,18 @@ def test_what_trl_would_not_train_is_refused(flags, message, examples, capsys):
     words = ["--model_name_or_path", str(examples / "model"), "--dataset", f"{examples}/preferences@train"]
     assert run(["pack", *words, "--trl_tokenization", *flags]) == 2
     assert re.search(message, capsys.readouterr().err)
+
+
+def test_a_stream_and_a_later_evaluation_have_trls_tokens_too(examples, tmp_path, capsys):
+    more = "dataset_streaming: true\nmax_steps: 1\nlogging_steps: 1\neval_strategy: steps"
+    path = localised(
+        f"model_name_or_path: example/model\ndataset_name: example/completions\n{more}", examples, tmp_path
+    )
+    ours, theirs = our_trainer(path, "sft", capsys), trl_trainer(path, "sft")
+    streamed = Dataset.from_list(list(ours.train_dataset))
+    assert our_samples(streamed) == trl_samples(theirs, theirs.train_dataset, "sft")
+
+    (loss,) = eval_losses(main(argv=[tmp_path / "ours.yaml"]))
+    capsys.readouterr()
+    assert run(["eval", str(tmp_path / "run"), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["eval_loss"] == pytest.approx(loss)
