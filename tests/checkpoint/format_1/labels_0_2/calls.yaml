@@ -1,0 +1,9 @@
+model_name_or_path: base
+dataset: calls.jsonl
+output_dir: calls
+max_steps: 4
+save_steps: 2
+per_device_train_batch_size: 1
+optim: sgd
+run_store: none
+chat_template: chatml
