@@ -81,6 +81,14 @@ class ColumnFilter(_RowEditor):
         return {name: value for name, value in row.items() if name in self.columns}
 
 
+class RowMap(_RowEditor):
+    def __init__(self, collator: Collator, function: Callable[[Row], Row]) -> None:
+        self.collator, self.function = collator, function
+
+    def edit(self, row: Row) -> Row:
+        return self.function(row)
+
+
 class MaskReader(_RowEditor):
     def __init__(self, collator: Collator, columns: Sequence[str], boundaries: bool) -> None:
         self.collator, self.columns, self.boundaries = collator, columns, boundaries

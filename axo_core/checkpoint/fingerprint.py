@@ -11,10 +11,21 @@ import pyarrow.compute as pc
 from transformers.trainer_utils import has_length
 
 from axo_core.data.arrow import arrow_parts
-from axo_core.data.chat.corrections import uncorrected_rows
+from axo_core.data.chat.corrections import MASKED, PRESENT_RULES, description_of, uncorrected_rows
 from axo_core.data.layouts import GROUP, GROUP_COLUMNS, TOKEN_COLUMNS, layout_of
 
 _ROWS_SAMPLED = 256
+_RULES = "label_rules"  # recorded for prepared data since axo-core 0.3
+# These decide the targets or the attention as much as the tokens do.
+_MASKS: tuple[str, ...] = (
+    "shift_labels",
+    "attention_mask",
+    "completion_mask",
+    "assistant_masks",
+    "position_ids",
+    "seq_lengths",
+)
+_MASKS += ("rejected_attention_mask", "prompt_attention_mask")
 
 
 def fingerprint(dataset: Any, lengths: Any = None) -> dict[str, Any]:
@@ -27,7 +38,9 @@ def fingerprint(dataset: Any, lengths: Any = None) -> dict[str, Any]:
         return found
     if isinstance(dataset, datasets.Dataset):
         table = dataset.with_format("arrow")
-        for name in TOKEN_COLUMNS:
+        if PRESENT_RULES in description_of(dataset):
+            found[_RULES] = 3
+        for name in (*TOKEN_COLUMNS, *_MASKS):
             if name in dataset.column_names and _holds_tokens(table[:1][name].type):
                 found[name] = _digest(_arrow_parts(dataset, name))
         if {*GROUP_COLUMNS} <= {*dataset.column_names} and "input_ids" not in found:
@@ -37,7 +50,7 @@ def fingerprint(dataset: Any, lengths: Any = None) -> dict[str, Any]:
             for name in dataset.column_names:
                 found[f"some {name}"] = hashlib.sha256(repr(spaced[name].to_pylist()).encode()).hexdigest()[:32]
     elif isinstance(dataset, list | tuple) and all(isinstance(row, Mapping) for row in dataset):
-        for name in TOKEN_COLUMNS:
+        for name in (*TOKEN_COLUMNS, *_MASKS):
             if all(np.ndim(row.get(name)) == 1 for row in dataset):
                 found[name] = _digest(_list_parts(dataset, name))
         if layout_of(dataset[0]) is GROUP:
@@ -57,8 +70,25 @@ def difference(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     return None
 
 
+def upgrade_advice(saved: Mapping[str, Any], dataset: Any) -> str:
+    """What to pass if the data may differ only because an earlier release read it in another way."""
+    if _RULES in saved or PRESENT_RULES not in description_of(dataset):
+        return ""
+    return (
+        " The checkpoint is from before axo-core 0.3, which reads some data differently (see CHANGELOG.md). If you "
+        'changed nothing and the summary above says that "each turn is a sample", set train_on="assistant" to go on '
+        "as before. Otherwise ignore_data_skip=True goes on with the corrected samples."
+    )
+
+
 def matches_before_corrections(saved: Mapping[str, Any], dataset: Any) -> bool:
-    """Whether `saved` is the fingerprint that `dataset` had under the labels of axo-core 0.1."""
+    """Whether `saved` is the fingerprint that `dataset` had under the labels of an earlier release."""
+    if _RULES in saved:
+        return False
+    if MASKED in description_of(dataset) and "input_ids" in saved:  # the samples are the same, with fewer targets
+        unlabelled = {name: value for name, value in saved.items() if not name.endswith("labels")}
+        if difference(unlabelled, fingerprint(dataset)) is None:
+            return True
     if uncorrected_rows(dataset) is None or saved.get("rows") != len(dataset) or "labels" not in saved:
         return False
     names = [name for name in TOKEN_COLUMNS if name in saved]

@@ -1,5 +1,6 @@
 """Prepares a run's training and evaluation data, and checks that it suits the task."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,7 @@ from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from axo_core.batch.seeding import data_seed
 from axo_core.data.encode import Encoder
+from axo_core.data.example import Row
 from axo_core.data.mixture import TRAIN_ON, Mixture
 from axo_core.data.prepare import make_encoder, prepare_mixture
 from axo_core.data.streamed import SourceStream
@@ -25,11 +27,12 @@ class DataOptions:
     eval_dataset: dict[str, Sources] | Sources | None = option(None, "Evaluation data, or a mapping of named sets.")
     streaming: bool = option(False, "Read and tokenise dataset as training goes, and keep no copy. Needs max_steps.")
     eval_fraction: float | None = option(None, "Share of dataset to hold out for evaluation, chosen by the seed.")
-    train_on: str = option("assistant", "Which turns are trained.", choices=list(TRAIN_ON))
+    train_on: str = option("auto", "Which turns are trained.", choices=list(TRAIN_ON))
     columns: dict[str, str] | None = option(
         None, "Your names for the usual columns, such as {prompt: q, completion: a}."
     )
     keep_columns: list[str] | None = option(None, "Columns to pass on to the trainer, for a subclass's loss.")
+    ignore_keys: list[str] | None = option(None, "Columns, and keys of turns, to read as if they were absent.")
     chat_template: str | None = option(None, "In place of the model's own: Jinja text, a file, chatml, plain or none.")
     chat_template_kwargs: dict[str, Any] | None = option(None, "The template's variables, such as enable_thinking.")
     encoding: str | None = option(None, "The encoding of text files, where it is not detected.")
@@ -47,7 +50,7 @@ class DataOptions:
         if self.eval_fraction and self.streaming:
             raise ValueError("eval_fraction needs data of known length, not a stream. Give an eval_dataset instead.")
         if self.trl_tokenization is not None and (
-            self.train_on != "assistant" or self.columns or self.chat_template_kwargs
+            self.train_on not in ("auto", "assistant") or self.columns or self.chat_template_kwargs
         ):
             raise ValueError("trl_tokenization decides what train_on, columns and chat_template_kwargs do. Keep one.")
 
@@ -67,7 +70,7 @@ class DataOptions:
 
     def _encoder(self, tokenizer: Any, limit: int, strategy: str | None) -> Encoder:
         options = (self.columns, self.keep_columns or (), self.chat_template, self.chat_template_kwargs)
-        encoder = make_encoder(tokenizer, limit, self.train_on, strategy, *options)
+        encoder = make_encoder(tokenizer, limit, self.train_on, strategy, *options, self.ignore_keys or ())
         if self.trl_tokenization is not None:
             followed = TrlTokenization.from_mapping(self.trl_tokenization)
             encoder.trl = TrlTokenizer(followed, tokenizer, encoder.chat_template)
@@ -76,6 +79,13 @@ class DataOptions:
 
 class EvaluationData(DataOptions):
     may_lack_dataset = True
+
+
+def rows_in_sight(train: Iterable[Row] | None) -> Iterable[Row]:
+    """The training rows that can be looked at before training: all of a dataset, and the first of a stream."""
+    if isinstance(train, SourceStream):
+        return train.openings()
+    return () if train is None else train
 
 
 def load_data(

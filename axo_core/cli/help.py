@@ -25,7 +25,7 @@ Data:
   --dataset                      files, folders, globs or Hub names (name:config@split)
   --eval_dataset                 evaluation data, or a mapping of named sets
   --eval_fraction                or the share of dataset to hold out
-  --train_on                     assistant, last, each_turn or all [assistant]
+  --train_on                     auto, assistant, last, each_turn or all [auto]
   --columns                      your names for the usual columns: '{prompt: q, completion: a}'
   --chat_template                Jinja text, a file, chatml, plain or none
   --max_seq_length               the longest sample, in tokens [2048]

@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from axo_core.cli.datasets import DataOptions, EvaluationData, load_data
+from axo_core.cli.datasets import DataOptions, EvaluationData, load_data, rows_in_sight
 from axo_core.cli.defaults import make_arguments
 from axo_core.cli.settings import build
 from axo_core.loading.adapters import adopt_adapter
@@ -21,6 +21,7 @@ from axo_core.loading.model import load_model, load_model_config
 from axo_core.loading.options import ModelOptions
 from axo_core.loading.precision import describe_precision
 from axo_core.loading.tokenizer import adopt_template, has_own_turn_end, load_tokenizer
+from axo_core.loading.untrained_rows import untrained_targets
 from axo_core.objectives import objective_of
 from axo_core.objectives.base import Objective
 from axo_core.objectives.sequence import as_objective
@@ -76,6 +77,8 @@ class Job:
         self.tokenizer, self.has_own_turn_end = tokenizer, has_own_turn_end(tokenizer, config, has_chats)
         if not options.adapter_path:
             tokens += turn_end
+        if options.use_peft and not options.adapter_path:
+            tokens += untrained_targets(options, config, args, tokenizer, rows_in_sight(train_data), checkpoint)
         # A subclass's constructor may read or copy the weights, so there every rank has them unless told otherwise.
         if cls.__init__ is AxolotlTrainer.__init__:
             prefer_one_loader(args, options, config, tokens)

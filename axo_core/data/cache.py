@@ -12,7 +12,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from functools import cache
+from importlib.metadata import version
 from json import dumps, loads
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,6 @@ from typing import Any
 import datasets
 import numpy as np
 import pyarrow as pa
-import transformers
 from filelock import FileLock
 
 from axo_core.data.readers.tables import Cell
@@ -32,7 +31,7 @@ def cached_dataset(
     inputs: Sequence[object], batches: Callable[[], Iterable[list[Row] | pa.Table]], summary: Summary
 ) -> tuple[datasets.Dataset, Summary, bool]:
     """The rows of `batches()`, the `summary` that making them filled in, and whether both came from the cache."""
-    key = hashlib.sha256(dumps([_code_digest(), *inputs], default=repr).encode()).hexdigest()[:32]
+    key = hashlib.sha256(dumps([_CODE_DIGEST, *inputs], default=repr).encode()).hexdigest()[:32]
     entry = _folder() / key
     # The other ranks wait here and then find the entry. The system frees the lock if its holder is killed.
     with FileLock(entry.with_suffix(".lock")):
@@ -73,10 +72,14 @@ def code_files() -> list[Path]:
     return sorted([*here.rglob("*.py"), *here.parent.glob("*.py")])
 
 
-@cache
 def _code_digest() -> str:
     code = b"".join(path.read_bytes() for path in code_files())
-    return f"{hashlib.sha256(code).hexdigest()}:{transformers.__version__}:{datasets.__version__}"
+    libraries = ("transformers", "datasets", "tokenizers", "jinja2", "pyarrow")
+    return ":".join([hashlib.sha256(code).hexdigest(), *map(version, libraries)])
+
+
+# Taken on import. Later, the files may be those of an upgrade that this process does not run.
+_CODE_DIGEST = _code_digest()
 
 
 def _folder() -> Path:

@@ -81,12 +81,15 @@ class Layout:
 
 
 class Columns:
-    """The user's `columns` and `keep_columns`, applied to each distinct set of column names."""
+    """The user's `columns`, `keep_columns` and `ignore_keys`, applied to each distinct set of column names."""
 
-    def __init__(self, mapping: Mapping[str, str] | None = None, keep: Iterable[str] = ()) -> None:
+    def __init__(
+        self, mapping: Mapping[str, str] | None = None, keep: Iterable[str] = (), ignore: Iterable[str] = ()
+    ) -> None:
         if mapping is not None and not isinstance(mapping, Mapping):
             raise ValueError(f"columns must map fields to column names, as in {_EXAMPLE}; got {excerpt(mapping)}.")
         self.keep = (keep,) if isinstance(keep, str) else tuple(keep or ())
+        self.ignore = sorted(map(plain_name, (ignore,) if isinstance(ignore, str) else ignore or ()))
         self.mapping: dict[str, str] = {}
         for field, column in (mapping or {}).items():
             if not isinstance(column, str):
@@ -100,11 +103,13 @@ class Columns:
                 )
             if self.mapping.setdefault(_FIELD_OF[plain_name(field)], column) != column:
                 raise ValueError(f"columns gives two columns for the {_FIELD_OF[plain_name(field)]}. Keep one.")
+        if both := [name for name in (*self.keep, *self.mapping.values()) if plain_name(name) in self.ignore]:
+            raise ValueError(f"ignore_keys names {both[0]!r}, and so does columns or keep_columns. Keep one.")
         self._layouts: dict[tuple[str, ...], Layout] = {}
 
     def layout(self, names: tuple[str, ...]) -> Layout:
         if names not in self._layouts:
-            self._layouts[names] = self._detect(names)
+            self._layouts[names] = self._detect(tuple(name for name in names if plain_name(name) not in self.ignore))
         return self._layouts[names]
 
     def has_shape(self, names: tuple[str, ...]) -> bool:

@@ -10,12 +10,16 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from axo_core.data.chat.corrections import MASKED
+from axo_core.data.chat.gaps import for_training_on, is_masked
 from axo_core.data.chat.label_cache import Labeller
-from axo_core.data.chat.template import Template, any_of, resolve_template
+from axo_core.data.chat.messages import as_structure, without_keys
+from axo_core.data.chat.template import Template, any_of, resolve_template, start_ids
 from axo_core.data.chat.trained_text import Rendered
-from axo_core.data.columns import Columns, plain_name
+from axo_core.data.columns import Columns, Layout, plain_name
 from axo_core.data.layouts import layout_of
 from axo_core.data.length_limit import fit_row
+from axo_core.data.marks import check_record, has_prompt, is_bad_answer
 from axo_core.data.readers.jsonfile import check_limits
 from axo_core.data.readers.text import excerpt
 from axo_core.data.shapes import Chat, Side, each_turn, is_scored, read_sides
@@ -27,7 +31,9 @@ from axo_core.data.trl_tokens import TrlTokenizer
 _MEDIA = re.compile(r"(image|video|audio)s?(_(path|url|file)s?)?")
 _PLACEHOLDER = re.compile(r"<\|?(image|video|audio|start_of_image)(_pad|_\d+)?\|?>|\[IMG\]")
 OPENS_RECORD = "axo_opens_record"  # false on the later turns of a conversation under each_turn
+_HOLD_TURNS = ("messages", "history", "prompt", "input", "completion", "chosen", "rejected", "responses")
 _ANSWERED = ("messages", "prompt and completion", "input and output")
+_LOST_REASONING = "the chat template leaves out the reasoning of earlier turns"
 _BATCH_ROWS = 256
 _BATCH_CHARACTERS = 1 << 20
 
@@ -43,6 +49,7 @@ class _Draft:
     documents: bool = False  # the sides are bare text, with no template
     scores: Any = None  # if it is a scored group
     row: Row | None = None  # if it arrived tokenised
+    is_turn: bool = False  # one of the samples that a conversation gives, a turn each
 
 
 @dataclass
@@ -60,11 +67,19 @@ class Encoder:
 
     def __post_init__(self) -> None:
         self.summary = Summary()
-        self._labellers: dict[tuple[bool, str], Labeller] = {}
-        self._tokens = TokenLabeller(self.tokenizer)
-        self._special = any_of(each.content for each in self.tokenizer.added_tokens_decoder.values() if each.special)
+        self._tokenizer_state: object = None
         self._last_place = ""
         self._first: tuple[str, set[str]] | None = None
+
+    def _follow_tokenizer(self) -> None:
+        """A stream is prepared long after it was made, and the tokenizer may have gained tokens or a template."""
+        tokenizer, added = self.tokenizer, self.tokenizer.added_tokens_decoder
+        state = (str(tokenizer.chat_template), tokenizer.special_tokens_map, len(added), start_ids(tokenizer))
+        if state != self._tokenizer_state:
+            self._tokenizer_state = state
+            self._labellers: dict[tuple[bool, str], Labeller] = {}
+            self._tokens = TokenLabeller(tokenizer)
+            self._special = any_of(token.content for token in added.values() if token.special)
 
     def encode(self, records: Iterable[tuple[str, Any]]) -> list[Row]:
         """The rows for these records, each of which comes after its place. An error names that place."""
@@ -76,6 +91,7 @@ class Encoder:
         With `overlap`, a thread tokenises each batch while the next is read and rendered. Reading must then run none
         of the user's code, which could turn on the tokenizer's truncation meanwhile.
         """
+        self._follow_tokenizer()
         drafted = self._drafted(records)
         if not overlap:
             yield from (self._rows(drafts, self._tokenise(drafts)) for drafts in drafted)
@@ -124,18 +140,20 @@ class Encoder:
             raise UnusableRow("the record is empty")
         check_limits(record)
         if self.trl is not None:
+            if self.trl.options.trainer == "sft" and "text" not in record:
+                named = {*map(plain_name, self.columns.keep), *self.columns.ignore}
+                unnamed = [column for column in record if plain_name(column) not in named]
+                _refuse_bad_answer(record, unnamed, "input_ids" not in record or has_prompt(record))
             return [_Draft(where, "tokens", {}, row=self.trl.tokenize(record, self.columns.keep))]
         layout = self.columns.layout(tuple(record))
-        if layout.shape in _ANSWERED and "completion" not in self.columns.mapping:
-            for column in layout.unused:
-                if plain_name(column) in ("label", "kto_tag") and str(record[column]).lower() == "false":
-                    raise ValueError(
-                        f"{column}=false marks this answer as a bad one, and it would be learned. Remove such rows, "
-                        f"or name {column!r} in keep_columns, for a loss of your own that reads it."
-                    )
+        _check_unused(record, layout)
         if layout.unused:
             self.summary.note(f"columns not used: {excerpt(list(layout.unused), 200)}", where)
         fields = {name: record[column] for name, column in layout.fields.items()}
+        if self.columns.ignore:
+            if "messages" in fields:
+                fields["messages"] = as_structure(fields["messages"], "messages")
+            fields |= {name: without_keys(fields[name], self.columns.ignore) for name in _HOLD_TURNS if name in fields}
         draft = _Draft(where, layout.shape, {name: record[column] for name, column in layout.kept.items()})
         if self.train_on == "all" and ("rejected" in fields or "rejected_input_ids" in fields):
             raise ValueError('train_on="all" does not apply to preference pairs. Use orpo_nll_on_prompt.')
@@ -159,12 +177,23 @@ class Encoder:
         if spelled := _spelled(sides, self._special):
             self.summary.note(f"the data spells {spelled}, which is read as that special token", where)
         draft.documents = isinstance(sides[0], str)
-        if self.train_on == "each_turn" and isinstance(sides[0], Chat) and len(sides) == 1 and draft.scores is None:
-            return [replace(draft, sides=[self._render(turn, "last")]) for turn in each_turn(sides[0])]
-        draft.sides = [self._render(side, self.train_on) for side in sides]
-        if any(side.lost_reasoning for side in draft.sides):
-            self.summary.note("the chat template leaves out the reasoning of earlier turns", where)
-        return [draft]
+        return self._rendered(draft, sides)
+
+    def _rendered(self, draft: _Draft, sides: tuple[Side, ...]) -> list[_Draft]:
+        """`draft` with its text, or a draft for each turn where the turns cannot be trained in one sample."""
+        chats = [replace(x, messages=for_training_on(x.messages, self.train_on)) for x in sides if isinstance(x, Chat)]
+        if any(is_masked(message) for chat in chats for message in chat.messages):
+            self.summary.note(MASKED, draft.where)
+        can_split = len(chats) == 1 and draft.scores is None
+        if not (can_split and self.train_on == "each_turn"):
+            draft.sides = [self._render(side, self.train_on) for side in chats or sides]
+            if not any(side.lost_reasoning for side in draft.sides):
+                return [draft]
+            if not (can_split and self.train_on == "auto"):
+                self.summary.note(_LOST_REASONING, draft.where)
+                return [draft]
+            self.summary.note(f"{_LOST_REASONING}, so each turn is a sample", draft.where)
+        return [replace(draft, sides=[self._render(turn, "last")], is_turn=True) for turn in each_turn(chats[0])]
 
     def _render(self, side: Side, train_on: str) -> Rendered:
         rendered = Rendered(side, []) if isinstance(side, str) else self._labeller(side, train_on).render(side)
@@ -194,7 +223,9 @@ class Encoder:
             template = Template(self.tokenizer, text, self.template_variables)
             if self.chat_template is None and not self.tokenizer.chat_template:
                 self.summary.remark('the tokenizer has no chat template, so the "plain" format was used')
-            if not template.ends_with_token:
+            if template.missing_stop:
+                self.summary.remark(f"the chat template has no stop token, so {template.missing_stop} ends each sample")
+            elif not template.ends_with_token:
                 self.summary.remark("the chat template ends an answer with no special token to stop generation at")
             for end in {template.closing, template.handoffs[1]} - {template.handoffs[0]} if train_on != "all" else ():
                 self.summary.correct("ends", self.tokenizer.encode(end, add_special_tokens=False))
@@ -226,13 +257,32 @@ class Encoder:
         rows = fit_row({**draft.kept, **row}, self.max_seq_length, strategy, self.summary, draft.where)
         for piece in rows:
             piece["length"] = layout_of(piece).packed_length(piece)
-            piece[OPENS_RECORD] = self.train_on != "each_turn" or draft.where is not self._last_place
+            piece[OPENS_RECORD] = not draft.is_turn or draft.where is not self._last_place
             self._last_place = draft.where
             self.summary.shapes[draft.shape] += 1
             self.summary.samples += 1
             self.summary.tokens += piece["length"]
             self.summary.trained_tokens += sum(layout_of(piece).count_targets(piece))
         return rows
+
+
+def _check_unused(record: Mapping[str, Any], layout: Layout) -> None:
+    """A column that is neither read nor kept must be one that makes no difference to training."""
+    if layout.shape in _ANSWERED:
+        _refuse_bad_answer(record, layout.unused, is_answer=True)
+    elif layout.shape == "tokens" and layout.unused:
+        _refuse_bad_answer(record, layout.unused, has_prompt(record))
+    check_record(record, layout.unused, is_chat=layout.shape != "text")
+
+
+def _refuse_bad_answer(record: Mapping[str, Any], unused: Iterable[str], is_answer: bool) -> None:
+    for column in unused:
+        if is_bad_answer(column, record[column], is_answer):
+            raise ValueError(
+                f"{column}={record[column]} marks this answer as a bad one, and it would be learned. Remove such "
+                f"rows, or name {column!r} in keep_columns, for a loss of your own that reads it. If it means "
+                "something else, name it in ignore_keys."
+            )
 
 
 def _spelled(value: Any, tokens: re.Pattern[str]) -> str | None:

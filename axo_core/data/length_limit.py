@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from axo_core.data.arrow import arrow_parts
 from axo_core.data.cache import cached_dataset
+from axo_core.data.digests import dataset_digest
 from axo_core.data.layouts import layout_of
-from axo_core.data.readers.sources import dataset_digest
 from axo_core.data.summary import Summary
 from axo_core.data.tokenised import Row
 

@@ -20,7 +20,7 @@ from axo_core.data.readers.text import excerpt
 from axo_core.data.summary import Summary, announce
 from axo_core.labels import IGNORE
 
-TRAIN_ON = ("assistant", "last", "all", "each_turn")
+TRAIN_ON = ("auto", "assistant", "last", "all", "each_turn")
 _MOST_REPEATS = 10_000
 
 
@@ -49,7 +49,7 @@ class Part:
 
     def __init__(self, options: SourceOptions, columns: Columns, train_on: str, streaming: bool) -> None:
         self.options, self.files = options, find_sources(options.path, streaming)
-        self.columns = columns if options.columns is None else Columns(options.columns, columns.keep)
+        self.columns = columns if options.columns is None else Columns(options.columns, columns.keep, columns.ignore)
         self.train_on = options.train_on or train_on
         self.name = os.fspath(options.path) if isinstance(options.path, str | os.PathLike) else self.files[0].name
 

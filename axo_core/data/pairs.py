@@ -7,8 +7,8 @@ from typing import Any
 from datasets import Dataset
 
 from axo_core.data.cache import cached_dataset
+from axo_core.data.digests import dataset_digest
 from axo_core.data.layouts import GROUP
-from axo_core.data.readers.sources import dataset_digest
 from axo_core.data.summary import Summary
 
 

@@ -1,7 +1,5 @@
 """From data as people have it to tokens and labels."""
 
-import hashlib
-import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import date
@@ -14,8 +12,9 @@ from transformers import PreTrainedTokenizerBase
 
 from axo_core.data.cache import cached_dataset
 from axo_core.data.chat.corrections import described
-from axo_core.data.chat.template import checked_variables, resolve_template, start_ids
+from axo_core.data.chat.template import checked_variables, resolve_template
 from axo_core.data.columns import Columns
+from axo_core.data.digests import tokenizer_digest, variables_digest
 from axo_core.data.encode import Encoder
 from axo_core.data.lazy import prepare_lazily
 from axo_core.data.length_limit import check_limit
@@ -31,7 +30,7 @@ def prepare_dataset(
     tokenizer: PreTrainedTokenizerBase,
     *,
     max_seq_length: int = 2048,
-    train_on: str = "assistant",
+    train_on: str = "auto",
     excess_length_strategy: str | None = None,
     columns: Mapping[str, str] | None = None,
     keep_columns: Iterable[str] = (),
@@ -39,6 +38,7 @@ def prepare_dataset(
     chat_template_kwargs: Mapping[str, Any] | None = None,
     encoding: str | None = None,
     seed: int = 42,
+    ignore_keys: Iterable[str] = (),
 ) -> Any:
     """Tokenise and label data for training, and print what became of its rows. docs/data.md has the details.
 
@@ -49,7 +49,8 @@ def prepare_dataset(
         tokenizer: the model's tokenizer. It is not changed.
         max_seq_length: the most tokens in a sample, or in each side of a pair.
         train_on: "assistant" for every assistant turn, "last" for the last one, "all" for every token, or
-            "each_turn" for one sample a turn.
+            "each_turn" for one sample a turn. "auto" is "each_turn" for a conversation whose earlier reasoning the
+            template would drop, and else "assistant".
         excess_length_strategy: "drop", "truncate", "split" or "raise". By default, plain text is split and the rest
             is dropped.
         columns: which column holds which field, as in `{"prompt": "my_question", "completion": "my_answer"}`.
@@ -58,12 +59,13 @@ def prepare_dataset(
         chat_template_kwargs: variables for the template, such as `enable_thinking`.
         encoding: of text files, where it is not detected.
         seed: chooses the rows under `max_rows` and a fractional `repeat`.
+        ignore_keys: columns, and keys of turns and parts, to read as if they were absent, such as a `weight` in kilos.
 
     Returns:
         A `Dataset` (for a stream, an `IterableDataset`) with `input_ids`, `labels` (unshifted, -100 where untrained)
         and `length`. Preference pairs also have `rejected_input_ids` and `rejected_labels`.
     """
-    options = (columns, keep_columns, chat_template, chat_template_kwargs)
+    options = (columns, keep_columns, chat_template, chat_template_kwargs, ignore_keys)
     encoder = make_encoder(tokenizer, max_seq_length, train_on, excess_length_strategy, *options)
     if isinstance(source, datasets.IterableDataset | TorchStream):
         return prepare_lazily(source, encoder)
@@ -79,13 +81,14 @@ def make_encoder(
     keep_columns: Iterable[str],
     chat_template: str | None,
     variables: Mapping[str, Any] | None,
+    ignore_keys: Iterable[str] = (),
 ) -> Encoder:
     check_limit(max_seq_length, "drop" if strategy is None else strategy)
     if train_on not in TRAIN_ON:
         raise ValueError(f"train_on must be one of {', '.join(TRAIN_ON)}; got {train_on!r}.")
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise ValueError(f"Expected a tokenizer, but got {type(tokenizer).__name__}. Load it with AutoTokenizer.")
-    layouts = Columns(columns, keep_columns)
+    layouts = Columns(columns, keep_columns, ignore_keys)
     if clash := _MADE.intersection(layouts.keep):
         raise ValueError(f"keep_columns names {clash.pop()!r}, which prepare_dataset makes itself. Leave it out.")
     template = None if chat_template is None else resolve_template(tokenizer, chat_template)
@@ -101,15 +104,19 @@ def prepare_mixture(source: Any, encoder: Encoder, encoding: str | None, seed: i
     templates = str(encoder.chat_template or encoder.tokenizer.chat_template)
     inputs = [
         [part.key(seed) for part in parts],
-        _tokenizer_digest(encoder.tokenizer),
-        [templates, encoder.template_variables, date.today() if "strftime_now" in templates else None],
-        [encoder.max_seq_length, encoder.strategy, encoder.columns.keep, encoding],
+        tokenizer_digest(encoder.tokenizer),
+        [
+            templates,
+            variables_digest(encoder.template_variables),
+            date.today() if "strftime_now" in templates else None,
+        ],
+        [encoder.max_seq_length, encoder.strategy, encoder.columns.keep, encoder.columns.ignore, encoding],
         encoder.trl and encoder.trl.cache_key(),
     ]
     batches = partial(_batches, parts, encoder, title, encoding, seed)
     dataset, summary, cached = cached_dataset(inputs, batches, encoder.summary)
     summary.report(f"Prepared {title}{' (cached)' if cached else ''}")
-    dataset.info.description = described(summary.corrections)
+    dataset.info.description = described(summary)
     return Mixture(dataset, parts, summary, seed)
 
 
@@ -134,23 +141,3 @@ def _batches(parts: list[Part], encoder: Encoder, title: str, encoding: str | No
                     summary.remark(f"{file.name} has no rows")
             summary.source_ends.append(summary.samples)
     summary.require_samples(title)
-
-
-def _tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> list[object]:
-    """Everything that decides a text's ids, and nothing that a call changes (truncation and padding settings)."""
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    try:
-        if backend is None:
-            rules = datasets.fingerprint.Hasher.hash(tokenizer).encode()
-        else:
-            parts = (backend.normalizer, backend.pre_tokenizer, backend.model)
-            rules = b"\0".join(b"" if part is None else part.__getstate__() for part in parts)
-    except Exception:  # a component written in Python cannot be serialised, and is then never taken from the cache
-        rules = os.urandom(16)
-    return [
-        type(tokenizer).__name__,
-        hashlib.sha256(rules).hexdigest(),
-        sorted(tokenizer.added_tokens_decoder.items()),
-        [tokenizer.special_tokens_map, tokenizer.split_special_tokens, start_ids(tokenizer)],
-        getattr(tokenizer, "sanitize_control_tokens", False),
-    ]

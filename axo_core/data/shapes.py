@@ -1,10 +1,12 @@
 """Reads a record of any text shape as a conversation, a preference pair, a scored group or a document."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
+from axo_core.data.chat.gaps import has_gaps
 from axo_core.data.chat.messages import (
     UNTRAINED,
     Message,
@@ -14,6 +16,7 @@ from axo_core.data.chat.messages import (
     is_empty,
     read_messages,
     read_tools,
+    unmarked,
 )
 from axo_core.data.layouts import checked_scores
 from axo_core.data.readers.text import excerpt
@@ -22,6 +25,7 @@ from axo_core.data.summary import UnusableRow
 IDENTICAL = "the chosen and the rejected response are identical"
 EMPTY_PROMPT = "the prompt is empty"
 EMPTY_RESPONSE = "a response is empty"
+_SPEAKER = re.compile(r"[#\s]*\w+:")
 
 
 @dataclass
@@ -88,7 +92,7 @@ def _group(fields: Mapping[str, Any]) -> tuple[Side, ...]:
         raise UnusableRow(EMPTY_PROMPT)
     answers = [as_turns(response, "assistant", "response") for response in responses]
     for answer in answers or [[]]:
-        _require_answers(answer)
+        _require_whole_response(answer)
     prompt, tools = _context(fields, prompt), read_tools(fields.get("tools"))
     return tuple(Chat(prompt + answer, tools, len(prompt)) for answer in answers)
 
@@ -101,7 +105,8 @@ def _pair(fields: Mapping[str, Any]) -> tuple[Side, Side]:
         raise UnusableRow(EMPTY_RESPONSE if all(map(is_empty, chosen)) else IDENTICAL)
     if chosen[0]["role"] != "assistant" or rejected[0]["role"] != "assistant":
         # Each side is a whole conversation. A prompt column beside them only repeats how they start.
-        shared = next((i for i, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b), None)
+        same = [unmarked(a) == unmarked(b) for a, b in zip(chosen, rejected, strict=False)]
+        shared = same.index(False) if False in same else None
         if shared is None:
             raise UnusableRow(EMPTY_RESPONSE)
         prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
@@ -116,15 +121,23 @@ def _pair(fields: Mapping[str, Any]) -> tuple[Side, Side]:
         prompt = _prompt(fields)
     elif isinstance(fields["chosen"], str) and isinstance(fields["rejected"], str):
         _require_answers(chosen + rejected)
-        return str(fields["chosen"]), str(fields["rejected"])
+        return _transcripts(str(fields["chosen"]), str(fields["rejected"]))
     else:
         raise ValueError('the pair has no prompt. Name its column, as in columns={"prompt": "my_question"}.')
     if all(map(is_empty, prompt)):
         raise UnusableRow(EMPTY_PROMPT)
-    _require_answers(chosen)
-    _require_answers(rejected)
+    _require_whole_response(chosen)
+    _require_whole_response(rejected)
     prompt, tools = _context(fields, prompt), read_tools(fields.get("tools"))
     return Chat(prompt + chosen, tools, len(prompt)), Chat(prompt + rejected, tools, len(prompt))
+
+
+def _transcripts(chosen: str, rejected: str) -> tuple[str, str]:
+    """One may stop where the other runs on, which teaches stopping, but not at a name such as "Assistant:"."""
+    shorter, longer = sorted((chosen.rstrip(), rejected.rstrip()), key=len)
+    if longer.startswith(shorter) and _SPEAKER.fullmatch(shorter.rpartition("\n")[2]):
+        raise UnusableRow(EMPTY_RESPONSE)
+    return chosen, rejected
 
 
 def _prompt(fields: Mapping[str, Any]) -> list[Message]:
@@ -160,6 +173,18 @@ def _context(fields: Mapping[str, Any], messages: list[Message]) -> list[Message
     if lead:
         raise ValueError("the system column and the first turn give different system prompts. Keep one.")
     return [{"role": "system", "content": system}, *messages]
+
+
+def _require_whole_response(messages: list[Message]) -> None:
+    """Responses are compared from where they part, so none can begin untrained or skip some of its text."""
+    _require_answers(messages)
+    if all(UNTRAINED in message for message in messages if message["role"] == "assistant"):
+        raise UnusableRow("a response is marked as not to be trained")
+    if UNTRAINED in messages[0] or any(map(has_gaps, messages)):
+        raise ValueError(
+            "part of a response is marked as untrained, but responses are compared whole. Move that part to the "
+            "prompt, or name the key that marks it in ignore_keys."
+        )
 
 
 def _require_answers(messages: list[Message]) -> None:

@@ -15,6 +15,7 @@ from axo_core.data.readers.text import known_encoding
 from axo_core.data.tokenised import Row
 
 _SHUFFLED = 4096  # samples
+_OPENING = 256
 
 
 class SourceStream(IterableDataset[Row]):
@@ -40,6 +41,11 @@ class SourceStream(IterableDataset[Row]):
             if encoder.summary.has_chats:
                 return True
         return False
+
+    def openings(self) -> Iterator[Row]:
+        """The first samples of each source."""
+        for part in self.parts:
+            yield from islice(self._samples(part, None), _OPENING)
 
     def __iter__(self) -> Iterator[Row]:
         random = None if self.seed is None else np.random.default_rng([self.seed, self.epoch])

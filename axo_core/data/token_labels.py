@@ -9,8 +9,8 @@ from transformers import PreTrainedTokenizerBase
 from axo_core.data.chat.template import ADVICE, start_ids
 from axo_core.data.chat.trained_text import Rendered
 from axo_core.data.layouts import common_length
-from axo_core.data.shapes import EMPTY_RESPONSE
-from axo_core.data.summary import Summary, UnusableRow
+from axo_core.data.marks import without
+from axo_core.data.summary import Summary
 from axo_core.data.tokenised import Row, Tokens, first_label, group_row, pair_row
 from axo_core.labels import IGNORE
 
@@ -35,8 +35,6 @@ class TokenLabeller:
             return {"input_ids": ids[0], "labels": labels[0]}
         prompt = min(common_length(ids[0], each) for each in ids)
         if documents:
-            if len(ids[0]) != len(ids[1]) and prompt >= min(map(len, ids)) - 1:
-                raise UnusableRow(EMPTY_RESPONSE)
             prompt = prompt if prompt > len(self._start) else 0
         else:
             prompt, texts = min(prompt, *map(first_label, labels)), [side.rendered for side in sides]
@@ -55,9 +53,14 @@ class TokenLabeller:
 
     def _labels(self, side: Tokenised, summary: Summary) -> Tokens:
         labels = np.full_like(side.ids, IGNORE)
-        for span in side.rendered.spans:
+        rendered = side.rendered
+        for span in without(rendered.spans, rendered.gaps):
             covered = self._covering(side, *span)
             labels[covered] = side.ids[covered]
+        for start, end in rendered.gaps:  # a token that straddles a gap's edge is trained only if it takes white space
+            if core := rendered.text[start:end].strip():
+                first = rendered.text.index(core, start)
+                labels[self._covering(side, first, first + len(core))] = IGNORE
         self._note_corrections(side, summary)
         return labels
 

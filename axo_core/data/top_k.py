@@ -4,47 +4,89 @@ from typing import Any
 
 import datasets
 import numpy as np
-import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from axo_core.data.arrow import arrow_parts, list_lengths
 from axo_core.data.example import Row
 from axo_core.data.layouts import TEACHER_COLUMNS
 from axo_core.data.vocabulary import is_readable
 
+_TOKEN_IDS, _LOGPROBS = TEACHER_COLUMNS
+_ROUNDING = 1e-2  # of a probability in half precision
+
 
 def check_top_k(dataset: Any, name: str) -> None:
-    """Both columns are [tokens, k], with one k. Of rows that a transform makes, only the first is looked at."""
-    first = dataset[0]
-    k = np.size(first[TEACHER_COLUMNS[0]][0]) if np.iterable(first[TEACHER_COLUMNS[0]]) else 0
-    suspects: Any = range(len(dataset)) if is_readable(dataset) else [0]
-    if isinstance(dataset, datasets.Dataset) and is_readable(dataset) and _fits(first, k) and _are_lists(dataset):
-        tokens = list_lengths(dataset, "input_ids")
-        suspects = [index for column in TEACHER_COLUMNS for index in _misfits(dataset, column, tokens, k)[:1]]
-    for index in map(int, sorted(suspects)):
-        if not _fits(row := dataset[index], k):
-            raise ValueError(
-                f"Sample {index:,} of {name} has {len(row['input_ids']):,} tokens. Its {' and '.join(TEACHER_COLUMNS)} "
-                f"must both be [tokens, k], with the k of the first sample, {k}."
-            )
+    """Name the first sample that cannot be trained. Of rows that a transform makes, only the first is looked at."""
+    rows = dataset if is_readable(dataset) else [dataset[0]]
+    if isinstance(rows, datasets.Dataset):  # numpy reads Arrow's lists without making a Python object of each value
+        rows = rows.with_format("numpy", columns=["input_ids", *TEACHER_COLUMNS])
+    k = None
+    for index, row in enumerate(rows):
+        k = _checked_k(row, f"Sample {index:,} of {name}", k)
 
 
-def _fits(row: Row, k: int) -> bool:
-    try:
-        return all(np.shape(row[column]) == (len(row["input_ids"]), k) for column in TEACHER_COLUMNS)
-    except ValueError:  # ragged
-        return False
+def with_whole_top_k(row: Row) -> Row:
+    """`row`, checked. The first token is drawn from nothing, so a null there is replaced by zeros, never read."""
+    if not row.keys() >= set(TEACHER_COLUMNS):
+        return row
+    k = _checked_k(row, "A sample", None) or 1
+    if all(_is_whole(row[column][0], k) for column in TEACHER_COLUMNS):
+        return row
+    ids, logprobs = (_after_first(row[column]).reshape(-1, k) for column in TEACHER_COLUMNS)
+    first = ((1, 0), (0, 0))
+    return {**row, _TOKEN_IDS: np.pad(ids, first).astype(int).tolist(), _LOGPROBS: np.pad(logprobs, first).tolist()}
 
 
-def _misfits(dataset: datasets.Dataset, column: str, tokens: Any, k: int) -> Any:
-    lengths, start = list_lengths(dataset, column), 0
-    wrong = lengths != tokens
-    for part in arrow_parts(dataset, [column]):
-        entries = pc.list_flatten(part[column])
-        owners = np.repeat(np.arange(start, start + len(part)), lengths[start : start + len(part)])
-        wrong[owners[pc.list_value_length(entries).fill_null(0).to_numpy() != k]] = True
-        start += len(part)
-    return np.flatnonzero(wrong)
+def _checked_k(row: Row, where: str, k: int | None) -> int | None:
+    """The row's k, which must be the `k` of earlier rows if that is known."""
+    tokens = len(row["input_ids"])
+    for column in TEACHER_COLUMNS:
+        entries = row.get(column)
+        if not np.iterable(entries) or len(entries) != tokens:
+            raise _misfit(where, tokens, k)
+        if tokens < 2:
+            continue
+        try:
+            values = _after_first(entries)
+        except (TypeError, ValueError):  # the entries are not alike
+            values = np.empty(0)
+        if values.ndim != 2 or not values.size or values.shape[1] != (k or values.shape[1]):
+            missing = next((at for at in range(1, tokens) if _is_null(entries[at])), None)
+            raise _misfit(where, tokens, k) if missing is None else _no_entry(where, column, missing)
+        k = values.shape[1]
+        # A log-probability of -inf pads a short entry, which still needs one that is finite.
+        broken = (np.isnan(values) | (values == np.inf)).any(1) | ~np.isfinite(values).any(1)
+        if broken.any():
+            raise _no_entry(where, column, 1 + int(broken.argmax()))
+        if column == _LOGPROBS and values.min() >= 0 and 0 < values.sum(1).max() <= 1 + _ROUNDING:
+            raise ValueError(f"{where} has probabilities, between 0 and 1, in {column}. Store their logarithms.")
+    return k
 
 
-def _are_lists(dataset: datasets.Dataset) -> bool:
-    return all(isinstance(dataset.features[column], datasets.List) for column in TEACHER_COLUMNS)
+def _after_first(entries: Any) -> NDArray[np.float64]:
+    """[tokens - 1, k], with NaN for a null."""
+    rest = entries[1:]
+    if hasattr(rest, "detach"):  # numpy has no bfloat16
+        rest = rest.double()
+    return np.asarray(list(rest) if getattr(rest, "dtype", None) == np.dtype(object) else rest, np.float64)
+
+
+def _is_whole(entry: Any, k: int) -> bool:
+    return np.shape(entry) == (k,) and all(value is not None and np.isfinite(float(value)) for value in entry)
+
+
+def _is_null(entry: Any) -> bool:
+    return entry is None or np.shape(entry) == (0,)
+
+
+def _misfit(where: str, tokens: int, k: int | None) -> ValueError:
+    same = "" if k is None else f", with the k of the first sample, {k}"
+    return ValueError(
+        f"{where} has {tokens:,} tokens. Its {_TOKEN_IDS} and {_LOGPROBS} must both be [tokens, k]{same}."
+    )
+
+
+def _no_entry(where: str, column: str, position: int) -> ValueError:
+    return ValueError(
+        f"{where} has a null, or no finite number, in entry {position:,} of {column}. Only entry 0 may be null. "
+        "Pad a short entry with any token and a log-probability of -inf."
+    )

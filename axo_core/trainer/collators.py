@@ -9,10 +9,13 @@ from transformers.trainer_utils import seed_worker
 
 from axo_core.batch.collator import PackedCollator
 from axo_core.batch.padded import PaddedCollator
-from axo_core.batch.wrappers import ColumnFilter, MaskReader, RepackingCollator
+from axo_core.batch.wrappers import ColumnFilter, MaskReader, RepackingCollator, RowMap
 from axo_core.data.layouts import COLUMNS, GROUP_COLUMNS
 from axo_core.data.masks import MASK_COLUMNS
-from axo_core.model.structure import is_causal
+from axo_core.data.top_k import with_whole_top_k
+from axo_core.data.unread_columns import checked_row
+from axo_core.data.vocabulary import is_readable
+from axo_core.model.structure import base_model, is_causal
 from axo_core.trainer.base import TrainerBase
 
 
@@ -78,7 +81,26 @@ class Collators(TrainerBase):
             raise ValueError(
                 "orpo_nll_on_prompt is on in the arguments but off in the PackedCollator. Make them agree."
             )
-        return self._kept_columns(None, collator)[1]
+        return self._with_row_checks(self._kept_columns(None, collator)[1], is_eval)
+
+    def _with_row_checks(self, collator: Any, is_eval: bool) -> Any:
+        """A stream's rows, and those of a transform, are first seen on their way to the collator."""
+        if self._get_objective().columns and self._axo_teacher is None:
+            collator = RowMap(collator, with_whole_top_k)
+        if not is_eval and not is_readable(self.train_dataset) and self._only_our_code_sees_rows:
+            collator = RowMap(collator, checked_row)
+        return collator
+
+    @property
+    def _only_our_code_sees_rows(self) -> bool:
+        """Whether a column that we do not read is read by nothing: no loss, collator or model of the user's."""
+        if self._has_own_loss or self.compute_loss_func is not None or self._axo_objective is not None:
+            return False
+        if self._is_users("training_step", "_prepare_inputs", "_get_train_sampler", "_create_dataloader_params"):
+            return False
+        model = base_model(self.model)
+        modules = (type(self._collator(is_eval=False)).__module__, type(model).forward.__module__)
+        return is_causal(model) and all(module.startswith(("axo_core.", "transformers.")) for module in modules)
 
     def _padded_collator(self, collator: Any) -> Any:
         return self._padder() if collator is None or isinstance(collator, PackedCollator) else collator

@@ -38,6 +38,7 @@ class Dataloaders(Samplers, TokenIdCheck):
             raise ValueError("Training needs a train_dataset.")
         given, self.train_dataset = self.train_dataset, (dataset := self._fitted(self.train_dataset, is_eval=False))
         self._check_token_ids(given)
+        self._check_targets(given)
         return self._loader(dataset, "Training", self._get_train_sampler)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -111,7 +112,8 @@ class Dataloaders(Samplers, TokenIdCheck):
         options = self._create_dataloader_params(is_eval, custom_batch_size)
         drop_last = options.pop("drop_last", self.args.dataloader_drop_last and not (is_eval and self._uses_segments))
         if not self._is_segmented(is_eval) and not isinstance(sampler, MultipackBatchSampler):
-            dataset, options["collate_fn"] = self._kept_columns(dataset, self._padded_collator(options["collate_fn"]))
+            dataset, collator = self._kept_columns(dataset, self._padded_collator(options["collate_fn"]))
+            options["collate_fn"] = self._with_row_checks(collator, is_eval)
             return self._padded_loader(dataset, sampler, options, drop_last, is_eval)
         if is_stream(dataset):
             return self._stream_dataloader(dataset, is_eval, custom_batch_size)

@@ -1,4 +1,4 @@
-"""Refuses token ids outside the vocabulary before the first step, where the data can be read ahead."""
+"""Checks token ids and targets before the first step, where the data can be read ahead."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,9 +7,11 @@ from torch import nn
 
 from axo_core.batch.collator import PackedCollator
 from axo_core.batch.padded import PaddedCollator
+from axo_core.data.unread_columns import check_unread_columns
 from axo_core.data.vocabulary import Vocabulary, is_readable
 from axo_core.model.structure import base_model, is_causal
 from axo_core.trainer.collators import Collators
+from axo_core.trainer.frozen_targets import warn_of_unlearnable_targets
 
 
 class TokenIdCheck(Collators):
@@ -28,6 +30,12 @@ class TokenIdCheck(Collators):
             for name, dataset in self.eval_dataset.items() if several else [("", self.eval_dataset)]:  # type: ignore[union-attr]
                 vocabulary.check_dataset(dataset, f"eval_dataset {name}".strip())
         self._vocabulary_of_batches = None if is_readable(self.train_dataset) else vocabulary
+
+    def _check_targets(self, given: Any) -> None:
+        if is_readable(given) and self._only_our_code_sees_rows:
+            check_unread_columns(given, "train_dataset")
+        if self.is_world_process_zero() and self._vocabulary() is not None:
+            warn_of_unlearnable_targets(base_model(self.model), self.processing_class, given)
 
     def _vocabulary(self) -> Vocabulary | None:
         """None where the user's code may give an id another meaning before the model embeds it."""

@@ -249,7 +249,7 @@ def test_pairs_share_a_prompt_and_train_each_whole_response(template, kind):
 def test_useless_pairs_are_dropped_and_counted(capsys):
     sides = [("a", "b"), ("a", "a"), ("a", "a "), ("", "b"), ("a", None)]
     records = [{"prompt": "q", "chosen": chosen, "rejected": rejected} for chosen, rejected in sides]
-    records += [{"chosen": "the", "rejected": "the cat"}, {"chosen": "the", "rejected": "cat"}]
+    records += [{"chosen": "model:", "rejected": "model: cat"}, {"chosen": "the", "rejected": "cat"}]
     assert len(prepare_dataset(records, merging_tokenizer(chat_template=BARE["llama"]))) == 1
     report = capsys.readouterr().err
     assert "dropped 2 rows: the chosen and the rejected response are identical" in report

@@ -141,7 +141,7 @@ def test_a_class_is_trained_by_its_name_and_kept_as_its_number(tmp_path, way):
 
 def test_an_answer_that_is_marked_bad_is_never_learned_unasked():
     rows = [{"messages": turns("q", "a"), "label": label} for label in (True, False)]
-    with pytest.raises(ValueError, match="row 1: label=false"):
+    with pytest.raises(ValueError, match="row 1: label=False"):
         prepare_dataset(rows, TOKENIZER)
     assert list(prepare_dataset(rows, TOKENIZER, keep_columns=["label"])["label"]) == [True, False]
 

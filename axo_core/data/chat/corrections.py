@@ -1,7 +1,8 @@
-"""Gives a prepared row the labels of axo-core 0.1, so that a checkpoint of that release can recognise its data.
+"""Lets a checkpoint of an earlier release recognise its data, although the labels have since been corrected.
 
-That release did not train what a template writes between the generation prompt and an answer, nor a stop token that
-the template leaves to the next turn. A preparation notes those tokens in its dataset's description.
+axo-core 0.1 did not train what a template writes between the generation prompt and an answer, nor a stop token that
+the template leaves to the next turn. 0.2 trained most of what the data marks as untrained. A preparation notes both in
+its dataset's description.
 """
 
 import json
@@ -12,19 +13,32 @@ import numpy as np
 
 from axo_core.data.example import Row
 from axo_core.data.layouts import common_length, layout_of
+from axo_core.data.summary import Summary
 from axo_core.labels import IGNORE
 
 Corrections = dict[str, list[list[int]]]  # `leads`, `insertions`, `handoffs` and `ends`, each a list of token ids
 _TITLE = "Tokens that axo-core 0.1 did not train: "
 
+MASKED = "the data marks turns or parts as not to be trained"
+PRESENT_RULES = "Labelled by the rules of axo-core 0.3"
 
-def described(corrections: Corrections) -> str:
-    return _TITLE + json.dumps(corrections) if corrections else ""
+
+def described(summary: Summary) -> str:
+    lines = [PRESENT_RULES]
+    if MASKED in summary.notes:
+        lines.append(MASKED)
+    if summary.corrections:
+        lines.append(_TITLE + json.dumps(summary.corrections))
+    return "\n".join(lines)
+
+
+def description_of(dataset: Any) -> list[str]:
+    return str(getattr(getattr(dataset, "info", None), "description", "")).splitlines()
 
 
 def uncorrected_rows(dataset: Any) -> Iterator[Row] | None:
     """None if the dataset's preparation corrected nothing."""
-    lines = getattr(getattr(dataset, "info", None), "description", "").splitlines()
+    lines = description_of(dataset)
     found = [json.loads(line.removeprefix(_TITLE)) for line in lines if line.startswith(_TITLE)]
     names = ("leads", "insertions", "handoffs", "ends")
     merged = {name: sorted((ids for each in found for ids in each.get(name, ())), key=len)[::-1] for name in names}

@@ -7,8 +7,10 @@ row; otherwise the row goes the slow way too.
 
 import re
 from bisect import bisect_right
+from dataclasses import replace
 from itertools import accumulate
 
+from axo_core.data.chat.doubled_tokens import without_doubled_tokens
 from axo_core.data.chat.template import Template
 from axo_core.data.chat.trained_text import Rendered, render_chat
 from axo_core.data.shapes import Chat
@@ -25,6 +27,7 @@ class Labeller:
         self._skeletons: dict[tuple[tuple[str, ...], int], _Skeleton | None] = {}
 
     def render(self, chat: Chat) -> Rendered:
+        chat = replace(chat, messages=without_doubled_tokens(chat.messages, self.template))
         text = self.template.render(chat.messages, chat.tools)
         contents = [message["content"] for message in chat.messages]
         simple = all(len(message) == 2 and message["content"].strip() for message in chat.messages)

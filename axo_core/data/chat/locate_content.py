@@ -7,7 +7,7 @@ the real text back, which shows that the template did not react to them.
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from axo_core.data.chat.messages import REASONING_KEYS, Message
@@ -20,6 +20,8 @@ _THOUGHT = re.compile(r"(\s*+(?:<think>)?)(.*?)(</think>)(.*)", re.DOTALL)
 class Piece:
     turn: int
     kind: str  # "text", "reasoning", "tool call" or "tool definition"
+    offset: int | None = None  # where it starts in the turn's content, if it is part of that
+    text: str = ""
 
 
 Places = dict[int, tuple[int, int]]  # a piece's number -> where it starts and ends
@@ -65,7 +67,7 @@ class Marked:
         if not core:
             return text
         name = f"{self._tag}{len(self.pieces)}"
-        self.pieces.append(piece)
+        self.pieces.append(replace(piece, text=text))
         if not (tight or self._tight):
             return f"{name}a{text}{name}z"
         lead = len(text) - len(text.lstrip())
@@ -77,13 +79,15 @@ class Marked:
 
     def _message(self, message: Message, turn: int) -> Message:
         marked, content = dict(message), message["content"]
-        text, reasoning, call = Piece(turn, "text"), Piece(turn, "reasoning"), Piece(turn, "tool call")
+        reasoning, call = Piece(turn, "reasoning"), Piece(turn, "tool call")
         thought = _THOUGHT.fullmatch(content) if message["role"] == "assistant" and "</think>" in content else None
         if thought:  # templates take such a turn apart
             opening, inside, closing, answer = thought.groups()
-            marked["content"] = opening + self._mark(inside, reasoning, True) + closing + self._mark(answer, text, True)
+            inside = self._mark(inside, Piece(turn, "reasoning", thought.start(2)), True)
+            answer = self._mark(answer, Piece(turn, "text", thought.start(4)), True)
+            marked["content"] = opening + inside + closing + answer
         else:
-            marked["content"] = self._mark(content, text)
+            marked["content"] = self._mark(content, Piece(turn, "text", 0))
         # Data may give the same reasoning under several keys, of which a template reads one.
         thoughts = {message[key]: "" for key in REASONING_KEYS if key in message}
         thoughts = {value: self._mark(value, reasoning, True) for value in thoughts}

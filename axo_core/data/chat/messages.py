@@ -2,15 +2,15 @@
 
 import ast
 import json
-import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from axo_core.data.columns import plain_name
+from axo_core.data.marks import Span, check_nothing_is_unread, is_missing, is_trained, untrained_by_detail, without
 from axo_core.data.readers.features import ClassIndex
 from axo_core.data.readers.jsonfile import TypedNumber, parse_json
 from axo_core.data.readers.tables import Cell
@@ -18,7 +18,12 @@ from axo_core.data.readers.text import excerpt
 
 Message = dict[str, Any]
 
-UNTRAINED = "untrained"  # set on an assistant turn that the data excludes from the loss
+# What the data says about training a turn. No template is given these keys.
+UNTRAINED = "untrained"  # the whole turn is excluded from the loss
+UNTRAINED_TEXT = "untrained_text"  # these spans of its content are
+UNTRAINED_REASONING = "untrained_reasoning"
+WANTED = "wanted"  # a turn that is not the assistant's is to be trained
+_MARKS = frozenset((UNTRAINED, UNTRAINED_TEXT, UNTRAINED_REASONING, WANTED))
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -45,13 +50,6 @@ def as_text(value: Any, what: str) -> str:
     if isinstance(value, Mapping | list | tuple | bytes) or getattr(value, "ndim", 0) > 0:
         raise ValueError(f"the {what} must be text, but is {excerpt(value)}.")
     return str(value)
-
-
-def is_missing(value: Any) -> bool:
-    """None, or what pandas puts for it: NaN, NA or NaT."""
-    if isinstance(value, float | np.floating):
-        return math.isnan(value)
-    return value is None or type(value).__name__ in ("NAType", "NaTType")
 
 
 def as_structure(value: Any, what: str) -> Any:
@@ -101,16 +99,72 @@ def read_messages(value: Any, what: str) -> list[Message]:
         turns = [turns]
     if not isinstance(turns, list | tuple):
         raise ValueError(f"the {what} must be a list of turns, but is {excerpt(turns)}.")
-    messages = []
+    messages: list[Message] = []
     # Arrow gives each object the keys of all others, as nulls. Turns with unlike keys cannot have passed through it.
     if len({frozenset(turn) for turn in turns if isinstance(turn, Mapping)}) == 1:
         turns = [_without_null_arguments(turn) for turn in turns]
     for number, turn in enumerate(turns, 1):
         try:
-            messages.append(_message(turn))
+            message = _message(turn)
+            if messages and _continues(messages[-1], message):
+                message = _joined(messages.pop(), message)
+            messages.append(message)
         except ValueError as error:
             raise ValueError(f"in turn {number} of the {what}, {error}") from None
     return messages
+
+
+def unmarked(message: Message) -> Message:
+    if _MARKS.isdisjoint(message):
+        return message
+    return {key: value for key, value in message.items() if key not in _MARKS}
+
+
+def without_keys(value: Any, keys: Collection[str]) -> Any:
+    """A field's turns without these keys, nor their parts and calls. Text, arguments and results stay as they are."""
+    if isinstance(value, list | tuple) or getattr(value, "dtype", None) == np.dtype(object):
+        return [without_keys(item, keys) for item in value]
+    if not isinstance(value, Mapping) or not {"role", "from", "type", "text", "function"} & set(map(_key, value)):
+        return value
+    return {
+        key: without_keys(item, keys) if _key(key) in ("content", "value", "tool_calls") else item
+        for key, item in value.items()
+        if _key(key) not in keys
+    }
+
+
+def _continues(earlier: Message, later: Message) -> bool:
+    """Some formats give each thought and each call an entry. The model writes them without stopping in between."""
+    if not earlier["role"] == later["role"] == "assistant" or any(map(later.get, REASONING_KEYS)):
+        return False
+    is_thought = not earlier["content"].strip() and "tool_calls" not in earlier and not is_empty(earlier)
+    return is_thought or ("tool_calls" in later and not later["content"].strip())
+
+
+def _joined(earlier: Message, later: Message) -> Message:
+    writer = later if later["content"].strip() else earlier
+    joined = {**unmarked(later), **unmarked(earlier), "content": writer["content"]}
+    callers = [each for each in (earlier, later) if "tool_calls" in each]
+    if callers:
+        joined["tool_calls"] = [call for each in callers for call in each["tool_calls"]]
+    text = writer["content"]
+    gaps = [(0, len(text))] if UNTRAINED in writer and text else writer.get(UNTRAINED_TEXT, [])
+    thoughts = [UNTRAINED not in earlier and UNTRAINED_REASONING not in earlier] * any(map(earlier.get, REASONING_KEYS))
+    return joined | _marks(text, gaps, thoughts, [UNTRAINED not in each for each in callers])
+
+
+def _marks(text: str, gaps: list[Span], thoughts: list[bool], calls: list[bool]) -> Message:
+    """A turn's marks, from the untrained `gaps` in its text and whether each of its thoughts and calls is trained."""
+    if not gaps and all(thoughts) and all(calls):
+        return {}
+    trains_text = any(text[start:end].strip() for start, end in without([(0, len(text))], gaps))
+    if not (trains_text or any(thoughts) or any(calls)):
+        return {UNTRAINED: True}
+    if not all(calls) or len(set(thoughts)) > 1:
+        what = "a tool call" if not all(calls) else "some of the reasoning"
+        raise ValueError(f"{what} is marked as untrained, which can be done only with its whole turn. Mark all of it.")
+    marks: Message = {UNTRAINED_TEXT: gaps} if gaps else {}
+    return marks if all(thoughts) else marks | {UNTRAINED_REASONING: True}
 
 
 def _without_null_arguments(turn: Any) -> Any:
@@ -160,68 +214,89 @@ def _message(turn: Any) -> Message:
     if any(other != contents[0] for other in contents[1:]):
         raise ValueError("there are two different texts. Keep one, as 'content'.")
     content = contents[0] if contents else None
-    calls = _listed(fields.get("tool_calls")) + _listed(fields.get("function_call"))
+    calls = _calls(fields.get("tool_calls")) + _calls(fields.get("function_call"))
+    thoughts: list[bool] = []
     if role == "assistant" and isinstance(content, list | tuple | np.ndarray):
-        content, thought, more_calls = _sorted_parts(content)
+        content, thought_parts, more_calls = _sorted_parts(content)
         calls += more_calls
+        thought, thoughts = "".join(text for text, _ in thought_parts), [trained for _, trained in thought_parts]
         fields = (dict.fromkeys(REASONING_KEYS, thought) if thought else {}) | fields  # each template reads one of them
     if role == "call":
-        role, content, calls = "assistant", None, calls + _listed(content)
+        role, content, calls = "assistant", None, calls + _calls(content)
     if content is None and not calls and not any(_key(key) in ("content", "value", "text") for key in turn):
-        others = set(fields) - {"role", "from", "name", "tool_call_id", "weight", *REASONING_KEYS}
+        others = set(fields) - {"role", "from", "name", "tool_call_id", *REASONING_KEYS}
+        others = {key for key in others if is_trained({key: fields[key]}) is None}
         if others:
             raise ValueError(f"there is no 'content', only {excerpt(sorted(others))}. Rename the key with the text.")
-    message: Message = {"role": role, "content": _content(content, role)}
+    check_nothing_is_unread(fields)
+    parts = _parts(content, role)
+    message: Message = {"role": role, "content": "".join(text for text, _ in parts)}
     message.update(
         {key: as_text(fields[key], key) for key in ("name", "tool_call_id", *REASONING_KEYS) if key in fields}
     )
     if calls:
         if role != "assistant":
             raise ValueError(f"a {role} turn calls a tool. Only the assistant can.")
-        message["tool_calls"] = [_call(call) for call in calls]
-    for key in ("weight", "train", "loss"):
-        if role == "assistant" and key in fields:
-            if fields[key] not in (0, 1, "0", "1"):
-                raise ValueError(f"the {key} must be 0 or 1, but is {excerpt(fields[key])}.")
-            if not int(fields[key]):
-                message[UNTRAINED] = True
+        message["tool_calls"] = [_call(call) for call, _ in calls]
+    trained, text = is_trained(fields), message["content"]
+    if trained is False:
+        return message | {UNTRAINED: True}
+    detailed = untrained_by_detail(fields, text)
+    thoughts = thoughts or [True] * any(map(message.get, REASONING_KEYS))
+    message |= _marks(text, _untrained_parts(parts) + (detailed or []), thoughts, [wanted for _, wanted in calls])
+    asks = trained or detailed is not None or any(wanted for _, wanted in parts)
+    if asks and role != "assistant" and UNTRAINED not in message:
+        message[WANTED] = True
     return message
 
 
-def _sorted_parts(parts: Any) -> tuple[list[Any], str, list[Any]]:
-    """An assistant's content as its other parts, its reasoning and its tool calls."""
-    others, thought, calls = [], "", []
+def _untrained_parts(parts: list[tuple[str, bool | None]]) -> list[Span]:
+    gaps, start = [], 0
+    for text, trained in parts:
+        if text and trained is False:
+            gaps.append((start, start + len(text)))
+        start += len(text)
+    return gaps
+
+
+def _sorted_parts(parts: Any) -> tuple[list[Any], list[tuple[str, bool]], list[tuple[Any, bool]]]:
+    """An assistant's content as its other parts, its thoughts and its tool calls, with whether those are trained."""
+    others, thoughts, calls = [], [], []
     for part in parts:
         fields = {_key(key): x for key, x in part.items() if x is not None} if isinstance(part, Mapping) else {}
         kind = _key(str(fields.get("type")))
         value = next((fields[key] for key in ("value", "text", kind) if key in fields), None)
         if kind in REASONING_KEYS:
-            thought += as_text(value, "reasoning")
+            thoughts.append((as_text(value, "reasoning"), is_trained(fields) is not False))
         elif kind in ("tool_call", "tool_use", "function_call"):
-            calls += _listed(fields if value is None else value)
+            calls += _calls(fields if value is None else value, is_trained(fields) is not False)
         else:
             others.append(part)
-    return others, thought, calls
+    return others, thoughts, calls
 
 
-def _listed(calls: Any) -> list[Any]:
-    calls = as_structure(calls, "tool call") or []
-    return list(calls) if isinstance(calls, list | tuple) else [calls]
+def _calls(value: Any, trained: bool = True) -> list[tuple[Any, bool]]:
+    """Each call in `value`, with whether it is trained."""
+    calls = as_structure(value, "tool call") or []
+    calls = calls if isinstance(calls, list | tuple) else [calls]
+    return [(call, trained and isinstance(call, Mapping) and is_trained(call) is not False) for call in calls]
 
 
-def _content(content: Any, role: str) -> str:
+def _parts(content: Any, role: str) -> list[tuple[str, bool | None]]:
+    """Each text of a turn's content, with what it says about being trained."""
     if hasattr(content, "tolist"):
         content = content.tolist()
     if not isinstance(content, Mapping | list | tuple):
-        return as_text(content, "content")
+        return [(as_text(content, "content"), None)]
     parts = [content] if isinstance(content, Mapping) else content
     texts = [_part_text(part) for part in parts]
     if role == "tool" and not (parts and all(isinstance(part, Mapping) and "type" in part for part in parts)):
-        return json.dumps(content, ensure_ascii=False, default=str)
+        return [(json.dumps(content, ensure_ascii=False, default=str), None)]
     for part, text in zip(parts, texts, strict=True):
         if text is None:
             raise ValueError(f"the content has a part that is not text: {excerpt(part)}. Only text can be trained.")
-    return "".join(text or "" for text in texts)
+    wanted = (is_trained(part) if isinstance(part, Mapping) else None for part in parts)
+    return [(text or "", trained) for text, trained in zip(texts, wanted, strict=True)]
 
 
 def _part_text(part: Any) -> str | None:

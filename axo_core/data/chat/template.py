@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from axo_core.data.chat.messages import Message
+from axo_core.data.chat.messages import Message, unmarked
 from axo_core.data.readers.text import excerpt, read_text
 
 ADVICE = 'Choose another with the chat_template option: Jinja text, a file, "chatml" or "plain".'
@@ -157,8 +157,16 @@ class Template:
         if not self.last_ending and tail.strip():  # an ending spelled in ordinary tokens
             self.last_ending = tail.strip()
             self.inner_ending = self.last_ending if between.lstrip().startswith(self.last_ending) else ""
+        # A model that is trained on answers with no stop token never stops.
+        self.missing_stop = "" if self.ends_with_token else str(tokenizer.eos_token or "")
+        stops = (self.last_ending, self.inner_ending) if self.ends_with_token else (self.missing_stop,)
+        self.stop_tokens = tuple(stop for stop in stops if stop)
+        start = str(tokenizer.bos_token) if start_ids(tokenizer) else ""
+        self.start_token = start if opening.startswith(start) else ""
+        self.joins_turns_directly = between == self.inner_ending
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
+        messages = [unmarked(message) for message in messages]
         apply: Any = partial(
             self.tokenizer.apply_chat_template,
             tools=tools,

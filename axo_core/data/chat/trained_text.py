@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import cast
 
+from axo_core.data.chat.gaps import find_gaps, has_gaps, is_masked
 from axo_core.data.chat.locate_content import TOOLS, Marked, Places
 from axo_core.data.chat.messages import UNTRAINED, Message
 from axo_core.data.chat.template import ADVICE, Template, any_of, common_prefix
+from axo_core.data.marks import Span
 from axo_core.data.shapes import Chat
 
-Span = tuple[int, int]
 _SPACE = re.compile(r"\s*")
 _OPEN_TAG = re.compile(r"<[^<>\s]*\Z")
 _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
@@ -28,7 +29,8 @@ class Rendered:
         prompt_end: where the data of the chat's prompt turns ends.
         leads: the starts of `spans` that the template writes by itself, such as a channel header.
         insertion: a place, and the end of the generation prompt that the finished turn lacks there.
-        handoff: the stop token that the template leaves to a next turn.
+        handoff: the stop token that the template leaves to a next turn, or never writes.
+        gaps: the text within `spans` that the data excludes from the loss.
     """
 
     text: str
@@ -38,11 +40,15 @@ class Rendered:
     leads: list[Span] = field(default_factory=list)
     insertion: tuple[int, str] = (0, "")
     handoff: str = ""
+    gaps: list[Span] = field(default_factory=list)
 
     def moved(self, text: str, place: Callable[[int], int]) -> "Rendered":
-        spans, leads = ([(place(start), place(end)) for start, end in each] for each in (self.spans, self.leads))
+        def all_moved(spans: list[Span]) -> list[Span]:
+            return [(place(start), place(end)) for start, end in spans]
+
+        spans, leads, gaps = all_moved(self.spans), all_moved(self.leads), all_moved(self.gaps)
         insertion = place(self.insertion[0]), self.insertion[1]
-        return Rendered(text, spans, place(self.prompt_end), self.lost_reasoning, leads, insertion, self.handoff)
+        return Rendered(text, spans, place(self.prompt_end), self.lost_reasoning, leads, insertion, self.handoff, gaps)
 
     def completed(self) -> "Rendered":
         done, (at, inserted) = self, self.insertion
@@ -62,7 +68,7 @@ def render_chat(template: Template, chat: Chat, text: str, train_on: str) -> Ren
     answers = [i for i in range(chat.prompt_turns, len(messages)) if messages[i]["role"] == "assistant"]
     trained = [i for i in answers if UNTRAINED not in messages[i]]
     is_open = messages[-1]["role"] == "assistant" and (train_on == "all" or len(messages) - 1 in trained)
-    handoff = template.handoffs["tool_calls" in messages[-1]] if is_open else ""
+    handoff = (template.handoffs["tool_calls" in messages[-1]] or template.missing_stop) if is_open else ""
     for tight, assistant_only in ((False, False), (True, False), (True, True)):
         marked = Marked(messages, chat.tools, text, tight, assistant_only)
         unmarked, places = marked.locate(template.render(marked.messages, marked.tools))
@@ -71,17 +77,27 @@ def render_chat(template: Template, chat: Chat, text: str, train_on: str) -> Ren
         if unmarked == text:
             break
     else:
-        if train_on == "all":
+        if train_on == "all" and not any(map(is_masked, messages)):
             return Rendered(text, [(0, len(text))], 0, lost_reasoning, handoff=handoff)
         raise ValueError(f"the chat template rewrites the assistant's text, so its tokens cannot be told. {ADVICE}")
     turns = _Turns(template, marked, text, places, exact_prompt=assistant_only)
     prompt_end = max((end for n, (_, end) in places.items() if marked.pieces[n].turn < chat.prompt_turns), default=0)
     if train_on == "all":
-        return Rendered(text, [(0, len(text))], prompt_end, lost_reasoning, handoff=handoff)
+        gaps = []
+        for turn, message in enumerate(messages):
+            if UNTRAINED in message and message["role"] == "assistant":
+                gaps += turns.spans(turn, message, is_last=False)
+            elif is_masked(message):
+                gaps += find_gaps(messages, turn, marked, places, text)
+        if handoff and UNTRAINED in messages[-1]:
+            gaps.append((gaps[-1][1], len(text) + len(handoff)))
+        return Rendered(text, [(0, len(text))], prompt_end, lost_reasoning, handoff=handoff, gaps=gaps)
     chosen = trained[-1:] if train_on == "last" else trained
     spans = sorted(span for turn in chosen for span in turns.spans(turn, messages[turn], turn == len(messages) - 1))
     prompt_end = spans[0][0] if assistant_only and spans else prompt_end
-    return Rendered(text, spans, prompt_end, lost_reasoning, turns.leads, turns.insertion, handoff)
+    partly_trained = (turn for turn in chosen if has_gaps(messages[turn]))
+    gaps = [gap for turn in partly_trained for gap in find_gaps(messages, turn, marked, places, text)]
+    return Rendered(text, spans, prompt_end, lost_reasoning, turns.leads, turns.insertion, handoff, gaps)
 
 
 def _check_nothing_is_dropped(marked: Marked, places: Places, last_answer: int) -> bool:

@@ -3,7 +3,6 @@
 import glob
 import hashlib
 import os
-import pickle
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from torch.utils.data import Dataset as TorchDataset
 from torch.utils.data import IterableDataset as TorchStream
 
 from axo_core.data.columns import Columns
+from axo_core.data.digests import dataset_digest, records_digest
 from axo_core.data.readers.features import frame_records, restored_row
 from axo_core.data.readers.files import DATA_SUFFIXES, Records, file_records, suffix_of
 from axo_core.data.readers.text import excerpt
@@ -55,7 +55,7 @@ def find_sources(source: Any, streaming: bool = False) -> list[Source]:
         raise ValueError(f"The data must be a path, a Hub name, a Dataset or a list of records; got {excerpt(source)}.")
     items = list(source)
     if not items or any(isinstance(item, Mapping) and not isinstance(item, datasets.DatasetDict) for item in items):
-        return [Source("the list", partial(_list_digest, items), partial(_list_records, items), len(items))]
+        return [Source("the list", partial(records_digest, items), partial(_list_records, items), len(items))]
     return [found for item in items for found in find_sources(item, streaming)]
 
 
@@ -67,11 +67,6 @@ def dataset_records(dataset: datasets.Dataset, name: str) -> Records:
         features = dataset.features
         rows = (restored_row(row, features) for row in dataset.with_format(None))
     return ((f"{name}, row {index}", row) for index, row in enumerate(rows))
-
-
-def dataset_digest(dataset: datasets.Dataset) -> str:
-    """The dataset's fingerprint. `set_transform` can change the rows and leave it as it was, so that is added."""
-    return f"{dataset._fingerprint}:{datasets.fingerprint.Hasher.hash(dataset.format)}"
 
 
 def _named(text: str, streaming: bool = False) -> list[Source]:
@@ -156,16 +151,26 @@ def _file(path: Path, remark: str = "") -> Source:
     if not path.is_file():
         raise ValueError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file first.")
 
+    hashed: list[tuple[int, ...]] = []
+
     def digest() -> str:
+        hashed[:] = [_version(path)]
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest() + remark
 
     def records(columns: Columns, summary: Summary, encoding: str | None) -> Records:
         if remark:
             summary.remark(remark)
-        return file_records(path, columns, summary, encoding)
+        yield from file_records(path, columns, summary, encoding)
+        if hashed and hashed != [_version(path)]:  # these rows would be stored as those of the earlier content
+            raise ValueError(f"{path} changed while it was being read. Run again once it is complete.")
 
     return Source(str(path), digest, records)
+
+
+def _version(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _dataset(dataset: datasets.Dataset, name: str) -> Source:
@@ -179,16 +184,6 @@ def _shards(stream: Any, name: str) -> list[Source]:
         return ((f"{name}, shard {number}, row {at}", restored_row(row, stream.features or {})) for at, row in rows)
 
     return [Source(name, str, partial(records, number)) for number in range(stream.num_shards)]
-
-
-def _list_digest(items: Sequence[Any]) -> str:
-    digest = hashlib.sha256()
-    for item in items:
-        try:
-            digest.update(pickle.dumps(item))
-        except (pickle.PicklingError, TypeError, AttributeError, RecursionError):
-            return os.urandom(16).hex()  # what cannot be hashed is prepared afresh
-    return digest.hexdigest()
 
 
 def _list_records(items: Sequence[Any], *_: Any) -> Records:

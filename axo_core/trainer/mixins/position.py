@@ -11,7 +11,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from axo_core.batch.dataset import PackedDataset
 from axo_core.batch.stream import PackedStream
 from axo_core.checkpoint.cursors import Cursor, Rest, cursor_for
-from axo_core.checkpoint.fingerprint import difference, fingerprint, matches_before_corrections
+from axo_core.checkpoint.fingerprint import difference, fingerprint, matches_before_corrections, upgrade_advice
 from axo_core.checkpoint.manifest import TRAINER_STATE
 from axo_core.checkpoint.position import Position
 from axo_core.checkpoint.settings import follow_schedule
@@ -43,6 +43,7 @@ class DataPositionMixin(Trainer):
         self, batch_size: Any = None, args: Any = None, resume_from_checkpoint: Any = None, *more: Any, **kwargs: Any
     ) -> Any:
         self._resuming, self._is_starting = resume_from_checkpoint, True
+        self._data_fingerprint = None  # the trainer may have been given other data since its last run
         try:
             return super()._inner_training_loop(batch_size, args, resume_from_checkpoint, *more, **kwargs)
         finally:
@@ -92,8 +93,9 @@ class DataPositionMixin(Trainer):
         if change and matches_before_corrections(position.data, _dataset_of(cursor)):
             if self.is_world_process_zero():
                 logger.warning(
-                    "%s was trained on labels that left out some of what the model must write under this chat "
-                    "template. The data is otherwise the same, and the run goes on with the corrected labels.",
+                    "%s was trained on the labels of an earlier release, which differ under this chat template or "
+                    "where the data marks what to train. The samples are the same, and the run goes on with the "
+                    "corrected labels.",
                     self._resuming,
                 )
         elif change:
@@ -101,6 +103,7 @@ class DataPositionMixin(Trainer):
                 f"The training data has changed since {self._resuming} was saved: {change}. Put back the data, the "
                 "tokenizer and max_seq_length as they were, or set ignore_data_skip=True to keep the weights and the "
                 "optimizer and start this epoch again on the new data."
+                + upgrade_advice(position.data, _dataset_of(cursor))
             )
         if not position.batches and not position.samples:
             return _Epoch(position.epoch, whole, step)

@@ -21,7 +21,9 @@ def random_chat(rng, with_tools):
         hard = [rng.choice(said), "<|im_end|>", "<|eot|>", "</s>", "<|im_start|>assistant\n", "zq0m0a", "zq9slot1z"]
         words = [rng.choice(hard if rng.random() < 0.1 else WORDS) for _ in range(rng.randint(0, 5))]
         words.insert(rng.randint(0, len(words)), "cat")
-        said.append(rng.choice(["", " "]).join(words))
+        joined = rng.choice(["", " "]).join(words)
+        # A stop token at an answer's very end stands for the template's own: see test_turn_ends.py.
+        said.append(joined + "." if joined.rstrip().endswith(">") else joined)
         return said[-1]
 
     messages = [{"role": "system", "content": text()}] * rng.randint(0, 1)
@@ -102,7 +104,7 @@ def test_a_turn_of_weight_zero_is_not_trained():
 
 def test_reasoning_is_trained_where_the_template_keeps_it(capsys):
     tokenizer = merging_tokenizer(chat_template=REASONING)
-    row = prepared(turns("a", "<think>old</think>b", "c", "<think>new</think>d"), tokenizer)
+    row = prepared(turns("a", "<think>old</think>b", "c", "<think>new</think>d"), tokenizer, train_on="assistant")
     assert trained(tokenizer, row) == ["b<|im_end|>", "new\n</think>\n\nd<|im_end|>"]
     assert "leaves out the reasoning of earlier turns" in capsys.readouterr().err
 
@@ -220,7 +222,7 @@ def test_stop_token(name, stop):
 @pytest.mark.parametrize(
     ("turn", "after", "expected"),
     [
-        ("{{ m.role }}: {{ m.content }} [END]\n", "", ["b [END]", "d [END]"]),
+        ("{{ m.role }}: {{ m.content }} [END]\n", "", ["b [END]", "d [END]\n</s>"]),
         ("<turn>{{ m.role }}:{{ m.content }}", "{{ eos_token }}", ["b", "d</s>"]),
         ("<turn>{{ m.role }}:{{ m.content }}<|eot|>", "{{ eos_token }}", ["b<|eot|>", "d<|eot|>"]),
         ("<turn>{{ m.role }}:{{ m.content }}<|eot|>", "<turn>assistant:", ["b<|eot|>", "d<|eot|>"]),

@@ -1,0 +1,187 @@
+"""The keys by which a record, a turn or a part says whether it is trained. Each is applied or refused.
+
+Any other key is metadata, and is passed over.
+"""
+
+import re
+from collections.abc import Collection, Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from axo_core.data.columns import plain_name
+from axo_core.data.readers.text import excerpt
+from axo_core.data.summary import UnusableRow
+from axo_core.labels import IGNORE
+
+Span = tuple[int, int]
+
+# 1 trains what the key stands on, and 0 does not.
+_SWITCH = re.compile(
+    r"train|training|trainable|weight|loss|(has|compute|calculate)_loss"
+    r"|(step_)?loss_(weight|scale|mask)|(sample|example|train|turn|message|chosen|rejected)_(weight|mask)"
+)
+_INVERTED = ("masked", "ignore_loss", "no_loss")
+_DETAIL = ("train_detail", "training_detail", "train_details")
+# These change the tokens or the loss in another tool, in a way that we do not follow.
+_NOT_FOLLOWED = re.compile(
+    r"mask|train_on_\w+|roles_to_train|chat_template_kwargs|enable_thinking"
+    r"|(loss|sample|token|labels?|target|train|response|completion|assistant|action)_(weight|scale|mask)s?"
+)
+_MEDIA = re.compile(r"(image|video|audio)s?")
+_UNREAD_IN_A_TURN = re.compile(
+    r"(image|video|audio)s?(_(path|url|file)s?)?|tools|functions|function_calls|tool_responses|thoughts?"
+)
+_VERDICTS = ("label", "kto_tag")
+_BAD = ("false", "undesirable", "rejected", "bad")
+_NUMBERS = {"true": 1.0, "false": 0.0}
+_name = lru_cache(maxsize=1024)(plain_name)
+
+
+def is_trained(fields: Mapping[str, Any]) -> bool | None:
+    """What the keys of a turn, a part or a call say, or None if they say nothing. Any "no" decides."""
+    answers = []
+    for key, value in fields.items():
+        kind = _kind(key)
+        if kind == "switch" and not _is_blank(value):
+            if _number(value) not in (0, 1):
+                raise ValueError(
+                    f"the {key} must be 0 or 1, but is {excerpt(value)}. The loss weighs all trained tokens alike. "
+                    + advice(key)
+                )
+            answers.append(_number(value) == (_name(key) not in _INVERTED))
+        elif kind == "not followed" and not _is_blank(value):
+            raise ValueError(f"{key}={excerpt(value)} would not be applied. Write train: true or false. {advice(key)}")
+    return all(answers) if answers else None
+
+
+def check_nothing_is_unread(fields: Mapping[str, Any]) -> None:
+    """Refuse a turn that holds content under a key that does not reach the template."""
+    for key, value in fields.items():
+        if _is_unread(key) and not _is_blank(value):
+            raise ValueError(f"what is under {key!r} would be left out of the conversation. {advice(key)}")
+
+
+def untrained_by_detail(fields: Mapping[str, Any], text: str) -> list[Span] | None:
+    """The characters that Axolotl's `train_detail`, if given, does not train. Its ranges include their `end_offset`."""
+    key = next((key for key in _DETAIL if fields.get(key) is not None), None)
+    if key is None or (_is_blank(fields[key]) and is_trained(fields)):
+        return None
+    trained: list[Span] = []
+    untrained: list[Span] = []
+    for detail in fields[key] if np.iterable(fields[key]) else [fields[key]]:
+        given = detail if isinstance(detail, Mapping) else {}
+        first, last, wanted = _number(given.get("begin_offset")), _number(given.get("end_offset")), is_trained(given)
+        if first is None or last is None or wanted is None or not 0 <= first <= min(last, len(text)):
+            raise ValueError(
+                f"each range of {key} needs train, and a begin_offset and an end_offset within the text's "
+                f"{len(text):,} characters, but one is {excerpt(detail)}."
+            )
+        (trained if wanted else untrained).append((int(first), int(min(last + 1, len(text)))))
+    return without([(0, len(text))], without(trained, untrained))
+
+
+def without(spans: list[Span], gaps: list[Span]) -> list[Span]:
+    """What is left of `spans` outside `gaps`."""
+    for gap_start, gap_end in gaps:
+        before = [(start, min(end, gap_start)) for start, end in spans]
+        after = [(max(start, gap_end), end) for start, end in spans]
+        spans = sorted((start, end) for start, end in before + after if start < end)
+    return spans
+
+
+def check_record(record: Mapping[str, Any], unused: Collection[str], is_chat: bool) -> None:
+    """Drop a record that one of its `unused` columns excludes, and refuse one that asks for more than that."""
+    for column in unused:
+        value = record[column]
+        if is_chat and _MEDIA.fullmatch(_name(column)) and not _is_blank(value):
+            raise ValueError(
+                f"the column {column!r} would be left out, since only text can be trained. {advice(column)}"
+            )
+        if not changes_loss(column, value):
+            continue
+        if _kind(column) == "switch" and _number(value) in (0, 1):
+            raise UnusableRow(f"its {column} marks it as not to be trained")
+        way_out = "For a loss of your own, name it in keep_columns."
+        if "input_ids" in record and np.ndim(value) == 1:
+            way_out += f' If it is 1 on each trained token, pass columns={{"completion_mask": "{column}"}}.'
+        raise ValueError(f"{column}={excerpt(value)} would not be applied. {way_out} {advice(column)}")
+
+
+def changes_loss(column: str, value: Any) -> bool:
+    """Whether a record's column asks for anything but training that record in the usual way."""
+    name, kind = _name(column), _kind(column)
+    if kind is None or _is_blank(value):
+        return False
+    if name == "loss" and str(value).lower() not in _NUMBERS:  # a loss that was measured
+        return False
+    if name == "mask" and str(value).lower() in ("user", "human"):  # NeMo's name for the usual labels
+        return False
+    return kind != "switch" or _number(value) != (name not in _INVERTED)
+
+
+def is_mark(column: str) -> bool:
+    """Whether a column of this name can weigh a record or judge its answer."""
+    return _kind(column) is not None or _name(column) in _VERDICTS
+
+
+def is_bad_answer(column: str, value: Any, has_prompt: bool) -> bool:
+    """Whether this is KTO's mark of an answer to avoid. Beside a text with no prompt, a 0 is taken for a class."""
+    if _name(column) not in _VERDICTS or np.ndim(value):
+        return False
+    spelled = str(value.item() if hasattr(value, "item") else value).strip().lower()
+    return spelled == "false" or (has_prompt and (spelled in _BAD or _number(spelled) in (0, -1)))
+
+
+def has_prompt(row: Mapping[str, Any]) -> bool:
+    """Whether a tokenised row leaves its start untrained, as an answer to a prompt does."""
+    if row.get("completion_mask") is not None or row.get("assistant_masks") is not None:
+        return True
+    labels, real = row.get("labels"), row.get("attention_mask")
+    if labels is None or np.ndim(labels) != 1:
+        return False
+    padding = 0 if real is None else int(np.argmax(np.asarray(real)))
+    return len(labels) > padding and bool(labels[padding] == IGNORE)
+
+
+def advice(key: str) -> str:
+    return f"To train without it, name {key!r} in ignore_keys."
+
+
+@lru_cache(maxsize=1024)
+def _kind(key: str) -> str | None:
+    name = _name(key)
+    if name in _INVERTED or _SWITCH.fullmatch(name):
+        return "switch"
+    return "not followed" if _NOT_FOLLOWED.fullmatch(name) else None
+
+
+@lru_cache(maxsize=1024)
+def _is_unread(key: str) -> bool:
+    return _UNREAD_IN_A_TURN.fullmatch(_name(key)) is not None
+
+
+def _number(value: Any) -> float | None:
+    """A table's cell holds a number or a truth value as text."""
+    if isinstance(value, str) and value.strip().lower() in _NUMBERS:
+        return _NUMBERS[value.strip().lower()]
+    try:
+        return None if getattr(value, "ndim", 0) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.strip() in ("", "[]", "{}")
+    if isinstance(value, list | tuple | Mapping) or getattr(value, "ndim", 0):
+        return len(value) == 0
+    return is_missing(value)
+
+
+def is_missing(value: Any) -> bool:
+    """None, or what pandas puts for it: NaN, NA or NaT."""
+    if isinstance(value, float | np.floating):
+        return bool(np.isnan(value))
+    return value is None or type(value).__name__ in ("NAType", "NaTType")

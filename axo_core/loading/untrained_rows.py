@@ -1,0 +1,85 @@
+"""Chooses the tokens whose embeddings a new LoRA adapter must train because the base model never did.
+
+The rows are read from the model's files, since the choice decides how the model is loaded and sharded.
+"""
+
+import json
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import broadcast_object_list
+from safetensors import SafetensorError, safe_open
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase, TrainingArguments
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+from axo_core.checkpoint.adapters import saved_configs
+from axo_core.data.example import Row
+from axo_core.data.summary import announce
+from axo_core.data.untrained_tokens import targets_among, with_twin_rows
+from axo_core.loading.options import ModelOptions
+from axo_core.parallel.groups import wait_without_limit
+
+
+def untrained_targets(
+    options: ModelOptions,
+    config: PreTrainedConfig,
+    args: TrainingArguments,
+    tokenizer: PreTrainedTokenizerBase,
+    rows: Iterable[Row],
+    checkpoint: str | None,
+) -> list[int]:
+    """The added tokens that `rows` train and the base model did not. A resume keeps its checkpoint's choice."""
+    found: list[int] = []
+    if args.process_index == 0:  # the other ranks may never read the weights
+        added = list(tokenizer.added_tokens_decoder)
+        candidates = targets_among(added, rows) if checkpoint is None else _trained_by(checkpoint, options, added)
+        found = _untrained_in_files(candidates, options, config.get_text_config()) if candidates else []
+        if found and checkpoint is None:
+            names = ", ".join(tokenizer.convert_ids_to_tokens(found))
+            announce(f"The base model was never trained on {names}, so the adapter trains these embeddings too.")
+    wait_without_limit()
+    return list(broadcast_object_list([found])[0]) if args.world_size > 1 else found
+
+
+def _trained_by(checkpoint: str, options: ModelOptions, added: list[int]) -> list[int]:
+    """The tokens whose embeddings the checkpoint's adapter trains although no option names those layers."""
+    saved = next(iter(saved_configs(Path(checkpoint)).values()), {})
+    rows = saved.get("trainable_token_indices")
+    if rows:
+        return sorted({row for ids in rows.values() for row in ids} if isinstance(rows, dict) else rows)
+    unnamed = _last_names(saved.get("modules_to_save")) - _last_names(options.lora_modules_to_save)
+    if isinstance(options.lora_target_modules, list):
+        unnamed |= _last_names(saved.get("target_modules")) - _last_names(options.lora_target_modules)
+    return added if unnamed else []
+
+
+def _last_names(modules: Any) -> set[str]:
+    return {name.rpartition(".")[2] for name in modules} if isinstance(modules, list) else set()
+
+
+def _untrained_in_files(tokens: Collection[int], options: ModelOptions, text_config: Any) -> list[int]:
+    """Looks at the input and the output embeddings, which are known by their shape under any name."""
+    found: set[int] = set()
+    rows, widest = text_config.vocab_size, getattr(text_config, "hidden_size", float("inf"))
+    try:
+        for path in _weight_files(options):
+            with safe_open(path, "pt") as file:
+                for matrix in map(file.get_slice, file.keys()):
+                    shape = matrix.get_shape()
+                    if len(shape) == 2 and shape[0] == rows and 1 < shape[1] <= widest and "F" in matrix.get_dtype():
+                        found.update(with_twin_rows(tokens, matrix, rows))
+    except (OSError, ValueError, KeyError, SafetensorError):
+        return []  # loading reports a damaged file; with weights in another format, the trainer's own check warns
+    return sorted(found)
+
+
+def _weight_files(options: ModelOptions) -> list[str]:
+    def fetched(name: str) -> str:
+        return str(cached_file(str(options.model_name_or_path), name, revision=options.model_revision))
+
+    try:
+        return [fetched(SAFE_WEIGHTS_NAME)]
+    except OSError:
+        index = json.loads(Path(fetched(SAFE_WEIGHTS_INDEX_NAME)).read_text(encoding="utf-8"))
+        return [fetched(name) for name in sorted(set(index["weight_map"].values()))]
