@@ -77,7 +77,7 @@ def _own_code(tokenizer: PreTrainedTokenizerBase) -> bytes:
     if not foreign and not any(map(inspect.isroutine, vars(tokenizer).values())):
         return b""
     files = (getattr(sys.modules[name], "__file__", None) for name in foreign)
-    return Hasher.hash(tokenizer).encode() + b"".join(Path(file).read_bytes() for file in files if file)
+    return str(Hasher.hash(tokenizer)).encode() + b"".join(Path(file).read_bytes() for file in files if file)
 
 
 def _plain(record: Any) -> Any:

@@ -175,7 +175,7 @@ def _number(value: Any) -> float | None:
 def _is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return value.strip() in ("", "[]", "{}")
-    if isinstance(value, list | tuple | Mapping) or getattr(value, "ndim", 0):
+    if isinstance(value, list | tuple | Mapping) or getattr(value, "ndim", 0) > 0:
         return len(value) == 0
     return is_missing(value)
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from axo_core.data.example import Row
-from axo_core.data.layouts import TEACHER_COLUMNS
+from axo_core.data.layouts import TEACHER_COLUMNS, has_length
 from axo_core.data.vocabulary import is_readable
 
 _TOKEN_IDS, _LOGPROBS = TEACHER_COLUMNS
@@ -41,7 +41,7 @@ def _checked_k(row: Row, where: str, k: int | None) -> int | None:
     tokens = len(row["input_ids"])
     for column in TEACHER_COLUMNS:
         entries = row.get(column)
-        if not np.iterable(entries) or len(entries) != tokens:
+        if entries is None or not has_length(entries, tokens):
             raise _misfit(where, tokens, k)
         if tokens < 2:
             continue
