@@ -11,7 +11,7 @@ import shutil
 from collections.abc import Callable, Iterator, Set
 from pathlib import Path
 
-from axo_core.checkpoint.manifest import MANIFEST, check_sizes, sync, verify
+from axo_core.checkpoint.manifest import MANIFEST, check_sizes, identity, superseded_by, sync, verify
 from axo_core.checkpoint.records import DamagedCheckpointError
 from axo_core.checkpoint.writes import SCRATCH_PREFIX
 
@@ -24,7 +24,7 @@ Stamp = tuple[str, str, int]  # a checkpoint's name, the name of an entry in it,
 
 
 def newest_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
-    """The whole checkpoint with the highest step in `output_dir`, or None. Warns of each damaged one it passes."""
+    """The newest whole checkpoint in `output_dir`, or None. Warns of each one of a higher step that it passes."""
     return next((str(folder) for _, folder in whole_checkpoints(Path(output_dir), check=verify)), None)
 
 
@@ -32,8 +32,14 @@ def whole_checkpoints(
     run_dir: Path, below: float = float("inf"), warn: bool = True, check: Callable[[Path], None] = check_sizes
 ) -> Iterator[tuple[int, Path]]:
     """Step and folder of each checkpoint under step `below` that passes `check`, newest first."""
-    for step, folder in sorted((_by_step(run_dir / _REPLACED) | _by_step(run_dir)).items(), reverse=True):
+    folders = _by_step(run_dir / _REPLACED) | _by_step(run_dir)
+    superseded = {each for folder in folders.values() for each in superseded_by(folder)}
+    for step, folder in sorted(folders.items(), reverse=True):
         if step >= below:
+            continue
+        if superseded and identity(folder) in superseded:
+            if warn:
+                logger.warning("Skipping %s: a later run in its folder has not come that far.", folder.name)
             continue
         try:
             check(folder)
@@ -42,6 +48,11 @@ def whole_checkpoints(
                 logger.warning("Skipping the damaged %s: %s.", folder.name, damage)
         else:
             yield step, folder
+
+
+def beyond(run_dir: Path, step: int) -> list[Path]:
+    """The checkpoints of higher steps: those of an earlier run, or of this one before it was taken back."""
+    return [folder for other, folder in _by_step(run_dir).items() if other > step]
 
 
 def tidy(run_dir: Path) -> None:
@@ -94,13 +105,21 @@ def rotate(newest: Path, limit: int | None, best: str | None) -> None:
     folders = _by_step(run_dir)
     now = next(step for step, folder in folders.items() if folder == newest)
     keep = {step for step, folder in folders.items() if step == now or (best and folder.name == Path(best).name)}
-    whole = {step for step, _ in whole_checkpoints(run_dir, warn=False)}
+    whole = {step for step, folder in folders.items() if _has_all_files(folder)}
     # Higher steps than this one come from a run that was since taken up at an earlier point, so they rank lower.
     others = sorted(folders.keys() - keep, key=lambda step: (step not in whole, step > now, -step))
     keep.update(others[: max(0, limit - len(keep))])
     for step in folders.keys() - keep:
         (run_dir / STAGING).mkdir(exist_ok=True)
         folders[step].rename(run_dir / STAGING / f"old-{step}")  # `tidy` deletes it
+
+
+def _has_all_files(folder: Path) -> bool:
+    try:
+        check_sizes(folder)
+    except DamagedCheckpointError:
+        return False
+    return True
 
 
 def _by_step(parent: Path) -> dict[int, Path]:

@@ -3,12 +3,13 @@
 import os
 import time
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from hashlib import file_digest
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import xxhash
 from safetensors import SafetensorError, safe_open
@@ -24,8 +25,11 @@ _TRAINING_STATE = ("optimizer", "scheduler", "scaler", "rng_state")
 _CLOCK_TICK_NS = 20_000_000
 
 
-def seal(folder: Path) -> None:
-    """Flush everything in `folder` to the disk, then add the manifest. Files are hashed while the disk works."""
+def seal(folder: Path, supersedes: Iterable[Path] = ()) -> None:
+    """Flush everything in `folder` to the disk, then add the manifest. Files are hashed while the disk works.
+
+    `supersedes` are checkpoints of higher steps that were written before this one.
+    """
     entries = sorted(path for path in folder.rglob("*") if path != folder / MANIFEST)
     files = {path.relative_to(folder).as_posix(): path for path in entries if path.is_file()}
     with ThreadPoolExecutor() as pool:
@@ -34,9 +38,26 @@ def seal(folder: Path) -> None:
             sync(path)
         checksums = dict(zip(files, digests, strict=True))
     sizes = {name: path.stat().st_size for name, path in files.items()}
-    write_record(folder / MANIFEST, {"files": sizes, "xxh3_128": checksums})
+    superseded = sorted(filter(None, map(identity, supersedes)))
+    write_record(
+        folder / MANIFEST, {"files": sizes, "xxh3_128": checksums, "id": uuid4().hex, "supersedes": superseded}
+    )
     sync(folder / MANIFEST)
     sync(folder)
+
+
+def identity(folder: Path) -> str | None:
+    """Tells a checkpoint from any other of its step, also after it has been copied."""
+    present = [folder / name for name in (MANIFEST, TRAINER_STATE) if (folder / name).is_file()]
+    return _checksum(present[0]) if present else None
+
+
+def superseded_by(folder: Path) -> list[str]:
+    """The `identity` of each checkpoint that this one supersedes."""
+    try:
+        return list(read_json(folder / MANIFEST).get("supersedes", ()))
+    except DamagedCheckpointError:
+        return []
 
 
 def sync(path: Path) -> None:

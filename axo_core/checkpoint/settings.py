@@ -44,6 +44,7 @@ class RunSettings:
     adapters: dict[str, dict[str, Any]] = field(default_factory=dict)
     fixed: dict[str, Any] = field(default_factory=dict)
     groups: list[dict[str, Any]] = field(default_factory=list)
+    base: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of_model(cls, model: nn.Module) -> Self:
@@ -60,7 +61,7 @@ class RunSettings:
             return cls(adapters=saved_configs(folder))
         kinds = {"trained": list, "adapters": dict, "fixed": dict, "groups": list}
         record = read_record(folder / _RECORD, **kinds)
-        return cls(**{name: record[name] for name in kinds})
+        return cls(**{name: record[name] for name in kinds}, base=record.get("base", {}))
 
     def save(self, folder: Path) -> None:
         write_record(folder / _RECORD, asdict(self))

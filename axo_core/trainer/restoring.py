@@ -9,6 +9,7 @@ from transformers import EarlyStoppingCallback, Trainer
 from transformers.trainer_callback import ExportableState
 
 from axo_core.checkpoint import adapters, best, settings, tensors
+from axo_core.checkpoint.adapter_base import base_digests, check_base
 from axo_core.checkpoint.choice import verify_on_all_ranks
 from axo_core.checkpoint.manifest import has_optimizer, is_training_state
 from axo_core.checkpoint.records import DamagedCheckpointError
@@ -103,6 +104,8 @@ class Restoring(Trainer):
         self._saved_settings = RunSettings.load(folder)
         if self.model_init is None:  # or the model is yet to be made, and the load itself checks it
             settings.check_model(self.model, self._saved_settings, folder, same_trained=has_optimizer(folder))
+            if not self.is_fsdp_enabled:  # there, only one rank may have the weights as yet
+                check_base(self.model, self._saved_settings.base, folder)
         if self._made_optimizer and settings.innermost(self.optimizer) is self._described_optimizer:
             self.optimizer = None  # left by an earlier `train()`, with the arguments as they were then
 
@@ -146,6 +149,7 @@ class Restoring(Trainer):
     def _describe_run(self, made_optimizer: bool, resumed: Path | None) -> None:
         earlier, optimizer = self._run_settings, settings.innermost(self.optimizer)
         self._run_settings = now = RunSettings.of_model(self.model)
+        now.base = base_digests(self.model)
         now.fixed = settings.fixed_settings(self.args, self.optimizer, self.lr_scheduler)
         if earlier is not None and optimizer is self._described_optimizer:
             now.groups = earlier.groups

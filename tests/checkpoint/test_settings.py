@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import EarlyStoppingCallback, TrainerCallback
 
-from axo_core import AxolotlTrainer
+from axo_core import AxolotlTrainer, newest_checkpoint
 from tests.checkpoint.runs import assert_continues, axolotl_trainer, names, small_model, train
 from tests.training import with_lora
 
@@ -135,3 +135,20 @@ def test_a_run_that_scaled_its_loss_goes_on_without(tmp_path):
     axolotl_trainer(tmp_path, max_steps=1).train()
     torch.save(torch.amp.GradScaler("cpu").state_dict(), tmp_path / "checkpoint-1" / "scaler.pt")
     assert train(axolotl_trainer(tmp_path, max_steps=2), True).steps == 2
+
+
+def test_an_adapter_resumes_only_on_its_base(tmp_path):
+    axolotl_trainer(tmp_path, model=with_lora(small_model()), max_steps=1).train()
+    with pytest.raises(ValueError, match=r"trained on another base model: .*q_proj"):
+        axolotl_trainer(tmp_path, model=with_lora(small_model(seed=1)), max_steps=2).train(True)
+    rounded = with_lora(small_model().bfloat16().float())
+    assert list(train(axolotl_trainer(tmp_path, model=rounded, max_steps=2), True).batches) == [2]
+
+
+@pytest.mark.parametrize("start", [None, "checkpoint-1"])
+def test_the_newest_checkpoint_is_not_a_higher_one_that_an_earlier_run_left(tmp_path, start):
+    axolotl_trainer(tmp_path, max_steps=4).train()
+    second = {"learning_rate": 1e-3, "lr_scheduler_type": "constant"}
+    axolotl_trainer(tmp_path, max_steps=2, **second).train(start and tmp_path / start)
+    assert list(train(axolotl_trainer(tmp_path, max_steps=4, **second), True).batches) == [3, 4]
+    assert newest_checkpoint(tmp_path) == str(tmp_path / "checkpoint-4")

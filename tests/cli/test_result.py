@@ -190,7 +190,7 @@ def test_a_change_in_any_matrix_of_the_base_is_noticed(flags, tmp_path, capsys):
     main(argv=flags(tmp_path / "run", "--use_peft", "--max_steps", 1, model=base))
     model = AutoModelForCausalLM.from_pretrained(base)
     for layer in model.model.layers:  # as if an adapter on this projection had been merged
-        layer.self_attn.q_proj.weight.data += 0.01
+        layer.self_attn.v_proj.weight.data += 0.01
     model.save_pretrained(base)
     assert run(["merge", str(tmp_path / "run"), str(tmp_path / "merged")]) == 2
     assert "wrong base model" in capsys.readouterr().err

@@ -236,7 +236,7 @@ class CheckpointMixin(Restoring):
         if self.args.should_save and self.state.best_global_step:
             self.state.save_to_json(str(staged / TRAINER_STATE))
         folders.adopt_early_files(staged, target, self._earlier_files)
-        seal(staged)
+        seal(staged, supersedes=folders.beyond(target.parent, self.state.global_step))
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
         if self.args.enable_jit_checkpoint:
