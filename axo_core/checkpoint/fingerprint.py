@@ -11,11 +11,13 @@ import pyarrow.compute as pc
 from transformers.trainer_utils import has_length
 
 from axo_core.data.arrow import arrow_parts
-from axo_core.data.chat.corrections import MASKED, PRESENT_RULES, description_of, uncorrected_rows
+from axo_core.data.chat.corrections import MASKED, PRESENT_RULES, day_of, description_of, uncorrected_rows
+from axo_core.data.chat.dates import TODAY
 from axo_core.data.layouts import GROUP, GROUP_COLUMNS, TOKEN_COLUMNS, layout_of
 
 _ROWS_SAMPLED = 256
 _RULES = "label_rules"  # recorded for prepared data since axo-core 0.3
+DAY = "template_date"  # explains a difference in the tokens, and is not one itself
 # These decide the targets or the attention as much as the tokens do.
 _MASKS: tuple[str, ...] = (
     "shift_labels",
@@ -34,6 +36,9 @@ def fingerprint(dataset: Any, lengths: Any = None) -> dict[str, Any]:
     `lengths` are the samples', if they are known. They serve where the tokens cannot be read.
     """
     found: dict[str, Any] = {"rows": len(dataset)} if has_length(dataset) else {}
+    day = day_of(dataset)
+    if day is not None:
+        found[DAY] = day
     if not found.get("rows"):
         return found
     if isinstance(dataset, datasets.Dataset):
@@ -63,15 +68,27 @@ def fingerprint(dataset: Any, lengths: Any = None) -> dict[str, Any]:
 def difference(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     """How two fingerprints disagree, in words, or None."""
     for name in saved:
-        if name in now and saved[name] != now[name]:
+        if name != DAY and name in now and saved[name] != now[name]:
             if name == "rows":
                 return f"it had {saved[name]:,} samples and has {now[name]:,}"
             return f"the samples differ in their {name.removeprefix('some ')}"
     return None
 
 
-def upgrade_advice(saved: Mapping[str, Any], dataset: Any) -> str:
-    """What to pass if the data may differ only because an earlier release read it in another way."""
+def resume_advice(saved: Mapping[str, Any], dataset: Any) -> str:
+    """What to pass if the data may differ only because it is another day, or an earlier release read it otherwise."""
+    day = day_of(dataset)
+    if day is not None and day != saved.get(DAY):
+        first_day = saved.get(DAY, "YYYY-MM-DD")
+        dated = (
+            " The chat template writes the date. If only that has changed, give it the run's first day: "
+            f'chat_template_kwargs={{"{TODAY}": "{first_day}"}}.'
+        )
+        return dated + _upgrade_advice(saved, dataset)
+    return _upgrade_advice(saved, dataset)
+
+
+def _upgrade_advice(saved: Mapping[str, Any], dataset: Any) -> str:
     if _RULES in saved or PRESENT_RULES not in description_of(dataset):
         return ""
     return (

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from axo_core.batch.seeding import data_seed
+from axo_core.checkpoint.fingerprint import DAY
+from axo_core.checkpoint.position import Position
 from axo_core.data.encode import Encoder
 from axo_core.data.example import Row
 from axo_core.data.mixture import TRAIN_ON, Mixture
@@ -39,6 +42,7 @@ class DataOptions:
     trl_tokenization: dict[str, Any] | None = option(None, "Train the tokens that TRL would, as in {trainer: sft}.")
 
     may_lack_dataset = False
+    _started_on = None
 
     def __post_init__(self) -> None:
         if not self.dataset and not self.may_lack_dataset:
@@ -62,6 +66,11 @@ class DataOptions:
         if column and column not in (self.keep_columns or ()):
             self.keep_columns = [*(self.keep_columns or ()), column]
 
+    def resume(self, checkpoint: str | None) -> None:
+        """Give a chat template that writes the date the one that it wrote when the run began."""
+        position = None if checkpoint is None or self.trl_tokenization else Position.load(Path(checkpoint))
+        self._started_on = None if position is None else position.data.get(DAY)
+
     def prepare(self, sources: Any, tokenizer: Any, limit: int, strategy: str | None, seed: int) -> Mixture:
         return prepare_mixture(sources, self._encoder(tokenizer, limit, strategy), self.encoding, seed)
 
@@ -70,7 +79,9 @@ class DataOptions:
 
     def _encoder(self, tokenizer: Any, limit: int, strategy: str | None) -> Encoder:
         options = (self.columns, self.keep_columns or (), self.chat_template, self.chat_template_kwargs)
-        encoder = make_encoder(tokenizer, limit, self.train_on, strategy, *options, self.ignore_keys or ())
+        encoder = make_encoder(
+            tokenizer, limit, self.train_on, strategy, *options, self.ignore_keys or (), self._started_on
+        )
         if self.trl_tokenization is not None:
             followed = TrlTokenization.from_mapping(self.trl_tokenization)
             encoder.trl = TrlTokenizer(followed, tokenizer, encoder.chat_template)

@@ -70,6 +70,7 @@ class Job:
             key: check_frozen_model(name, f"{key}_name_or_path", options, tokenizer)
             for key, name in self.frozen_models.items()
         }
+        data.resume(checkpoint)
         strategy = self.given.get("excess_length_strategy")
         has_teacher = "teacher_model" in others
         train_data, eval_data, has_chats = load_data(data, args, tokenizer, strategy, self.objective, has_teacher)

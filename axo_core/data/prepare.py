@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from datetime import date
 from functools import partial
 from typing import Any
 
@@ -12,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from axo_core.data.cache import cached_dataset
 from axo_core.data.chat.corrections import described
+from axo_core.data.chat.dates import TODAY, with_a_day
 from axo_core.data.chat.template import checked_variables, resolve_template
 from axo_core.data.columns import Columns
 from axo_core.data.digests import tokenizer_digest, variables_digest
@@ -82,6 +82,7 @@ def make_encoder(
     chat_template: str | None,
     variables: Mapping[str, Any] | None,
     ignore_keys: Iterable[str] = (),
+    started_on: str | None = None,
 ) -> Encoder:
     check_limit(max_seq_length, "drop" if strategy is None else strategy)
     if train_on not in TRAIN_ON:
@@ -92,7 +93,8 @@ def make_encoder(
     if clash := _MADE.intersection(layouts.keep):
         raise ValueError(f"keep_columns names {clash.pop()!r}, which prepare_dataset makes itself. Leave it out.")
     template = None if chat_template is None else resolve_template(tokenizer, chat_template)
-    checked = checked_variables(variables, str(template or tokenizer.chat_template))
+    source = str(template or tokenizer.chat_template)
+    checked = with_a_day(checked_variables(variables, source), source, started_on)
     return Encoder(tokenizer, layouts, template, checked, train_on, max_seq_length, strategy)
 
 
@@ -105,18 +107,14 @@ def prepare_mixture(source: Any, encoder: Encoder, encoding: str | None, seed: i
     inputs = [
         [part.key(seed) for part in parts],
         tokenizer_digest(encoder.tokenizer),
-        [
-            templates,
-            variables_digest(encoder.template_variables),
-            date.today() if "strftime_now" in templates else None,
-        ],
+        [templates, variables_digest(encoder.template_variables)],
         [encoder.max_seq_length, encoder.strategy, encoder.columns.keep, encoder.columns.ignore, encoding],
         encoder.trl and encoder.trl.cache_key(),
     ]
     batches = partial(_batches, parts, encoder, title, encoding, seed)
     dataset, summary, cached = cached_dataset(inputs, batches, encoder.summary)
     summary.report(f"Prepared {title}{' (cached)' if cached else ''}")
-    dataset.info.description = described(summary)
+    dataset.info.description = described(summary, encoder.template_variables.get(TODAY))
     return Mixture(dataset, parts, summary, seed)
 
 

@@ -6,8 +6,11 @@ from itertools import chain, islice
 from typing import Any
 
 import numpy as np
+from datasets import DatasetInfo
 from torch.utils.data import IterableDataset
 
+from axo_core.data.chat.corrections import described
+from axo_core.data.chat.dates import TODAY
 from axo_core.data.encode import Encoder
 from axo_core.data.lazy import as_lists
 from axo_core.data.mixture import Part, find_parts
@@ -24,6 +27,7 @@ class SourceStream(IterableDataset[Row]):
     def __init__(self, source: Any, encoder: Encoder, encoding: str | None, seed: int | None) -> None:
         self.parts = find_parts(source, encoder.columns, encoder.train_on, streaming=True)
         self.encoder, self.encoding, self.seed, self.epoch = encoder, encoding and known_encoding(encoding), seed, 0
+        self.info = DatasetInfo(described(encoder.summary, encoder.template_variables.get(TODAY)))
         if repeated := [part.name for part in self.parts if part.options.repeat != 1]:
             raise ValueError(f"{repeated[0]} has a repeat, which needs its length. Remove that, or streaming.")
 

@@ -9,7 +9,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from axo_core import AxolotlTrainer, AxolotlTrainingArguments, main, prepare_dataset
+from tests.checkpoint.jobs import fork
 from tests.checkpoint.runs import QUIET
+from tests.parallel.engines import engine, in_use
 from tests.tiny import tiny_model, tiny_tokenizer
 
 STOP = 2
@@ -49,6 +51,23 @@ def test_such_a_run_resumes(tmp_path, more):
     unbroken = main(argv=words).model.state_dict()
     resumed = main(argv=[*words, "--resume_from_checkpoint", str(tmp_path / "run" / "checkpoint-1")])
     torch.testing.assert_close(resumed.model.state_dict(), unbroken, rtol=0, atol=0)
+
+
+def trained_and_resumed_in_shards(words, checkpoint):
+    found = []
+    for more in ([], ["--resume_from_checkpoint", checkpoint]):
+        with engine("fsdp2") as settings:
+            sharding = [word for key, value in settings.items() for word in (f"--{key}", json.dumps(value))]
+            trainer = main(argv=[*words, *sharding, *more])
+            whole = trainer.model.active_peft_config.modules_to_save
+            found.append((in_use(trainer), trainer.state.global_step, "lm_head" in str(whole)))
+    return found
+
+
+def test_all_ranks_train_the_embeddings_where_only_the_first_reads_the_weights(tmp_path):
+    words = command(tmp_path, base_model(), "--max_steps", 2, "--save_steps", 1)
+    found = fork(trained_and_resumed_in_shards, words, str(tmp_path / "run" / "checkpoint-1"), ranks=2)
+    assert found == [[("fsdp2", 2, True)] * 2] * 2
 
 
 def test_a_model_that_knows_its_stop_token_gets_a_plain_adapter(tmp_path, caplog):

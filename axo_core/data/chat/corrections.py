@@ -19,12 +19,16 @@ from axo_core.labels import IGNORE
 Corrections = dict[str, list[list[int]]]  # `leads`, `insertions`, `handoffs` and `ends`, each a list of token ids
 _TITLE = "Tokens that axo-core 0.1 did not train: "
 
+_DATED = "The date in the chat template: "
 MASKED = "the data marks turns or parts as not to be trained"
 PRESENT_RULES = "Labelled by the rules of axo-core 0.3"
 
 
-def described(summary: Summary) -> str:
+def described(summary: Summary, day: str | None) -> str:
+    """`day` is the date that the chat template writes, if it writes one."""
     lines = [PRESENT_RULES]
+    if day is not None:
+        lines.append(_DATED + day)
     if MASKED in summary.notes:
         lines.append(MASKED)
     if summary.corrections:
@@ -34,6 +38,10 @@ def described(summary: Summary) -> str:
 
 def description_of(dataset: Any) -> list[str]:
     return str(getattr(getattr(dataset, "info", None), "description", "")).splitlines()
+
+
+def day_of(dataset: Any) -> str | None:
+    return next((line.removeprefix(_DATED) for line in description_of(dataset) if line.startswith(_DATED)), None)
 
 
 def uncorrected_rows(dataset: Any) -> Iterator[Row] | None:

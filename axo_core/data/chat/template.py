@@ -10,6 +10,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from axo_core.data.chat.dates import TODAY, on_day
 from axo_core.data.chat.messages import Message, unmarked
 from axo_core.data.readers.text import excerpt, read_text
 
@@ -126,7 +127,8 @@ class Template:
     """A chat template, and what rendering a few made-up conversations shows about it."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, text: str, variables: Mapping[str, Any] = {}) -> None:
-        self.tokenizer, self.text, self.variables = tokenizer, text, variables
+        self.tokenizer, self.text = tokenizer, on_day(text, variables[TODAY]) if TODAY in variables else text
+        self.variables = {name: value for name, value in variables.items() if name != TODAY}
         self.added = any_of(token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip())
         self._user = {"role": "user", "content": _QUESTION}
         exchange = [self._user, {"role": "assistant", "content": _ANSWER}]

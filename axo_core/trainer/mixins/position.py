@@ -11,7 +11,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from axo_core.batch.dataset import PackedDataset
 from axo_core.batch.stream import PackedStream
 from axo_core.checkpoint.cursors import Cursor, Rest, cursor_for
-from axo_core.checkpoint.fingerprint import difference, fingerprint, matches_before_corrections, upgrade_advice
+from axo_core.checkpoint.fingerprint import difference, fingerprint, matches_before_corrections, resume_advice
 from axo_core.checkpoint.manifest import TRAINER_STATE
 from axo_core.checkpoint.position import Position
 from axo_core.checkpoint.settings import follow_schedule
@@ -103,7 +103,7 @@ class DataPositionMixin(Trainer):
                 f"The training data has changed since {self._resuming} was saved: {change}. Put back the data, the "
                 "tokenizer and max_seq_length as they were, or set ignore_data_skip=True to keep the weights and the "
                 "optimizer and start this epoch again on the new data."
-                + upgrade_advice(position.data, _dataset_of(cursor))
+                + resume_advice(position.data, _dataset_of(cursor))
             )
         if not position.batches and not position.samples:
             return _Epoch(position.epoch, whole, step)
