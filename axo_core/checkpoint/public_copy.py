@@ -57,9 +57,12 @@ def copy_checkpoint(checkpoint: Path, copy: Path) -> None:
 
 def outdated_patterns(copy: Path) -> list[str]:
     """The files of an earlier push that would be read as a part of this model, unless it brings its own."""
+    patterns = [TRAINED_PARTS]
+    if (copy / "tokenizer_config.json").exists():
+        patterns += model_files.OPTIONAL_TOKENIZER_FILES
     if model_files.matching(copy, model_files.WEIGHTS):
-        return [TRAINED_PARTS, *model_files.WEIGHTS, model_files.ADAPTER_CONFIG, *model_files.ADAPTER_WEIGHTS]
-    return [TRAINED_PARTS] if model_files.matching(copy, model_files.ADAPTER_WEIGHTS) else []
+        patterns += [*model_files.WEIGHTS, model_files.ADAPTER_CONFIG, *model_files.ADAPTER_WEIGHTS]
+    return patterns
 
 
 def _copy(paths: Iterable[Path], folder: Path) -> None:

@@ -92,8 +92,9 @@ class AcceleratorSetup(Trainer):
 
 
 def _checkpoints_reentrantly(model: nn.Module | None, args: TrainingArguments) -> bool:
+    settings: list[dict[str, Any]]
     if args.activation_checkpointing:
-        settings = [args.activation_checkpointing_kwargs or {}]
+        settings = [cast(dict[str, Any], args.activation_checkpointing_kwargs or {})]  # JSON has been parsed by now
     else:  # it may be on already, as after peft's `prepare_model_for_kbit_training`
         modules = model.modules() if isinstance(model, nn.Module) else ()
         checkpointed = [module for module in modules if getattr(module, "gradient_checkpointing", False)]

@@ -66,9 +66,12 @@ def test_a_pushed_model_is_whole_and_outdates_an_adapter(flags, hub, tmp_path):
     base = tmp_path / "base"
     save_whole(base, "gemma3")
     hub.mkdir()
-    (hub / "adapter_config.json").write_text("{}")
+    earlier = [hub / "adapter_config.json", hub / "special_tokens_map.json"]
+    for path in earlier:
+        path.write_text("{}")
     main(argv=flags(tmp_path / "run", *PUSH, "--max_steps", 1, "--hub_strategy", "end", model=base))
     assert json.loads((hub / "preprocessor_config.json").read_text()) == {"size": 32}
+    assert not any(path.exists() for path in earlier)
     AutoModelForImageTextToText.from_pretrained(hub)
     configs = [json.loads((folder / "config.json").read_text()) for folder in (hub, base)]
     assert len({(config.get("use_cache"), config["text_config"]["use_cache"]) for config in configs}) == 1

@@ -105,7 +105,7 @@ class HubMixin(Trainer):
 
         earlier = self.push_in_progress.jobs if self._is_uploading() else []
         job = self._hub.run_as_future(upload)
-        self.push_in_progress = PushInProgress([*earlier, job])
+        self.push_in_progress = PushInProgress([*earlier, job])  # type: ignore[arg-type]
         return job
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
