@@ -1,12 +1,17 @@
 """A dozen of the sweep's families, which differ in kind, give the results that the manual states."""
 
+import inspect
+
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import CONFIG_MAPPING
+from transformers.models.mllama.configuration_mllama import MllamaTextConfig
 
 from axo_core.loading.adapters import load_adapter
 from tests.sweep import checks, table
-from tests.sweep.families import FAMILIES, family_model
+from tests.sweep.families import FAMILIES, family_config, family_model
+from tests.sweep.released import RELEASED, VARIANTS
 
 DOZEN = {
     "llama": "dense",
@@ -20,6 +25,7 @@ DOZEN = {
     "nemotron_h": "a Mamba hybrid with a renamed backbone",
     "lfm2": "a convolution hybrid",
     "gemma3": "a vision tower, and renamed keys",
+    "gemma4_text": "keys and values that layers share, and inputs for each layer",
     "qwen3_5": "a hybrid's text model, from a config with a vision tower",
 }
 
@@ -47,6 +53,19 @@ def test_adapters_whose_keys_peft_would_garble(tmp_path, family):
         assert torch.equal(loaded[key.removesuffix("weight") + "default.weight"], value)
 
 
+@pytest.mark.parametrize("family", ["gemma4", "gemma4_text"])
+def test_released_features_reach_the_text_model(family):
+    assert family_config(family).get_text_config().num_kv_shared_layers == 2
+
+
+def test_released_features_are_settings_that_their_family_reads():
+    """A config keeps any keyword that it is given, so a misspelt feature would be off without a word."""
+    for family, features in (RELEASED | VARIANTS).items():
+        config_class = CONFIG_MAPPING[family.partition("/")[0]] if family in FAMILIES else MllamaTextConfig
+        source = inspect.getsource(config_class)
+        assert [name for name in features if name.removeprefix("swa_") not in source] == [], family
+
+
 def test_the_sweep_catches_the_stock_trainers_loading(tmp_path, monkeypatch):
     monkeypatch.setattr("axo_core.trainer.restoring.Restoring._engine_loads", lambda *_: True)
     assert checks.resumed("qwen3_moe", tmp_path).status == checks.WRONG
@@ -58,4 +77,4 @@ def test_the_table_has_only_real_families_and_every_one_that_trains_resumes():
     assert all(row["resume"].status == checks.EXACT for row in results.values() if row["padded"].status == checks.EXACT)
     bad = (checks.WRONG, checks.CRASHED)
     faults = [(family, name) for family, row in results.items() for name in row if row[name].status in bad]
-    assert faults == [("kolibri1_1", "padded")]  # in transformers itself, as the page says
+    assert faults == []
