@@ -99,12 +99,12 @@ def check_record(record: Mapping[str, Any], unused: Collection[str], is_chat: bo
             raise ValueError(
                 f"the column {column!r} would be left out, since only text can be trained. {advice(column)}"
             )
-        if not changes_loss(column, value):
+        if not changes_loss(column, value) or repeats_labels(record, value):
             continue
         if _kind(column) == "switch" and _number(value) in (0, 1):
             raise UnusableRow(f"its {column} marks it as not to be trained")
         way_out = "For a loss of your own, name it in keep_columns."
-        if "input_ids" in record and np.ndim(value) == 1:
+        if "input_ids" in record and isinstance(value, list | np.ndarray):
             way_out += f' If it is 1 on each trained token, pass columns={{"completion_mask": "{column}"}}.'
         raise ValueError(f"{column}={excerpt(value)} would not be applied. {way_out} {advice(column)}")
 
@@ -121,6 +121,12 @@ def changes_loss(column: str, value: Any) -> bool:
     return kind != "switch" or _number(value) != (name not in _INVERTED)
 
 
+def repeats_labels(row: Mapping[str, Any], mask: Any) -> bool:
+    """Whether `mask` is 1 on just the tokens that the row's labels train, so that it has been applied already."""
+    labels = row.get("labels")
+    return labels is not None and np.array_equal(mask, np.asarray(labels) != IGNORE)
+
+
 def is_mark(column: str) -> bool:
     """Whether a column of this name can weigh a record or judge its answer."""
     return _kind(column) is not None or _name(column) in _VERDICTS
@@ -128,7 +134,7 @@ def is_mark(column: str) -> bool:
 
 def is_bad_answer(column: str, value: Any, has_prompt: bool) -> bool:
     """Whether this is KTO's mark of an answer to avoid. Beside a text with no prompt, a 0 is taken for a class."""
-    if _name(column) not in _VERDICTS or np.ndim(value):
+    if _name(column) not in _VERDICTS or isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0:
         return False
     spelled = str(value.item() if hasattr(value, "item") else value).strip().lower()
     return spelled == "false" or (has_prompt and (spelled in _BAD or _number(spelled) in (0, -1)))

@@ -1,24 +1,30 @@
 """Checks the columns in which rows store a teacher's most likely tokens."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import datasets
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from axo_core.data.arrow import arrow_parts
 from axo_core.data.example import Row
 from axo_core.data.layouts import TEACHER_COLUMNS, has_length
 from axo_core.data.vocabulary import is_readable
 
 _TOKEN_IDS, _LOGPROBS = TEACHER_COLUMNS
+_COLUMNS = ["input_ids", *TEACHER_COLUMNS]
 _ROUNDING = 1e-2  # of a probability in half precision
 
 
 def check_top_k(dataset: Any, name: str) -> None:
     """Name the first sample that cannot be trained. Of rows that a transform makes, only the first is looked at."""
     rows = dataset if is_readable(dataset) else [dataset[0]]
-    if isinstance(rows, datasets.Dataset):  # numpy reads Arrow's lists without making a Python object of each value
-        rows = rows.with_format("numpy", columns=["input_ids", *TEACHER_COLUMNS])
+    if isinstance(rows, datasets.Dataset):
+        are_lists = all(isinstance(rows.features[column], datasets.List) for column in TEACHER_COLUMNS)
+        rows = _arrow_rows(rows) if are_lists else rows.with_format("numpy", columns=_COLUMNS)
     k = None
     for index, row in enumerate(rows):
         k = _checked_k(row, f"Sample {index:,} of {name}", k)
@@ -34,6 +40,23 @@ def with_whole_top_k(row: Row) -> Row:
     ids, logprobs = (_after_first(row[column]).reshape(-1, k) for column in TEACHER_COLUMNS)
     first = ((1, 0), (0, 0))
     return {**row, _TOKEN_IDS: np.pad(ids, first).astype(int).tolist(), _LOGPROBS: np.pad(logprobs, first).tolist()}
+
+
+def _arrow_rows(dataset: datasets.Dataset) -> Iterator[Row]:
+    """The rows, without a Python object for each token, of which there may be billions."""
+    for part in arrow_parts(dataset, _COLUMNS):
+        for tokens, ids, logprobs in zip(*part.columns, strict=True):
+            yield {"input_ids": tokens, _TOKEN_IDS: _entries(ids), _LOGPROBS: _entries(logprobs)}
+
+
+def _entries(cell: pa.Scalar) -> Any:
+    """An array whose first entry is a stand-in, or Python's lists where the other entries are not alike."""
+    rest: Any = cell.values[1:] if cell.is_valid and pa.types.is_nested(cell.type.value_type) else []
+    sizes = pc.unique(pc.list_value_length(rest)).to_pylist() if len(rest) else []
+    if len(sizes) != 1 or not sizes[0]:
+        return cell.as_py()
+    values = rest.flatten().to_numpy(zero_copy_only=False).reshape(len(rest), -1)
+    return np.concatenate([values[:1], values])
 
 
 def _checked_k(row: Row, where: str, k: int | None) -> int | None:

@@ -8,7 +8,7 @@ import datasets
 
 from axo_core.data.example import Row
 from axo_core.data.layouts import layout_of
-from axo_core.data.marks import changes_loss, has_prompt, is_bad_answer, is_mark
+from axo_core.data.marks import changes_loss, has_prompt, is_bad_answer, is_mark, repeats_labels
 from axo_core.data.masks import MASK_COLUMNS
 from axo_core.data.readers.text import excerpt
 
@@ -21,10 +21,12 @@ def check_unread_columns(dataset: Any, name: str) -> None:
     if isinstance(dataset, datasets.Dataset):
         if not _marks(dataset.column_names):
             return
-        rows = dataset.with_format(None)
+        dataset = dataset.with_format(None)
+        rows = dataset.with_format(None, columns=_marks(dataset.column_names))  # tokens are slow to read
     has_weights = False
     for index, row in enumerate(rows):
-        checked_row(row, f"Sample {index:,} of {name}")
+        if any(_is_suspect(column, row[column]) for column in _marks(row)):
+            checked_row(dataset[index], f"Sample {index:,} of {name}")
         has_weights = has_weights or changes_loss("weight", row.get("weight"))
     if has_weights:  # no tool applies a column of this name by itself, and a baseline often runs on the same data
         logger.warning(
@@ -41,12 +43,16 @@ def checked_row(row: Row, where: str = "A sample") -> Row:
                 "learn that answer. Remove such samples, or read the column in a loss of your own. If it means "
                 "something else, remove the column, or in `axo train` name it in ignore_keys and not in keep_columns."
             )
-        if column != "weight" and changes_loss(column, value):
+        if column != "weight" and changes_loss(column, value) and not repeats_labels(row, value):
             raise ValueError(
                 f"{where} has {column}={excerpt(value)}, which the built-in loss would not apply. Set the labels of "
                 "untrained tokens to -100 and remove the column, or read it in a loss of your own."
             )
     return row
+
+
+def _is_suspect(column: str, value: Any) -> bool:
+    return is_bad_answer(column, value, has_prompt=True) or (column != "weight" and changes_loss(column, value))
 
 
 def _marks(columns: Iterable[str]) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import datasets
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ def targets_among(tokens: Collection[int], rows: Iterable[Row]) -> list[int]:
     found: set[int] = set()
     if isinstance(rows, datasets.Dataset):
         for part in arrow_parts(rows, _target_columns(rows.column_names)):
-            for column in part.columns:
+            for column in (each for each in part.columns if pa.types.is_nested(each.type)):
                 found.update(pc.unique(pc.list_flatten(column, recursive=True)).to_pylist())
     else:
         for row in rows:

@@ -71,6 +71,18 @@ def test_a_mask_that_nothing_reads_is_refused(tmp_path):
         step(tmp_path, Dataset.from_list([{"input_ids": [5, 6, 7], "loss_mask": [0, 0, 1]}]))
 
 
+def test_a_mask_that_the_labels_repeat_passes(tmp_path):
+    rows = Dataset.from_list([ANSWER | {"loss_mask": [0, 0, 1, 1]}])
+    expected = step(tmp_path, [ANSWER])
+    for data in (rows, prepare_dataset(rows, tiny_tokenizer())):
+        torch.testing.assert_close(step(tmp_path, data), expected)
+
+
+def test_a_weight_that_nothing_reads_is_told(tmp_path, caplog):
+    step(tmp_path, Dataset.from_list([ANSWER | {"weight": 0.5}]))
+    assert "`weight`, which the built-in loss does not read" in caplog.text
+
+
 def top_k_rows():
     random = np.random.default_rng(0)
     return [
