@@ -27,8 +27,11 @@ def response_sums(values: Tensor, batch: Mapping[str, Any], over_ranks: Collecti
 
 
 def _sums(values: Tensor, slots: Tensor, count: int, batch: Mapping[str, Any], over_ranks: Collective) -> Tensor:
-    # A dense sum, because index_add is not deterministic on CUDA.
-    member = slots.flatten() == torch.arange(count, device=slots.device)[:, None]
-    sums = torch.where(member, values.flatten(), 0).sum(1)
+    """[count]: the sum of the values in each slot. Those in slot -1 are left out."""
+    # Runs of a sorted copy, because index_add is not deterministic on CUDA. In float64, because each is summed in turn.
+    sorted_slots, order = slots.flatten().sort(stable=True)
+    offsets = torch.searchsorted(sorted_slots, torch.arange(-1, count + 1, device=slots.device))
+    terms = values.flatten().index_select(0, order).to(torch.float32 if values.is_mps else torch.float64)
+    sums = torch.segment_reduce(terms, "sum", offsets=offsets, unsafe=True)[1:].to(values.dtype)
     exchange = batch["segments"].exchange
     return sums if exchange is None or not count else over_ranks(sums, exchange.group)

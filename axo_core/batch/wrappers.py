@@ -28,7 +28,13 @@ class RepackingCollator:
         if "segments" in batch:  # it packs by itself
             return dict(batch if rows else self.collator(bins))
         made = iter(_checked_rows(batch, rows or [example]))
-        return self.packer([Bin(next(made) for _ in group) for group in bins] if rows else [Bin(example=next(made))])
+        packed = self.packer([Bin(next(made) for _ in group) for group in bins] if rows else [Bin(example=next(made))])
+        return {name: value for name, value in batch.items() if _is_single(value)} | packed
+
+
+def _is_single(value: object) -> bool:
+    """Whether it is one value for the whole batch, such as a flag, and so does not depend on the layout."""
+    return getattr(value, "ndim", None) == 0 or isinstance(value, bool | int | float | str | None)
 
 
 def _checked_rows(batch: Mapping[str, Any], originals: Sequence[Any]) -> list[Row]:
@@ -38,6 +44,11 @@ def _checked_rows(batch: Mapping[str, Any], originals: Sequence[Any]) -> list[Ro
             "Leave data_collator out, or subclass axo_core.PackedCollator."
         )
     rows = rows_of(batch)
+    for name in (name for name, value in batch.items() if name not in rows[0] and not _is_single(value)):
+        raise ValueError(
+            f"The data_collator returns `{name}`, which has no entry for each of its {len(rows)} samples, so it cannot "
+            "be packed. Train on padded batches, with sample_packing=False and the objective sft."
+        )
     for row, original in zip(rows, originals, strict=True):
         for name in ("input_ids", "rejected_input_ids"):
             mask = name.replace("input_ids", "attention_mask")

@@ -85,6 +85,8 @@ def _defaults(given: dict[str, Any], data: DataOptions, objective: str | None) -
         defaults["learning_rate"] = 1e-5 if given.get("use_peft") or given.get("adapter_path") else 1e-6
     if data.streaming and not given.get("sample_packing"):
         defaults["accelerator_config"] = {"dispatch_batches": False}  # it could not join batches of unequal widths
+    if given.get("dtype") in ("bfloat16", "float16"):
+        defaults["keep_half_precision_weights"] = True
     if data.keep_columns:
         defaults["remove_unused_columns"] = False
     if not torch.accelerator.is_available():

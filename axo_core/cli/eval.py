@@ -30,6 +30,7 @@ _NOT_FOR_EVALUATION = """
     tracing eval_on_start eval_strategy eval_steps check_exactness sequence_parallel_degree sequence_parallel_scheme
     max_epochs optim optim_args embedding_lr embedding_lr_scale lr_groups loraplus_lr_ratio do_eval
 """
+_NO_START = "DPO needs the model that the run started from. Name it with --ref_model_name_or_path."
 _OF_THE_START = ("adapter_path", "use_peft", "eos_token", "pad_token", "added_tokens", "use_rslora", "use_dora")
 
 
@@ -77,19 +78,38 @@ def _evaluate(words: list[str], folder: Any, model: dict[str, str], scratch: str
     typed = {word.lstrip("-").partition("=")[0] for word in words}
     given = {key: value for key, value in given.items() if key not in _NOT_FOR_EVALUATION.split() or key in typed}
     has_scores = folder and (folder / FILE_NAME).exists() and not flags.keys() & {*_DATA, "max_seq_length"}
-    if given.get("objective") == "dpo" and not given.get("ref_model_name_or_path") and not has_scores:
-        adapter = None if saved.get("adapter_path") else given.get("adapter_path")
-        start = saved.get("model_name_or_path") or (adapter and read_adapter_config(adapter).base_model_name_or_path)
-        if saved.get("adapter_path") or not (start or not folder):
-            raise ValueError("DPO needs the model that the run started from. Name it with --ref_model_name_or_path.")
-        given["ref_model_name_or_path"] = start or None
     given |= {"do_train": False, "output_dir": scratch, "run_store": "none", "progress": "none"}
-    trainer = Job(given, evaluates_only=True).trainer()
-    if has_scores and not given.get("ref_model_name_or_path") and (reference := trainer._get_reference()):
-        reference.resume(folder)
+    lacks_reference = given.get("objective") == "dpo" and not given.get("ref_model_name_or_path")
+    parts = {}
+    if lacks_reference and folder and not has_scores:
+        if saved.keys() & {"model_name_or_path", "adapter_path"}:
+            parts["ref_model"] = _starting_model(given, saved, folder)
+        elif adapter := given.get("adapter_path"):
+            given["ref_model_name_or_path"] = read_adapter_config(adapter).base_model_name_or_path
+        else:
+            raise ValueError(_NO_START)
+    trainer = Job(given, evaluates_only=True).trainer(**parts)
+    if lacks_reference and has_scores:
+        trainer._get_reference().identify(folder)
     metrics: dict[str, float] = trainer.evaluate()
     metrics.pop("epoch", None)  # this trainer's, which is 0, and not the run's
     return metrics if trainer.is_world_process_zero() else None
+
+
+def _starting_model(given: dict[str, Any], saved: dict[str, Any], folder: Path) -> Any:
+    """The model as the run set it up: with its added tokens, its quantisation and the adapter that it continued."""
+    from axo_core.checkpoint.reference import ReferenceScores, weight_digests
+    from axo_core.cli.job import Job
+    from axo_core.loading.options import ModelOptions
+
+    of_model = option_types([ModelOptions])
+    settings = {key: value for key, value in given.items() if key not in of_model}
+    settings |= {key: value for key, value in saved.items() if key in of_model or key == "seed"}
+    model = Job(settings, evaluates_only=True).trainer().model
+    stored = ReferenceScores.load(folder)
+    if stored is not None and not stored.has_weights_of(ReferenceScores("", *weight_digests(model))):
+        raise ValueError(f"{stored.model} does not have the weights that it had when the run began. {_NO_START}")
+    return model
 
 
 def _saved(folder: Path, types: dict[str, Any]) -> dict[str, Any]:

@@ -60,7 +60,10 @@ class Job:
                 "`-m axo_core train`), or choose one GPU with CUDA_VISIBLE_DEVICES=0."
             )
 
-    def trainer(self, cls: Any = AxolotlTrainer, callbacks: Sequence[Any] = (), checkpoint: str | None = None) -> Any:
+    def trainer(
+        self, cls: Any = AxolotlTrainer, callbacks: Sequence[Any] = (), checkpoint: str | None = None, **parts: Any
+    ) -> Any:
+        """`parts` are further keywords of the trainer."""
         options, args, data = self.options, self.args, self.data
         if options.adapter_path:
             adopt_adapter(options, self.given)
@@ -95,6 +98,7 @@ class Job:
             callbacks=list(callbacks),
             **{key: load_frozen_model(each, args) for key, each in others.items()},
             **({} if self.function is None else {"objective": self.function}),
+            **parts,
         )
 
 

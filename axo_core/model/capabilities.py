@@ -1,4 +1,4 @@
-"""What one model can do. The probes find it out once, and everything else reads this record."""
+"""What one model can do. The probes find it out, and everything else reads this record."""
 
 from dataclasses import dataclass, field, replace
 
@@ -11,7 +11,7 @@ from axo_core.model.probes.isolation import Isolation, install_segment_attention
 from axo_core.model.probes.layers import install_fused_layers
 from axo_core.model.structure import base_model
 
-_NOT_ASKED = "it was not probed for that"
+NOT_ASKED = "it was not probed for that"
 _OTHER_INTERFACE = (TypeError, AttributeError, KeyError)  # from a user's `forward` with its own inputs or outputs
 
 
@@ -48,14 +48,14 @@ class Capabilities:
     shifts_labels: Verdict
     causal: Verdict
     fused_head: Verdict
-    fused_layers: Verdict = field(default=Verdict(_NOT_ASKED), kw_only=True)
+    fused_layers: Verdict = field(default=Verdict(NOT_ASKED), kw_only=True)
     fused_modules: int = field(default=0, kw_only=True)
 
 
 def probe(model: nn.Module, packed: bool, fused: bool) -> Capabilities:
     """Run the probes, which all ranks must do together. `packed` and `fused` allow them to put patches on the model."""
-    leak, misplaced, whole_rows = install_segment_attention(model) if packed else Isolation(_NOT_ASKED)
-    transform, unfusable = LogitTransform(), None if fused else _NOT_ASKED
+    leak, misplaced, whole_rows = install_segment_attention(model) if packed else Isolation(NOT_ASKED)
+    transform, unfusable = LogitTransform(), None if fused else NOT_ASKED
     try:
         transform = probe_head(model) if fused else transform
     except (FusionError, *_OTHER_INTERFACE) as error:

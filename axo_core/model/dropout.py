@@ -1,19 +1,38 @@
-"""Finds a model's dropout rates, and turns them off."""
+"""Finds a model's dropout rates, and turns them off for a while."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from torch import nn
 
+Rates = list[tuple[nn.Module, str]]  # each a module, and the name of its attribute
+_ENDINGS = ("dropout", "dropout_p", "dropout_prob")
 
-def dropout_settings(model: nn.Module, further: tuple[str, ...] = ()) -> list[tuple[nn.Module, str]]:
-    """Each module's attributes that hold a rate. Attention keeps its own as a number, and not as a module."""
-    endings = ("dropout", "dropout_p", "dropout_prob", *further)
+
+def _is_rate(module: nn.Module, name: str) -> bool:
+    """Attention keeps its rate as a number, and not as a module."""
+    if isinstance(module, nn.Dropout):
+        return name == "p"
+    return name.endswith(_ENDINGS) and isinstance(vars(module)[name], float)
+
+
+def dropout_rates(model: nn.Module, further: tuple[str, ...] = ()) -> Rates:
+    """`further` are the endings of other attributes that draw noise."""
     return [
         (module, name)
         for module in model.modules()
-        for name, value in vars(module).items()
-        if (name.endswith(endings) and isinstance(value, float)) or (name == "p" and isinstance(module, nn.Dropout))
+        for name in vars(module)
+        if _is_rate(module, name) or name.endswith(further)
     ]
 
 
-def without_dropout(model: nn.Module) -> None:
-    for module, name in dropout_settings(model):
-        setattr(module, name, 0.0)
+@contextmanager
+def zeroed(rates: Rates) -> Iterator[None]:
+    before = [(vars(module), name, vars(module)[name]) for module, name in rates if vars(module)[name]]
+    for attributes, name, _ in before:
+        attributes[name] = 0.0
+    try:
+        yield
+    finally:
+        for attributes, name, rate in before:
+            attributes[name] = rate

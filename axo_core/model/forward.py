@@ -19,13 +19,14 @@ from axo_core.batch.targets import target_logprobs, targets_of
 from axo_core.data.layouts import TEACHER_COLUMNS
 from axo_core.devices import to_device
 from axo_core.labels import IGNORE
-from axo_core.model.capabilities import probe
+from axo_core.model.capabilities import NOT_ASKED, probe, with_fused_layers
 from axo_core.model.moe import auxiliary_loss, balances_experts
 from axo_core.model.patches.attention_function import PackingError
-from axo_core.model.patches.direct_calls import without_unread_columns
+from axo_core.model.patches.direct_calls import refuse_media, without_unread_columns
 from axo_core.model.patches.fused_head import FusedHead, FusionError, Request, logprobs, output_layer
 from axo_core.model.probes.isolation import refusal
-from axo_core.model.structure import base_model
+from axo_core.model.structure import base_model, is_sharded
+from axo_core.model.watch import ProbedState, settings_of
 from axo_core.objectives.base import SampleLoss, Scores
 from axo_kernels.api import check_targets
 from axo_kernels.chunked import Forecast
@@ -69,10 +70,21 @@ class _Plan(NamedTuple):
 
 
 class Scorer:
-    """A model with its capabilities. Making one runs the probes, for packed batches and the fused head if asked."""
+    """A model with its capabilities, which hold until `probed` sees a change.
 
-    def __init__(self, model: nn.Module, packed: bool = True, fused: bool = True) -> None:
-        self.model, self.packed, self.capabilities = model, packed, probe(model, packed, fused)
+    Making one runs the probes: for packed batches and the fused head if asked, and for fused layers unless there is an
+    obstacle to them.
+    """
+
+    def __init__(
+        self, model: nn.Module, packed: bool = True, fused: bool = True, obstacle_to_layers: str | None = NOT_ASKED
+    ) -> None:
+        before = settings_of(list(model.modules()))
+        self.model, self.packed, self.is_sharded = model, packed, is_sharded(model)
+        self.capabilities = probe(model, packed, fused)
+        if obstacle_to_layers != NOT_ASKED:
+            self.capabilities = with_fused_layers(model, self.capabilities, obstacle_to_layers)
+        self.probed = ProbedState(model, before)
 
     def refusal(self, branches: bool, split: bool = False) -> PackingError | None:
         """Why it cannot take packed batches: with `branches` those that hold groups, and with `split` shards."""
@@ -81,9 +93,11 @@ class Scorer:
         return None if verdict else refusal(self.model, str(verdict.reason), split=bool(able.shares_prefixes))
 
     def can_fuse(self) -> bool:
-        """Merging or switching an adapter can change the output layer after the probe."""
+        """Within a step too, an adapter may be merged or switched, a hook added, or a soft-cap set."""
+        if not self.capabilities.fused_head or self.probed.head_has_changed():
+            return False
         try:
-            return bool(self.capabilities.fused_head) and output_layer(self.model) is not None
+            return output_layer(self.model) is not None
         except FusionError:
             return False
 
@@ -107,6 +121,7 @@ class Scorer:
         """
         ask = Ask(**wishes)
         if "segments" in batch:
+            refuse_media(self.model, batch)
             groups, split = "pair_roles" in batch, batch["segments"].exchange is not None
             if (error := self.refusal(groups, split)) and (split or not (groups or ask.head_only)):
                 raise error

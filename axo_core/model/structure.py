@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 # DDP, DeepSpeed and torch.compile, by class name so that none has to be imported.
@@ -30,6 +31,20 @@ def base_model(model: Any) -> Any:
 
 def model_name(model: Any) -> str:
     return type(base_model(model)).__name__
+
+
+def around_head(model: nn.Module) -> list[nn.Module]:
+    """The modules whose code runs after the output layer's, from the outermost inwards."""
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    path = next((name for name, module in model.named_modules() if module is head), "").split(".")
+    return [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether running it takes all ranks, as under FSDP and ZeRO 3."""
+    if any(isinstance(module, FSDPModule | FullyShardedDataParallel) for module in model.modules()):
+        return True
+    return any(hasattr(weight, "ds_id") for weight in model.parameters())
 
 
 def is_causal(model: Any) -> bool:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from accelerate.utils import gather_object
 from torch import Tensor
 
-_meetings = count()
+_meetings, _votes = count(), count()
 
 
 def sequence_group(degree: int) -> Any:
@@ -44,6 +44,19 @@ def failing_together() -> Iterator[None]:
         problem = error
     for found in filter(None, gather_object([problem])):
         raise problem or found
+
+
+def on_any_rank(flag: bool) -> bool:
+    """Whether any rank passes True. It goes through the job's store, so no rank waits for its device."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return flag
+    store, ranks, number = dist.distributed_c10d._get_default_store(), dist.get_world_size(), next(_votes)
+    ayes, arrived = divmod(store.add(f"axo_core/votes/{number}", 1 + flag * (ranks + 1)), ranks + 1)
+    if arrived == ranks:  # so every rank has read the result before this one
+        for old in (f"axo_core/votes/{number}", f"axo_core/result/{number - 1}"):
+            store.delete_key(old)
+        store.set(f"axo_core/result/{number}", str(ayes))
+    return int(store.get(f"axo_core/result/{number}")) > 0
 
 
 def wait_without_limit() -> None:

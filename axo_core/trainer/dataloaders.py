@@ -51,7 +51,9 @@ class Dataloaders(Samplers, TokenIdCheck):
             raise ValueError("Evaluation needs an eval_dataset.")
         name = eval_dataset if isinstance(eval_dataset, str) else None
         with shadowed(self, _wants_logits=self.compute_metrics is not None and not self.args.prediction_loss_only):
-            key = (id(dataset), self._wants_logits, self._is_segmented(True), self.args.eval_batch_size)
+            args, content = self.args, (id(dataset), getattr(dataset, "_fingerprint", None))
+            limits = args.eval_batch_size, args.max_seq_length, args.excess_length_strategy
+            key = (content, limits, self._wants_logits, self._is_segmented(True), self._collator(is_eval=True))
             known_key, _, fitted, loader = self._evaluations.get(name, (None,) * 4)
             if known_key == key and self.args.dataloader_persistent_workers:
                 return loader

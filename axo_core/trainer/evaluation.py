@@ -10,7 +10,9 @@ from transformers.trainer_utils import EvalLoopOutput, default_compute_objective
 
 from axo_core.batch.micro_batch import MicroBatch, in_micro_batch
 from axo_core.batch.padded import with_offered_keys
+from axo_core.batch.targets import has_targets
 from axo_core.data.layouts import has_length
+from axo_core.labels import IGNORE
 from axo_core.overrides import shadowed
 from axo_core.trainer.loss import Loss
 from axo_core.trainer.metrics import MetricBuffer
@@ -54,7 +56,7 @@ class Evaluation(Loss, SequenceParallelMixin):
         self._check_model(model, inputs)
         if not self._counts(inputs):
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
-        rows, fresh = self._fresh_rows(inputs)
+        rows, fresh = self._fresh_rows(inputs, vars(self).get("_eval_loader"))
         if fresh < rows:  # a rank with none still runs one, because the others may wait for it in the model
             inputs = {name: x[: max(fresh, 1)] if has_length(x, rows) else x for name, x in inputs.items()}
         count = torch.as_tensor(self.count_items(with_offered_keys(inputs)), device=self.args.device)
@@ -76,6 +78,27 @@ class Evaluation(Loss, SequenceParallelMixin):
             logits, labels = recursively_apply(lambda x: _with_rows(x, rows), (logits, labels))
         return loss, logits, labels
 
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
+        return super().get_batch_samples(map(self._without_repeats, epoch_iterator), num_batches, device)
+
+    def _without_repeats(self, batch: Any) -> Any:
+        """A sample that only fills up an epoch's last padded step is not trained a second time."""
+        loader = self.accelerator.gradient_state.active_dataloader
+        if loader is None or not self._counts(batch) or "segments" in batch or not has_targets(batch):
+            return batch
+        order = getattr(getattr(loader.batch_sampler, "batch_sampler", None), "sampler", None)
+        if order is not None and len(order) != loader.total_dataset_length:  # accelerate's remainder is the dataset's
+            return batch
+        rows, fresh = self._fresh_rows(batch, loader)
+        if fresh == rows:
+            return batch
+        kept = {name: x[: max(fresh, 1)] if has_length(x, rows) else x for name, x in batch.items()}
+        for name in () if fresh else kept.keys() & {"labels", "shift_labels"}:  # the others wait for it in the model
+            kept[name] = torch.full_like(kept[name], IGNORE)
+        if not fresh and "sample_ids" in kept:
+            kept["sample_ids"] = torch.full_like(kept["sample_ids"], -1)
+        return type(batch)(kept)
+
     def _shard(self, batch: Any) -> Any:
         return super()._shard(self._with_objectives_columns(batch) if isinstance(batch, Mapping) else batch)
 
@@ -87,11 +110,11 @@ class Evaluation(Loss, SequenceParallelMixin):
         mean: Tensor = loss.detach().mean()
         return mean
 
-    def _fresh_rows(self, batch: Mapping[str, Any]) -> tuple[int, int]:
+    def _fresh_rows(self, batch: Mapping[str, Any], loader: Any) -> tuple[int, int]:
         """The batch's rows, and how many of them are not repeats with which accelerate fills up the last step."""
         rows = next((len(x) for x in batch.values() if isinstance(x, Tensor) and x.ndim), 1)
         state = self.accelerator.gradient_state
-        mine = self._eval_loss is not None and state.active_dataloader is vars(self).get("_eval_loader")
+        mine = loader is not None and state.active_dataloader is loader
         if self.args.world_size == 1 or not mine or not state.end_of_dataloader or state.remainder <= 0:
             return rows, rows
         return rows, min(rows, max(0, state.remainder - self.args.process_index * rows))

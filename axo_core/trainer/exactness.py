@@ -21,7 +21,7 @@ from axo_core.checkpoint.generators import host_states, restore_host_states
 from axo_core.data.layouts import SAMPLE, layout_of
 from axo_core.data.summary import Summary
 from axo_core.data.tokenised import first_label
-from axo_core.model.dropout import dropout_settings
+from axo_core.model.dropout import dropout_rates, zeroed
 from axo_core.model.moe import balances_experts
 from axo_core.overrides import shadowed
 from axo_core.trainer import diagnosis
@@ -204,8 +204,7 @@ def _leaving_no_trace(trainer: Any) -> Iterator[None]:
         stack.enter_context(
             torch.random.fork_rng([] if device.type == "cpu" else range(torch.accelerator.device_count()))
         )
-        for module, name in dropout_settings(model, ("jitter_noise",)):
-            stack.enter_context(shadowed(module, **{name: 0.0}))
+        stack.enter_context(zeroed(dropout_rates(model, ("jitter_noise",))))
         if balances_experts(model):
             stack.enter_context(shadowed(trainer.model.config.get_text_config(), output_router_logits=False))
         try:

@@ -156,7 +156,6 @@ class Loss(TokenScoring):
         return prepared
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Tensor | int | None = None) -> Tensor:
-        self._check_model(model, inputs)
         scaled = num_items_in_batch is not None and self._counts(inputs) and not self._returns_mean
         # Engines average gradients over ranks, where we want their sum.
         ranks = self.args.world_size if scaled and self.args.average_tokens_across_devices else 1

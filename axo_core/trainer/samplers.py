@@ -7,7 +7,7 @@ from typing import Any
 
 import datasets
 from accelerate.utils import gather_object
-from torch.utils.data import SequentialSampler
+from torch.utils.data import SequentialSampler, Subset
 from transformers import TrainingArguments
 
 from axo_core.batch.dataset import get_dataset_lengths, is_stream
@@ -27,6 +27,7 @@ from axo_core.packing import MultipackBatchSampler
 from axo_core.trainer.collators import Collators
 
 logger = logging.getLogger(__name__)
+_INDEX = "_axo_index"
 
 
 @dataclass
@@ -131,8 +132,13 @@ class Samplers(Collators):
         )
         if is_limited and lengths.max() > args.max_seq_length:
             table = dataset if isinstance(dataset, datasets.Dataset) else _as_table(dataset)
+            # A dataset with code of its own may draw anew in each epoch, so where possible it stays the source of rows.
+            stays = not isinstance(dataset, datasets.Dataset | list | tuple) and args.excess_length_strategy == "drop"
+            table = table.add_column(_INDEX, range(len(table))) if stays else table
             if (fitted := fit_dataset(table, args.max_seq_length, args.excess_length_strategy)) is not table:
-                return fitted
+                if not stays or not _is_selection(fitted):
+                    return fitted.remove_columns(_INDEX) if stays else fitted
+                return Subset(dataset, list(fitted[_INDEX]))
         if self._packs(is_eval):
             self._measured = (dataset, lengths)
         return dataset
@@ -165,6 +171,11 @@ class Samplers(Collators):
                     "arguments and version of axo-core, and a sampler that draws the same indices."
                 )
         return super().set_initial_training_values(args, dataloader)
+
+
+def _is_selection(fitted: datasets.Dataset) -> bool:
+    """Whether rows were only left out, and none had its padding cut off."""
+    return fitted._indices is not None or not {"attention_mask", "rejected_attention_mask"} & {*fitted.column_names}
 
 
 def _as_table(dataset: Any) -> datasets.Dataset:

@@ -1,21 +1,25 @@
-"""Probes each model once, and holds what it can do against what the arguments ask."""
+"""Probes each model, again whenever it has changed, and holds what it can do against what the arguments ask."""
 
 import logging
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
-from axo_core.model.capabilities import with_fused_layers
+from axo_core.batch.micro_batch import current_micro_batch
+from axo_core.model.capabilities import NOT_ASKED
 from axo_core.model.forward import Scorer
 from axo_core.model.structure import may_not_shift_labels, model_name, unwrapped
 from axo_core.objectives.sft import Sft
 from axo_core.options import option
+from axo_core.parallel.groups import on_any_rank
 from axo_core.trainer.metrics import Metrics
 
 logger = logging.getLogger(__name__)
+_OFTEN = 3  # changes of one thing, after which their cost is pointed out
 
 
 @dataclass
@@ -24,11 +28,15 @@ class LossOptions:
     fused_layers: bool | None = option(
         None, "Run norms, gated MLPs and LoRA with a backward pass that keeps less. Unset: wherever the loss is fused."
     )
+    keep_half_precision_weights: bool = option(
+        False, "Train half-precision weights as they are, though small updates are then rounded away."
+    )
 
 
 class Scorers(Metrics):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._scorers: dict[nn.Module, Scorer] = {}
+        self._changes: Counter[str] = Counter()
         super().__init__(*args, **kwargs)
 
     @property
@@ -37,34 +45,49 @@ class Scorers(Metrics):
         return bool(by_default if self.args.fused_loss is None else self.args.fused_loss)
 
     def _check_model(self, model: nn.Module, batch: Any = None) -> None:
-        """Probe a model that is to get packed batches now, so that all ranks make those passes together."""
-        asked = self.args.fused_layers
-        if asked or self._uses_segments or (isinstance(batch, Mapping) and "segments" in batch):
-            self._scorer(model, batch or {})
+        """Before a micro-batch: probe what is new or has changed, so that all ranks make those passes together."""
+        is_packed = self._uses_segments or (isinstance(batch, Mapping) and "segments" in batch)
+        for known in [each for each in self._scorers if each is not unwrapped(model)]:
+            self._scorer(known)
+        if self.args.fused_layers or is_packed or unwrapped(model) in self._scorers:
+            self._scorer(model, batch if isinstance(batch, Mapping) else None)
 
     def _scorer(self, model: nn.Module, batch: Mapping[str, Any] | None = None) -> Scorer:
         model = unwrapped(model)
-        is_own = model is unwrapped(self.model)
-        packed = "segments" in (batch or ()) or (is_own and self._uses_segments)
-        if model not in self._scorers or packed > self._scorers[model].packed:
-            if self.model_init is not None and is_own:
-                self._scorers.clear()  # each run has a new model, and the old one should be freed
-            asked = packed or self._fuses or not may_not_shift_labels(model)  # or that is all that we want to know
-            scorer = Scorer(model, packed, fused=asked and self.args.fused_loss is not False)
-            if asked:
-                self._check_capabilities(scorer)
-            if is_own:
-                self._fuse_layers(scorer)
-            self._scorers[model] = scorer
-        return self._scorers[model]
+        is_own, known = model is unwrapped(self.model), self._scorers.get(model)
+        packed = "segments" in (batch or ()) or (is_own and self._uses_segments) or bool(known and known.packed)
+        if known is not None and known.packed == packed and not self._is_stale(known):
+            return known
+        if self.model_init is not None and is_own:
+            self._scorers.clear()  # each run has a new model, and the old one should be freed
+        asked = packed or self._fuses or not may_not_shift_labels(model)  # or that is all that we want to know
+        obstacle = self._obstacle_to_fused_layers() if is_own else NOT_ASKED
+        scorer = Scorer(model, packed, asked and self.args.fused_loss is not False, obstacle)
+        if asked and (known is None or known.capabilities != scorer.capabilities):
+            self._check_capabilities(scorer)
+        if is_own and (known is None or known.capabilities.fused_layers != scorer.capabilities.fused_layers):
+            self._check_fused_layers(scorer)
+        self._scorers[model] = scorer
+        return scorer
 
-    def _fuse_layers(self, scorer: Scorer) -> None:
-        asked, obstacle = self.args.fused_layers, None
+    def _is_stale(self, scorer: Scorer) -> bool:
+        """Never inside `compute_loss`, whose own hooks would see the probes. There the patches check for themselves."""
+        if current_micro_batch() is not None:
+            return False
+        if change := scorer.probed.change():
+            self._changes[change] += 1
+            if self._changes[change] == _OFTEN:
+                logger.warning("%s keeps changing, and each time the model is probed again, which is slow.", change)
+        return on_any_rank(bool(change)) if scorer.is_sharded else bool(change)
+
+    def _obstacle_to_fused_layers(self) -> str | None:
+        asked = self.args.fused_layers
         if not (asked or (asked is None and self._fuses and not self.label_smoother)):
-            obstacle = "they were not asked for"
-        elif self.args.torch_compile or self.args.fp8:
-            obstacle = "torch_compile and fp8 replace the same operations"
-        scorer.capabilities = able = with_fused_layers(scorer.model, scorer.capabilities, obstacle)
+            return "they were not asked for"
+        return "torch_compile and fp8 replace the same operations" if self.args.torch_compile or self.args.fp8 else None
+
+    def _check_fused_layers(self, scorer: Scorer) -> None:
+        asked, able = self.args.fused_layers, scorer.capabilities
         if asked and not able.fused_layers:
             raise ValueError(
                 f"fused_layers=True, but {model_name(scorer.model)} cannot run all of them: "

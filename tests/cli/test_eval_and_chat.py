@@ -160,3 +160,20 @@ def test_sampling_follows_the_seed_and_stays_text(base, capsys):
     assert replies[0] == replies[1] != replies[2]
     assert "\\x" in "".join(replies)
     assert not {*"".join(replies)} & {*map(chr, range(32))} - {*"\n\t"}
+
+
+@pytest.mark.parametrize("kind", ["dpo", "dpo-lora"])
+def test_evaluating_a_dpo_checkpoint_with_axo_train(trained, flags, tmp_path, capsys, kind):
+    folder, (_, last) = trained(kind)
+    shutil.copytree(folder, tmp_path / "run")
+    more = ["--eval_fraction", 0.25, "--seed", 3, "--do_train", False, "--resume_from_checkpoint", "auto"]
+    main(argv=flags(tmp_path / "run", *KINDS[kind], *more))
+    assert f"eval_loss: {last:.6g}"[:-2] in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_other_data_after_dpo_with_added_tokens(flags, tmp_path, capsys, lora):
+    tokens = ["--added_tokens", "the,and,you,The,is,of,to", "--use_peft", lora, "--eval_dataset", PAIRS[1]]
+    last = eval_losses(main(argv=flags(tmp_path / "run", *KINDS["dpo"], *tokens)))[-1]
+    copied = shutil.copy(PAIRS[1], tmp_path / "other.jsonl")
+    assert evaluate(capsys, tmp_path / "run", "--eval_dataset", copied)["eval_loss"] == pytest.approx(last, abs=1e-5)

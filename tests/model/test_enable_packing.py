@@ -108,7 +108,7 @@ def test_a_packed_call_that_fails_leaves_the_model_usable(fault):
 
     model = enable_packing(tiny_model().eval())
     expected = logits_alone(model)
-    with model.model.layers[1].register_forward_hook(fail), pytest.raises(fault):
+    with model.model.layers[1].register_forward_hook(fail), torch.no_grad(), pytest.raises(fault):
         model(**PackedCollator()([ROWS]))
     assert torch.equal(logits_alone(model), expected)
 

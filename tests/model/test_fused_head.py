@@ -59,7 +59,12 @@ def train_and_compare(folder, model):
     expected = reference.gradients(alone, reference.token_loss(alone, ROWS))
     trainer = make_trainer(folder, model, ROWS, **PACKED)
     widths = []
-    model.register_forward_hook(lambda _, __, output: widths.append(output["logits"].shape[-1:]))
+
+    def note(module, args, output):
+        if torch.is_grad_enabled():  # and not in the probes, which a new hook sets off
+            widths.append(output["logits"].shape[-1:])
+
+    model.register_forward_hook(note)
     assert reference.relative_error(one_step(trainer)[0], expected) < 1e-5
     return (model.config.vocab_size,) in widths
 

@@ -86,7 +86,7 @@ def test_a_teacher_that_cannot_be_packed_is_reported(tmp_path):
     def loss(model, inputs, count):
         return nll(model(**inputs).logits + teacher(inputs["input_ids"]).logits, inputs) / count
 
-    with pytest.warns(UserWarning, match="calls a Bloom.* on a packed row.*one padded row a sample"):
+    with pytest.raises(ValueError, match=r"calls a Bloom.* on a packed row.*one padded row a sample"):
         make_trainer(tmp_path, tiny_model(), ROWS, trainer_with(loss), max_steps=1, **PACKED).train()
 
 

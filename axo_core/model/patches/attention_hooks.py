@@ -41,15 +41,19 @@ class AttentionHooks:
         self._switched: list[tuple[Any, str]] = []  # each config, with its original attention
         self._owner: nn.Module | None = None  # the module at whose end they are put back
         self._until_its_end = ExitStack()
-        self._marked = [module for module in model.modules() if hasattr(module, "config")]
-        for module in self._marked:
-            vars(module)["_axo_hooks"] = self
+        self._marked: set[nn.Module] = set()
         for module in self.models:
             self._hook(module, self._enter_model)
 
     @property
     def is_packing(self) -> bool:
         return self._owner is not None
+
+    def mark(self, model: nn.Module) -> None:
+        """Let the model's layers find the call in progress, also those that have been put in since the last probe."""
+        self._marked |= {module for module in model.modules() if hasattr(module, "config")}
+        for module in self._marked:
+            vars(module)["_axo_hooks"] = self
 
     def adopt(self, layers: Mapping[nn.Module, bool]) -> None:
         """Have these attention layers switch for themselves."""
@@ -94,7 +98,7 @@ class AttentionHooks:
         elif segments is not None or owner is None or owner is model or model not in owner.modules():
             self._finish()  # Ctrl-C skips the hook that would have done it
             if segments is None:
-                segments = _segments_from_positions(args, kwargs)
+                segments = segments_from_positions(args, kwargs)
             elif _hides_real_tokens(kwargs):
                 raise PackingError(
                     "A packed batch takes no attention_mask that is 4D or hides some of its tokens. Leave it out."
@@ -187,7 +191,7 @@ def _hides_real_tokens(kwargs: dict[str, Any]) -> bool:
     return bool(((mask == 0) & (kwargs.get("sample_ids", 0) >= 0)).any())
 
 
-def _segments_from_positions(args: Any, kwargs: dict[str, Any]) -> Segments | None:
+def segments_from_positions(args: Any, kwargs: dict[str, Any]) -> Segments | None:
     """The segments of a call whose `position_ids` restart, or None if it is an ordinary call."""
     positions, mask, cache = (kwargs.get(key) for key in ("position_ids", "attention_mask", "cache"))
     if not isinstance(positions, Tensor) or positions.ndim != 2 or positions.shape[1] < 2 or len(args) > 1:

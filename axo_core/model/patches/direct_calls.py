@@ -1,7 +1,6 @@
 """Completes a subclass's own call of the model on a packed batch, so that it is isolated and scaled."""
 
 import inspect
-import warnings
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -16,13 +15,15 @@ from axo_core.batch.targets import has_targets, targets_of
 from axo_core.labels import IGNORE
 from axo_core.model.moe import auxiliary_loss
 from axo_core.model.patches.attention_function import PackingError
-from axo_core.model.structure import base_model
+from axo_core.model.structure import base_model, model_name
+
+_ABOUT_THE_CALL = {"position_ids", "attention_mask", "cache_position", "logits_to_keep", "num_items_in_batch"}
 
 
 def watch_calls(model: nn.Module, leak: str | None = None) -> None:
     """Hook the outermost model, whose hooks run even under PEFT, and those inside it, which a subclass may call.
 
-    With `leak`, the reason why the model cannot be packed, a call on a packed batch only warns.
+    With `leak`, the reason why the model cannot be packed, a call on a packed batch is an error.
     """
     for inner in (module for module in model.modules() if isinstance(module, PreTrainedModel)):
         if leak is not None:
@@ -40,6 +41,20 @@ def without_unread_columns(model: Any, batch: Mapping[str, Any]) -> dict[str, An
     return {key: value for key, value in batch.items() if key in named or key not in batch["segments"].columns}
 
 
+def refuse_media(model: nn.Module, batch: Mapping[str, Any]) -> None:
+    """An input such as `pixel_values` has its own place in a sample's positions and mask, which packing would lose."""
+    forwards = (vars(cls)["forward"] for cls in type(base_model(model)).__mro__ if "forward" in vars(cls))
+    stock = next((each for each in forwards if each.__module__.startswith("transformers.")), None)
+    for name in () if stock is None else sorted(_parameters(stock) & batch.keys() - _ABOUT_THE_CALL):
+        value, shape = batch[name], batch["position_ids"].shape[-2:] if "position_ids" in batch else None
+        follows_tokens = batch["segments"].columns.get(name, getattr(value, "shape", ())[:2] == shape or shape is None)
+        if isinstance(value, torch.Tensor | list) and not follows_tokens:
+            raise PackingError(
+                f"The batch has `{name}`, which {model_name(model)} reads and which has no value for each token, so it "
+                "cannot be packed. Train on padded batches, with sample_packing=False and the objective sft."
+            )
+
+
 @cache
 def _parameters(forward: Any) -> frozenset[str]:
     return frozenset(inspect.signature(forward).parameters) | {"token_type_ids"}
@@ -53,6 +68,7 @@ def _complete_inputs(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tup
     segments = kwargs.get("segments")
     if not isinstance(segments, Segments):
         return args, kwargs
+    refuse_media(model, kwargs)
     kwargs = without_unread_columns(model, kwargs)
     if has_targets(kwargs):
         kwargs["shift_labels"] = targets_of(kwargs)
@@ -71,12 +87,13 @@ def _complete_inner_inputs(model: nn.Module, args: Any, kwargs: dict[str, Any]) 
 
 def _unpacked(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     step, ids = current_micro_batch(), next(iter(args), kwargs.get("input_ids"))
-    if step and "segments" in step.inputs and getattr(ids, "shape", None) == step.inputs["input_ids"].shape:
-        warnings.warn(
-            f"compute_loss calls a {type(model).__name__} on a packed row, in which its samples may see each other: "
+    batch = step.inputs if step else {}
+    is_packed_row = "segments" in batch and getattr(ids, "shape", None) == batch["input_ids"].shape
+    if is_packed_row and ("pair_roles" in batch or batch["segments"].samples > len(batch["input_ids"])):
+        raise PackingError(
+            f"compute_loss calls a {type(model).__name__} on a packed row, in which its samples would see each other: "
             f"{vars(model).get('_axo_leak')}. Give it one padded row a sample, by `sample_ids`, or set "
-            "sample_packing=False.",
-            stacklevel=2,
+            "sample_packing=False."
         )
     return args, kwargs
 

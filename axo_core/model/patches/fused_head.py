@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from axo_core.model.hooks import users_global_hooks, users_hooks
 from axo_kernels.api import project
 from axo_kernels.soft import Head
 
@@ -50,7 +52,6 @@ class FusedHead:
         self.layer = layer
         self.request: Request | None = None
         self._capture: Any = None
-        layer.forward = partial(self._forward, layer.forward)
 
     @staticmethod
     def of(model: nn.Module) -> "FusedHead":
@@ -59,6 +60,8 @@ class FusedHead:
         if "_axo_head" not in vars(layer):
             vars(layer)["_axo_head"] = FusedHead(layer)
         head: FusedHead = vars(layer)["_axo_head"]
+        if getattr(layer.forward, "func", None) != head._forward:
+            layer.forward = partial(head._forward, layer.forward)
         if head._publish not in model._forward_hooks.values():
             model.register_forward_hook(head._publish, prepend=True)
         return head
@@ -105,6 +108,8 @@ def output_layer(model: Any) -> nn.Module:
     if type(model).__name__ == "FullyShardedDataParallel":
         raise FusionError("FSDP 1 hooks a model's output before the fused result is in it; use version 2")
     layer: Any = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    if layer is not None and _has_users_hook(layer):
+        raise FusionError("its output layer has a hook or a replaced forward, which needs the logits")
     if hasattr(layer, "modules_to_save"):  # PEFT trains a copy, and keeps the original for when adapters are off
         if layer.disable_adapters or not layer.active_adapters or layer.active_adapters[0] not in layer.modules_to_save:
             layer = layer.original_module
@@ -118,6 +123,13 @@ def output_layer(model: Any) -> nn.Module:
         raise FusionError("its output layer's weights are loaded only when that layer runs")
     assert isinstance(layer, nn.Module)
     return layer
+
+
+def _has_users_hook(head: nn.Module) -> bool:
+    """A pre-hook on the head itself does no harm: it runs before the fused call, on what that call then reads."""
+    own = users_hooks(head, ("_forward_hooks", "_backward_pre_hooks", "_backward_hooks"))
+    inner = (hook for part in head.modules() if part is not head for hook in users_hooks(part))
+    return any(chain(own, inner, users_global_hooks()))
 
 
 def _is_plain_lora(layer: Any) -> bool:

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from axo_core.model.hooks import HOOK_TABLES, users_global_hooks
 from axo_kernels.layers import Projection, gated_mlp, project, rms_norm
 
 _PATCH = "_axo_fused"
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _LORA = {("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")}
 
 
@@ -37,7 +37,12 @@ class Patch:
     def _forward(self, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not self.module.training or kwargs or len(args) != 1:
             return own(*args, **kwargs)
-        if type(args[0]) is not Tensor or not args[0].numel() or _PATCH not in vars(self.module):
+        if (
+            type(args[0]) is not Tensor
+            or not args[0].numel()
+            or not is_patched(self.module)
+            or any(users_global_hooks())
+        ):
             return own(*args)
         try:
             return self.fused(args[0])
@@ -49,11 +54,12 @@ class Patch:
 
 
 class NormPatch(Patch):
-    """`promotes`: whether its result has the wider of the input's and the weight's dtype, or the input's."""
+    """`eps_name`: the attribute that holds its epsilon. `promotes`: whether its result has the wider of the
+    input's and the weight's dtype, or the input's."""
 
-    def __init__(self, module: nn.Module, eps: float, offset: float, promotes: bool) -> None:
+    def __init__(self, module: nn.Module, eps_name: str, offset: float, promotes: bool) -> None:
         super().__init__(module)
-        self.eps, self.offset, self.promotes = eps, offset, promotes
+        self.eps_name, self.offset, self.promotes = eps_name, offset, promotes
 
     def fused(self, x: Tensor) -> Tensor:
         weight: Any = self.module.weight
@@ -61,7 +67,7 @@ class NormPatch(Patch):
         if type(weight) is not nn.Parameter or weight.shape != x.shape[-1:]:
             raise Unfusable("its weight is not a plain vector")
         dtype = torch.promote_types(x.dtype, weight.dtype) if self.promotes else x.dtype
-        return rms_norm(x, weight, self.eps, self.offset, dtype)
+        return rms_norm(x, weight, getattr(self.module, self.eps_name), self.offset, dtype)
 
 
 class MlpPatch(Patch):
@@ -115,6 +121,10 @@ class _Keeper:
                 patch.install()
 
 
+def is_patched(module: nn.Module) -> bool:
+    return _PATCH in vars(module)
+
+
 def install_patches(layer: nn.Module, patches: list[Patch]) -> None:
     if patches:
         layer.register_forward_pre_hook(keeper := _Keeper(patches))
@@ -123,14 +133,14 @@ def install_patches(layer: nn.Module, patches: list[Patch]) -> None:
 
 def remove_patches(model: nn.Module) -> None:
     for module in model.modules():
-        if _PATCH in vars(module):
+        if is_patched(module):
             vars(module)[_PATCH].remove()
         for key in [key for key, hook in module._forward_pre_hooks.items() if isinstance(hook, _Keeper)]:
             del module._forward_pre_hooks[key]
 
 
 def require_plain(module: nn.Module) -> None:
-    if any(getattr(module, hooks) for hooks in _HOOKS):
+    if any(getattr(module, hooks) for hooks in HOOK_TABLES):
         raise Unfusable(f"its {type(module).__name__} has a hook")
     if "forward" in vars(module) and getattr(module.forward, "func", None) != getattr(
         vars(module).get(_PATCH), "_forward", 0

@@ -12,12 +12,14 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from axo_core.batch.collator import PackedCollator
+from axo_core.batch.micro_batch import current_micro_batch
 from axo_core.model.patches.attention_function import NeedsOwnAttention, PackingError, Reach
-from axo_core.model.patches.attention_hooks import AttentionHooks
+from axo_core.model.patches.attention_hooks import AttentionHooks, segments_from_positions
 from axo_core.model.patches.direct_calls import watch_calls
 from axo_core.model.probes.leaks import LeakSearch
 from axo_core.model.probes.tools import random_tokens, relative_error, tolerance, untouched
-from axo_core.model.structure import device_of, model_name
+from axo_core.model.structure import device_of, is_sharded, model_name
+from axo_core.model.watch import ProbedState, settings_of
 from axo_core.overrides import shadowed
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -31,12 +33,42 @@ _BY_PLACE = "it takes a token's position from its place in the row, not from pos
 def enable_packing(model: Model) -> Model:
     """Let `model` take packed batches, and return it. Calls without segments behave as before.
 
+    If its modules, hooks or settings change, it is probed again before it next trains on a packed batch.
+
     Raises:
         ValueError: the model would let packed samples affect each other. It is left as it was.
     """
-    if reason := install_segment_attention(model).leak:
-        raise refusal(model, reason)
+    watcher = next((hook for hook in model._forward_pre_hooks.values() if isinstance(hook, _Watcher)), None)
+    if watcher is None:
+        (watcher := _Watcher()).probe(model)
+        model.register_forward_pre_hook(watcher, with_kwargs=True, prepend=True)
+    else:
+        watcher.probe(model)
     return model
+
+
+class _Watcher:
+    """A pre-hook for a model outside our trainer, which does this for itself. A sharded model cannot be probed here."""
+
+    probed: ProbedState | None = None
+
+    def probe(self, model: nn.Module) -> None:
+        before = settings_of(list(model.modules()))
+        if reason := install_segment_attention(model).leak:
+            raise refusal(model, reason)
+        self.probed = ProbedState(model, before)
+
+    def __call__(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled() or current_micro_batch() is not None:
+            return
+        may_be_packed = "segments" in kwargs or kwargs.get("position_ids") is not None
+        if not may_be_packed or (self.probed is not None and not self.probed.change()) or is_sharded(model):
+            return
+        if "segments" in kwargs or segments_from_positions(args, kwargs) is not None:
+            self.probe(model)
+
+    def __getstate__(self) -> dict[str, None]:
+        return {"probed": None}  # a copy has other modules
 
 
 def refusal(model: nn.Module, reason: str, split: bool = False) -> PackingError:
@@ -66,6 +98,7 @@ def install_segment_attention(model: nn.Module) -> Isolation:
     try:
         _check_architecture(model)
         hooks = hooks or AttentionHooks(model)
+        hooks.mark(model)
         with untouched(model):
             _isolate(model, hooks)
             misplaced = _compare_with_alone(model, hooks)

@@ -103,7 +103,8 @@ def _check_projection(layer: nn.Module, given: list[Tensor], seen: dict[Any, Any
 
 
 def _norm_patch(module: Any) -> Patch | None:
-    eps = next((getattr(module, name) for name in ("variance_epsilon", "eps") if hasattr(module, name)), None)
+    eps_name = "variance_epsilon" if hasattr(module, "variance_epsilon") else "eps"
+    eps = getattr(module, eps_name, None)
     if [name for name, _ in module.named_parameters()] != ["weight"] or module.weight.ndim != 1:
         return None
     if not isinstance(eps, float) or isinstance(module, nn.LayerNorm):
@@ -113,9 +114,8 @@ def _norm_patch(module: Any) -> Patch | None:
     with _standing_in(module, weight=weight):
         for offset in (0.0, 1.0):
             if _agree(module.forward, partial(rms_norm, weight=weight, eps=eps, offset=offset), len(weight), [weight]):
-                return NormPatch(
-                    module, eps, offset, module.forward(weight.bfloat16()[None, None]).dtype == weight.dtype
-                )
+                promotes = module.forward(weight.bfloat16()[None, None]).dtype == weight.dtype
+                return NormPatch(module, eps_name, offset, promotes)
     raise Unfusable(f"its {type(module).__name__} is not a plain RMSNorm")
 
 

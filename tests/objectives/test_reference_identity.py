@@ -1,0 +1,157 @@
+"""Stored scores, and the copy of the starting weights, serve only for as long as they are the reference's."""
+
+import errno
+import os
+import signal
+
+import pytest
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+
+from axo_core.checkpoint import reference as stored_scores
+from axo_core.checkpoint.reference import FILE_NAME, ReferenceScores
+from axo_core.trainer import reference as scoring
+from tests.checkpoint.runs import At, Stream
+from tests.objectives.test_reference import PAIRS, SAVED, UNSEEN, dpo, losses
+from tests.tiny import tiny_model, token_rows
+from tests.training import make_trainer, with_lora
+
+LN_2 = pytest.approx(0.693147, abs=1e-4)
+EVALUATED = {"eval_dataset": Dataset.from_list(UNSEEN)}
+
+
+def lora(**options):
+    return with_lora(tiny_model(), **options)
+
+
+def first_layer(model):
+    return model.get_base_model().model.layers[0]
+
+
+def test_a_layer_that_is_frozen_in_mid_run(tmp_path):
+    def run(**parts):
+        model = lora()
+        parts["callbacks"] = [At(2, lambda: first_layer(model).requires_grad_(False))]
+        (trainer := dpo(tmp_path, model, Stream(PAIRS), parts)).train()
+        return losses(trainer)
+
+    assert run() == pytest.approx(run(ref_model=lora()), rel=1e-5)
+
+
+def test_evaluation_after_everything_is_frozen(tmp_path):
+    (trainer := dpo(tmp_path, lora())).train()
+    (other := dpo(tmp_path / "other", lora())).train()
+    trainer.model.requires_grad_(False)
+    margin = trainer.evaluate(UNSEEN)["eval_rewards/margins"]
+    assert margin == other.evaluate(UNSEEN)["eval_rewards/margins"]
+    assert abs(margin) > 0.01
+
+
+def test_a_frozen_weight_that_is_edited_after_training_is_an_error(tmp_path):
+    (trainer := dpo(tmp_path, lora())).train()
+    first_layer(trainer.model).input_layernorm.weight.data.mul_(2)
+    with pytest.raises(ValueError, match=r"frozen weights have changed\. Pass the starting model as ref_model"):
+        trainer.evaluate(UNSEEN)
+
+
+def test_a_baseline_evaluation_does_not_fix_the_reference(tmp_path):
+    trainer = dpo(tmp_path, model := tiny_model(), parts={"eval_dataset": Dataset.from_list(PAIRS)})
+    trainer.evaluate()
+    make_trainer(tmp_path / "sft", model, token_rows([9] * 4), learning_rate=0.1).train()
+    assert trainer.evaluate()["eval_loss"] == LN_2
+    trainer.train()
+    assert losses(trainer)[0] == LN_2
+    (later := dpo(tmp_path, tiny_model())).train()
+    assert losses(later)[0] == LN_2
+
+
+def two_adapters(active):
+    model = lora()
+    model.add_adapter("other", LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
+    model.set_adapter(active)
+    return model
+
+
+def large_vocabulary(edited):
+    """The rows are those of the last pair alone, which no bin that is scored again need hold."""
+    model = tiny_model(vocab_size=32_000)
+    if edited:
+        model.get_input_embeddings().weight.data[PAIRS[5]["input_ids"]] += 1
+    return model
+
+
+SECOND_RUNS = {
+    "lora_alpha": lambda second: (lora(lora_alpha=8 + 8 * second), {}),
+    "the active adapter": lambda second: (two_adapters("other" if second else "default"), {}),
+    "rope_theta": lambda second: (tiny_model(rope_parameters={"rope_type": "default", "rope_theta": 9.0 + second}), {}),
+    "the precision": lambda second: (tiny_model(), {"bf16": not second}),
+    "four embedding rows": lambda second: (large_vocabulary(second), {}),
+}
+
+
+@pytest.mark.parametrize("changed", SECOND_RUNS)
+def test_a_second_run_in_the_same_folder(tmp_path, changed):
+    for second in (False, True):
+        model, options = SECOND_RUNS[changed](second)
+        (trainer := dpo(tmp_path, model, gradient_accumulation_steps=4, max_steps=1, **options)).train()
+    assert losses(trainer)[0] == LN_2
+    assert abs(trainer.state.log_history[0]["rewards/chosen"]) < 1e-4
+
+
+@pytest.mark.parametrize("through", ["the weight", "its data"])
+def test_a_ref_model_that_is_updated(tmp_path, through):
+    """As when a callback moves it towards the model. An edit of `.data` shows at the next evaluation."""
+    model, other = tiny_model(), tiny_model()
+
+    def catch_up():
+        with torch.no_grad():
+            for theirs, ours in zip(other.parameters(), model.parameters(), strict=True):
+                (theirs if through == "the weight" else theirs.data).copy_(ours)
+
+    trainer = dpo(tmp_path, model, parts={"ref_model": other, **EVALUATED})
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] != LN_2
+    catch_up()
+    assert trainer.evaluate()["eval_loss"] == LN_2
+
+
+def test_a_resume_with_another_config_does_not_score_new_groups(tmp_path):
+    dpo(tmp_path, lora(), Stream(PAIRS), max_steps=2, **SAVED).train()
+    other = with_lora(tiny_model(rope_parameters={"rope_type": "default", "rope_theta": 10.0}))
+    with pytest.raises(ValueError, match="no longer gives what it gave"):
+        dpo(tmp_path, other, Stream(PAIRS)).train(tmp_path / "checkpoint-2")
+
+
+def test_dropout_is_back_when_a_step_ends(tmp_path):
+    model = with_lora(tiny_model(attention_dropout=0.2), lora_dropout=0.5)
+    (trainer := dpo(tmp_path, model)).train()
+    assert losses(trainer)[0] == LN_2
+    attention = first_layer(model).self_attn
+    assert (attention.attention_dropout, attention.q_proj.lora_dropout["default"].p) == (0.2, 0.5)
+
+
+def test_a_signal_during_scoring_stops_it_and_keeps_the_scores(tmp_path, monkeypatch):
+    calls, original = [], scoring.Reference._scores_of
+
+    def signalling(self, batch):
+        calls.append(batch)
+        os.kill(os.getpid(), signal.SIGTERM)
+        return original(self, batch)
+
+    monkeypatch.setattr(scoring.Reference, "_scores_of", signalling)
+    trainer = dpo(tmp_path, enable_jit_checkpoint=True)
+    trainer.train()
+    assert (trainer.interrupted, trainer.state.global_step, len(calls)) == (True, 0, 1)
+    assert 0 < len(ReferenceScores.load(tmp_path).scores) < len(PAIRS)
+
+
+def test_a_full_disk_during_scoring_is_one_message_and_leaves_no_file(tmp_path, monkeypatch):
+    def full(tensors, path, metadata):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(stored_scores, "save_file", full)
+    with pytest.raises(OSError, match=f"Could not write .*{FILE_NAME}: the disk is full.* No step has been taken"):
+        dpo(tmp_path).train()
+    assert [path.name for path in tmp_path.rglob("*") if "reference" in path.name] == []
