@@ -17,7 +17,8 @@ from axo_core.batch.targets import has_targets, labels_are_tokens, targets_of
 from axo_core.batch.wrappers import rows_of
 from axo_core.devices import to_device
 from axo_core.labels import IGNORE
-from axo_core.model.moe import auxiliary_loss, keep_router_gradients
+from axo_core.model.gradient_checkpointing import use_non_reentrant_checkpointing
+from axo_core.model.moe import auxiliary_loss
 from axo_core.model.patches.neftune import add_noise
 from axo_core.model.patches.right_padding import allow_right_padding
 from axo_core.model.probes.tools import untouched
@@ -141,7 +142,7 @@ class Loss(TokenScoring):
         return loss, outputs
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        keep_router_gradients(self.model)
+        use_non_reentrant_checkpointing(self.model)
         allow_right_padding(self.model)  # model_init makes a new one for each run
         if self.neftune_noise_alpha is not None and is_causal(self.model):
             self.neftune_hook_handle.remove()
