@@ -89,6 +89,7 @@ class ObjectiveSetup(Evaluation):
     def _get_reference(self) -> Reference | None:
         if self._axo_reference is None and self._get_objective().reference:
             self._axo_reference = Reference(self, self._axo_ref_model)
+            cast(Any, self)._checkpointer.register("reference", _StoredScores(self._axo_reference))
         return self._axo_reference
 
     def _with_objectives_columns(self, batch: Any) -> Any:
@@ -112,8 +113,8 @@ class ObjectiveSetup(Evaluation):
             self._is_identified = True
         return super()._inner_training_loop(batch_size, args, resume_from_checkpoint, *more, **kwargs)
 
-    def _describe_run(self, made_optimizer: bool, resumed: Path | None) -> None:
-        cast(Any, super())._describe_run(made_optimizer, resumed)
+    def _engine_started(self, resumed: Path | None) -> None:
+        cast(Any, super())._engine_started(resumed)
         if (resumed is None or not self._runs_before_loading) and (reference := self._get_reference()) is not None:
             reference.before_training(resumes=resumed is not None)
 
@@ -132,7 +133,13 @@ class ObjectiveSetup(Evaluation):
             self._axo_reference.before_evaluation()
         return super().evaluation_loop(*args, **kwargs)
 
-    def _save_checkpoint_state(self, folder: Path) -> None:
-        cast(Any, super())._save_checkpoint_state(folder)
-        if self._axo_reference is not None:
-            self._axo_reference.stored.save(folder)
+
+class _StoredScores:
+    def __init__(self, reference: Reference) -> None:
+        self.reference = reference
+
+    def save(self, folder: Path) -> None:
+        self.reference.stored.save(folder)
+
+    def restore(self, folder: Path) -> None:
+        """`Reference.identify` has read them, before the weights were loaded."""

@@ -13,6 +13,7 @@ from accelerate.utils import gather_object
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from axo_core.checkpoint import folders, model_files, nodes
+from axo_core.checkpoint.checkpointer import Checkpointer
 from axo_core.checkpoint.choice import newest_on_all_ranks, verify_on_all_ranks
 from axo_core.checkpoint.final_save import finish_saves, staged_model
 from axo_core.checkpoint.lock import owning
@@ -49,6 +50,7 @@ class CheckpointMixin(Restoring):
         super().__init__(*args, **kwargs)
         self._model_file_writers: list[Callable[[Path], None]] = []  # each adds to every model that is saved
         self._stop_request = StopRequest()
+        self._checkpointer = Checkpointer()
         # The stock callback saves on each rank by itself, and in mid-step, from where no resume is exact.
         if self.pop_callback(JITCheckpointCallback) is not None:
             signal.signal(signal.SIGTERM, signal.SIG_DFL if on_sigterm is None else on_sigterm)
@@ -205,7 +207,9 @@ class CheckpointMixin(Restoring):
         with shadowed(self, _staging=True):
             super()._save_checkpoint(model, trial)
         if self.args.should_save:
-            self._save_checkpoint_state(staged)
+            if self._run_settings is not None:
+                self._run_settings.save(staged)
+            self._checkpointer.save_registered(staged)
         self._mend_best_path(target)
         self.accelerator.wait_for_everyone()
         if first:
@@ -220,10 +224,6 @@ class CheckpointMixin(Restoring):
             folders.publish(staged, target)
         self.accelerator.wait_for_everyone()
         return first or own_disk
-
-    def _save_checkpoint_state(self, folder: Path) -> None:
-        if self._run_settings is not None:
-            self._run_settings.save(folder)
 
     def _mend_best_path(self, target: Path) -> None:
         """The Trainer looked for the best checkpoint in the staging folder."""
@@ -244,10 +244,17 @@ class CheckpointMixin(Restoring):
         self._checked_step = self.state.global_step
         if resume_from_checkpoint is not None and self.state.best_model_checkpoint is None:
             self._mend_best_path(Path(resume_from_checkpoint))  # the run's folder has moved
-        return cast(Any, super())._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        prepared = cast(Any, super())._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        if resume_from_checkpoint is not None:
+            self._checkpointer.restore(Path(resume_from_checkpoint))
+        return prepared
 
-    def _describe_run(self, *args: Any) -> None:
-        super()._describe_run(*args)
+    def _describe_run(self, made_optimizer: bool, resumed: Path | None) -> None:
+        super()._describe_run(made_optimizer, resumed)
+        self._engine_started(resumed)
+
+    def _engine_started(self, resumed: Path | None) -> None:
+        """The model is wrapped and the optimizer made, and FSDP or DeepSpeed has yet to load the checkpoint."""
         if wrapper := getattr(self.accelerator, "deepspeed_engine_wrapped", None):  # it has yet to load a checkpoint
             nodes.use_own_disk(wrapper.engine, self._left_to_another_node is not None)
             wrapper.engine.config = hide_credentials(wrapper.engine.config)  # read by now, and copied into each shard

@@ -59,7 +59,7 @@ class DataPositionMixin(Trainer):
         self._cursor = cursor_for(dataloader, f"batches of {self._train_batch_size} on {args.world_size} rank(s)")
         self._resumed_epoch, self._data_fingerprint = None, None
         # DeepSpeed's own sequence parallelism multiplies the batches later, so there the Trainer's count stands.
-        if self.get_sp_size() > 1:
+        if self.get_sp_size() > 1 or getattr(dataloader, "keeps_own_place", False):
             self._cursor = None
         if self._resuming is None or self._cursor is None:
             return values
@@ -125,6 +125,7 @@ class DataPositionMixin(Trainer):
         if self._data_fingerprint is None:
             # A sampler's lengths of pairs are capped at a row, so they change with the batch size.
             pairs = getattr(self.args, "trains_on_groups", False) or getattr(self, "_axo_objective", None)
+            pairs = pairs or getattr(self, "_counts_groups", False)
             sampler = getattr(cursor.loader, "batch_sampler", None)
             lengths = sampler.lengths if isinstance(sampler, MultipackBatchSampler) and not pairs else None
             self._data_fingerprint = fingerprint(_dataset_of(cursor), lengths)
