@@ -19,8 +19,23 @@ logger = logging.getLogger(__name__)
 
 STAGING = "_staging"
 _REPLACED = "_replaced"
+_NAME = re.compile(r"checkpoint-[0-9]+")
 
 Stamp = tuple[str, str, int]  # a checkpoint's name, the name of an entry in it, and when that was last written
+
+
+def checkpoints_in(run_dir: Path) -> dict[int, Path]:
+    """Every checkpoint folder in `run_dir`, whole or not, by its step."""
+    folders = [path for path in run_dir.glob("checkpoint-*") if _NAME.fullmatch(path.name) and path.is_dir()]
+    return {int(folder.name.removeprefix("checkpoint-")): folder for folder in folders}
+
+
+def file_of_run(folder: Path, name: str) -> Path:
+    """The file `name` of a run's folder or a checkpoint. A checkpoint without one has that of its run."""
+    resolved = folder.resolve()
+    if resolved.name.startswith("checkpoint-") and not (folder / name).exists():
+        return resolved.parent / name
+    return folder / name
 
 
 def newest_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
@@ -32,7 +47,7 @@ def whole_checkpoints(
     run_dir: Path, below: float = float("inf"), warn: bool = True, check: Callable[[Path], None] = check_sizes
 ) -> Iterator[tuple[int, Path]]:
     """Step and folder of each checkpoint under step `below` that passes `check`, newest first."""
-    folders = _by_step(run_dir / _REPLACED) | _by_step(run_dir)
+    folders = checkpoints_in(run_dir / _REPLACED) | checkpoints_in(run_dir)
     superseded = {each for folder in folders.values() for each in superseded_by(folder)}
     for step, folder in sorted(folders.items(), reverse=True):
         if step >= below:
@@ -52,12 +67,12 @@ def whole_checkpoints(
 
 def beyond(run_dir: Path, step: int) -> list[Path]:
     """The checkpoints of higher steps: those of an earlier run, or of this one before it was taken back."""
-    return [folder for other, folder in _by_step(run_dir).items() if other > step]
+    return [folder for other, folder in checkpoints_in(run_dir).items() if other > step]
 
 
 def tidy(run_dir: Path) -> None:
     """Remove what an unfinished save left, after putting back a checkpoint that it had moved aside."""
-    for folder in _by_step(run_dir / _REPLACED).values():
+    for folder in checkpoints_in(run_dir / _REPLACED).values():
         if not (run_dir / folder.name).exists():
             folder.rename(run_dir / folder.name)
     for folder in (run_dir / STAGING, run_dir / _REPLACED, *run_dir.glob(f"{SCRATCH_PREFIX}*")):
@@ -66,7 +81,7 @@ def tidy(run_dir: Path) -> None:
 
 def existing_files(run_dir: Path) -> set[Stamp]:
     """What the checkpoints in `run_dir` hold now."""
-    folders = (_by_step(run_dir / _REPLACED) | _by_step(run_dir)).values()
+    folders = (checkpoints_in(run_dir / _REPLACED) | checkpoints_in(run_dir)).values()
     return {_stamp(path) for folder in folders for path in folder.iterdir()}
 
 
@@ -102,7 +117,7 @@ def rotate(newest: Path, limit: int | None, best: str | None) -> None:
     if limit is None or limit <= 0:
         return
     run_dir = newest.parent
-    folders = _by_step(run_dir)
+    folders = checkpoints_in(run_dir)
     now = next(step for step, folder in folders.items() if folder == newest)
     keep = {step for step, folder in folders.items() if step == now or (best and folder.name == Path(best).name)}
     whole = {step for step, folder in folders.items() if _has_all_files(folder)}
@@ -120,8 +135,3 @@ def _has_all_files(folder: Path) -> bool:
     except DamagedCheckpointError:
         return False
     return True
-
-
-def _by_step(parent: Path) -> dict[int, Path]:
-    named = ((re.fullmatch(r"checkpoint-([0-9]+)", path.name), path) for path in parent.glob("checkpoint-*"))
-    return {int(match[1]): path for match, path in named if match and path.is_dir()}

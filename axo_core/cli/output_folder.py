@@ -1,7 +1,6 @@
 """Decides whether a run starts or continues, and keeps it from overwriting an earlier one."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from accelerate.utils import gather_object
 
 from axo_core.checkpoint.choice import newest_on_all_ranks, verify_on_all_ranks
 from axo_core.checkpoint.final_save import finish_saves
+from axo_core.checkpoint.folders import checkpoints_in
 from axo_core.checkpoint.lock import check_free
 from axo_core.checkpoint.manifest import has_weights
 from axo_core.checkpoint.nodes import on_each_node as in_turn_on_each_node
@@ -35,7 +35,7 @@ def finished_run(output_dir: str, given: dict[str, Any]) -> dict[str, Any] | Non
     folder = Path(output_dir)
     if str(given.get(_RESUME)).lower() != "auto" or given.get("push_to_hub"):
         return None
-    record = read_run_config(folder) if has_weights(folder) and not any(folder.glob("checkpoint-*")) else None
+    record = read_run_config(folder) if has_weights(folder) and not checkpoints_in(folder) else None
     if record is not None and record["settings"] | {_RESUME: None} != stored_settings(given) | {_RESUME: None}:
         record = None
     of_first_rank: dict[str, Any] | None = gather_object([record])[0]
@@ -49,7 +49,7 @@ def holds_a_model(output_dir: str) -> ValueError:
 def checkpoint_to_resume(output_dir: str, resume: bool | str | None, on_each_node: bool = False) -> str | None:
     """The checkpoint to pass to `train`, or None for a new run."""
     folder = Path(output_dir)
-    checkpoints = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    checkpoints = checkpoints_in(folder)
     newest_wanted = resume is True or str(resume).lower() == "auto"
     if newest_wanted and (newest := newest_on_all_ranks(folder, on_each_node)):
         return str(newest)
@@ -61,7 +61,7 @@ def checkpoint_to_resume(output_dir: str, resume: bool | str | None, on_each_nod
     if named is not None:
         if not named.is_dir():
             raise FileNotFoundError(f"There is no checkpoint {resume}. Name its folder, or use auto for the newest.")
-        if named.resolve() == folder.resolve() or any(named.glob("checkpoint-*")):
+        if named.resolve() == folder.resolve() or checkpoints_in(named):
             raise ValueError(f"{resume} is a run's folder. Name a checkpoint in it, or use auto for the newest.")
         try:
             verify_on_all_ranks(named, on_each_node)

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from axo_core.checkpoint.folders import checkpoints_in, file_of_run
 from axo_core.checkpoint.records import read_record, write_record
 from axo_core.checkpoint.writes import whole_file
 from axo_core.redaction import is_secret, without_secrets
@@ -27,10 +28,7 @@ def stored_settings(given: dict[str, Any]) -> dict[str, Any]:
 
 def read_run_config(folder: Path) -> dict[str, Any] | None:
     """Of a run's folder or a checkpoint. A checkpoint without one has that of its run."""
-    folder = folder.resolve()
-    path = folder / FILE_NAME
-    if not path.exists() and folder.name.startswith("checkpoint-"):
-        path = folder.parent / FILE_NAME
+    path = file_of_run(folder.resolve(), FILE_NAME)
     return read_record(path, settings=dict, has_own_loss=bool) if path.exists() else None
 
 
@@ -39,9 +37,10 @@ def trained_model(name: str) -> dict[str, str]:
     folder = Path(name).expanduser()
     if (folder / "adapter_config.json").exists():
         return {"adapter_path": str(folder)}
-    checkpoints = sorted(folder.glob("checkpoint-*[0-9]"), key=lambda path: (len(path.name), path.name))
+    checkpoints = checkpoints_in(folder)
     if checkpoints and not (folder / "config.json").exists():
-        raise FileNotFoundError(f"The run in {name} has not finished. Name a checkpoint, such as {checkpoints[-1]}.")
+        last = checkpoints[max(checkpoints)]
+        raise FileNotFoundError(f"The run in {name} has not finished. Name a checkpoint, such as {last}.")
     if folder.exists() and not (folder / "config.json").exists():
         raise FileNotFoundError(f"{name} is not the folder of a model or an adapter: it has no config.json.")
     if not folder.exists() and (name.count("/") != 1 or Path(name.partition("/")[0] or "/").is_dir()):

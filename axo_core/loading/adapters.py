@@ -8,6 +8,7 @@ import torch
 from safetensors import SafetensorError
 
 from axo_core.checkpoint.adapters import is_second_name, keeping_own_keys, saved_adapters
+from axo_core.checkpoint.folders import checkpoints_in
 from axo_core.checkpoint.weights import read_tensors
 from axo_core.loading.lora_targets import unsuited_modules, without_dropout_on_experts
 from axo_core.loading.options import LORA_KEYS, ModelOptions
@@ -33,8 +34,8 @@ def read_adapter_config(adapter: str) -> Any:
     if not (folder / "adapter_config.json").exists():
         if (folder / "config.json").exists():
             raise ValueError(f"{adapter} holds a whole model, not an adapter. It can be used as it is.")
-        saved = sorted(folder.glob("checkpoint-*/adapter_config.json"), key=lambda p: (len(str(p)), p))
-        way_out = f"Its run has not finished; the last checkpoint is {saved[-1].parent}." if saved else ""
+        saved = [path for _, path in sorted(checkpoints_in(folder).items()) if (path / "adapter_config.json").exists()]
+        way_out = f"Its run has not finished; the last checkpoint is {saved[-1]}." if saved else ""
         raise FileNotFoundError(f"{adapter} holds no adapter: adapter_config.json is missing. {way_out}".strip())
     if not any((folder / f"adapter_model.{kind}").exists() for kind in ("safetensors", "bin")):
         raise FileNotFoundError(f"{adapter} lacks adapter_model.safetensors, the adapter's weights.")

@@ -16,6 +16,7 @@ import torch
 from safetensors import safe_open
 from transformers.utils.hub import cached_file
 
+from axo_core.checkpoint.folders import file_of_run
 from axo_core.checkpoint.records import write_json
 from axo_core.checkpoint.writes import whole_file
 
@@ -42,9 +43,7 @@ class BaseRecord:
 
 def check_record(adapter: Path, model: str, revision: str | None) -> None:
     """Raise if `adapter` was trained on other weights. Without a record or safetensors files, nothing can be said."""
-    path = adapter / FILE_NAME
-    if not path.exists() and adapter.resolve().name.startswith("checkpoint-"):
-        path = adapter.resolve().parent / FILE_NAME
+    path = file_of_run(adapter, FILE_NAME)
     if not path.exists():
         return
     try:
