@@ -1,11 +1,9 @@
 """Keeps secrets out of files, logs and messages. It loads neither torch nor another part of the package."""
 
-import io
 import os
-import pickle
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any, Self, TypeVar
 
 HIDDEN = "<hidden>"
@@ -29,9 +27,6 @@ _ASSIGNED = re.compile(r"""(?:Bearer |Basic )?[^\s,;&"']+""")
 _SHORTEST_SECRET = 6  # hiding a shorter value wherever it occurs would garble ordinary text
 # Only these names are certain enough to take a value out of a user's arguments.
 _CREDENTIAL = re.compile(rf"(?:^|_)(?:{_SECRET_WORDS}|(?:hub|hf)_token)$|^token$")
-_NAME = re.compile(r"(?<![\w/.-])[\w-]{1,64}(?![\w/.-])")
-# The rest of the line or, if that is empty, an indented next line.
-_FOLLOWING = re.compile(r"""["']?[ \t]*[:=]?[ \t]*(?:[|>][-+]?)?(?:\r?\n[ \t]+)?([^\n,#]*)""")
 T = TypeVar("T")
 
 
@@ -47,6 +42,7 @@ def is_credential(name: object) -> bool:
 
 
 def environment_secrets() -> set[str]:
+    """The values of variables such as HF_TOKEN."""
     endings = ("_TOKEN", "_SECRET", "_PASSWORD", "_API_KEY", "_ACCESS_KEY")
     return {value for name, value in os.environ.items() if name.upper().endswith(endings)}
 
@@ -62,46 +58,13 @@ def without_secrets(text: str, known: Iterable[str] = ()) -> str:
 def without_assigned_secrets(text: str) -> str:
     """`text` without the values of `name=value` and `name: value`, where the name may be a secret's."""
     for found in reversed(list(_ASSIGNMENT.finditer(text))):
-        if is_secret(found[1]) and (value := _ASSIGNED.match(text, found.end())):
+        value = _ASSIGNED.match(text, found.end())
+        if value and is_secret(found[1]):
             text = text[: value.start()] + HIDDEN + text[value.end() :]
     return text
 
 
-def without_typed_secrets(text: str, typed: str) -> str:
-    """`text` without the words that follow a credential's name in `typed`: a config or flags, however malformed."""
-    for found in _NAME.finditer(typed):
-        if is_credential(found[0].lstrip("-")) and not _is_comment(typed, found.start()):
-            value = _FOLLOWING.match(typed, found.end())
-            for word in re.findall(r"\w[\w./+=~-]{2,}", value[1] if value else ""):
-                if not is_credential(word):
-                    # A message may show only a long value's first characters.
-                    text = re.sub(
-                        rf"(?<!\w){re.escape(word[:24])}(?:[\w./+=~-]*\w)?"
-                        if len(word) > 24
-                        else rf"(?<!\w){re.escape(word)}(?!\w)",
-                        HIDDEN,
-                        text,
-                        flags=re.I,
-                    )
-    return without_secrets(text)
-
-
-def _is_comment(typed: str, place: int) -> bool:
-    return "#" in typed[max(typed.rfind("\n", 0, place), 0) : place]
-
-
-@contextmanager
-def hiding_secrets_of(typed: str) -> Iterator[None]:
-    """An error about what was `typed` must not quote its secrets."""
-    try:
-        yield
-    except (ValueError, OSError) as error:
-        if (message := without_typed_secrets(str(error), typed)) == str(error):
-            raise
-        raise (FileNotFoundError if isinstance(error, FileNotFoundError) else ValueError)(message) from None
-
-
-def hide_credentials(settings: Mapping[str, Any]) -> dict[str, Any]:
+def hide_credentials(settings: Mapping[str, object]) -> dict[str, Any]:
     """A copy of nested settings, with a placeholder for each credential."""
     return {name: _hidden(name, value) for name, value in settings.items()}
 
@@ -118,32 +81,26 @@ def _hidden(name: object, value: object) -> object:
 
 def pickled_without_secrets(args: T) -> T:
     """`args`, or if they hold a credential a copy that works as they do, but whose pickle has None in its place."""
-    engine = getattr(getattr(args, "hf_deepspeed_config", None), "config", {})  # `deepspeed` may be a file's name
-    secrets = {*_credentials(vars(args)), *_credentials(engine)}
+    # `deepspeed` may be a file's name, or come from accelerate's own config.
+    trainer_config = getattr(getattr(args, "hf_deepspeed_config", None), "config", None)
+    plugin_config = getattr(getattr(args, "deepspeed_plugin", None), "deepspeed_config", None)
+    secrets = list(_credentials([vars(args), trainer_config, plugin_config]))
     if not secrets:
         return args
-    # Engines keep further references to a config's values, which only a walk over the whole object finds.
-    long = sorted(secret for secret in secrets if len(secret) >= _SHORTEST_SECRET)
-
-    class Writer(pickle.Pickler):
-        def persistent_id(self, value: Any) -> int | None:
-            return long.index(value) if isinstance(value, str) and value in long else None
-
-    class Reader(pickle.Unpickler):
-        def persistent_load(self, index: int) -> str:
-            return _Unsaved(long[index])
-
-    Writer(buffer := io.BytesIO()).dump(args)
-    copy: T = Reader(io.BytesIO(buffer.getvalue())).load()
+    # `deepcopy` takes these for copies that it has made already, so every further reference to a secret gets one too.
+    stand_ins = {id(secret): _Unsaved(secret) for secret in secrets if len(secret) >= _SHORTEST_SECRET}
+    copy = deepcopy(args, stand_ins)
     _mark_credentials(vars(copy))
     return copy
 
 
 class _Unsaved(str):
-    def __reduce__(self) -> tuple[Any, ...]:
+    """Text that is pickled as None."""
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
         return type(None), ()
 
-    def __deepcopy__(self, memo: Any) -> Self:
+    def __deepcopy__(self, memo: object) -> Self:
         return self
 
 
@@ -158,7 +115,8 @@ def _credentials(value: object, name: object = "") -> Iterator[str]:
         yield value
 
 
-def _mark_credentials(settings: dict[Any, Any]) -> None:
+def _mark_credentials(settings: dict[str, object]) -> None:
+    """By name, since a short value may be the very object that an innocent setting holds."""
     for name, value in settings.items():
         if isinstance(value, dict):
             _mark_credentials(value)

@@ -3,7 +3,9 @@
 import copy
 import json
 import os
+import pickle
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from transformers import TrainingArguments
 from axo_core import AxolotlTrainer, AxolotlTrainingArguments
 from axo_core.cli.entry import run
 from axo_core.cli.settings import read_settings
+from axo_core.redaction import pickled_without_secrets
 from tests.checkpoint.jobs import fork
 from tests.checkpoint.runs import LENGTHS, USUAL, Resumable, axolotl_trainer, numbered, small_model, stock_trainer
 from tests.parallel.engines import engine
@@ -108,6 +111,10 @@ def test_a_push_gets_the_token_and_its_files_do_not(tmp_path, monkeypatch):
         "hub_token: {}\n  stray: 1",
         "Hub-Token: [{}",
         "wandb_api_key: {}: b",
+        "  hub_token {}",
+        "hub_token {}: b",
+        "hub_token: !{}!a b",
+        "hub_token: &{0} a\nrun_name: &{0} b",
         "tracker: {{password: {}, a: [}}",
     ],
 )
@@ -121,10 +128,13 @@ def test_an_error_in_a_config_does_not_quote_a_secret(tmp_path, lines, secret):
     assert error.value.__context__ is None or error.value.__suppress_context__
 
 
-def test_other_lines_are_still_quoted(tmp_path):
-    (path := tmp_path / "config.yaml").write_text('hub_token: hf_x\npad_token: "<pad>\n')
-    with pytest.raises(ValueError, match='pad_token: "<pad>'):
-        read_settings([str(path)], [TrainingArguments])
+def test_a_further_reference_to_a_secret_is_not_pickled_either():
+    key = "0123abcd-key"
+    args = SimpleNamespace(api_key=key, client=SimpleNamespace(login=("me", key)), password="no", strategy="no")
+    working = pickled_without_secrets(args)
+    assert working == args
+    saved = pickle.loads(pickle.dumps(working))
+    assert (saved.api_key, saved.client.login, saved.password, saved.strategy) == (None, ("me", None), None, "no")
 
 
 @pytest.mark.parametrize(
@@ -132,6 +142,9 @@ def test_other_lines_are_still_quoted(tmp_path):
     [
         ["--hub_token", "hf_x", "again"],
         ["hub_token=hf_x", "seed=1"],
+        ["hub_token=hf_x"],
+        ["--hub_token:hf_x"],
+        ["--seed", "1", "hub_token=hf_x"],
         ["--model_name_or_path", "https://me:hf_x@example.invalid/a/b", "--dataset", "d"],
     ],
 )

@@ -2,6 +2,8 @@
 
 A YAML loader makes `1e-4` a string and `no` a boolean, and lets a repeated key replace the first. Here scalars stay as
 they were typed, and `values.convert` reads each one as the type of the option that it sets.
+
+A mistyped line may hold a credential, so a message gives the place of a value and does not quote it.
 """
 
 import re
@@ -14,12 +16,10 @@ import yaml
 
 from axo_core.cli.values import Bare
 from axo_core.data.readers.text import read_text
-from axo_core.redaction import without_typed_secrets
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
 MAX_VALUES = 100_000  # aliases let a short file stand for a huge one; every 64 characters of text count as a value
-_BLOCK_SCALAR = re.compile(r"[:-][ \t]+[|>][-+\d]*[ \t]*$", re.MULTILINE)
 
 
 class Entry(NamedTuple):
@@ -27,6 +27,16 @@ class Entry(NamedTuple):
 
     value: Any
     origin: str
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML refuses a tab between tokens, although YAML and JSON allow one wherever it is not indentation."""
+
+    def scan_to_next_token(self) -> None:
+        super().scan_to_next_token()  # type: ignore[no-untyped-call]
+        if self.peek() == "\t" and (self.flow_level or not self.allow_simple_key):  # type: ignore[no-untyped-call]
+            self.forward()  # type: ignore[no-untyped-call]
+            self.scan_to_next_token()
 
 
 def option_name(key: str) -> str:
@@ -47,11 +57,11 @@ def config_text(name: str) -> str:
 
 def parse_config(text: str, name: str) -> dict[str, Entry]:
     """The top-level settings of a YAML or JSON file, by option name."""
-    root = _compose(_mend_white_space(text, name), name)
+    root = _compose(text, name)
     if root is None:
         raise ValueError(f"{name} is empty. A config needs at least model_name_or_path and dataset.")
     if not isinstance(root, yaml.MappingNode):
-        raise ValueError(f"{name} must hold `key: value` lines, with a space after each colon.")
+        raise ValueError(f"{name} must hold `key: value` lines, with a plain space after each colon.")
     return _entries(root, name, count(), depth=0)
 
 
@@ -63,49 +73,25 @@ def parse_inline(text: str, where: str) -> Any:
 
 def _compose(text: str, where: str) -> yaml.Node | None:
     try:
-        documents = [node for node in yaml.compose_all(text, Loader=yaml.SafeLoader) if node.value != ""]
+        documents = [node for node in yaml.compose_all(text, Loader=_Loader) if node.value != ""]
     except RecursionError:
         raise ValueError(f"{where} nests deeper than {MAX_DEPTH} levels.") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ValueError(f"{where}:{line}: control character {chr(error.character)!r}. Is this a text file?") from None
     except yaml.MarkedYAMLError as error:
-        lines = without_typed_secrets(text, text).split("\n")  # before a line is cut, which could leave part of one
-        marks = sorted({mark.line for mark in (error.context_mark, error.problem_mark) if mark and mark.index})
-        shown = "".join(f"\n  {n + 1} | {lines[n][:100]}" for n in marks if n < len(lines) and lines[n].strip())
+        marks = [mark for mark in (error.context_mark, error.problem_mark) if mark and mark.index]
+        lines = sorted({mark.line + 1 for mark in marks}) or [1]
+        begun = f" in what starts on line {lines[0]}" if len(lines) > 1 else ""
+        problem = re.sub(r" '[\w!-]{2,}'", "", str(error.problem))  # the name of an alias or a tag is typed text
         raise ValueError(
-            f"{where}:{marks[-1] + 1 if marks else 1}: not valid YAML: {error.problem}.{shown}\n"
-            "Write `key: value` with a space after the colon, indent with spaces, and put single quotes around a "
-            "value that holds `: `, a backslash, or starts with a bracket or a symbol."
+            f"{where}:{lines[-1]}: not valid YAML{begun}: {problem}.\n"
+            "Write `key: value` with a space after the colon, indent with spaces and not tabs, and put single quotes "
+            "around a value that holds `: `, a backslash, or starts with a bracket or a symbol."
         ) from None
     if len(documents) > 1:
         raise ValueError(f"{where}:{documents[1].start_mark.line + 1}: a second YAML document. Remove the `---`.")
     return documents[0] if documents else None
-
-
-def _mend_white_space(text: str, where: str) -> str:
-    """Turn the tabs and no-break spaces that lay out a file into spaces, where that can mean only one thing."""
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    if fenced := re.fullmatch(r"(\s*)```\w*(\n.*\n)```\s*", text, re.DOTALL):  # pasted from a page or a chat
-        text = fenced[1] + fenced[2]
-    lines, block_indent = [], None
-    for line in text.split("\n"):
-        indent = len(line) - len(line.lstrip(" "))
-        if block_indent is not None and (indent > block_indent or not line.strip()):
-            lines.append(line)  # inside a block of text, where white space is content
-            continue
-        block_indent = indent if _BLOCK_SCALAR.search(line) else None
-        line = re.sub(r"^\s*(-\s+)*([\w\"'.-]+:\s+)?", lambda m: m[0].replace("\xa0", " "), line.rstrip())
-        line = re.sub(r"^(\s*)-\t+", r"\1- ", line)
-        line = re.sub(r"^([^:'\"]*:|\s*\"[^\"]*\":) *\t\s*", r"\1 ", line)
-        lines.append(re.sub(r"(?<=[^\t])\t+#", " #", line))
-    content = [(n, line) for n, line in enumerate(lines, 1) if line.strip() and not line.lstrip().startswith("#")]
-    tabbed = [n for n, line in content if line.startswith("\t")]
-    spaced = [n for n, line in content if line.startswith(" ")]
-    if tabbed and not text.lstrip().startswith("{") and (spaced or _BLOCK_SCALAR.search(text)):
-        other = f"line {spaced[0]} is indented with spaces" if spaced else "the file has a block of text"
-        raise ValueError(f"{where}:{tabbed[0]}: indented with a tab, but {other}. Indent with spaces throughout.")
-    return "\n".join(re.sub(r"^\t+", lambda m: "    " * len(m[0]), line) for line in lines)
 
 
 def _entries(node: yaml.MappingNode, where: str, visited: Iterator[int], depth: int) -> dict[str, Entry]:
@@ -115,6 +101,7 @@ def _entries(node: yaml.MappingNode, where: str, visited: Iterator[int], depth: 
         origin = f"{where}:{key_node.start_mark.line + 1}"
         if not isinstance(key_node, yaml.ScalarNode):
             raise ValueError(f"{origin}: a key must be a name. If this is text in braces, put it in quotes.")
+        _check_typography(key_node, origin)
         value = _value(value_node, where, visited, depth + 1)
         if key_node.value == "<<":
             for source in reversed(value if isinstance(value, list) else [value]):
@@ -135,7 +122,7 @@ def _value(node: yaml.Node, where: str, visited: Iterator[int], depth: int) -> A
     if depth > MAX_DEPTH or next(islice(visited, size, None)) > MAX_VALUES:
         raise ValueError(f"{origin}: nests deeper than {MAX_DEPTH} levels, or expands to over {MAX_VALUES:,} values.")
     if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
-        raise ValueError(f"{origin}: the tag {node.tag} is not supported. Write the value itself; quote a leading `!`.")
+        raise ValueError(f"{origin}: a tag is not supported. Write the value itself; quote a leading `!`.")
     if isinstance(node, yaml.MappingNode):
         return {key: entry.value for key, entry in _entries(node, where, visited, depth).items()}
     if isinstance(node, yaml.SequenceNode):
@@ -145,7 +132,16 @@ def _value(node: yaml.Node, where: str, visited: Iterator[int], depth: int) -> A
         try:  # JSON spells an emoji as two escapes, which the YAML scanner leaves apart
             return node.value.encode("utf-16", "surrogatepass").decode("utf-16")
         except UnicodeError:
-            raise ValueError(f"{origin}: {node.value[:80]!r} holds half of an escaped character.") from None
-    if re.fullmatch("[“„‘].*[”“’]", node.value):
-        raise ValueError(f"{origin}: {node.value} is in typographic quotes, which YAML keeps as text. Use ' or \".")
+            raise ValueError(f"{origin}: the value holds half of an escaped character.") from None
+    _check_typography(node, origin)
     return Bare(node.value)
+
+
+def _check_typography(node: yaml.ScalarNode, origin: str) -> None:
+    """Text that is pasted from a page may look like YAML's quotes and spaces, but YAML keeps it as part of a value."""
+    if node.style:
+        return
+    if re.fullmatch("[“„‘].*[”“’]", node.value):
+        raise ValueError(f"{origin}: there are typographic quotes, which YAML keeps as text. Use ' or \".")
+    if "\xa0" in node.value:
+        raise ValueError(f"{origin}: there is a no-break space. Type a plain one, or put quotes around the value.")

@@ -13,7 +13,7 @@ from axo_core.cli.errors import printable
 from axo_core.cli.foreign_keys import tool_of
 from axo_core.cli.settings import option_types
 from axo_core.cli.values import convert
-from axo_core.redaction import hiding_secrets_of, is_credential
+from axo_core.redaction import is_credential
 
 _TEXT_KEYS = re.compile(r"(^|_)(name|path|dir|model|revision|token|id|project|config|split|field)(_|$)")
 _FIRST = ("model_name_or_path", "dataset", "eval_dataset", "eval_fraction", "output_dir")
@@ -30,12 +30,12 @@ def run(argv: Sequence[str]) -> int:
         "--objective", choices=["sft", "dpo", "orpo", "simpo"], help="which of TRL's scripts it is for; unset, a guess"
     )
     flags = parser.parse_args(argv)
-    with hiding_secrets_of(text := config_text(flags.config)):
-        given = {key: _value(key, entry.value) for key, entry in parse_config(text, flags.config).items()}
-        try:
-            ledger = _converted(given, flags)
-        except (TypeError, AttributeError, ZeroDivisionError) as error:
-            raise ValueError(f"{flags.config} has a value of another kind than its key takes ({error}).") from None
+    entries = parse_config(config_text(flags.config), flags.config)
+    given = {key: _value(key, entry.value) for key, entry in entries.items()}
+    try:
+        ledger = _converted(given, flags)
+    except (TypeError, AttributeError, ZeroDivisionError) as error:
+        raise ValueError(f"{flags.config} has a value of another kind than its key takes ({error}).") from None
     result = {key: ledger.result[key] for key in (*_FIRST, *ledger.result) if key in ledger.result}
     is_utf8 = "utf" in (sys.stdout.encoding or "utf").lower()
     print(yaml.safe_dump(result, sort_keys=False, allow_unicode=is_utf8, width=120), end="")

@@ -1,15 +1,17 @@
 """Combines a config and flags into checked values for a set of dataclasses, and reports all mistakes at once."""
 
 import dataclasses
+import os
 import re
 from collections.abc import Sequence
+from itertools import accumulate
 from types import NoneType
 from typing import Any, Literal
 
 from axo_core.cli.config_file import Entry, config_text, option_name, parse_config, parse_inline
 from axo_core.cli.foreign_keys import advice, tool_of
 from axo_core.cli.values import Bare, container, convert, field_types, is_null, members
-from axo_core.redaction import hiding_secrets_of
+from axo_core.redaction import is_credential
 
 _FLAGS = "command line"
 # Options that transformers reads more widely than it declares them.
@@ -35,18 +37,16 @@ def option_types(classes: Sequence[type]) -> dict[str, Any]:
 def read_settings(argv: Sequence[str], classes: Sequence[type]) -> dict[str, Any]:
     """The options that `[CONFIG] [--key value ...]` sets, by name. A flag wins over the config."""
     types = option_types(classes)
-    with hiding_secrets_of(re.sub(r" (?=--[A-Za-z])", "\n", " ".join(argv))):
-        config, flags = _split(argv, types)
-        text = "" if config is None else config_text(config)
-        with hiding_secrets_of(text):
-            return _checked((parse_config(text, config) if config is not None else {}) | flags, types)
+    config, flags = _split(argv, types)
+    entries = {} if config is None else parse_config(config_text(config), config)
+    return _checked(entries | flags, types)
 
 
 def _checked(entries: dict[str, Entry], types: dict[str, Any]) -> dict[str, Any]:
     settings, problems = {}, []
     for name, (typed, origin) in entries.items():
         if name not in types:
-            problems.append(f"{origin}: unknown key {name[:100]}: {advice(name, types)}")
+            problems.append(f"{origin}: unknown key {_shown(name)}: {advice(name, types)}")
             continue
         try:
             value = _read(name, typed, types[name])
@@ -62,6 +62,12 @@ def _checked(entries: dict[str, Entry], types: dict[str, Any]) -> dict[str, Any]
     if problems:
         raise ValueError(problems[0])
     return settings
+
+
+def _shown(key: str) -> str:
+    """An unknown key up to a credential's name, whose value may have run into it."""
+    starts = accumulate(re.split(r"(?=[\W_])", key[:100]))
+    return next((f"{start}..." for start in starts if is_credential(start) and start != key), key[:100])
 
 
 def build(options: type, settings: dict[str, Any]) -> Any:
@@ -102,8 +108,8 @@ def _split(argv: Sequence[str], types: dict[str, Any]) -> tuple[str | None, dict
         if len(words) > needed and words[-1].lower().endswith((".yaml", ".yml")):
             loose.append(words.pop())
         flags[name] = Entry(_flag_value(name, words, types[name]) if name in types else None, _FLAGS)
-    if len(loose) > 1:
-        raise ValueError(f"Expected one config and then --key value flags, but found: {' '.join(loose)}")
+    if len(loose) > 1 or any("=" in word and not os.path.exists(word) for word in loose):
+        raise ValueError(f"Expected one config and then --key value flags, but {len(loose)} word(s) follow no flag.")
     return (loose[0] if loose else None), flags
 
 
@@ -115,7 +121,7 @@ def _flag_value(name: str, words: list[str], hint: Any) -> Any:
         return Bare("true")
     if len(words) > 1:
         if list not in shapes:
-            raise ValueError(f"--{name} takes one value, but got {' '.join(words)}. Quote a value that has spaces.")
+            raise ValueError(f"--{name} takes one value, but got {len(words)}. Quote a value that has spaces.")
         return [Bare(word) for word in words]
     word = words[0]
     # `[PAD]` is a token and `[ab].json` a glob, so only brackets around quotes, braces or commas make a list.

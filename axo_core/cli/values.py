@@ -83,7 +83,8 @@ def _found(value: Any, kinds: Sequence[Any]) -> str:
         return f"{shape}. If it is text that starts with a bracket, put it in quotes" if str in kinds else shape
     if re.fullmatch(r"[\d., ]+%?", value) and {int, float} & set(kinds) and not _NUMBER.fullmatch(value):
         return f"{str(value)!r}. Write numbers as 2048 or 0.05, with no comma, space or %"
-    return repr(value[:80])
+    # More than a word may be a mistyped setting that ran into this one, such as a credential.
+    return repr(str(value)) if re.fullmatch(r"[\w.+-]{0,80}", value) else "other text"
 
 
 def _choices(kind: Any) -> dict[str, Any]:

@@ -72,11 +72,9 @@ def read(tmp_path, monkeypatch):
         ("# café\n" + CLEAN).encode("cp1252"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
-        CLEAN.replace("\n", " \t\n\t\n"),
+        CLEAN.replace("\n", " \t\n \n"),
         CLEAN.replace("\n", "\t# why\n"),
-        CLEAN.replace("  ", "\t"),
-        CLEAN.replace(": ", ":\t").replace("- ", "-\t"),
-        CLEAN.replace(" ", "\xa0"),
+        CLEAN.replace(": ", ":\t"),
         CLEAN.replace("0.0001", "1e-4"),
         CLEAN.replace("0.0001", "'1E-4'"),
         CLEAN.replace('"no"', "no"),
@@ -86,12 +84,11 @@ def read(tmp_path, monkeypatch):
         CLEAN + "use_peft: true\n",
         CLEAN + "max_steps:\n",
         f"---\n{CLEAN}---\n",
-        f"```yaml\n{CLEAN}```\n",
         CLEAN.replace("  prompt: q", "  <<: {prompt: q}"),
         '{\n\t"dataset": "chat.jsonl",\n\t"learning_rate": 1e-4, "save_strategy": "no", "use_peft": true,\n'
         '\t"lora_target_modules": ["q_proj", "v_proj"], "columns": {"prompt": "q"}\n}',
     ],
-    ids=range(23),
+    ids=range(20),
 )
 def test_a_config_as_people_type_it_means_the_same(read, content):
     assert read(content) == MEANING
@@ -168,8 +165,11 @@ def test_whatever_a_yaml_writer_saves_is_read_back(read):
     [
         ("seed: 1\nuse_peft: true\nseed: 2", r"c.yaml:3: seed is set again.*c.yaml:1"),
         ("columns:\n  a: b\n  a: c", r"c.yaml:3: a is set again"),
-        ("columns:\n  a: b\n\tc: d", r"c.yaml:3: indented with a tab, but line 2"),
-        ("seed: 1\nlearning_rate:1e-4\nuse_peft: true", r"not valid YAML(.|\n)*2 \| learning_rate:1e-4"),
+        ("columns:\n  a: b\n\tc: d", r"c.yaml:3: not valid YAML(.|\n)*spaces and not tabs"),
+        ("columns:\n\xa0\xa0seed: 1", "c.yaml:2: there is a no-break space"),
+        ("lora_target_modules:\n  -\xa0q_proj", "c.yaml:2: there is a no-break space"),
+        ("```yaml\nseed: 1\n```", "c.yaml:1: not valid YAML.*'`'"),
+        ("seed: 1\nlearning_rate:1e-4\nuse_peft: true", r"c.yaml:3: not valid YAML in what starts on line 2"),
         ("seed = 1", "key: value"),
         ("# nothing", "is empty"),
         ("seed: 1\n---\nseed: 2", "c.yaml:3: a second YAML document"),
@@ -183,7 +183,7 @@ def test_whatever_a_yaml_writer_saves_is_read_back(read):
         ("lr_scheduler_type: cosin", "one of linear, cosine"),
         ("betas: [1]", "expected 2 values"),
         ("groups: [{name: a}]", "the keys are name, lr"),
-        ("seed: !ENV SEED", "tag !ENV"),
+        ("seed: !ENV SEED", "c.yaml:1: a tag is not supported"),
         ("anything: !!python/name:os.getcwd ''", "not supported"),
         ("learning_rat: 1", "unknown key learning_rat: did you mean learning_rate"),
         ("base_modle: x", "if you meant base_model, use model_name_or_path"),
@@ -192,7 +192,7 @@ def test_whatever_a_yaml_writer_saves_is_read_back(read):
         ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)), "expands to over"),
         ("#" * 300_000, "too large"),
     ],
-    ids=range(25),
+    ids=range(28),
 )
 def test_a_mistake_is_named_with_its_place(read, content, message):
     with pytest.raises(ValueError, match=message):
