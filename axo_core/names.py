@@ -5,6 +5,7 @@ _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
 
 def plain_name(name: str) -> str:
+    """A module's or a weight's name as the unwrapped model has it."""
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 

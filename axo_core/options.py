@@ -3,25 +3,18 @@
 import json
 import math
 from dataclasses import field
-from inspect import get_annotations
 from pathlib import Path
 from typing import Any
 
-_LIBRARIES = ("axo_core", "transformers", "trl")
+OptionValues = dict[str, Any]  # by name, as a config and flags give them: each has the type that its option declares
 
 
-def option(default: Any, text: str, **metadata: Any) -> Any:
+def option(default: object, text: str, **metadata: object) -> Any:
     """A dataclass field with its help text."""
     return field(default=default, metadata={"help": text, **metadata})
 
 
-def declared_by_user(cls: type, name: str) -> bool:
-    """Whether a subclass of the user's adds the option `name` to the dataclass `cls`, or declares it anew."""
-    own = (base for base in cls.__mro__ if base.__module__.partition(".")[0] not in _LIBRARIES)
-    return any(name in get_annotations(base) or name in vars(base) for base in own)
-
-
-def number(name: str, value: Any, *, positive: bool = False, at_most: float = math.inf) -> float | None:
+def number(name: str, value: float | str | None, *, positive: bool = False, at_most: float = math.inf) -> float | None:
     """`value` as a finite float, from 0 up; None stays None. Text counts, since YAML reads `1e-4` as text."""
     if value is None:
         return None
@@ -36,14 +29,15 @@ def number(name: str, value: Any, *, positive: bool = False, at_most: float = ma
     return result
 
 
-def as_mapping(config: Any) -> dict[str, Any]:
+def as_mapping(config: OptionValues | str | None) -> OptionValues:
     """An option that is a mapping, its JSON or a JSON file's name."""
     if isinstance(config, str):
-        return json.loads(config if config.lstrip().startswith("{") else Path(config).read_bytes())  # type: ignore[no-any-return]
+        is_json = config.lstrip().startswith("{")
+        return dict(json.loads(config if is_json else Path(config).read_bytes()))
     return dict(config or {})
 
 
-def check_numbers(options: Any, name: str, **limits: Any) -> None:
+def check_numbers(options: object, name: str, *, positive: bool = False, at_most: float = math.inf) -> None:
     """Replace the field `name` by its value as a number, which it must have."""
     value = getattr(options, name)
-    setattr(options, name, number(name, math.nan if value is None else value, **limits))
+    setattr(options, name, number(name, math.nan if value is None else value, positive=positive, at_most=at_most))

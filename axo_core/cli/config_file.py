@@ -10,33 +10,51 @@ import re
 from collections.abc import Iterator
 from itertools import count, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import yaml
 
-from axo_core.cli.values import Bare
+from axo_core.cli.values import Bare, Typed
 from axo_core.data.readers.text import read_text
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
 MAX_VALUES = 100_000  # aliases let a short file stand for a huge one; every 64 characters of text count as a value
+_FENCED = re.compile(r"\A(\s*)```\w*(\n.*\n)```\s*\Z", re.DOTALL)  # as it is pasted from a page or a chat
 
 
 class Entry(NamedTuple):
     """One setting as typed, and where: `config.yaml:12` or `command line`."""
 
-    value: Any
+    value: Typed
     origin: str
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML refuses a tab between tokens, although YAML and JSON allow one wherever it is not indentation."""
+    """Takes a tab or a no-break space for a space, but in quotes and in a block of text.
+
+    PyYAML refuses most tabs, even where YAML and JSON allow them, and makes a no-break space part of a key.
+    """
+
+    def __init__(self, text: str) -> None:
+        self._text, self._is_verbatim = text, False
+        self._indented_with: set[str] = set()
+        super().__init__(text)
+
+    def peek(self, index: int = 0) -> str:
+        """The scanner decides by this alone. It copies a value's characters from the text as they are."""
+        character: str = super().peek(index)
+        return " " if character in "\t\xa0" and not self._is_verbatim else character
 
     def scan_to_next_token(self) -> None:
-        super().scan_to_next_token()  # type: ignore[no-untyped-call]
-        if self.peek() == "\t" and (self.flow_level or not self.allow_simple_key):  # type: ignore[no-untyped-call]
-            self.forward()  # type: ignore[no-untyped-call]
-            self.scan_to_next_token()
+        self._is_verbatim = False
+        super().scan_to_next_token()
+        self._is_verbatim = self.peek() in "|>'\""
+        indentation = self._text[self.index - self.column : self.index] if not self.flow_level else ""
+        if indentation.isspace() and self.peek() != "\0":
+            self._indented_with.update(indentation.rstrip(" ") or " ")  # spaces after tabs only line up a list's keys
+        if "\t" in self._indented_with and len(self._indented_with) > 1:  # the nesting would depend on a tab's width
+            raise yaml.MarkedYAMLError(problem="tabs are mixed with spaces", problem_mark=self.get_mark())
 
 
 def option_name(key: str) -> str:
@@ -44,7 +62,8 @@ def option_name(key: str) -> str:
     return re.sub(r"[-\s]+", "_", key.strip().lstrip("-").lower())
 
 
-def config_text(name: str) -> str:
+def read_config(name: str) -> dict[str, Entry]:
+    """The top-level settings of a YAML or JSON file, by option name."""
     path = Path(name).expanduser()
     if not path.exists():
         raise FileNotFoundError(f"The config {name} does not exist (the working folder is {Path.cwd()}).")
@@ -52,20 +71,16 @@ def config_text(name: str) -> str:
         raise ValueError(f"{name} is a folder. Name a YAML config, or give settings as --key value.")
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"{name} is over {MAX_BYTES // 1024} KiB, too large for a config. Data goes in --dataset.")
-    return read_text(path, MAX_BYTES)
-
-
-def parse_config(text: str, name: str) -> dict[str, Entry]:
-    """The top-level settings of a YAML or JSON file, by option name."""
-    root = _compose(text, name)
+    text = read_text(path, MAX_BYTES)
+    root = _compose(_FENCED.sub(r"\1\2", text), name)
     if root is None:
         raise ValueError(f"{name} is empty. A config needs at least model_name_or_path and dataset.")
     if not isinstance(root, yaml.MappingNode):
-        raise ValueError(f"{name} must hold `key: value` lines, with a plain space after each colon.")
+        raise ValueError(f"{name} must hold `key: value` lines, with a space after each colon.")
     return _entries(root, name, count(), depth=0)
 
 
-def parse_inline(text: str, where: str) -> Any:
+def parse_inline(text: str, where: str) -> Typed:
     """A flag's value in YAML or JSON, such as `{prompt: q, completion: a}`."""
     root = _compose(text, where)
     return Bare("") if root is None else _value(root, where, count(), depth=1)
@@ -95,28 +110,29 @@ def _compose(text: str, where: str) -> yaml.Node | None:
 
 
 def _entries(node: yaml.MappingNode, where: str, visited: Iterator[int], depth: int) -> dict[str, Entry]:
+    """A mapping's entries. `visited` counts the values of the whole file, and the keys at `depth` 0 are options."""
     merged: dict[str, Entry] = {}
     entries: dict[str, Entry] = {}
     for key_node, value_node in node.value:
         origin = f"{where}:{key_node.start_mark.line + 1}"
         if not isinstance(key_node, yaml.ScalarNode):
             raise ValueError(f"{origin}: a key must be a name. If this is text in braces, put it in quotes.")
-        _check_typography(key_node, origin)
+        key = str(_value(key_node, where, visited, depth))
         value = _value(value_node, where, visited, depth + 1)
-        if key_node.value == "<<":
+        if key == "<<":
             for source in reversed(value if isinstance(value, list) else [value]):
                 if not isinstance(source, dict):
                     raise ValueError(f"{origin}: `<<` must merge a mapping.")
                 merged |= {k if depth else option_name(k): Entry(v, origin) for k, v in source.items()}
             continue
-        key = key_node.value if depth else option_name(key_node.value)
+        key = key if depth else option_name(key)
         if key in entries and entries[key].value != value:
             raise ValueError(f"{origin}: {key} is set again, to another value than at {entries[key].origin}. Keep one.")
         entries[key] = Entry(value, origin)
     return merged | entries
 
 
-def _value(node: yaml.Node, where: str, visited: Iterator[int], depth: int) -> Any:
+def _value(node: yaml.Node, where: str, visited: Iterator[int], depth: int) -> Typed:
     origin = f"{where}:{node.start_mark.line + 1}"
     size = len(node.value) // 64 if isinstance(node, yaml.ScalarNode) else 0
     if depth > MAX_DEPTH or next(islice(visited, size, None)) > MAX_VALUES:
@@ -127,21 +143,11 @@ def _value(node: yaml.Node, where: str, visited: Iterator[int], depth: int) -> A
         return {key: entry.value for key, entry in _entries(node, where, visited, depth).items()}
     if isinstance(node, yaml.SequenceNode):
         return [_value(item, where, visited, depth + 1) for item in node.value]
-    assert isinstance(node, yaml.ScalarNode)
-    if node.style:
+    if isinstance(node, yaml.ScalarNode) and node.style:
         try:  # JSON spells an emoji as two escapes, which the YAML scanner leaves apart
             return node.value.encode("utf-16", "surrogatepass").decode("utf-16")
         except UnicodeError:
             raise ValueError(f"{origin}: the value holds half of an escaped character.") from None
-    _check_typography(node, origin)
-    return Bare(node.value)
-
-
-def _check_typography(node: yaml.ScalarNode, origin: str) -> None:
-    """Text that is pasted from a page may look like YAML's quotes and spaces, but YAML keeps it as part of a value."""
-    if node.style:
-        return
     if re.fullmatch("[“„‘].*[”“’]", node.value):
         raise ValueError(f"{origin}: there are typographic quotes, which YAML keeps as text. Use ' or \".")
-    if "\xa0" in node.value:
-        raise ValueError(f"{origin}: there is a no-break space. Type a plain one, or put quotes around the value.")
+    return Bare(node.value)

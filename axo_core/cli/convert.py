@@ -8,11 +8,11 @@ from typing import Any
 
 import yaml
 
-from axo_core.cli.config_file import config_text, parse_config, parse_inline
+from axo_core.cli.config_file import parse_inline, read_config
 from axo_core.cli.errors import printable
 from axo_core.cli.foreign_keys import tool_of
 from axo_core.cli.settings import option_types
-from axo_core.cli.values import convert
+from axo_core.cli.values import Bare, Typed, convert, infer
 from axo_core.redaction import is_credential
 
 _TEXT_KEYS = re.compile(r"(^|_)(name|path|dir|model|revision|token|id|project|config|split|field)(_|$)")
@@ -30,7 +30,7 @@ def run(argv: Sequence[str]) -> int:
         "--objective", choices=["sft", "dpo", "orpo", "simpo"], help="which of TRL's scripts it is for; unset, a guess"
     )
     flags = parser.parse_args(argv)
-    entries = parse_config(config_text(flags.config), flags.config)
+    entries = read_config(flags.config)
     given = {key: _value(key, entry.value) for key, entry in entries.items()}
     try:
         ledger = _converted(given, flags)
@@ -45,10 +45,10 @@ def run(argv: Sequence[str]) -> int:
     return 2 if ledger.losses else 0
 
 
-def _value(key: str, given: Any) -> Any:
+def _value(key: str, given: Typed) -> object:
     """Both tools read a quoted number as a number, where the key takes one."""
     is_number = isinstance(given, str) and re.fullmatch(r"[-+\d.e]+", given) and not _TEXT_KEYS.search(key)
-    return convert(parse_inline(given, key) if is_number else given, Any)
+    return infer(Bare(given) if is_number else given)
 
 
 def _converted(given: dict[str, Any], flags: argparse.Namespace) -> Any:

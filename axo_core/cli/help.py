@@ -5,12 +5,11 @@ import shutil
 import textwrap
 from collections.abc import Sequence
 from types import NoneType
-from typing import Any
 
+from axo_core.cli.fields import declared_by_user, settable_fields
 from axo_core.cli.foreign_keys import ADVICE
 from axo_core.cli.settings import option_types
 from axo_core.cli.values import describe, members
-from axo_core.options import declared_by_user
 
 # Written out, because reading it from the dataclasses means importing torch. A test holds it to their defaults.
 OVERVIEW = """\
@@ -95,7 +94,7 @@ def help_text(groups: dict[str, type], query: str) -> str:
     types = option_types(list(groups.values()))
     parts = [] if query else [OVERVIEW]
     for title, options in groups.items():
-        fields = [field for field in dataclasses.fields(options) if field.init and _wanted(field, options, query)]
+        fields = [field for field in settable_fields(options) if _wanted(field, options, query)]
         if fields:
             entries = (_entry(field, options, types[field.name]) for field in fields)
             parts.append("\n".join([f"{title if query else options.__name__}:", *entries]))
@@ -104,17 +103,17 @@ def help_text(groups: dict[str, type], query: str) -> str:
     return "\n\n".join(parts) or f"No option mentions {query!r}. `axo train --help all` lists them."
 
 
-def _wanted(field: dataclasses.Field[Any], options: type, query: str) -> bool:
+def _wanted(field: dataclasses.Field[object], options: type, query: str) -> bool:
     if not query:
         return declared_by_user(options, field.name)
     return query == "all" or query in f"{field.name} {_text(field)}".lower().replace(" ", "_").replace("-", "_")
 
 
-def _text(field: dataclasses.Field[Any]) -> str:
+def _text(field: dataclasses.Field[object]) -> str:
     return _HERE[field.name][0] if field.name in _HERE else str(field.metadata.get("help", "")).replace("%%", "%")
 
 
-def _entry(field: dataclasses.Field[Any], options: type, hint: Any) -> str:
+def _entry(field: dataclasses.Field[object], options: type, hint: object) -> str:
     default = getattr(field.default, "value", field.default)
     if field.name in _HERE and not declared_by_user(options, field.name):
         default = _HERE[field.name][1]

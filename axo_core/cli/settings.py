@@ -6,62 +6,63 @@ import re
 from collections.abc import Sequence
 from itertools import accumulate
 from types import NoneType
-from typing import Any, Literal
+from typing import Literal, TypeVar, Union
 
-from axo_core.cli.config_file import Entry, config_text, option_name, parse_config, parse_inline
+from axo_core.cli.config_file import Entry, option_name, parse_inline, read_config
+from axo_core.cli.fields import field_types, settable_fields
 from axo_core.cli.foreign_keys import advice, tool_of
-from axo_core.cli.values import Bare, container, convert, field_types, is_null, members
+from axo_core.cli.values import Bare, Typed, container, convert, is_null, members
+from axo_core.options import OptionValues
 from axo_core.redaction import is_credential
 
 _FLAGS = "command line"
 # Options that transformers reads more widely than it declares them.
-_WIDER = {"fsdp": bool | str | list[str] | None, "resume_from_checkpoint": bool | str | None}
-_UNSET = object()
+_WIDER = {
+    "fsdp": bool | str | list[str] | None,
+    "resume_from_checkpoint": bool | str | None,
+}
+_Options = TypeVar("_Options")
 
 
-def option_types(classes: Sequence[type]) -> dict[str, Any]:
-    """Each option's type, narrowed to its `choices` if its field lists some."""
-    types: dict[str, Any] = {}
+def option_types(classes: Sequence[type]) -> dict[str, object]:
+    """Each option's type, as the command reads it."""
+    types: dict[str, object] = {}
     for options in classes:
         hints = field_types(options)
-        for field in dataclasses.fields(options):
-            if field.init and (choices := field.metadata.get("choices")) and str in members(hints[field.name]):
-                literal: Any = Literal[tuple(choices)]
-                hints[field.name] = literal | None if NoneType in members(hints[field.name]) else literal
-        types |= hints
-    if "optim" in types:
-        types["optim"] |= Literal["muon"]
-    return types | {name: hint for name, hint in _WIDER.items() if name in types}
+        types |= {field.name: _accepted(field, hints[field.name]) for field in settable_fields(options)}
+    return types
 
 
-def read_settings(argv: Sequence[str], classes: Sequence[type]) -> dict[str, Any]:
+def _accepted(field: dataclasses.Field[object], declared: object) -> object:
+    """The declared type, narrowed to the field's `choices` if it lists some."""
+    kinds, choices = members(declared), field.metadata.get("choices")
+    if choices and str in kinds:
+        kinds = (Literal[tuple(choices)], *(kind for kind in kinds if kind is NoneType))
+    if field.name == "optim":
+        kinds += (Literal["muon"],)
+    return _WIDER.get(field.name, Union[kinds])  # noqa: UP007
+
+
+def read_settings(argv: Sequence[str], classes: Sequence[type]) -> OptionValues:
     """The options that `[CONFIG] [--key value ...]` sets, by name. A flag wins over the config."""
     types = option_types(classes)
     config, flags = _split(argv, types)
-    entries = {} if config is None else parse_config(config_text(config), config)
-    return _checked(entries | flags, types)
-
-
-def _checked(entries: dict[str, Entry], types: dict[str, Any]) -> dict[str, Any]:
+    entries = flags if config is None else read_config(config) | flags
     settings, problems = {}, []
     for name, (typed, origin) in entries.items():
         if name not in types:
             problems.append(f"{origin}: unknown key {_shown(name)}: {advice(name, types)}")
-            continue
-        try:
-            value = _read(name, typed, types[name])
-        except ValueError as error:
-            problems.append(f"{origin}: {name}: {error}")
-            continue
-        if value is not _UNSET:
-            settings[name] = value
-    if (tool := tool_of(entries.keys() - types.keys())) and problems:
-        problems[-1] += f"\nThis looks like a config of {tool}. `axo convert CONFIG` prints its equivalent."
-    if len(problems) > 1:
-        raise ValueError(f"{len(problems)} settings need a change:\n  " + "\n  ".join(problems))
-    if problems:
-        raise ValueError(problems[0])
-    return settings
+        elif not _keeps_default(name, typed, types[name]):
+            try:
+                settings[name] = convert(typed, types[name])
+            except ValueError as error:
+                problems.append(f"{origin}: {name}: {error}")
+    if not problems:
+        return settings
+    heading = [f"{len(problems)} settings need a change:"] if len(problems) > 1 else []
+    tool = tool_of(entries.keys() - types.keys())
+    way_out = f"\nThis looks like a config of {tool}. `axo convert CONFIG` prints its equivalent." if tool else ""
+    raise ValueError("\n  ".join(heading + problems) + way_out)
 
 
 def _shown(key: str) -> str:
@@ -70,24 +71,22 @@ def _shown(key: str) -> str:
     return next((f"{start}..." for start in starts if is_credential(start) and start != key), key[:100])
 
 
-def build(options: type, settings: dict[str, Any]) -> Any:
+def build(options: type[_Options], settings: OptionValues) -> _Options:
     """An instance of the dataclass `options`, from the settings that are its fields."""
-    fields = [field for field in dataclasses.fields(options) if field.init]
+    fields = settable_fields(options)
     for field in fields:
         if field.name not in settings and field.default is field.default_factory is dataclasses.MISSING:
             raise ValueError(f"{field.name} is not set. Add it to the config, or pass --{field.name}.")
     return options(**{field.name: settings[field.name] for field in fields if field.name in settings})
 
 
-def _read(name: str, typed: Any, hint: Any) -> Any:
-    if name == "bf16" and typed == "auto":
-        return _UNSET
-    if is_null(typed) and (NoneType not in members(hint) or name == "report_to"):  # transformers would make it [None]
-        return _UNSET
-    return convert(typed, hint)
+def _keeps_default(name: str, typed: Typed, hint: object) -> bool:
+    """Whether what was typed is a way to leave the option unset."""
+    takes_none = NoneType in members(hint) and name != "report_to"  # transformers would make that one [None]
+    return (name == "bf16" and typed == "auto") or (is_null(typed) and not takes_none)
 
 
-def _split(argv: Sequence[str], types: dict[str, Any]) -> tuple[str | None, dict[str, Entry]]:
+def _split(argv: Sequence[str], types: dict[str, object]) -> tuple[str | None, dict[str, Entry]]:
     """The config's path and the flags. The config may stand anywhere, or follow `--config`."""
     loose: list[str] = []
     groups: list[tuple[str, list[str]]] = []
@@ -107,13 +106,13 @@ def _split(argv: Sequence[str], types: dict[str, Any]) -> tuple[str | None, dict
         needed = 0 if set(members(types.get(name))) <= {bool, NoneType} else 1
         if len(words) > needed and words[-1].lower().endswith((".yaml", ".yml")):
             loose.append(words.pop())
-        flags[name] = Entry(_flag_value(name, words, types[name]) if name in types else None, _FLAGS)
+        flags[name] = Entry(_flag_value(name, words, types[name]) if name in types else "", _FLAGS)
     if len(loose) > 1 or any("=" in word and not os.path.exists(word) for word in loose):
         raise ValueError(f"Expected one config and then --key value flags, but {len(loose)} word(s) follow no flag.")
     return (loose[0] if loose else None), flags
 
 
-def _flag_value(name: str, words: list[str], hint: Any) -> Any:
+def _flag_value(name: str, words: list[str], hint: object) -> Typed:
     shapes = {container(kind) for kind in members(hint)}
     if not words:
         if bool not in members(hint):

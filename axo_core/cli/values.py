@@ -1,22 +1,37 @@
 """Reads what was typed, in a config or a flag, as the type that an option declares.
 
-pydantic's lax mode would give wrong values here: it refuses 1e3 as a whole number, takes `nan` for a learning rate,
-makes a float of the step counts that transformers keeps in float options, and cannot tell `null` from `"null"`.
+pydantic parses the booleans and the numbers. Each other rule here says what pydantic would do in its place. Those
+rules apply at any depth of a value, so the walk through lists and mappings is ours too.
 """
 
 import dataclasses
+import math
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints, is_typeddict
+from typing import Annotated, Literal, Union, get_args, get_origin, is_typeddict
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from axo_core.cli.fields import field_types
+
+Typed = str | list["Typed"] | dict[str, "Typed"]  # a value as it was typed, before its option gives it a meaning
 
 _NULL = ("", "~", "null", "Null", "NULL", "None")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _INTEGER = re.compile(r"[-+]?\d+(_\d+)*")
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")
+_NOUNS: dict[object, str] = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    Path: "a path",
+}
 
 
 class Bare(str):
@@ -27,12 +42,12 @@ class _MismatchError(ValueError):
     """The value is not of the type tried."""
 
 
-def members(hint: Any) -> tuple[Any, ...]:
+def members(hint: object) -> tuple[object, ...]:
     """The alternatives of a union, or the one type."""
     return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
 
 
-def container(hint: Any) -> type | None:
+def container(hint: object) -> type | None:
     """`list` or `dict` if values of this one type are written as such."""
     kind = get_origin(hint) or hint
     if not isinstance(kind, type) or issubclass(kind, str):
@@ -42,44 +57,58 @@ def container(hint: Any) -> type | None:
     return list if issubclass(kind, Sequence | set | frozenset) else None
 
 
-def is_null(value: Any) -> bool:
+def is_null(value: Typed) -> bool:
     return isinstance(value, Bare) and value in _NULL
 
 
-def convert(value: Any, hint: Any) -> Any:
-    """`value` (text, or lists and dicts of it) as a `hint`. Raises a ValueError that says what was expected."""
-    kinds = [kind for kind in members(hint) if kind is not NoneType]
-    if len(kinds) < len(members(hint)) and is_null(value):
+def convert(value: Typed, hint: object) -> object:
+    """`value` as a `hint`. Raises a ValueError that says what was expected."""
+    is_optional = NoneType in members(hint)
+    if is_optional and is_null(value):  # pydantic refuses `null` for a number, and keeps it as text for a name
         return None
-    if any(_choices(kind) and isinstance(kind, type) for kind in kinds):
-        kinds = [kind for kind in kinds if kind is not str]  # transformers writes `SomeEnum | str` for the enum's names
-    # Text accepts anything, and a lone value is a list of one only if nothing else fits.
+    kinds = [kind for kind in members(hint) if kind is not NoneType]
+    if any(isinstance(kind, type) and issubclass(kind, Enum) for kind in kinds):
+        # transformers writes `SomeEnum | str` for the enum's names. pydantic lets a misspelt one pass as text.
+        kinds = [kind for kind in kinds if kind is not str]
+    # Text accepts anything, and a lone value is a list of one only if nothing else fits. pydantic prefers text, and so
+    # keeps the word "true" for a `bool | str`.
     for kind in sorted(kinds, key=lambda kind: (container(kind) is not None, kind is str)):
-        try:
+        with suppress(_MismatchError, ValidationError):
             return _as(value, kind)
-        except _MismatchError:
-            continue
-    if NoneType in members(hint) and isinstance(value, str) and value.lower() == "none":
+    if is_optional and str(value).lower() == "none":
         return None
     raise ValueError(f"expected {describe(kinds)}, but found {_found(value, kinds)}")
 
 
-def describe(kinds: Sequence[Any]) -> str:
+def infer(value: Typed) -> object:
+    """A value with no declared type, such as one in a DeepSpeed config. pydantic leaves its numbers as text."""
+    if isinstance(value, list):
+        return [infer(item) for item in value]
+    if isinstance(value, dict):
+        return {key: infer(item) for key, item in value.items()}
+    if not isinstance(value, Bare):
+        return value
+    if _NUMBER.fullmatch(value):
+        return _as_number(value, float)
+    return None if is_null(value) else _BOOLEANS.get(value.lower(), str(value))
+
+
+def describe(kinds: Sequence[object]) -> str:
     """The types in words."""
-    words = []
-    for kind in kinds:
-        if choices := _choices(kind):
-            words.append("one of " + ", ".join(choices))
-        elif shape := container(kind):
-            words.append("a list" if shape is list else "a mapping")
-        else:
-            words.append(_NOUNS.get(kind, "a value"))
-    return " or ".join(dict.fromkeys(words))
+    return " or ".join(dict.fromkeys(map(_noun, kinds)))
 
 
-def _found(value: Any, kinds: Sequence[Any]) -> str:
+def _noun(kind: object) -> str:
+    if _choices(kind):
+        return "one of " + ", ".join(_choices(kind))
+    if container(kind):
+        return "a list" if container(kind) is list else "a mapping"
+    return _NOUNS.get(kind, "a value")
+
+
+def _found(value: Typed, kinds: Sequence[object]) -> str:
     if not isinstance(value, str):
-        shape = "a list" if isinstance(value, list) else "a mapping"
+        shape = _noun(type(value))
         return f"{shape}. If it is text that starts with a bracket, put it in quotes" if str in kinds else shape
     if re.fullmatch(r"[\d., ]+%?", value) and {int, float} & set(kinds) and not _NUMBER.fullmatch(value):
         return f"{str(value)!r}. Write numbers as 2048 or 0.05, with no comma, space or %"
@@ -87,100 +116,69 @@ def _found(value: Any, kinds: Sequence[Any]) -> str:
     return repr(str(value)) if re.fullmatch(r"[\w.+-]{0,80}", value) else "other text"
 
 
-def _choices(kind: Any) -> dict[str, Any]:
-    if get_origin(kind) is Literal:
-        return {str(choice).lower(): choice for choice in get_args(kind)}
+def _choices(kind: object) -> dict[str, object]:
+    """The values of a Literal or an Enum, by their names in lower case."""
     if isinstance(kind, type) and issubclass(kind, Enum):
         return {str(item.value).lower(): item.value if isinstance(item, str) else item for item in kind}
-    return {}
+    return {str(choice).lower(): choice for choice in get_args(kind)} if get_origin(kind) is Literal else {}
 
 
-def _as(value: Any, kind: Any) -> Any:
-    if container(kind) is list:
-        return _as_sequence(value, kind)
-    if container(kind) is dict:
-        return _as_mapping(value, kind)
+def _as(value: Typed, kind: object) -> object:
+    if container(kind):
+        return _as_sequence(value, kind) if container(kind) is list else _as_mapping(value, kind)
     choices = _choices(kind)
     if kind not in _NOUNS and not choices:
-        return _infer(value)
+        return infer(value)
     if not isinstance(value, str):
         raise _MismatchError
+    if kind in (str, Path):  # pydantic keeps a leading ~, and refuses a file's name that is not valid UTF-8
+        return str(value) if kind is str else Path(value).expanduser()
     word = value.strip().lower()
     if choices:
-        word = "no" if word not in choices and _BOOLEANS.get(word) is False else word
-        if word in choices:
-            return choices[word]
-    elif kind is str:
-        return str(value)
-    elif kind is Path:
-        return Path(value).expanduser()
-    elif kind is bool:
-        if word in _BOOLEANS or word in ("0", "1"):
-            return _BOOLEANS.get(word, word == "1")
-    elif _INTEGER.fullmatch(word):
-        return int(word)  # also for a float: transformers counts steps in its float options
-    elif _NUMBER.fullmatch(word) and (kind is float or float(word).is_integer()):
-        return kind(float(word))
-    elif kind is float and word in ("inf", ".inf"):
-        return float("inf")
-    raise _MismatchError
+        return _as_choice(word, choices)
+    return TypeAdapter(bool).validate_python(word) if kind is bool else _as_number(word, kind)
 
 
-def _as_sequence(value: Any, kind: Any) -> Any:
-    if isinstance(value, dict) and not any(container(m) is dict for a in get_args(kind) for m in members(a)):
+def _as_choice(word: str, choices: dict[str, object]) -> object:
+    """pydantic refuses `Cosine`, a number among a Literal's choices, and the `false` that YAML tools make of `no`."""
+    if word not in choices and _BOOLEANS.get(word) is False:
+        word = "no"
+    if word not in choices:
         raise _MismatchError
-    items = value if isinstance(value, list) else [value]
-    shape, hints = get_origin(kind) or kind, get_args(kind) or (Any,)
-    if shape is tuple and len(hints) > 1 and hints[1] is not Ellipsis:
-        if len(items) != len(hints):
-            raise ValueError(f"expected {len(hints)} values, but found {len(items)}")
-        return tuple(map(convert, items, hints))
-    converted = [convert(item, hints[0]) for item in items]
-    return shape(converted) if shape in (tuple, set, frozenset) else converted
+    return choices[word]
 
 
-def _as_mapping(value: Any, kind: Any) -> Any:
+def _as_number(word: str, kind: object) -> object:
+    if _INTEGER.fullmatch(word):  # pydantic makes a float of the step counts that transformers keeps in float options
+        return int(word)
+    if kind is int and _THOUSANDS.fullmatch(word):  # pydantic reads 2.000 as 2, which may have meant two thousand
+        raise _MismatchError
+    # Left alone, pydantic takes `nan` for a learning rate, and refuses YAML's `.inf` and 1e3 as a whole number.
+    real = TypeAdapter[float](Annotated[float, Field(gt=-math.inf)]).validate_python(word.replace(".inf", "inf"))
+    return TypeAdapter(kind).validate_python(real)
+
+
+def _as_sequence(value: Typed, kind: object) -> object:
+    shape, hints = get_origin(kind) or kind, get_args(kind) or (object,)
+    if isinstance(value, dict) and dict not in map(container, members(hints[0])):
+        raise _MismatchError
+    items = value if isinstance(value, list) else [value]  # pydantic refuses a lone value for a list
+    if shape is not tuple or len(hints) == 1 or hints[1] is Ellipsis:
+        hints = hints[:1] * len(items)
+    if len(items) != len(hints):
+        raise ValueError(f"expected {len(hints)} values, but found {len(items)}")
+    converted = list(map(convert, items, hints))
+    return TypeAdapter(shape).validate_python(converted) if shape in (tuple, set, frozenset) else converted
+
+
+def _as_mapping(value: Typed, kind: object) -> object:
     if not isinstance(value, dict):
         raise _MismatchError
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):  # pydantic drops a misspelt key without a word
         hints = field_types(kind)
         try:
-            return kind(**{key: convert(item, hints.get(key, Any)) for key, item in value.items()})
+            return kind(**{key: convert(item, hints.get(key, object)) for key, item in value.items()})
         except TypeError as error:
             raise ValueError(f"{error}; the keys are {', '.join(hints)}") from None
-    key_hint, item_hint = get_args(kind) or (str, Any)
+    key_hint, item_hint = get_args(kind) or (str, object)
     return {convert(key, key_hint): convert(item, item_hint) for key, item in value.items()}
-
-
-def _infer(value: Any) -> Any:
-    """For a value with no declared type, such as one in a DeepSpeed config."""
-    if isinstance(value, list):
-        return [_infer(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _infer(item) for key, item in value.items()}
-    if not isinstance(value, Bare):
-        return value
-    if is_null(value):
-        return None
-    if _NUMBER.fullmatch(value):
-        return int(value) if _INTEGER.fullmatch(value) else float(value)
-    return _BOOLEANS.get(value.lower(), str(value))
-
-
-def field_types(options: type) -> dict[str, Any]:
-    """The declared type of each field that a dataclass's constructor takes."""
-    fields = [field for field in dataclasses.fields(options) if field.init]
-    try:
-        hints = get_type_hints(options)
-    except NameError:  # an annotation names something that is imported only for type checking
-        hints = {field.name: _resolved(options, field) for field in fields}
-    return {field.name: hints[field.name] for field in fields}
-
-
-def _resolved(options: type, field: dataclasses.Field[Any]) -> Any:
-    owner = next(base for base in options.__mro__ if field.name in getattr(base, "__annotations__", {}))
-    alone = type("Field", (), {"__annotations__": {"it": field.type}, "__module__": owner.__module__})
-    try:
-        return get_type_hints(alone)["it"]
-    except NameError:
-        return Any
