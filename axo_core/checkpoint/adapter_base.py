@@ -11,7 +11,7 @@ from axo_core.checkpoint.adapters import adapter_configs
 from axo_core.checkpoint.tensors import listed
 from axo_core.names import plain_name
 
-_ROWS = 8
+DIGESTED_ROWS = 8
 
 
 def base_digests(model: nn.Module) -> dict[str, str]:
@@ -27,9 +27,14 @@ def base_digests(model: nn.Module) -> dict[str, str]:
         is_whole = weight.ndim == 2 and weight.shape[1] > 1 and not weight.is_meta and not isinstance(weight, DTensor)
         is_base = name.endswith(".base_layer.weight") and not weight.requires_grad
         if is_base and is_whole and weight.dtype in (torch.float32, torch.bfloat16):
-            rows = weight.detach()[:_ROWS].to("cpu", torch.bfloat16).contiguous().view(torch.int16)
-            digests[plain_name(name)] = xxhash.xxh3_64_hexdigest(rows.numpy().astype("<i2").tobytes())
+            digests[plain_name(name)] = xxhash.xxh3_64_hexdigest(bfloat16_bytes(weight.detach()[:DIGESTED_ROWS]))
     return digests
+
+
+def bfloat16_bytes(rows: torch.Tensor) -> bytes:
+    """The same on any device and under either byte order."""
+    bits = rows.to("cpu", torch.bfloat16).contiguous().view(torch.int16)
+    return bits.numpy().astype("<i2").tobytes()
 
 
 def check_base(model: nn.Module, saved: dict[str, str], folder: Path) -> None:

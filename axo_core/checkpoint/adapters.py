@@ -1,24 +1,27 @@
 """Adapters in a checkpoint, and the trained tensors beside them, such as a value head, that peft does not save."""
 
+import re
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from axo_core.checkpoint.records import read_json
+from axo_core.checkpoint.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from axo_core.checkpoint.records import Record, read_json
 from axo_core.checkpoint.tensors import named_tensors, trained_parameters
 from axo_core.checkpoint.weights import WeightsMismatchError, mismatch, read_tensors
 from axo_core.overrides import shadowed
 
-TRAINED_PARTS = "trained_parts.safetensors"
-_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-_CONFIG = "adapter_config.json"
+if TYPE_CHECKING:
+    from peft import PeftConfig
+
+T = TypeVar("T")
 
 
-def adapter_configs(model: nn.Module) -> Mapping[str, Any]:
+def adapter_configs(model: nn.Module) -> Mapping[str, "PeftConfig"]:
     """The model's peft configs by name, if saving it writes only adapters."""
     only_adapters = hasattr(model, "get_base_model") or getattr(model, "_hf_peft_config_loaded", False)
     return getattr(model, "peft_config", {}) if only_adapters else {}
@@ -26,16 +29,18 @@ def adapter_configs(model: nn.Module) -> Mapping[str, Any]:
 
 def saved_adapters(folder: Path) -> dict[str, Path]:
     """Each adapter's weight file. peft puts `default` in the folder itself, and any other in a folder of its name."""
-    places = {"default": folder} | {path.name: path for path in sorted(folder.iterdir()) if path.is_dir()}
-    return {name: place / file for name, place in places.items() for file in _FILES[::-1] if (place / file).is_file()}
+    homes = {"default": folder} | {path.name: path for path in sorted(folder.iterdir()) if path.is_dir()}
+    # Where there are both, safetensors comes last and so wins.
+    candidates = [(name, home / file) for name, home in homes.items() for file in reversed(ADAPTER_WEIGHTS)]
+    return {name: path for name, path in candidates if path.is_file()}
 
 
-def saved_configs(folder: Path) -> dict[str, dict[str, Any]]:
-    paths = {name: path.with_name(_CONFIG) for name, path in saved_adapters(folder).items()}
+def saved_configs(folder: Path) -> dict[str, Record]:
+    paths = {name: path.with_name(ADAPTER_CONFIG) for name, path in saved_adapters(folder).items()}
     return {name: read_json(path) for name, path in paths.items() if path.is_file()}
 
 
-def under_own_names(model: Any, saved: Mapping[str, Any]) -> dict[str, Any]:
+def under_own_names(model: nn.Module, saved: Mapping[str, T]) -> dict[str, T]:
     """`saved`, which is keyed by adapter. A lone adapter is the model's active one, whatever it was called."""
     own = adapter_configs(model)
     if own and len(saved) == 1 and not saved.keys() & own.keys():
@@ -55,11 +60,11 @@ def unsaved_parts(model: nn.Module) -> list[str]:
         return [name for name in getattr(model, "_keys_to_ignore_on_save", None) or () if name in trained]
     tensors, stand_ins = named_tensors(model), _stand_ins(model)
     names = configs if hasattr(model, "get_base_model") else _active(model)
-    kept = {id(x) for name in names for x in _as_peft_saves(model, stand_ins, name).values()}
-    saved = {id(tensors[name]) for name, stand_in in stand_ins.items() if id(stand_in) in kept}
+    saved_stand_ins = {id(kept) for name in names for kept in _as_peft_saves(model, stand_ins, name).values()}
+    saved = {id(tensors[name]) for name, stand_in in stand_ins.items() if id(stand_in) in saved_stand_ins}
     parts = [name for name, parameter in trained.items() if id(parameter) not in saved]
     owners = {name.rpartition(".")[0] for name in parts}
-    buffers = (name for name, x in tensors.items() if not isinstance(x, nn.Parameter))
+    buffers = (name for name, tensor in tensors.items() if not isinstance(tensor, nn.Parameter))
     return parts + [name for name in buffers if name.rpartition(".")[0] in owners]
 
 
@@ -76,7 +81,7 @@ def _as_peft_saves(model: Any, tensors: Mapping[str, Tensor], adapter: str) -> M
     return dict(get_peft_model_state_dict(model, dict(tensors), adapter, save_embedding_layers=False))
 
 
-def keeping_own_keys(model: Any, adapter: str, stored: Collection[str]) -> AbstractContextManager[None]:
+def keeping_own_keys(model: nn.Module, adapter: str, stored: Collection[str]) -> AbstractContextManager[None]:
     """peft converts an adapter's keys as if they were the Hub's, which garbles the model's own in some families.
 
     It does so only for a model with a config, so that is hidden if no key needs converting.
@@ -93,15 +98,16 @@ def load_adapters(model: Any, folder: Path, may_lack: Collection[str] = ()) -> N
         raise WeightsMismatchError(f"{folder} holds an adapter, but the model has none. Add the same adapter to it.")
     trained = trained_parameters(model)
     # peft reports every weight of the base as missing, so the tensors themselves say whether they were written.
-    before = {name: (p._version, p.to("cpu", copy=True)) for name, p in trained.items()}
+    versions = {name: parameter._version for name, parameter in trained.items()}
+    backup = {name: parameter.to("cpu", copy=True) for name, parameter in trained.items()}
     try:
         left_over = [key for name in own if name in files for key in _load_adapter(model, name, files[name])]
-        missing = [name for name, p in trained.items() if p._version == before[name][0] and name not in may_lack]
+        missing = [name for name in trained if trained[name]._version == versions[name] and name not in may_lack]
         if missing or left_over:
             raise mismatch(folder, missing, left_over)
     except WeightsMismatchError:
         for name, parameter in trained.items():
-            parameter.copy_(before[name][1])
+            parameter.copy_(backup[name])
         raise
     for name in files.keys() - own.keys():  # as the stock Trainer does: the saved run had a further, frozen adapter
         model.load_adapter(str(files[name].parent), name, is_trainable=False)
@@ -118,12 +124,12 @@ def _load_adapter(model: Any, name: str, path: Path) -> list[str]:
     except KeyError as error:  # one of `modules_to_save`
         raise mismatch(path.parent, missing=error.args[:1]) from None
     except RuntimeError as error:
-        lines = [line.split()[3].rstrip(":") for line in str(error).splitlines() if "size mismatch for" in line]
-        if not lines:
+        reshaped = re.findall(r"size mismatch for (\S+):", str(error))
+        if not reshaped:
             raise
-        raise mismatch(path.parent, reshaped=lines) from None
-    prompts = adapter_configs(model)[name].is_prompt_learning
-    return [] if prompts else [key for key in result.unexpected_keys if not is_second_name(key)]
+        raise mismatch(path.parent, reshaped=reshaped) from None
+    learns_prompt = adapter_configs(model)[name].is_prompt_learning
+    return [] if learns_prompt else [key for key in result.unexpected_keys if not is_second_name(key)]
 
 
 def is_second_name(key: str) -> bool:

@@ -1,5 +1,6 @@
 """For each kind of loader, how its position is read off and how it is taken there again."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,9 @@ from transformers.trainer_utils import has_length
 
 from axo_core.checkpoint.order import RecordedOrder
 from axo_core.checkpoint.position import Position
+from axo_core.checkpoint.records import Record
+from axo_core.data.example import Ints
+from axo_core.packing import MultipackBatchSampler
 
 
 @dataclass
@@ -52,7 +56,7 @@ class Cursor:
 class SamplerCursor(Cursor):
     """For a sampler that knows its samples."""
 
-    def __init__(self, loader: Any, layout: str, sampler: Any) -> None:
+    def __init__(self, loader: object, layout: str, sampler: MultipackBatchSampler | RecordedOrder) -> None:
         super().__init__(loader, layout)
         self.sampler = sampler
         self._epoch, self._excluded = -1, np.empty(0, np.int64)
@@ -64,8 +68,7 @@ class SamplerCursor(Cursor):
 
     def mark(self, position: Position) -> None:
         position.layout = self.sampler.fingerprint()
-        done = np.concatenate([self._excluded, self.sampler.samples_in(position.batches)])
-        position.samples = {"done": done, "excluded": self._excluded}
+        position.samples = {"done": self._done_after(position.batches), "excluded": self._excluded}
         if isinstance(self.sampler, RecordedOrder) and self.sampler.draw is not None:
             position.samples["draw"] = self.sampler.draw
 
@@ -79,7 +82,7 @@ class SamplerCursor(Cursor):
             self._exclude(samples["excluded"])
         if self.sampler.fingerprint() == position.layout and position.batches % accumulation == 0:
             # The fingerprint cannot see a later release deal the same plan differently, but the samples can.
-            done = np.concatenate([self._excluded, self.sampler.samples_in(position.batches)])
+            done = self._done_after(position.batches)
             if np.array_equal(np.sort(done), np.sort(samples["done"])):
                 return Rest(position.batches, len(self.loader))
         self._exclude(samples["done"])
@@ -91,7 +94,10 @@ class SamplerCursor(Cursor):
         self.sampler.skip(batches)
         return True
 
-    def _exclude(self, done: Any) -> None:
+    def _done_after(self, batches: int) -> Ints:
+        return np.concatenate([self._excluded, self.sampler.samples_in(batches)])
+
+    def _exclude(self, done: Ints) -> None:
         self._excluded = done
         self.sampler.exclude(done)
 
@@ -99,7 +105,7 @@ class SamplerCursor(Cursor):
 class StreamCursor(Cursor):
     """For a packed stream."""
 
-    _state: dict[str, Any] | None = None
+    _state: Record | None = None
     _skipped = 0
 
     def begin(self, epoch: int) -> None:
@@ -113,7 +119,7 @@ class StreamCursor(Cursor):
         if position.stream is None:
             return super().seek(position, accumulation)
         self._state = position.stream
-        done = -(-position.batches // accumulation) * accumulation  # The Trainer counts in whole steps.
+        done = math.ceil(position.batches / accumulation) * accumulation  # The Trainer counts in whole steps.
         return Rest(done, None if self.length() is None else done + self.loader.dataset.count(self._state))
 
     def skip(self, batches: int) -> bool:
@@ -124,11 +130,11 @@ class StreamCursor(Cursor):
         return True
 
 
-def cursor_for(loader: Any, layout: str) -> Cursor:
+def cursor_for(loader: object, layout: str) -> Cursor:
     """`layout` names what, besides the loader, decides the batches."""
     if hasattr(getattr(loader, "dataset", None), "state_after"):
         return StreamCursor(loader, layout)
-    sampler = getattr(loader, "batch_sampler", None)
+    sampler: Any = getattr(loader, "batch_sampler", None)
     if not hasattr(sampler, "samples_in"):
         sampler = RecordedOrder.install(loader)
     return Cursor(loader, layout) if sampler is None else SamplerCursor(loader, layout, sampler)

@@ -1,71 +1,82 @@
 """A fingerprint of a dataset's content. It does not depend on file names, caches or how the rows are stored."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sized
 
 import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import ArrayLike
 from transformers.trainer_utils import has_length
 
+from axo_core.checkpoint.records import Record
 from axo_core.data.arrow import arrow_parts
 from axo_core.data.chat.corrections import MASKED, PRESENT_RULES, day_of, description_of, uncorrected_rows
 from axo_core.data.chat.dates import TODAY
+from axo_core.data.example import Row
 from axo_core.data.layouts import GROUP, GROUP_COLUMNS, TOKEN_COLUMNS, layout_of
 
 _ROWS_SAMPLED = 256
 _RULES = "label_rules"  # recorded for prepared data since axo-core 0.3
 DAY = "template_date"  # explains a difference in the tokens, and is not one itself
 # These decide the targets or the attention as much as the tokens do.
-_MASKS: tuple[str, ...] = (
+_MASKS = (
     "shift_labels",
     "attention_mask",
     "completion_mask",
     "assistant_masks",
     "position_ids",
     "seq_lengths",
+    "rejected_attention_mask",
+    "prompt_attention_mask",
 )
-_MASKS += ("rejected_attention_mask", "prompt_attention_mask")
+_Part = tuple[ArrayLike, ArrayLike]  # the lengths of some rows, and their values end to end
 
 
-def fingerprint(dataset: Any, lengths: Any = None) -> dict[str, Any]:
+def fingerprint(dataset: object, lengths: ArrayLike | None = None) -> Record:
     """What can be learnt without running the dataset's own code, which may be slow or random.
 
     `lengths` are the samples', if they are known. They serve where the tokens cannot be read.
     """
-    found: dict[str, Any] = {"rows": len(dataset)} if has_length(dataset) else {}
+    found: Record = {"rows": len(dataset)} if isinstance(dataset, Sized) and has_length(dataset) else {}
     day = day_of(dataset)
     if day is not None:
         found[DAY] = day
     if not found.get("rows"):
         return found
     if isinstance(dataset, datasets.Dataset):
-        table = dataset.with_format("arrow")
-        if PRESENT_RULES in description_of(dataset):
-            found[_RULES] = 3
-        for name in (*TOKEN_COLUMNS, *_MASKS):
-            if name in dataset.column_names and _holds_tokens(table[:1][name].type):
-                found[name] = _digest(_arrow_parts(dataset, name))
-        if {*GROUP_COLUMNS} <= {*dataset.column_names} and "input_ids" not in found:
-            found["groups"] = _group_digest(dataset.with_format(None))
-        elif "input_ids" not in found:  # Text or images may be large, so evenly spaced rows stand for them.
-            spaced = table[np.unique(np.linspace(0, len(dataset) - 1, _ROWS_SAMPLED).astype(int)).tolist()]
-            for name in dataset.column_names:
-                found[f"some {name}"] = hashlib.sha256(repr(spaced[name].to_pylist()).encode()).hexdigest()[:32]
+        found |= _arrow_digests(dataset)
     elif isinstance(dataset, list | tuple) and all(isinstance(row, Mapping) for row in dataset):
         for name in (*TOKEN_COLUMNS, *_MASKS):
             if all(np.ndim(row.get(name)) == 1 for row in dataset):
-                found[name] = _digest(_list_parts(dataset, name))
+                found[name] = _column_digest(dataset, name)
         if layout_of(dataset[0]) is GROUP:
             found["groups"] = _group_digest(dataset)
     if lengths is not None and "input_ids" not in found:
-        found["lengths"] = _digest(iter([(lengths, ())]))
+        found["lengths"] = _digest([(lengths, ())])
     return found
 
 
-def difference(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
+def _arrow_digests(dataset: datasets.Dataset) -> Record:
+    table = dataset.with_format("arrow")
+    found: Record = {_RULES: 3} if PRESENT_RULES in description_of(dataset) else {}
+    for name in (*TOKEN_COLUMNS, *_MASKS):
+        if name in dataset.column_names and _holds_tokens(table[:1][name].type):
+            found[name] = _digest(_arrow_parts(dataset, name))
+    if "input_ids" in found:
+        return found
+    if set(GROUP_COLUMNS) <= set(dataset.column_names):
+        return found | {"groups": _group_digest(dataset.with_format(None))}
+    # Text or images may be large, so evenly spaced rows stand for them.
+    indices = np.unique(np.linspace(0, len(dataset) - 1, _ROWS_SAMPLED).astype(int))
+    rows = table[indices.tolist()]
+    for name in dataset.column_names:
+        found[f"some {name}"] = hashlib.sha256(repr(rows[name].to_pylist()).encode()).hexdigest()[:32]
+    return found
+
+
+def difference(saved: Record, now: Record) -> str | None:
     """How two fingerprints disagree, in words, or None."""
     for name in saved:
         if name != DAY and name in now and saved[name] != now[name]:
@@ -75,30 +86,25 @@ def difference(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     return None
 
 
-def resume_advice(saved: Mapping[str, Any], dataset: Any) -> str:
+def resume_advice(saved: Record, dataset: object) -> str:
     """What to pass if the data may differ only because it is another day, or an earlier release read it otherwise."""
-    day = day_of(dataset)
-    if day is not None and day != saved.get(DAY):
+    advice = ""
+    if day_of(dataset) not in (None, saved.get(DAY)):
         first_day = saved.get(DAY, "YYYY-MM-DD")
-        dated = (
+        advice += (
             " The chat template writes the date. If only that has changed, give it the run's first day: "
             f'chat_template_kwargs={{"{TODAY}": "{first_day}"}}.'
         )
-        return dated + _upgrade_advice(saved, dataset)
-    return _upgrade_advice(saved, dataset)
+    if _RULES not in saved and PRESENT_RULES in description_of(dataset):
+        advice += (
+            " The checkpoint is from before axo-core 0.3, which reads some data differently (see CHANGELOG.md). If you "
+            'changed nothing and the summary above says that "each turn is a sample", set train_on="assistant" to go '
+            "on as before. Otherwise ignore_data_skip=True goes on with the corrected samples."
+        )
+    return advice
 
 
-def _upgrade_advice(saved: Mapping[str, Any], dataset: Any) -> str:
-    if _RULES in saved or PRESENT_RULES not in description_of(dataset):
-        return ""
-    return (
-        " The checkpoint is from before axo-core 0.3, which reads some data differently (see CHANGELOG.md). If you "
-        'changed nothing and the summary above says that "each turn is a sample", set train_on="assistant" to go on '
-        "as before. Otherwise ignore_data_skip=True goes on with the corrected samples."
-    )
-
-
-def matches_before_corrections(saved: Mapping[str, Any], dataset: Any) -> bool:
+def matches_before_corrections(saved: Record, dataset: datasets.Dataset) -> bool:
     """Whether `saved` is the fingerprint that `dataset` had under the labels of an earlier release."""
     if _RULES in saved:
         return False
@@ -109,32 +115,35 @@ def matches_before_corrections(saved: Mapping[str, Any], dataset: Any) -> bool:
     if uncorrected_rows(dataset) is None or saved.get("rows") != len(dataset) or "labels" not in saved:
         return False
     names = [name for name in TOKEN_COLUMNS if name in saved]
-    return names == [name for name in TOKEN_COLUMNS if name in dataset.column_names] and all(
-        saved[name] == _digest(_list_parts(uncorrected_rows(dataset) or (), name)) for name in names
+    has_same_columns = names == [name for name in TOKEN_COLUMNS if name in dataset.column_names]
+    return has_same_columns and all(
+        saved[name] == _column_digest(uncorrected_rows(dataset) or (), name) for name in names
     )
 
 
-def _holds_tokens(kind: Any) -> bool:
+def _holds_tokens(kind: pa.DataType) -> bool:
     return hasattr(kind, "value_type") and bool(pa.types.is_integer(kind.value_type))
 
 
-def _arrow_parts(dataset: Any, name: str) -> Iterator[tuple[Any, Any]]:
+def _arrow_parts(dataset: datasets.Dataset, name: str) -> Iterator[_Part]:
     for part in arrow_parts(dataset, [name]):
         lengths, values = pc.list_value_length(part[name]), pc.list_flatten(part[name])
         yield lengths.fill_null(0).to_numpy(), values.fill_null(0).to_numpy()
 
 
-def _list_parts(rows: Iterable[Any], name: str) -> Iterator[tuple[Any, Any]]:
-    return (([len(row[name])], row[name]) for row in rows)
+def _column_digest(rows: Iterable[Row], name: str) -> str:
+    return _digest(([len(row[name])], row[name]) for row in rows)
 
 
-def _group_digest(rows: Any) -> str:
-    scores = (np.asarray(row["scores"], "<f4").view("<i4") for row in rows)
-    parts = zip(rows, scores, strict=True)
-    return _digest(([*GROUP.lengths(row), *bits], GROUP.tokens(row)) for row, bits in parts)
+def _group_digest(rows: Iterable[Row]) -> str:
+    def part(row: Row) -> _Part:
+        score_bits = np.asarray(row["scores"], "<f4").view("<i4")
+        return [*GROUP.lengths(row), *score_bits], GROUP.tokens(row)
+
+    return _digest(map(part, rows))
 
 
-def _digest(parts: Iterator[tuple[Any, Any]]) -> str:
+def _digest(parts: Iterable[_Part]) -> str:
     """Lengths and values are hashed apart, so that it makes no difference how the rows are cut into parts."""
     hashes = hashlib.sha256(), hashlib.sha256()
     for part in parts:

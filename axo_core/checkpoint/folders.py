@@ -24,6 +24,10 @@ _NAME = re.compile(r"checkpoint-[0-9]+")
 Stamp = tuple[str, str, int]  # a checkpoint's name, the name of an entry in it, and when that was last written
 
 
+def checkpoint_of(run_dir: Path, step: int) -> Path:
+    return run_dir / f"checkpoint-{step}"
+
+
 def checkpoints_in(run_dir: Path) -> dict[int, Path]:
     """Every checkpoint folder in `run_dir`, whole or not, by its step."""
     folders = [path for path in run_dir.glob("checkpoint-*") if _NAME.fullmatch(path.name) and path.is_dir()]
@@ -47,8 +51,8 @@ def whole_checkpoints(
     run_dir: Path, below: float = float("inf"), warn: bool = True, check: Callable[[Path], None] = check_sizes
 ) -> Iterator[tuple[int, Path]]:
     """Step and folder of each checkpoint under step `below` that passes `check`, newest first."""
-    folders = checkpoints_in(run_dir / _REPLACED) | checkpoints_in(run_dir)
-    superseded = {each for folder in folders.values() for each in superseded_by(folder)}
+    folders = _with_replaced(run_dir)
+    superseded = {name for folder in folders.values() for name in superseded_by(folder)}
     for step, folder in sorted(folders.items(), reverse=True):
         if step >= below:
             continue
@@ -65,11 +69,6 @@ def whole_checkpoints(
             yield step, folder
 
 
-def beyond(run_dir: Path, step: int) -> list[Path]:
-    """The checkpoints of higher steps: those of an earlier run, or of this one before it was taken back."""
-    return [folder for other, folder in checkpoints_in(run_dir).items() if other > step]
-
-
 def tidy(run_dir: Path) -> None:
     """Remove what an unfinished save left, after putting back a checkpoint that it had moved aside."""
     for folder in checkpoints_in(run_dir / _REPLACED).values():
@@ -81,8 +80,12 @@ def tidy(run_dir: Path) -> None:
 
 def existing_files(run_dir: Path) -> set[Stamp]:
     """What the checkpoints in `run_dir` hold now."""
-    folders = (checkpoints_in(run_dir / _REPLACED) | checkpoints_in(run_dir)).values()
-    return {_stamp(path) for folder in folders for path in folder.iterdir()}
+    return {_stamp(path) for folder in _with_replaced(run_dir).values() for path in folder.iterdir()}
+
+
+def _with_replaced(run_dir: Path) -> dict[int, Path]:
+    """Includes a checkpoint that a killed save had moved aside."""
+    return checkpoints_in(run_dir / _REPLACED) | checkpoints_in(run_dir)
 
 
 def adopt_early_files(staged: Path, target: Path, earlier: Set[Stamp]) -> None:
@@ -96,7 +99,7 @@ def adopt_early_files(staged: Path, target: Path, earlier: Set[Stamp]) -> None:
 
 
 def _stamp(path: Path) -> Stamp:
-    return path.parent.name, path.name, max(each.lstat().st_mtime_ns for each in (path, *path.rglob("*")))
+    return path.parent.name, path.name, max(entry.lstat().st_mtime_ns for entry in (path, *path.rglob("*")))
 
 
 def publish(staged: Path, target: Path) -> None:

@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from axo_core.checkpoint.records import DamagedCheckpointError, read_record, write_record
+from axo_core.checkpoint.records import DamagedCheckpointError, Record, read_record, write_record
 
 Generator: TypeAlias = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
-States: TypeAlias = dict[str, dict[str, Any]]
+States: TypeAlias = dict[str, Record]
 
 # The stock Trainer's own file covers the other accelerators.
 _OTHER_DEVICES = ("mps", "xpu")
@@ -30,7 +30,7 @@ def check_generator(name: str, generator: object) -> None:
 def save_generators(
     folder: Path, rank: int, generators: Mapping[str, Generator], device: torch.device, read_ahead: States | None
 ) -> None:
-    content: dict[str, Any] = {"generators": {name: _state_of(generator) for name, generator in generators.items()}}
+    content: Record = {"generators": {name: _state_of(generator) for name, generator in generators.items()}}
     if read_ahead is not None:
         content["read_ahead"] = read_ahead
     if device.type in _OTHER_DEVICES:
@@ -39,7 +39,7 @@ def save_generators(
         write_record(folder / f"generators_{rank}.json", content)
 
 
-def load_generators(folder: Path, rank: int, device: torch.device) -> tuple[dict[str, Any], States | None]:
+def load_generators(folder: Path, rank: int, device: torch.device) -> tuple[Record, States | None]:
     """Restore the device's generator. Returns the named states for `restore`, and the `read_ahead` that was saved."""
     path = folder / f"generators_{rank}.json"
     if not path.exists():
@@ -84,7 +84,7 @@ def restore(name: str, generator: Generator, state: Any) -> None:
         ) from None
 
 
-def _state_of(generator: Generator) -> Any:
+def _state_of(generator: Generator) -> object:
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes().hex()
     if isinstance(generator, np.random.Generator):
@@ -94,7 +94,7 @@ def _state_of(generator: Generator) -> Any:
     return generator.getstate()
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from hashlib import file_digest
 from pathlib import Path
-from typing import Any
 from uuid import uuid4
 
 import xxhash
@@ -97,8 +96,9 @@ def check_contents(folder: Path, needed: Callable[[str], bool] = bool, reader: i
     if not (folder / MANIFEST).exists():
         return
     record = read_record(folder / MANIFEST, files=dict)
-    names = sorted(filter(needed, record["files"]), key=lambda name: (-record["files"][name], name))[reader::readers]
-    checksums = record.get("xxh3_128")
+    sizes, checksums = record["files"], record.get("xxh3_128")
+    largest_first = sorted(filter(needed, sizes), key=lambda name: (-sizes[name], name))
+    names = largest_first[reader::readers]
     if not isinstance(checksums, dict):  # the first release wrote sizes alone
         for name in {"model.safetensors", "adapter_model.safetensors", "optimizer.pt"}.intersection(names):
             _check_structure(folder / name)
@@ -123,7 +123,7 @@ def _current_checksum(path: Path) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _remembered_checksum(path: Path, version: Any) -> str:
+def _remembered_checksum(path: Path, version: tuple[int, ...]) -> str:
     return _checksum(path)
 
 
@@ -146,7 +146,8 @@ def _has(folder: Path, *patterns: str) -> bool:
 
 
 def _verify_stock(folder: Path, needed: Callable[[str], bool]) -> None:
-    if (marker := folder / "checkpoint-is-incomplete.txt").exists():
+    marker = folder / "checkpoint-is-incomplete.txt"
+    if marker.exists():
         raise DamagedCheckpointError(f"{marker} says that the save did not finish")
     read_json(folder / TRAINER_STATE)  # The stock Trainer writes it last.
     if not has_weights(folder):
@@ -160,26 +161,23 @@ def _verify_stock(folder: Path, needed: Callable[[str], bool]) -> None:
         "scheduler.pt": _has(folder, "scheduler.pt", "global_step*/*optim_states.pt"),
         "rng_state.pth": _has(folder, "rng_state*.pth"),
     }
-    if any(present.values()):  # `save_only_model` writes none of the three.
-        for name in (name for name, found in present.items() if not found and needed(name)):
-            raise DamagedCheckpointError(f"{folder / name} is missing")
+    missing = [name for name, found in present.items() if not found and needed(name)]
+    if missing and any(present.values()):  # `save_only_model` writes none of the three.
+        raise DamagedCheckpointError(f"{folder / missing[0]} is missing")
     for path in folder.rglob("*"):
         if path.is_file() and needed(path.name):
             _check_structure(path)
 
 
 def _check_structure(path: Path) -> None:
-    if _is_cut_short(path):
-        raise DamagedCheckpointError(f"{path} is cut short or corrupt")
-
-
-def _is_cut_short(path: Path) -> bool:
+    """Catches a file that was cut short, where there is no checksum to compare."""
+    damage = DamagedCheckpointError(f"{path} is cut short or corrupt")
     if path.suffix == ".safetensors":
         try:
             with safe_open(path, framework="numpy"):
-                return False
+                return
         except SafetensorError:
-            return True
-    if is_training_state(path.name) or path.name.endswith("_states.pt"):
-        return not zipfile.is_zipfile(path)  # torch.save writes a zip archive, whose directory comes last
-    return False
+            raise damage from None
+    # torch.save writes a zip archive, whose directory comes last.
+    if (is_training_state(path.name) or path.name.endswith("_states.pt")) and not zipfile.is_zipfile(path):
+        raise damage

@@ -2,11 +2,9 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
-from axo_core.checkpoint.adapters import TRAINED_PARTS
 from axo_core.checkpoint.records import read_json, write_json
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
@@ -20,6 +18,7 @@ WEIGHTS = (
     "pytorch_model-*-of-*.bin",
 )
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+TRAINED_PARTS = "trained_parts.safetensors"
 # A tokenizer writes these only if it has their content, and reads them wherever it finds them.
 OPTIONAL_TOKENIZER_FILES = (
     "chat_template.jinja",
@@ -78,7 +77,7 @@ def restore_use_cache(model: nn.Module, folder: Path) -> None:
     noted = [vars(module)[_USE_CACHE] for module in model.modules() if _USE_CACHE in vars(module)]
     if not noted or not (folder / CONFIG).exists():
         return
-    config: dict[str, Any] = read_json(folder / CONFIG)
+    config = read_json(folder / CONFIG)
     config["use_cache"] = noted[0]
     if noted[0] is None:  # as in a model with towers, whose text config has it
         del config["use_cache"]

@@ -38,6 +38,15 @@ def another_node_writes(run_dir: Path) -> bool:
     return PartialState().is_local_main_process and not made
 
 
+def refuse_fsdp_on_several(saves_here: bool) -> None:
+    """For FSDP with `save_on_each_node`. All ranks must call this together."""
+    if sum(gather_object([saves_here])) > 1:
+        raise ValueError(
+            "save_on_each_node cannot go with FSDP on several nodes: no node would hold a checkpoint that it can "
+            "resume. Put output_dir on a shared disk and leave the option out, or use DeepSpeed."
+        )
+
+
 def use_own_disk(engine: Any, another_writes: bool) -> None:
     """Make a DeepSpeed engine load what it saves with `use_node_local_storage`.
 
@@ -47,13 +56,14 @@ def use_own_disk(engine: Any, another_writes: bool) -> None:
         return
     load, all_shards = engine.load_checkpoint, engine._get_all_zero_checkpoint_names
 
-    def load_checkpoint(folder: str, tag: str | None = None, **options: Any) -> Any:
+    def load_checkpoint(folder: str, tag: str | None = None, **options: object) -> object:
         if tag is None and not any(Path(folder).glob("latest*")):
             tag = max(Path(folder).glob("global_step*")).name
         return load(folder, tag, **options)
 
-    def shards(folder: str, tag: str, bf16: bool) -> Any:
-        if (found := all_shards(folder, tag, bf16)) or engine.zero_elastic_checkpoint():
+    def shards(folder: str, tag: str, bf16: bool) -> object:
+        found = all_shards(folder, tag, bf16)
+        if found or engine.zero_elastic_checkpoint():
             return found
         own, ranks = engine._get_zero_ckpt_name(folder, tag), engine.loaded_checkpoint_dp_world_size
         names = engine._get_mp_rank_zero_checkpoint_names(folder, tag, engine.checkpoint_mp_rank, ranks, bf16)

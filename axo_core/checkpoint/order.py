@@ -18,7 +18,7 @@ class RecordedOrder:
     does, could not draw it again.
     """
 
-    def __init__(self, loader: Any, batches: BatchSampler) -> None:
+    def __init__(self, loader: DataLoaderShard, batches: BatchSampler) -> None:
         self._loader, self._batches = loader, batches
         self.sampler: Any = batches.sampler
         self.draw: Ints | None = None
@@ -26,7 +26,7 @@ class RecordedOrder:
         self._epoch = -1
 
     @classmethod
-    def install(cls, loader: Any) -> Self | None:
+    def install(cls, loader: object) -> Self | None:
         """Put one in `loader`, if that is a prepared loader of plain batches."""
         if not isinstance(loader, DataLoaderShard) or loader.use_stateful_dataloader:
             return None
@@ -40,7 +40,7 @@ class RecordedOrder:
         batches.sampler = order = cls(loader, batches)
         return order
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(vars(self).get("sampler"), name)
 
     def __len__(self) -> int:

@@ -2,17 +2,18 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from types import UnionType
+from typing import Self
 
 import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from axo_core.checkpoint.records import DamagedCheckpointError, read_record, write_record
+from axo_core.checkpoint.records import DamagedCheckpointError, Record, read_record, write_record
 from axo_core.data.example import Ints
 
 _RECORD, _SAMPLES = "data_position.json", "data_position.safetensors"
-_FIELDS: dict[str, Any] = {
+_FIELDS: dict[str, type | UnionType] = {
     "epoch": int,
     "batches": int,
     "data": dict,
@@ -29,11 +30,11 @@ class Position:
 
     epoch: int
     batches: int = 0
-    data: dict[str, Any] = field(default_factory=dict)
+    data: Record = field(default_factory=dict)
     planned_steps: int = 0
     layout: str = ""
     share: float = 0.0
-    stream: dict[str, Any] | None = None
+    stream: Record | None = None
     samples: dict[str, Ints] = field(default_factory=dict)
 
     def save(self, folder: Path) -> None:

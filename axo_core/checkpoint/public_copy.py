@@ -11,7 +11,6 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from axo_core.checkpoint import model_files
-from axo_core.checkpoint.adapters import TRAINED_PARTS
 from axo_core.checkpoint.manifest import MANIFEST, TRAINER_STATE, seal
 from axo_core.checkpoint.records import read_json, write_json
 from axo_core.checkpoint.reference import FILE_NAME as REFERENCE_SCORES
@@ -23,7 +22,7 @@ _MODEL = (
     *model_files.WEIGHTS,
     *model_files.ADAPTER_WEIGHTS,
     *model_files.OPTIONAL_TOKENIZER_FILES,
-    TRAINED_PARTS,
+    model_files.TRAINED_PARTS,
     *("*config.json", "base_model.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
     *("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py"),
 )
@@ -57,7 +56,7 @@ def copy_checkpoint(checkpoint: Path, copy: Path) -> None:
 
 def outdated_patterns(copy: Path) -> list[str]:
     """The files of an earlier push that would be read as a part of this model, unless it brings its own."""
-    patterns = [TRAINED_PARTS]
+    patterns = [model_files.TRAINED_PARTS]
     if (copy / "tokenizer_config.json").exists():
         patterns += model_files.OPTIONAL_TOKENIZER_FILES
     if model_files.matching(copy, model_files.WEIGHTS):
@@ -98,8 +97,8 @@ def _copy_card(path: Path, target: Path) -> None:
     card = ModelCard.load(path)
     if _is_local(card.data.get("base_model")):
         card.data["base_model"] = None
-    if tags := card.data.get("tags"):
-        prefix = "base_model:adapter:"
+    if card.data.get("tags"):
+        prefix, tags = "base_model:adapter:", card.data["tags"]
         card.data["tags"] = [tag for tag in tags if not (tag.startswith(prefix) and _is_local(tag[len(prefix) :]))]
     card.save(target)
 

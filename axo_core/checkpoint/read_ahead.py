@@ -4,7 +4,7 @@ That loader reads one batch ahead, so the first batch after a checkpoint was mad
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Self
 
 import torch
 from accelerate.data_loader import DataLoaderShard
@@ -16,14 +16,14 @@ from axo_core.checkpoint.generators import Generator, States, host_states, resto
 class ReadAhead:
     """Stands in for a loader's collator. `before_last_batch` is None if making that batch drew nothing."""
 
-    def __init__(self, collator: Callable[[Any], Any], generators: Mapping[str, Generator]) -> None:
+    def __init__(self, collator: Callable[[object], object], generators: Mapping[str, Generator]) -> None:
         self.collator, self._generators = collator, generators
         self.before_last_batch: States | None = None
         self._noted: States | None = None
         self._after_replay: States | None = None
 
     @classmethod
-    def install(cls, loader: Any, generators: Mapping[str, Generator]) -> Self | None:
+    def install(cls, loader: object, generators: Mapping[str, Generator]) -> Self | None:
         """Put one in `loader`, if that reads ahead in this process."""
         if not isinstance(loader, DataLoaderShard) or loader.num_workers or isinstance(loader.dataset, IterableDataset):
             return None
@@ -35,7 +35,7 @@ class ReadAhead:
         """Call this just before batches are fetched."""
         self._noted = host_states(self._generators)
 
-    def replay(self, loader: Any, before: States) -> bool:
+    def replay(self, loader: object, before: States) -> bool:
         """Have `loader` make its first batch from `before`, and then go on from the states as they are now."""
         if not isinstance(loader, DataLoaderShard) or loader.collate_fn is not self:
             return False
@@ -44,7 +44,7 @@ class ReadAhead:
         restore_host_states(self._generators, before)
         return True
 
-    def __call__(self, rows: Any) -> Any:
+    def __call__(self, rows: object) -> object:
         batch = self.collator(rows)
         if self._after_replay is not None:
             restore_host_states(self._generators, self._after_replay)

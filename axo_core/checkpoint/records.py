@@ -2,16 +2,18 @@
 
 import json
 from pathlib import Path
+from types import UnionType
 from typing import Any
 
 FORMAT = 1
+Record = dict[str, Any]  # a JSON object
 
 
 class DamagedCheckpointError(ValueError):
     """A file of a checkpoint is missing, cut short or unreadable."""
 
 
-def write_record(path: Path, content: dict[str, Any]) -> None:
+def write_record(path: Path, content: Record) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps({"format": FORMAT, **content}, indent=1) + "\n", encoding="utf-8")
 
@@ -21,7 +23,7 @@ def write_json(path: Path, content: object) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Record:
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -33,7 +35,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_record(path: Path, **fields: type) -> dict[str, Any]:
+def read_record(path: Path, **fields: type | UnionType) -> Record:
     """The record at `path`, which must have these fields of these types."""
     content = read_json(path)
     found = content.pop("format", None)

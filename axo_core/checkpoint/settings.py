@@ -1,39 +1,44 @@
 """What a checkpoint records of its run's settings, so that a change on a resume takes effect or is refused."""
 
 import json
-from collections.abc import Mapping
+import logging
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-import xxhash
+from accelerate import PartialState
 from torch import nn
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
+from transformers import TrainerState, TrainingArguments
 
+from axo_core.checkpoint.adapter_base import base_digests, check_base
 from axo_core.checkpoint.adapters import adapter_configs, saved_configs, under_own_names
-from axo_core.checkpoint.records import read_record, write_record
+from axo_core.checkpoint.best import is_better_when_lower
+from axo_core.checkpoint.hyperparameters import apply_changes, group_settings
+from axo_core.checkpoint.manifest import has_optimizer
+from axo_core.checkpoint.records import Record, read_record, write_record
 from axo_core.checkpoint.tensors import trained_parameters
+from axo_core.checkpoint.trainer_state import rank_again
 from axo_core.checkpoint.weights import mismatch
 
+logger = logging.getLogger(__name__)
+
 _RECORD = "settings.json"
-# An adapter's weights mean something else if one of these changes. Each has peft's name, and the one to show.
-_SCALE = {"r": "lora_r"} | {
-    key: key
-    for key in [
-        "peft_type",
-        "lora_alpha",
-        "alpha",
-        "scaling",
-        "use_rslora",
-        "use_dora",
-        "rank_pattern",
-        "alpha_pattern",
-        "alora_invocation_tokens",
-    ]
-}
-_PLACES = {key: f"lora_{key}" for key in ("target_modules", "target_parameters", "modules_to_save")}
-_ARGUMENT_OF = {"lr": "learning_rate", "betas": "adam_beta1 and adam_beta2", "eps": "adam_epsilon"}
-_NOT_HYPERPARAMETERS = ("params", "initial_lr", "name", "foreach", "fused", "capturable", "differentiable")
+# An adapter's weights mean something else if one of these changes. They have peft's names.
+_SCALE = (
+    "r",
+    "peft_type",
+    "lora_alpha",
+    "alpha",
+    "scaling",
+    "use_rslora",
+    "use_dora",
+    "rank_pattern",
+    "alpha_pattern",
+    "alora_invocation_tokens",
+)
+_TARGETS = ("target_modules", "target_parameters", "modules_to_save")
 
 
 @dataclass
@@ -41,53 +46,134 @@ class RunSettings:
     """A run as it was set up, before any checkpoint was loaded. docs/checkpoints.md describes each field."""
 
     trained: list[str] = field(default_factory=list)
-    adapters: dict[str, dict[str, Any]] = field(default_factory=dict)
-    fixed: dict[str, Any] = field(default_factory=dict)
-    groups: list[dict[str, Any]] = field(default_factory=list)
+    adapters: dict[str, Record] = field(default_factory=dict)
+    fixed: Record = field(default_factory=dict)
+    groups: list[Record] = field(default_factory=list)
     base: dict[str, str] = field(default_factory=dict)
-
-    @classmethod
-    def of_model(cls, model: nn.Module) -> Self:
-        configs = {name: vars(config) for name, config in adapter_configs(model).items()}
-        adapters = {
-            name: {key: config[key] for key in _SCALE | _PLACES if key in config} for name, config in configs.items()
-        }
-        return cls(list(trained_parameters(model)), _as_json(adapters))
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         """Of a checkpoint without the record, only the adapters' settings are known."""
         if not (folder / _RECORD).exists():
             return cls(adapters=saved_configs(folder))
-        kinds = {"trained": list, "adapters": dict, "fixed": dict, "groups": list}
-        record = read_record(folder / _RECORD, **kinds)
-        return cls(**{name: record[name] for name in kinds}, base=record.get("base", {}))
+        record = read_record(folder / _RECORD, trained=list, adapters=dict, fixed=dict, groups=list)
+        return cls(record["trained"], record["adapters"], record["fixed"], record["groups"], record.get("base", {}))
+
+
+class SettingsKeeper:
+    """The `Stateful` that records a run's settings, and on a resume compares them with the saved run's."""
+
+    _saved = RunSettings()
+    _now: RunSettings | None = None
+    _optimizer: Optimizer  # with `_scheduler`, what `_now` describes
+    _scheduler: object
+    _trainer_made_optimizer = False
+
+    def read(self, folder: Path) -> None:
+        """Take the checkpoint that is about to be resumed as the saved run."""
+        self._saved = RunSettings.load(folder)
+
+    def check_model(self, model: nn.Module, folder: Path, has_weights: bool) -> None:
+        """Refuse a model in which the checkpoint's weights or its optimizer's state would not fit."""
+        trained = list(trained_parameters(model))
+        saved_adapters = under_own_names(model, self._saved.adapters)
+        saved_trained = self._saved.trained
+        for old, new in zip(self._saved.adapters, saved_adapters, strict=True):
+            saved_trained = [f"{name}.".replace(f".{old}.", f".{new}.").removesuffix(".") for name in saved_trained]
+        # The same modules can be named in several ways, so their names are compared only to explain a difference.
+        keys = _SCALE if saved_trained == trained else _SCALE + _TARGETS
+        for name, settings in _adapter_settings(model).items():
+            _check_adapter(settings, saved_adapters.get(name, {}), keys, folder)
+        missing, left_over = set(trained) - set(saved_trained), set(saved_trained) - set(trained)
+        if saved_trained and (missing or left_over) and has_optimizer(folder):
+            raise mismatch(folder, sorted(missing), sorted(left_over))
+        if has_weights:
+            check_base(model, self._saved.base, folder)
+
+    def is_stale(self, optimizer: object) -> bool:
+        """Whether an earlier `train()` made this optimizer, from the arguments as they were then."""
+        return self._trainer_made_optimizer and innermost(optimizer) is innermost(self._optimizer)
+
+    def mend_ranking(self, state: TrainerState, args: TrainingArguments, run_dir: Path) -> None:
+        """Rank the checkpoints if the saved run had not, or had done so the wrong way round, as 0.2 could."""
+        saved, metric = self._saved.fixed, args.metric_for_best_model
+        was_unranked = state.best_metric is None
+        is_lowest_now = is_better_when_lower(metric) and not args.greater_is_better
+        was_reversed = is_lowest_now and saved.get("greater_is_better", True)
+        if was_unranked:
+            saved.pop("metric_for_best_model", None)
+        if metric is not None and (was_unranked or was_reversed):
+            saved.pop("greater_is_better", None)
+            rank_again(state, metric, bool(args.greater_is_better), run_dir)
+
+    def describe(
+        self, model: nn.Module, args: TrainingArguments, optimizer: Optimizer, scheduler: object, trainer_made: bool
+    ) -> None:
+        """Note the settings of this run, before a checkpoint is loaded into its optimizer."""
+        if self._now is not None and innermost(optimizer) is innermost(self._optimizer):
+            groups = self._now.groups  # as they were before its first step
+        else:
+            groups = group_settings(model, optimizer)
+            self._trainer_made_optimizer = trainer_made
+        self._optimizer, self._scheduler = optimizer, innermost(scheduler, "scheduler")
+        self._now = RunSettings(
+            trained=list(trained_parameters(model)),
+            adapters=_adapter_settings(model),
+            fixed=_fixed_settings(args, optimizer, scheduler),
+            groups=groups,
+            base=base_digests(model),
+        )
+
+    def check_optimizer(self, folder: Path) -> None:
+        """Refuse the described optimizer and schedule, if the checkpoint's state does not belong to them."""
+        now, saved = self._now or RunSettings(), self._saved
+        for key, value in now.fixed.items():
+            if saved.fixed.get(key, value) != value:
+                raise _cannot_change(key, value, saved.fixed[key], folder)
+        if saved.groups and [group["params"] for group in now.groups] != [group["params"] for group in saved.groups]:
+            raise ValueError(
+                f"The optimizer's parameter groups are not those of {folder}. A resume can change the rates in "
+                "lr_groups, embedding_lr and loraplus_lr_ratio, but not which parameters they cover."
+            )
 
     def save(self, folder: Path) -> None:
-        write_record(folder / _RECORD, asdict(self))
+        if self._now is not None:
+            write_record(folder / _RECORD, asdict(self._now))
+
+    def restore(self, folder: Path) -> None:
+        """The optimizer has come back with the saved run's hyperparameters. Put in those that have changed."""
+        if self._now is not None and has_optimizer(folder):
+            changes = apply_changes(self._now.groups, self._saved.groups, self._optimizer, self._scheduler, folder)
+            if changes and PartialState().is_main_process:
+                logger.warning("Resuming %s with other settings: %s.", folder.name, "; ".join(changes))
 
 
-def check_model(model: nn.Module, saved: RunSettings, folder: Path, same_trained: bool) -> None:
-    """Refuse a model in which the checkpoint's weights, or with `same_trained` its optimizer state, would not fit."""
-    now, adapters = RunSettings.of_model(model), under_own_names(model, saved.adapters)
-    trained = saved.trained
-    for old, new in zip(saved.adapters, adapters, strict=True):
-        trained = [f"{name}.".replace(f".{old}.", f".{new}.")[:-1] for name in trained]
-    # The same modules can be named in several ways, so their names are compared only to explain a difference.
-    keys = _SCALE if trained == now.trained else _SCALE | _PLACES
-    for name in now.adapters.keys() & adapters.keys():
-        for key in (key for key in keys if key in adapters[name] and key in now.adapters[name]):
-            values = now.adapters[name][key], adapters[name][key]
-            ours, theirs = (sorted(value) if key in _PLACES and isinstance(value, list) else value for value in values)
-            if ours != theirs and (ours or theirs):
-                raise _cannot_change(keys[key], ours, theirs, folder)
-    if same_trained and trained and set(trained) != set(now.trained):
-        raise mismatch(folder, sorted(set(now.trained) - set(trained)), sorted(set(trained) - set(now.trained)))
+def innermost(wrapped: object, attribute: str = "optimizer") -> Any:
+    """The optimizer or scheduler inside accelerate's and DeepSpeed's wrappers."""
+    inner = getattr(wrapped, "__dict__", {}).get(attribute)
+    return wrapped if inner is None else innermost(inner, attribute)
 
 
-def fixed_settings(args: Any, optimizer: Any, scheduler: Any) -> dict[str, Any]:
+def _adapter_settings(model: nn.Module) -> dict[str, Record]:
+    return {
+        name: _as_json({key: getattr(config, key) for key in _SCALE + _TARGETS if key in vars(config)})
+        for name, config in adapter_configs(model).items()
+    }
+
+
+def _check_adapter(now: Record, saved: Record, keys: tuple[str, ...], folder: Path) -> None:
+    for key in (key for key in keys if key in now and key in saved):
+        ours, theirs = now[key], saved[key]
+        if key in _TARGETS:
+            ours, theirs = (sorted(names) if isinstance(names, list) else names for names in (ours, theirs))
+        if ours != theirs and (ours or theirs):
+            option = f"lora_{key}" if key in ("r", *_TARGETS) else key
+            raise _cannot_change(option, ours, theirs, folder)
+
+
+def _fixed_settings(args: TrainingArguments, optimizer: object, scheduler: object) -> Record:
     """The settings whose saved state would silently replace a new value, or means nothing under one."""
-    fixed = {
+    fixed: Record = {
         "optim": getattr(args.optim, "value", args.optim),
         "optim_args": args.optim_args,
         "the optimizer": type(innermost(optimizer)).__name__,
@@ -97,102 +183,16 @@ def fixed_settings(args: Any, optimizer: Any, scheduler: Any) -> dict[str, Any]:
     if args.metric_for_best_model is not None:
         fixed["metric_for_best_model"] = args.metric_for_best_model.removeprefix("eval_")
         fixed["greater_is_better"] = args.greater_is_better
-    plain: dict[str, Any] = _as_json(fixed)
-    return plain
+    return _as_json(fixed)
 
 
-def group_settings(model: nn.Module, optimizer: Any) -> list[dict[str, Any]]:
-    """Each parameter group's hyperparameters, with `lr` before the schedule, and a digest of its parameters' order."""
-    places = {id(parameter): place for place, parameter in enumerate(trained_parameters(model).values())}
-    return [
-        _hyperparameters(group)
-        | {"params": xxhash.xxh3_64_hexdigest(str([places.get(id(p)) for p in group["params"]]).encode())}
-        for group in optimizer.param_groups
-    ]
+def _as_json(settings: Record) -> Record:
+    """As they would be read back from the record, so that they can be compared with saved ones."""
+    text = json.dumps(settings, default=lambda value: sorted(value) if isinstance(value, set) else type(value).__name__)
+    return dict(json.loads(text))
 
 
-def check_optimizer(now: RunSettings, saved: RunSettings, folder: Path) -> None:
-    for key in (key for key in now.fixed if key in saved.fixed and now.fixed[key] != saved.fixed[key]):
-        raise _cannot_change(key, now.fixed[key], saved.fixed[key], folder)
-    if saved.groups and [group["params"] for group in now.groups] != [group["params"] for group in saved.groups]:
-        raise ValueError(
-            f"The optimizer's parameter groups are not those of {folder}. A resume can change the rates in lr_groups, "
-            "embedding_lr and loraplus_lr_ratio, but not which parameters they cover."
-        )
-
-
-def apply_changes(now: RunSettings, saved: RunSettings, optimizer: Any, scheduler: Any, folder: Path) -> list[str]:
-    """Give the loaded optimizer the hyperparameters that differ from the saved run's, and describe each change.
-
-    Those that are the same stay as they were loaded, because a scheduler or a callback may have moved them.
-    """
-    changes: dict[str, str] = {}
-    for index, (group, wanted) in enumerate(zip(optimizer.param_groups, now.groups, strict=True)):
-        before = saved.groups[index] if saved.groups else _as_first_set(group, wanted, folder)
-        for key in (key for key in wanted if key in before and wanted[key] != before[key]):
-            old, new = before[key], wanted[key]
-            changes.setdefault(key, f"{_ARGUMENT_OF.get(key, key)} is now {new} (was {old})")
-            if key != "lr":
-                group[key] = tuple(new) if isinstance(new, list) else new
-                continue
-            group["lr"] = group["lr"] * (new / old) if old else new
-            if "initial_lr" in group:
-                group["initial_lr"] = new
-    if "lr" in changes:
-        for each in (scheduler, *getattr(scheduler, "_schedulers", ())):
-            if hasattr(each, "base_lrs"):
-                each.base_lrs = [group["lr"] for group in now.groups]
-            each._last_lr = [group["lr"] for group in optimizer.param_groups]
-    follow_schedule(scheduler)
-    return list(changes.values())
-
-
-def follow_schedule(scheduler: Any) -> None:
-    """The optimizer came back with the next rate of the saved schedule. If this run's differs, take that."""
-    if getattr(scheduler, "last_batch_iteration", -1) >= 0:  # DeepSpeed's own
-        scheduler.step(scheduler.last_batch_iteration)
-    if not isinstance(scheduler, LambdaLR):
-        return
-    pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
-    rates = [rate * factor(scheduler.last_epoch) for rate, factor in pairs]
-    if rates != scheduler._last_lr:
-        scheduler._last_lr = rates
-        for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate
-
-
-def innermost(wrapped: Any, attribute: str = "optimizer") -> Any:
-    """The optimizer or scheduler inside accelerate's and DeepSpeed's wrappers."""
-    while (inner := getattr(wrapped, "__dict__", {}).get(attribute)) is not None:
-        wrapped = inner
-    return wrapped
-
-
-def _as_first_set(group: Mapping[str, Any], wanted: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """What a loaded group tells of its first settings, where the checkpoint has no record of them."""
-    loaded = _hyperparameters(group)
-    if absent := sorted(wanted.keys() - loaded.keys() - {"params"}):
-        raise ValueError(f"optim is not the optimizer of {folder}, whose state has no {absent[0]}. Put it back.")
-    return {key: loaded[key] for key in ("weight_decay", "lr" if "initial_lr" in group else "") if key in loaded}
-
-
-def _hyperparameters(group: Mapping[str, Any]) -> dict[str, Any]:
-    settings = {key: value for key, value in group.items() if key not in _NOT_HYPERPARAMETERS}
-    if group.get("lr") is not None:
-        settings["lr"] = float(group.get("initial_lr", group["lr"]))
-    scalar = bool | int | float | str
-    return {
-        key: list(value) if isinstance(value, tuple | list) else value
-        for key, value in settings.items()
-        if all(isinstance(item, scalar) for item in (value if isinstance(value, tuple | list) else [value]))
-    }
-
-
-def _as_json(value: Any) -> Any:
-    return json.loads(json.dumps(value, default=lambda x: sorted(x) if isinstance(x, set) else type(x).__name__))
-
-
-def _cannot_change(key: str, ours: Any, theirs: Any, folder: Path) -> ValueError:
+def _cannot_change(key: str, ours: object, theirs: object, folder: Path) -> ValueError:
     return ValueError(
         f"{key} is {ours}, but {folder} was trained with {theirs}. Resume with that value, or start a new run in "
         "another output_dir."

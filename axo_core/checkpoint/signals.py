@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
 
 import torch
 from accelerate import PartialState
@@ -61,8 +60,8 @@ class StopRequest:
             self.received = number
             note = f"\n{signal.Signals(number).name}: {self.answer}."
             note += " Ctrl-C again stops at once.\n" if number == signal.SIGINT else "\n"
-            if (write_later := getattr(sys.stderr, "write_later", None)) is not None:
-                write_later(note)  # The live panel is up, and would draw over a direct write.
+            if hasattr(sys.stderr, "write_later"):
+                sys.stderr.write_later(note)  # The live panel is up, and would draw over a direct write.
                 return
             with suppress(OSError):  # Not through logging or sys.stderr, which the interrupted code may be inside.
                 os.write(2, note.encode())
@@ -78,10 +77,11 @@ def holding_signals(answer: str) -> Iterator[None]:
         signal.raise_signal(request.received)
 
 
-def shield_workers(loader: Any) -> None:
+def shield_workers(loader: object) -> None:
     """Let a loader's workers outlive a signal to the whole job, so that the step in hand still gets its batches."""
     loader = getattr(loader, "base_dataloader", loader)
-    if (options := getattr(getattr(loader, "dataset", None), "loader_options", None)) is not None:
+    options = getattr(getattr(loader, "dataset", None), "loader_options", None)
+    if options is not None:
         options["worker_init_fn"] = _ShieldedInit(None)  # a packed stream starts its own readers
     if hasattr(loader, "worker_init_fn") and not isinstance(loader.worker_init_fn, _ShieldedInit):
         loader.worker_init_fn = _ShieldedInit(loader.worker_init_fn)

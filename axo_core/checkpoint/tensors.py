@@ -1,6 +1,6 @@
 """A model's trained tensors by name, whichever engine has wrapped or sharded them."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -20,14 +20,12 @@ def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Parameters and persistent buffers, under all their names. Unlike `state_dict`, this never communicates."""
-    return {plain_name(name): tensor for name, tensor in _own_tensors(model)}
-
-
-def _own_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    for prefix, module in model.named_modules(remove_duplicate=False):
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None and name not in module._non_persistent_buffers_set:
-                yield f"{prefix}.{name}".lstrip("."), tensor
+    return {
+        plain_name(f"{prefix}.{name}".lstrip(".")): tensor
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        for name, tensor in (*module._parameters.items(), *module._buffers.items())
+        if tensor is not None and name not in module._non_persistent_buffers_set
+    }
 
 
 def non_finite_weights(model: nn.Module) -> list[str]:
@@ -38,7 +36,8 @@ def non_finite_weights(model: nn.Module) -> list[str]:
     return [name for name, total in zip(parameters, sums, strict=True) if not total.isfinite()]
 
 
-def local_part(parameter: Any) -> Tensor:
+def local_part(parameter: Tensor) -> Tensor:
+    """What this rank holds of a parameter that ZeRO 3 or FSDP2 may have sharded."""
     local: Tensor = getattr(parameter, "ds_tensor", parameter).detach()
     return local.to_local() if isinstance(local, DTensor) else local
 
@@ -47,8 +46,12 @@ def gather(model: nn.Module, names: Collection[str]) -> dict[str, Tensor]:
     """Whole copies of these tensors on the CPU. All ranks must call this together."""
     with _unsharded(model, names):
         tensors = named_tensors(model)
-        whole = {name: x.full_tensor() if isinstance(x := tensors[name].detach(), DTensor) else x for name in names}
-        return {name: x.to("cpu", copy=True).contiguous() for name, x in whole.items()}
+        return {name: _whole_copy(tensors[name].detach()) for name in names}
+
+
+def _whole_copy(tensor: Tensor) -> Tensor:
+    whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    return whole.to("cpu", copy=True).contiguous()
 
 
 @torch.no_grad()
@@ -57,20 +60,28 @@ def scatter(model: nn.Module, values: Mapping[str, Tensor]) -> None:
     with _unsharded(model, values):
         tensors = named_tensors(model)
         for name, value in values.items():
-            if isinstance(own := tensors[name], DTensor):
+            own = tensors[name]
+            if isinstance(own, DTensor):
                 value = distribute_tensor(value.to(own.dtype), own.device_mesh, own.placements)
             own.copy_(value)
 
 
-def _unsharded(model: Any, names: Collection[str]) -> AbstractContextManager[Any]:
+def is_flattened(model: nn.Module) -> bool:
+    """Whether FSDP 1 wraps the model, so that its tensors are flat slices."""
+    return type(model).__name__ == "FullyShardedDataParallel"
+
+
+def _unsharded(model: Any, names: Collection[str]) -> AbstractContextManager[object]:
     """ZeRO 3 and FSDP 1 keep flat slices, where FSDP2 has DTensors."""
-    if type(model).__name__ == "FullyShardedDataParallel":
-        return model.summon_full_params(model)  # type: ignore[no-any-return]
-    if sliced := [x for name, x in named_tensors(model).items() if name in names and hasattr(x, "ds_id")]:
+    gathering: AbstractContextManager[object] = nullcontext()
+    sliced = [tensor for name, tensor in named_tensors(model).items() if name in names and hasattr(tensor, "ds_id")]
+    if names and is_flattened(model):
+        gathering = model.summon_full_params(model)
+    elif sliced:
         from deepspeed import zero
 
-        return zero.GatheredParameters(sliced, modifier_rank=0)  # type: ignore[no-any-return]
-    return nullcontext()
+        gathering = zero.GatheredParameters(sliced, modifier_rank=0)
+    return gathering
 
 
 def listed(names: Collection[str]) -> str:

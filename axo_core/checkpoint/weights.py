@@ -16,7 +16,13 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    WeightTransform,
+    dot_natural_key,
+    rename_source_key,
+)
 
 from axo_core.checkpoint.records import read_json
 from axo_core.checkpoint.tensors import listed, named_tensors, trained_parameters
@@ -47,8 +53,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     """Mapped into memory, so nothing is read before it is used."""
     if path.suffix == ".safetensors":
         return load_file(path)
-    tensors: dict[str, Tensor] = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    return tensors
+    return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -56,7 +61,8 @@ def weight_files(folder: Path) -> list[Path]:
     for name in _FILES:
         if (folder / name).is_file():
             return [folder / name]
-        if (index := folder / f"{name}.index.json").is_file():
+        index = folder / f"{name}.index.json"
+        if index.is_file():
             return [folder / shard for shard in sorted(set(read_json(index)["weight_map"].values()))]
     return []
 
@@ -67,7 +73,7 @@ def load_weights(model: nn.Module, folder: Path, may_lack: Collection[str] = ())
     own = model.state_dict()
     # A first pass on shapes alone, so that a checkpoint which does not fit changes nothing.
     on_meta = {key: torch.empty_like(tensor, device="meta") for key, tensor in stored.items()}
-    shapes = {name: x.shape for part in _converted(model, own, on_meta) for name, x in part.items()}
+    shapes = {name: tensor.shape for part in _converted(model, own, on_meta) for name, tensor in part.items()}
     tensors = named_tensors(model)
     filled = {id(tensors[name]) for name in shapes.keys() & tensors.keys()}
     obsolete = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
@@ -80,19 +86,19 @@ def load_weights(model: nn.Module, folder: Path, may_lack: Collection[str] = ())
         model.load_state_dict(part, strict=False)
 
 
-def _converted(model: nn.Module, own: Mapping[str, Any], stored: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+def _converted(model: nn.Module, own: dict[str, Tensor], stored: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
     """`stored` under the model's names, in parts, so that only one layer's experts are fused at a time."""
     transforms = _transforms(model)
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     prefix = getattr(model, "base_model_prefix", None)
     renamed: dict[str, Tensor] = {}
-    pending: dict[str, Any] = {}
+    pending: dict[str, Any] = {}  # converters, which are annotated to take only futures of tensors
     for key in sorted(stored, key=dot_natural_key):  # experts are stacked in this order
-        name, pattern = rename_source_key(key, renamings, converters, prefix, own)  # type: ignore[arg-type]
+        name, pattern = rename_source_key(key, renamings, converters, prefix, own)
         if name not in own:
-            name, pattern = rename_source_key(key, [], [], prefix, own)  # type: ignore[arg-type]
+            name, pattern = rename_source_key(key, [], [], prefix, own)
         if pattern is None:
             renamed[name] = stored[key]
             continue
@@ -105,14 +111,15 @@ def _converted(model: nn.Module, own: Mapping[str, Any], stored: Mapping[str, Te
             made = converter.convert(name, model=model, config=model.config)
         except (RuntimeError, ValueError, KeyError):  # some of its parts are absent, so it is reported as missing
             continue
-        yield {target: x[0] if isinstance(x, list) else x for target, x in made.items()}
+        yield {target: tensor[0] if isinstance(tensor, list) else tensor for target, tensor in made.items()}
 
 
-def _transforms(model: nn.Module) -> list[Any]:
+def _transforms(model: nn.Module) -> list[WeightTransform]:
     if not isinstance(model, PreTrainedModel):
         return []  # the Trainer saved its state dict as it is
     usual = get_model_conversion_mapping(model)
     # A `key_mapping` given to `from_pretrained` is undone on saving too.
-    known = [each.source_patterns for each in usual]
-    given = [each for each in getattr(model, "_weight_conversions", None) or () if each.source_patterns not in known]
+    known = [transform.source_patterns for transform in usual]
+    applied = getattr(model, "_weight_conversions", None) or ()
+    given = [transform for transform in applied if transform.source_patterns not in known]
     return [*deepcopy(given), *usual]

@@ -7,22 +7,19 @@ float32 make no difference.
 """
 
 import hashlib
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import torch
 from safetensors import safe_open
 from transformers.utils.hub import cached_file
 
+from axo_core.checkpoint.adapter_base import DIGESTED_ROWS, bfloat16_bytes
 from axo_core.checkpoint.folders import file_of_run
-from axo_core.checkpoint.records import write_json
+from axo_core.checkpoint.records import read_record, write_record
 from axo_core.checkpoint.writes import whole_file
 
 FILE_NAME = "base_model.json"
-FORMAT = 1
-_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,7 @@ class BaseRecord:
 
     def save(self, folder: Path) -> None:
         with whole_file(folder / FILE_NAME) as path:
-            write_json(path, {"format": FORMAT, "model": self.model, "digests": self.digests})
+            write_record(path, {"model": self.model, "digests": self.digests})
 
 
 def check_record(adapter: Path, model: str, revision: str | None) -> None:
@@ -47,12 +44,11 @@ def check_record(adapter: Path, model: str, revision: str | None) -> None:
     if not path.exists():
         return
     try:
-        record = json.loads(path.read_bytes())
-        if record["format"] != FORMAT:
-            raise ValueError(f"it has format {record['format']}, and this version reads {FORMAT}")
-        wanted, name = set(record["digests"]), record["model"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"Cannot read {path}: {error}. Delete it to go on without checking the base.") from None
+        record = read_record(path, model=str, digests=list)
+    except ValueError as error:
+        reason = str(error).removesuffix(".")
+        raise ValueError(f"{reason}. Delete the file to go on without checking the base.") from None
+    wanted, name = set(map(str, record["digests"])), record["model"]
     found = set(_digests(model, revision))
     if found and not wanted <= found:
         raise ValueError(
@@ -70,6 +66,6 @@ def _digests(model: str, revision: str | None) -> list[str]:
                 part = tensors.get_slice(name)
                 shape = part.get_shape()
                 if len(shape) == 2 and shape[1] > 1 and part.get_dtype() in ("F32", "F16", "BF16"):
-                    rows = part[: min(_ROWS, shape[0])].to(torch.bfloat16).contiguous().view(torch.int16)
-                    digests.append(hashlib.sha256(rows.numpy().astype("<i2").tobytes()).hexdigest()[:16])
+                    rows = part[: min(DIGESTED_ROWS, shape[0])]
+                    digests.append(hashlib.sha256(bfloat16_bytes(rows)).hexdigest()[:16])
     return digests

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from axo_core import newest_checkpoint
-from axo_core.checkpoint import folders, manifest
+from axo_core.checkpoint import checkpointer, folders, manifest, trainer_state
 from tests.checkpoint.jobs import attempt, fork, signal_this_rank
 from tests.checkpoint.runs import At, assert_continues, axolotl_trainer, names, train
 
@@ -44,8 +44,8 @@ STAGES = {
     "weights": ("save_model", lambda folder, **_: half_of(Path(folder, "model.safetensors")), 1),
     "optimizer": ("_save_optimizer_and_scheduler", lambda folder: half_of(Path(folder, "optimizer.pt")), 1),
     "random state": ("_save_rng_state", None, 1),
-    "trainer state": ("_mend_best_path", None, 1),
-    "manifest": ("_seal", None, 1),
+    "trainer state": ("locate_best", None, 1),
+    "manifest": ("seal", None, 1),
     "rename": ("publish", None, 2),
     "rotation": ("rotate", None, 2),
 }
@@ -54,7 +54,7 @@ STAGES = {
 def run_until_killed(output_dir, stage, rank=0, **options):
     trainer = build(str(output_dir).format(rank=os.environ.get("RANK")), **options)
     name, damage, _ = STAGES[stage]
-    owner = folders if hasattr(folders, name) else trainer
+    owner = next(owner for owner in (folders, checkpointer, trainer_state, trainer) if hasattr(owner, name))
     original = getattr(owner, name)
 
     def fatal(*args, **kwargs):

@@ -67,7 +67,7 @@ def test_released_features_are_settings_that_their_family_reads():
 
 
 def test_the_sweep_catches_the_stock_trainers_loading(tmp_path, monkeypatch):
-    monkeypatch.setattr("axo_core.trainer.restoring.Restoring._engine_loads", lambda *_: True)
+    monkeypatch.setattr("axo_core.CheckpointMixin._engine_loads", lambda *_: True)
     assert checks.resumed("qwen3_moe", tmp_path).status == checks.WRONG
 
 

@@ -1,48 +1,55 @@
-"""Checkpoints that appear whole or not at all, the choice of one to resume, and a save on SIGTERM or Ctrl-C."""
+"""Connects Hugging Face's loop to a `Checkpointer`: safe saves, checked resumes, and a save on SIGTERM or Ctrl-C."""
 
 import logging
 import os
-import shutil
 import signal
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 from accelerate.utils import gather_object
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+from transformers import Trainer
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from axo_core.checkpoint import folders, model_files, nodes
+from axo_core.checkpoint import model_files, nodes, trained_parts, trainer_state
+from axo_core.checkpoint.adapters import saved_adapters
 from axo_core.checkpoint.checkpointer import Checkpointer
-from axo_core.checkpoint.choice import newest_on_all_ranks, verify_on_all_ranks
-from axo_core.checkpoint.final_save import finish_saves, staged_model
-from axo_core.checkpoint.lock import owning
-from axo_core.checkpoint.manifest import MANIFEST, TRAINER_STATE, has_optimizer, seal
+from axo_core.checkpoint.choice import verify_on_all_ranks
+from axo_core.checkpoint.final_save import staged_model
+from axo_core.checkpoint.folders import STAGING
+from axo_core.checkpoint.manifest import TRAINER_STATE, has_optimizer, is_training_state
 from axo_core.checkpoint.records import DamagedCheckpointError
+from axo_core.checkpoint.settings import SettingsKeeper
 from axo_core.checkpoint.signals import StopRequest, holding_signals, shield_workers
 from axo_core.checkpoint.tensors import listed, non_finite_weights
-from axo_core.checkpoint.writes import FailedWriteError, explaining_failed_write
-from axo_core.overrides import shadowed
+from axo_core.checkpoint.weights import weight_files
+from axo_core.checkpoint.writes import FailedWriteError
+from axo_core.overrides import is_overridden, shadowed
 from axo_core.redaction import hide_credentials, pickled_without_secrets
-from axo_core.trainer.restoring import Restoring
 
 logger = logging.getLogger(__name__)
 
+Trial = Any  # of a hyperparameter search: a dictionary, or an object of the back end's own
 
-class CheckpointMixin(Restoring):
-    """Stages each checkpoint, and renames it once every rank has written its part.
+
+class CheckpointMixin(Trainer):
+    """Stages each checkpoint, and renames it once every rank has written its part. A resume is checked before it loads.
 
     With `enable_jit_checkpoint`, a signal to any rank makes all of them finish the step, save and return from
     `train()`, and `interrupted` is then True.
     """
 
+    model: nn.Module
     interrupted = False
-    _staging = False
-    _holds_folder = False
-    _saved_step = -1
+    _left_loop_early = False  # the loop has ended because of an interruption
+    _stopped_early = False  # early stopping had ended the run that is resumed
     _checked_step = -1
-    _earlier_files: Set[folders.Stamp] = frozenset()
-    _left_to_another_node: Path | None = None  # the output folder, if this node shares it with one that saves
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         on_sigterm = signal.getsignal(signal.SIGTERM)
@@ -50,262 +57,293 @@ class CheckpointMixin(Restoring):
         super().__init__(*args, **kwargs)
         self._model_file_writers: list[Callable[[Path], None]] = []  # each adds to every model that is saved
         self._stop_request = StopRequest()
+        self._settings_keeper = SettingsKeeper()
         self._checkpointer = Checkpointer()
+        self._checkpointer.register("settings", self._settings_keeper)
         # The stock callback saves on each rank by itself, and in mid-step, from where no resume is exact.
         if self.pop_callback(JITCheckpointCallback) is not None:
             signal.signal(signal.SIGTERM, signal.SIG_DFL if on_sigterm is None else on_sigterm)
 
-    def train(self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None, *args: Any, **kw: Any) -> Any:
-        self.interrupted, self._saved_step = False, -1
-        run_dir = Path(self._get_output_dir(args[0] if args else kw.get("trial")))
-        with self._holding(run_dir):
-            shares = self.args.save_on_each_node and nodes.another_node_writes(run_dir)
-            self._left_to_another_node = run_dir.resolve() if shares else None
-            with self._one_writer(run_dir):
-                looks_after_folder = self._holds_folder and self.args.should_save
-                if looks_after_folder:
-                    finish_saves(run_dir)
-                if self.is_local_process_zero():
-                    self._earlier_files = folders.existing_files(run_dir)
-                output = super().train(self._choose_checkpoint(resume_from_checkpoint), *args, **kw)
-                if looks_after_folder:  # a run that saved no checkpoint has not yet cleared what a killed one left
-                    folders.tidy(run_dir)
-                return output
+    # Starting and resuming, in the order of the calls.
+
+    def train(
+        self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None, *args: Any, **kwargs: Any
+    ) -> TrainOutput:
+        self.interrupted = self._left_loop_early = False
+        run_dir = Path(self._get_output_dir(args[0] if args else kwargs.get("trial")))
+        with (
+            self._holding(run_dir),
+            self._checkpointer.running(run_dir, self.args.should_save, self.args.save_on_each_node),
+            self._one_writer(run_dir),
+        ):
+            return super().train(self._choose_checkpoint(resume_from_checkpoint), *args, **kwargs)
 
     @contextmanager
     def _holding(self, run_dir: Path) -> Iterator[None]:
         """Own the folder and listen for signals. Entered around `train()`, it covers the final save as well."""
-        if self._holds_folder or (self.args.save_strategy == "no" and not self.args.enable_jit_checkpoint):
+        args = self.args
+        may_save = args.save_strategy != "no" or args.enable_jit_checkpoint
+        with ExitStack() as held:
+            if may_save and not self._checkpointer.holds_folder:
+                if self.is_fsdp_enabled and args.save_on_each_node:
+                    nodes.refuse_fsdp_on_several(args.should_save)
+                held.enter_context(self._checkpointer.holding(run_dir, args.should_save))
+                if args.enable_jit_checkpoint:
+                    held.enter_context(self._stop_request.listening())
             yield
-            return
-        self._check_storage()
-        listening = self._stop_request.listening() if self.args.enable_jit_checkpoint else nullcontext()
-        with owning(run_dir, self.args.should_save), listening:
-            self._holds_folder = True
-            try:
-                yield
-            finally:
-                self._holds_folder = False
-
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """As `Trainer.save_model`. The model appears whole or not at all, and a signal waits until it has."""
-        folder = Path(output_dir or self.args.output_dir or ".")
-        if self._staging:  # its checkpoint is staged as a whole
-            super().save_model(output_dir, _internal_call=True)
-            self._complete_model(folder)
-            return
-        node = self.args.process_index - self.args.local_process_index if self.args.save_on_each_node else 0
-        held = nullcontext() if self._stop_request.is_listening else holding_signals("finishing the save")
-        with held, self._one_writer(folder), staged_model(folder, self.args.should_save, node) as staged:
-            super().save_model(str(staged), _internal_call=True)
-            if self.is_fsdp_enabled and "FULL_STATE" not in str(self.accelerator.state.fsdp_plugin.state_dict_type):
-                self._save(str(staged), state_dict=self.accelerator.get_state_dict(self.model))  # the Trainer did not
-            self._complete_model(staged)
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
-
-    def _complete_model(self, folder: Path) -> None:
-        if self.args.should_save and model_files.matching(folder, model_files.CONFIGS):
-            model_files.restore_use_cache(self.model, folder)
-            for write in self._model_file_writers:
-                write(folder)
 
     def _one_writer(self, folder: Path) -> AbstractContextManager[None]:
-        shared = self._left_to_another_node is not None and folder.resolve().is_relative_to(self._left_to_another_node)
-        return shadowed(self.args, save_on_each_node=False) if shared else nullcontext()
-
-    def _check_storage(self) -> None:
-        if self.is_fsdp_enabled and self.args.save_on_each_node and sum(gather_object([self.args.should_save])) > 1:
-            raise ValueError(
-                "save_on_each_node cannot go with FSDP on several nodes: no node would hold a checkpoint that it can "
-                "resume. Put output_dir on a shared disk and leave the option out, or use DeepSpeed."
-            )
+        """Turns `args.should_save` off on a node that leaves `folder` to another."""
+        is_shared = self._checkpointer.is_left_to_another_node(folder)
+        return shadowed(self.args, save_on_each_node=False) if is_shared else nullcontext()
 
     def _choose_checkpoint(self, asked: str | os.PathLike[str] | bool | None) -> str | None:
         if asked is None or asked is False:
             return None
-        folder = self._newest() if asked is True else self._verified(Path(asked))
+        named = None if asked is True else Path(asked)
+        folder = self._checkpointer.choose(Path(self.args.output_dir or "."), named, self.args.save_on_each_node)
         self._check_resume(folder)
         if not has_optimizer(folder) and self.is_world_process_zero():
             logger.warning("%s holds only the model, so the optimizer and the schedule start afresh.", folder)
         return str(folder)
 
-    def _newest(self) -> Path:
-        run_dir = Path(self.args.output_dir or ".")
-        if (folder := newest_on_all_ranks(run_dir, self.args.save_on_each_node)) is None:
-            raise ValueError(
-                f"There is no whole checkpoint in {run_dir}. Leave out resume_from_checkpoint to start anew."
-            )
-        return folder
+    def _check_resume(self, folder: Path) -> None:
+        """Refuse, before anything is loaded, a model that the checkpoint is not for."""
+        self._settings_keeper.read(folder)
+        if self.model_init is None:  # or the model is yet to be made, and the load itself checks it
+            # Under FSDP only one rank may have the weights as yet.
+            self._settings_keeper.check_model(self.model, folder, has_weights=not self.is_fsdp_enabled)
+        if self._settings_keeper.is_stale(self.optimizer):
+            self.optimizer = None
 
-    def _verified(self, folder: Path) -> Path:
-        try:
-            verify_on_all_ranks(folder, self.args.save_on_each_node)
-        except DamagedCheckpointError as damage:
-            raise DamagedCheckpointError(
-                f"Cannot resume from {folder}: {damage}. Name another checkpoint, or pass "
-                "resume_from_checkpoint=True (to axo train, auto) for the newest whole one."
-            ) from None
-        return folder
-
-    def _get_output_dir(self, trial: Any) -> str:
-        run_dir = super()._get_output_dir(trial)
-        return os.path.join(run_dir, folders.STAGING) if self._staging else run_dir
-
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        if not self._staging:
-            with shadowed(self, args=pickled_without_secrets(self.args)):
-                super()._push_from_checkpoint(checkpoint_folder)
-
-    def _save(self, *args: Any, **kwargs: Any) -> None:
-        if self.is_deepspeed_enabled and not self.is_world_process_zero() and kwargs.get("state_dict", {}) is None:
-            return  # ZeRO 3 gathers the weights on rank 0 alone, and this rank's own are empty.
-        with ExitStack() as stack:
-            stack.enter_context(shadowed(self, args=pickled_without_secrets(self.args)))
-            # `save_pretrained` writes on rank 0 alone, which would leave the other nodes' checkpoints without weights.
-            if self.args.should_save and not (
-                self.is_world_process_zero() or self.is_distributed_loading_by_transformers
-            ):
-                model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-                stack.enter_context(shadowed(model, should_save_on_this_rank=lambda is_main_process: is_main_process))
-            super()._save(*args, **kwargs)
-
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        run_dir = Path(self._get_output_dir(trial))
-        target = run_dir / f"checkpoint-{self.state.global_step}"
-        if names := gather_object(non_finite_weights(self.model)):
-            self._refuse_non_finite(listed(dict.fromkeys(names)), trial)
-            return
-        best = self.state.best_model_checkpoint
-        try:
-            with explaining_failed_write(target, lambda: _after_failed_checkpoint(run_dir)):
-                publishes = self._stage_and_publish(model, trial, target)
-        except FailedWriteError:
-            # The other ranks may be inside any collective of the save, so this one cannot tell them. Its exit does.
-            self.state.best_model_checkpoint = best
-            shutil.rmtree(run_dir / folders.STAGING, ignore_errors=True)
-            raise
-        self._saved_step = self.state.global_step
-        if self.args.push_to_hub:
-            self._push_from_checkpoint(str(target))
-        if publishes:
-            folders.rotate(target, self.args.save_total_limit, self.state.best_model_checkpoint)
-            folders.tidy(run_dir)
-        self.accelerator.wait_for_everyone()
-
-    def _refuse_non_finite(self, names: str, trial: Any) -> None:
-        if self.is_world_process_zero():
-            logger.warning(
-                "Step %d is not saved, because these weights are not finite: %s.", self.state.global_step, names
-            )
-
-    def _stage_and_publish(self, model: Any, trial: Any, target: Path) -> bool:
-        """Returns whether this rank looks after its disk's copy of the output folder."""
-        staged = target.parent / folders.STAGING / target.name
-        first, first_on_node = self.is_world_process_zero(), self.is_local_process_zero()
-        nodes.on_each_node(lambda: folders.tidy(target.parent))
-        with shadowed(self, _staging=True):
-            super()._save_checkpoint(model, trial)
-        if self.args.should_save:
-            if self._run_settings is not None:
-                self._run_settings.save(staged)
-            self._checkpointer.save_registered(staged)
-        self._mend_best_path(target)
-        self.accelerator.wait_for_everyone()
-        if first:
-            self._seal(staged, target)
-        self.accelerator.wait_for_everyone()
-        shares = self._left_to_another_node is not None
-        own_disk = first_on_node and not shares and staged.is_dir() and not (staged / MANIFEST).exists()
-        if own_disk:
-            self._seal(staged, target)
-        self.accelerator.wait_for_everyone()
-        if first or own_disk:
-            folders.publish(staged, target)
-        self.accelerator.wait_for_everyone()
-        return first or own_disk
-
-    def _mend_best_path(self, target: Path) -> None:
-        """The Trainer looked for the best checkpoint in the staging folder."""
-        if self.state.best_global_step:
-            best = target.with_name(f"checkpoint-{self.state.best_global_step}")
-            if best == target or best.is_dir():
-                self.state.best_model_checkpoint = str(best)
-
-    def _seal(self, staged: Path, target: Path) -> None:
-        if self.args.should_save and self.state.best_global_step:
-            self.state.save_to_json(str(staged / TRAINER_STATE))
-        folders.adopt_early_files(staged, target, self._earlier_files)
-        seal(staged, supersedes=folders.beyond(target.parent, self.state.global_step))
-
-    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
+    def _prepare_for_training(
+        self, max_steps: int, train_dataloader: DataLoader[object], resume_from_checkpoint: str | None
+    ) -> tuple[nn.Module, DataLoader[object]]:
+        resumed = None if resume_from_checkpoint is None else Path(resume_from_checkpoint)
+        self._checked_step, self._stopped_early = self.state.global_step, False
         if self.args.enable_jit_checkpoint:
             shield_workers(train_dataloader)
-        self._checked_step = self.state.global_step
-        if resume_from_checkpoint is not None and self.state.best_model_checkpoint is None:
-            self._mend_best_path(Path(resume_from_checkpoint))  # the run's folder has moved
-        prepared = cast(Any, super())._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
-        if resume_from_checkpoint is not None:
-            self._checkpointer.restore(Path(resume_from_checkpoint))
-        return prepared
+        if resumed is not None:
+            self._mend_resumed_state(resumed, max_steps)
+        create_scheduler, makes_optimizer = self.create_scheduler, self.optimizer is None
 
-    def _describe_run(self, made_optimizer: bool, resumed: Path | None) -> None:
-        super()._describe_run(made_optimizer, resumed)
-        self._engine_started(resumed)
+        # This is the Trainer's last call before it, or DeepSpeed, loads the optimizer's state.
+        def create_and_describe(*args: Any, **kwargs: Any) -> object:
+            scheduler = create_scheduler(*args, **kwargs)
+            # DeepSpeed also asks before the optimizer is prepared.
+            if isinstance(self.optimizer, Optimizer) and hasattr(self.optimizer, "accelerator_state"):
+                keeper = self._settings_keeper
+                keeper.describe(self.model, self.args, self.optimizer, self.lr_scheduler, makes_optimizer)
+                self._engine_started(resumed)
+            return scheduler
+
+        with shadowed(self, create_scheduler=create_and_describe):
+            model, loader = cast(Any, super())._prepare_for_training(
+                max_steps, train_dataloader, resume_from_checkpoint
+            )
+        if resumed is not None:
+            self._checkpointer.restore(resumed)
+        return model, loader
+
+    def _mend_resumed_state(self, resumed: Path, max_steps: int) -> None:
+        self.state.compute_steps(self.args, max_steps)  # or the checkpoint's logging, evaluation and save steps stay
+        self._stopped_early = trainer_state.restore_callbacks(self.state, self.callback_handler.callbacks)
+        if self.state.best_model_checkpoint is None:  # the run's folder may have moved
+            trainer_state.locate_best(self.state, resumed)
+        self._settings_keeper.mend_ranking(self.state, self.args, resumed.parent)
 
     def _engine_started(self, resumed: Path | None) -> None:
         """The model is wrapped and the optimizer made, and FSDP or DeepSpeed has yet to load the checkpoint."""
-        if wrapper := getattr(self.accelerator, "deepspeed_engine_wrapped", None):  # it has yet to load a checkpoint
-            nodes.use_own_disk(wrapper.engine, self._left_to_another_node is not None)
+        if resumed is not None and has_optimizer(resumed):
+            self._settings_keeper.check_model(self.model, resumed, has_weights=False)
+            self._settings_keeper.check_optimizer(resumed)
+        wrapper = getattr(self.accelerator, "deepspeed_engine_wrapped", None)
+        if wrapper:
+            nodes.use_own_disk(wrapper.engine, self._checkpointer.shares_disk)
             wrapper.engine.config = hide_credentials(wrapper.engine.config)  # read by now, and copied into each shard
 
-    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+    # Loading.
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        stock_load = partial(super()._load_from_checkpoint, resume_from_checkpoint, model)
+        self._load_model(Path(resume_from_checkpoint), model, "_load_from_checkpoint", stock_load)
+
+    def _load_best_model(self) -> None:
+        if self._is_winding_up_early():
+            return
+        folder = Path(str(self.state.best_model_checkpoint))
+        self.accelerator.wait_for_everyone()
+        try:
+            verify_on_all_ranks(folder, self.args.save_on_each_node, lambda name: not is_training_state(name))
+        except DamagedCheckpointError as damage:
+            raise DamagedCheckpointError(
+                f"Cannot load the best model: {damage}. The model keeps its last weights, and no checkpoint is deleted."
+            ) from None
+        self._load_model(folder, None, "_load_best_model", super()._load_best_model)
+
+    def _load_model(self, folder: Path, model: nn.Module | None, hook: str, stock_load: Callable[[], None]) -> None:
+        if self._engine_loads(folder, hook):
+            stock_load()
+            if not self.is_deepspeed_enabled:
+                trained_parts.load_parts(self.model, folder)
+        else:
+            # A subclass that extends the hook may keep a file of its own for the parts.
+            is_extended = is_overridden(self, CheckpointMixin, hook)
+            trained_parts.load_model_and_parts(self.model if model is None else model, folder, is_extended)
+
+    def _engine_loads(self, folder: Path, hook: str) -> bool:
+        """Sharded weights are their engine's to load, and a trainer with its own format keeps its own loader."""
+        is_stock = getattr(super(), hook).__func__ is getattr(Trainer, hook)
+        is_sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled or self.is_distributed_loading_by_transformers
+        return is_sharded or not is_stock or not (weight_files(folder) or saved_adapters(folder))
+
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        if self.accelerator.scaler is not None:  # a run that overflowed in fp16 may go on in another precision
+            super()._load_scaler(checkpoint)
+
+    # In the loop.
+
+    def _run_epoch(self, *args: object, **kwargs: object) -> None:
+        # Resumed at its end, the Trainer would take one more step.
+        if self.state.global_step >= self.state.max_steps or self._stopped_early:
+            self.control.should_training_stop = True
+        else:
+            cast(Any, super())._run_epoch(*args, **kwargs)
+        self._left_loop_early = self.interrupted
+
+    def _is_winding_up_early(self) -> bool:
+        """An interrupted run is not over. The Trainer would load the best model, and delete the last checkpoint."""
+        return self._left_loop_early and self.is_in_train
+
+    def evaluation_loop(self, dataloader: DataLoader[object], *args: Any, **kwargs: Any) -> EvalLoopOutput:
         if self.args.enable_jit_checkpoint and self.is_in_train:
             shield_workers(dataloader)
         return super().evaluation_loop(dataloader, *args, **kwargs)
 
     def _maybe_log_save_evaluate(
-        self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, epoch: float, *args: Any, **kwargs: Any
+        self,
+        tr_loss: Tensor,
+        grad_norm: Tensor | float | None,
+        model: nn.Module,
+        trial: Trial,
+        epoch: float,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         # The Trainer calls this after each step, and once more when an epoch ends or is left.
-        control = self.control
-        after_step, self._checked_step = self.state.global_step != self._checked_step, self.state.global_step
+        follows_step = self.state.global_step != self._checked_step
+        self._checked_step = self.state.global_step
         if self.interrupted:  # An epoch left in the middle gets none of what its end would bring.
-            control.should_log = control.should_evaluate = control.should_save = False
+            self.control.should_log = self.control.should_evaluate = self.control.should_save = False
         try:
             super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, epoch, *args, **kwargs)
-        except KeyError as error:
+        except KeyError as error:  # raised where the best model is chosen, or by a schedule that follows the metric
             if "`metric_for_best_model`" not in str(error):
                 raise
             self._save_checkpoint(model, trial)
-            raise ValueError(self._unknown_metric()) from None
-        epoch_is_ending = after_step and (self.state.epoch == epoch + 1 or self.control.should_epoch_stop)
-        if self.control.should_training_stop or epoch_is_ending or not self._any_rank_was_signalled():
+            raise trainer_state.unknown_metric(self.state, self.args) from None
+        epoch_is_ending = follows_step and (self.state.epoch == epoch + 1 or self.control.should_epoch_stop)
+        may_stop = self.args.enable_jit_checkpoint and not (self.control.should_training_stop or epoch_is_ending)
+        if may_stop and self._stop_request.on_any_rank():
+            self.interrupted = self.control.should_training_stop = True
+            if self._checkpointer.saved_step != self.state.global_step:
+                self._save_checkpoint(model, trial)
+                self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+
+    def _determine_best_metric(self, metrics: dict[str, float], trial: Trial) -> bool:
+        args, state = self.args, self.state
+        is_best = super()._determine_best_metric(metrics, trial)
+        # With more evaluations than saves, the best model might otherwise have no checkpoint.
+        needs_checkpoint = is_best and args.load_best_model_at_end and args.save_strategy == "steps"
+        if needs_checkpoint and state.global_step % state.save_steps and state.global_step < state.max_steps:
+            self.control.should_save = True
+        return is_best
+
+    # Saving.
+
+    def _save_checkpoint(self, model: nn.Module, trial: Trial) -> None:
+        non_finite = gather_object(non_finite_weights(self.model))
+        if non_finite:
+            self._refuse_non_finite(listed(dict.fromkeys(non_finite)), trial)
             return
-        self.interrupted = self.control.should_training_stop = True
-        if self._saved_step != self.state.global_step:
-            self._save_checkpoint(model, trial)
-            self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+        run_dir, stock_save = Path(self._get_output_dir(trial)), super()._save_checkpoint
 
-    def _unknown_metric(self) -> str:
-        step = self.state.global_step
-        logged = (name for entry in self.state.log_history if entry["step"] == step for name in entry)
-        known = ", ".join(name.removeprefix("eval_") for name in logged if name.startswith("eval_"))
-        return (
-            f"metric_for_best_model is {self.args.metric_for_best_model!r}, but the evaluation gave only {known}. "
-            f"Name one of those, and resume: step {step} has been saved in {self.args.output_dir}."
+        def write(staged: Path) -> None:
+            stock_save(model, trial)
+            trainer_state.locate_best(self.state, run_dir / staged.name)  # the Trainer looked in the staging folder
+            if self.args.should_save and self.state.best_global_step:
+                self.state.save_to_json(str(staged / TRAINER_STATE))
+
+        best = self.state.best_model_checkpoint
+        try:
+            saved = self._checkpointer.save(run_dir, self.state.global_step, write, self.args.should_save)
+        except FailedWriteError:
+            self.state.best_model_checkpoint = best
+            raise
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(str(saved))
+        self._checkpointer.rotate(saved, self.args.save_total_limit, self.state.best_model_checkpoint)
+
+    def _refuse_non_finite(self, names: str, trial: Trial) -> None:
+        """Called in place of a save, when the weights `names` hold a NaN or an infinity."""
+        if self.is_world_process_zero():
+            logger.warning(
+                "Step %d is not saved, because these weights are not finite: %s.", self.state.global_step, names
+            )
+
+    def _get_output_dir(self, trial: Trial) -> str:
+        """While the Trainer might write or delete a checkpoint by itself, it is shown the staging folder."""
+        run_dir = super()._get_output_dir(trial)
+        is_hidden = self._checkpointer.is_staging or self._is_winding_up_early()
+        return os.path.join(run_dir, STAGING) if is_hidden else run_dir
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if not self._checkpointer.is_staging:
+            with self._pickling_no_secrets():
+                super()._push_from_checkpoint(checkpoint_folder)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """As `Trainer.save_model`. The model appears whole or not at all, and a signal waits until it has.
+
+        Trained tensors that the Trainer would leave out go into a file of their own.
+        """
+        args = self.args
+        folder = Path(output_dir or args.output_dir or ".")
+        if self._checkpointer.is_staging:  # its checkpoint is staged as a whole
+            self._write_model(folder, gathers_shards=False)
+            return
+        is_sharded = self.is_fsdp_enabled and "FULL_STATE" not in str(
+            self.accelerator.state.fsdp_plugin.state_dict_type
         )
+        node = args.process_index - args.local_process_index if args.save_on_each_node else 0
+        signals_held = nullcontext() if self._stop_request.is_listening else holding_signals("finishing the save")
+        with signals_held, self._one_writer(folder), staged_model(folder, args.should_save, node) as staged:
+            self._write_model(staged, gathers_shards=is_sharded)
+        if args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=args.hub_revision)
 
-    def _any_rank_was_signalled(self) -> bool:
-        return self.args.enable_jit_checkpoint and self._stop_request.on_any_rank()
+    def _write_model(self, folder: Path, gathers_shards: bool) -> None:
+        trained_parts.save_parts(self.model, folder, self.args.should_save)
+        super().save_model(str(folder), _internal_call=True)
+        if gathers_shards:  # the Trainer has written no weights
+            self._save(str(folder), state_dict=self.accelerator.get_state_dict(self.model))
+        if self.args.should_save and model_files.matching(folder, model_files.CONFIGS):
+            model_files.restore_use_cache(self.model, folder)
+            for write in self._model_file_writers:
+                write(folder)
 
-    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        # An interrupted run is not over. The Trainer would load the best model, and might delete the last checkpoint.
-        with shadowed(self.state, best_model_checkpoint=None) if self.interrupted else nullcontext():
-            return cast(Any, super())._finalize_training(*args, **kwargs)
+    def _save(self, *args: Any, **kwargs: Any) -> None:
+        is_first = self.is_world_process_zero()
+        if self.is_deepspeed_enabled and not is_first and kwargs.get("state_dict", {}) is None:
+            return  # ZeRO 3 gathers the weights on rank 0 alone, and this rank's own are empty.
+        # `save_pretrained` writes on rank 0 alone, which would leave the other nodes' checkpoints without weights.
+        saving_here: AbstractContextManager[None] = nullcontext()
+        if self.args.should_save and not (is_first or self.is_distributed_loading_by_transformers):
+            model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+            saving_here = shadowed(model, should_save_on_this_rank=lambda is_main_process: is_main_process)
+        with self._pickling_no_secrets(), saving_here:
+            super()._save(*args, **kwargs)
 
-
-def _after_failed_checkpoint(run_dir: Path) -> str:
-    previous = next(folders.whole_checkpoints(run_dir, warn=False), None)
-    way_out = f"resume from {previous[1]}, which is intact" if previous else "start again"
-    return f"Make room, counting one checkpoint more than save_total_limit, and {way_out}."
+    def _pickling_no_secrets(self) -> AbstractContextManager[None]:
+        """The Trainer pickles `self.args` into `training_args.bin`, both when it saves and when it pushes."""
+        return shadowed(self, args=pickled_without_secrets(self.args))

@@ -70,8 +70,8 @@ class HubMixin(Trainer):
         if args.hub_strategy in ("checkpoint", "all_checkpoints"):
             copy = self._folder_for_upload()
             public_copy.copy_checkpoint(checkpoint, copy)
-            place = "last-checkpoint" if args.hub_strategy == "checkpoint" else checkpoint.name
-            self._upload(copy, f"{message}, checkpoint", path_in_repo=place)
+            path_in_repo = "last-checkpoint" if args.hub_strategy == "checkpoint" else checkpoint.name
+            self._upload(copy, f"{message}, checkpoint", path_in_repo=path_in_repo)
 
     @cached_property
     def _hub(self) -> HfApi:

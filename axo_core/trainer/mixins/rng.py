@@ -3,16 +3,20 @@
 import logging
 import pickle
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 from accelerate.data_loader import DataLoaderStateMixin
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback
 
 from axo_core.checkpoint.generators import Generator, States, check_generator, load_generators, restore, save_generators
 from axo_core.checkpoint.read_ahead import ReadAhead
-from axo_core.checkpoint.records import DamagedCheckpointError
+from axo_core.checkpoint.records import DamagedCheckpointError, Record
 
 logger = logging.getLogger(__name__)
 
@@ -34,23 +38,23 @@ class RngLoaderMixin(Trainer):
             restore(name, generator, self._unclaimed_states.pop(name))
 
     # Made on demand, so that a subclass may register before it calls `super().__init__`.
-    @property
+    @cached_property
     def _generators(self) -> dict[str, Generator]:
-        generators: dict[str, Generator] = vars(self).setdefault("_registered_generators", {})
-        return generators
+        return {}
 
-    @property
-    def _unclaimed_states(self) -> dict[str, Any]:
-        states: dict[str, Any] = vars(self).setdefault("_saved_generator_states", {})
-        return states
+    @cached_property
+    def _unclaimed_states(self) -> Record:
+        return {}
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
         read_ahead = self._read_ahead.before_last_batch if self._read_ahead else None
         save_generators(Path(output_dir), self.args.process_index, self._generators, self.args.device, read_ahead)
 
-    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
-        prepared = cast(Any, super())._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+    def _prepare_for_training(
+        self, max_steps: int, train_dataloader: DataLoader[object], resume_from_checkpoint: str | None
+    ) -> tuple[nn.Module, DataLoader[object]]:
+        model, loader = cast(Any, super())._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         self._rng_checkpoint, self._rng_is_current = resume_from_checkpoint, False
         self._rng_step, self._save_at_epoch_end = self.state.global_step, False
         self._unclaimed_states.clear()
@@ -58,9 +62,9 @@ class RngLoaderMixin(Trainer):
         self.pop_callback(_RestoreBeforeEpoch)
         if resume_from_checkpoint is not None:
             self.callback_handler.callbacks.insert(0, _RestoreBeforeEpoch(self))
-        return prepared
+        return model, loader
 
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+    def get_resumed_dataloader(self, dataloader: DataLoader[object], num_batches: int) -> DataLoader[object]:
         resumed = super().get_resumed_dataloader(dataloader, num_batches)
         if self._read_ahead is not None and self._rng_checkpoint is not None:
             before = self._restore_generators(self._rng_checkpoint, warn=False)
@@ -68,14 +72,16 @@ class RngLoaderMixin(Trainer):
                 self._rng_checkpoint, self._rng_is_current = None, True
         return resumed
 
-    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[object], num_batches: int, device: torch.device
+    ) -> tuple[list[Any], Tensor | int | None]:
         if self._rng_checkpoint is not None:
             # In mid-epoch the Trainer restores after this fetch, since starting an ordinary loader draws a seed that
             # the unbroken run drew long before. A loader with its own generator does not, so what its dataset and
             # collator draw can follow the restored state too.
             loader = self.callback_handler.train_dataloader
-            self._rng_is_current = getattr(loader, "generator", None) is not None
-            self._rng_is_current &= not isinstance(loader, DataLoaderStateMixin)
+            has_own_generator = getattr(loader, "generator", None) is not None
+            self._rng_is_current = has_own_generator and not isinstance(loader, DataLoaderStateMixin)
             if self._rng_is_current:
                 self._restore_generators(self._rng_checkpoint, warn=False)
         if self._read_ahead is not None:
@@ -115,12 +121,20 @@ class RngLoaderMixin(Trainer):
         return read_ahead
 
     def _maybe_log_save_evaluate(
-        self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, epoch: float, *args: Any, **kwargs: Any
+        self,
+        tr_loss: Tensor,
+        grad_norm: Tensor | float | None,
+        model: nn.Module,
+        trial: Any,
+        epoch: float,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         # A resume from an epoch's last step starts the next epoch. So that step's save waits for the end of the epoch,
         # whose evaluation and callbacks may draw.
-        after_step, self._rng_step = self.state.global_step != self._rng_step, self.state.global_step
-        if not after_step:
+        follows_step = self.state.global_step != self._rng_step
+        self._rng_step = self.state.global_step
+        if not follows_step:
             self.control.should_save |= self._save_at_epoch_end
             self._save_at_epoch_end = False
         elif (self.state.epoch == epoch + 1 or self.control.should_epoch_stop) and self.args.save_strategy != "best":
@@ -128,13 +142,13 @@ class RngLoaderMixin(Trainer):
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, epoch, *args, **kwargs)
 
 
+@dataclass(eq=False, repr=False)
 class _RestoreBeforeEpoch(TrainerCallback):
     """On an epoch's boundary the Trainer would restore only after the other callbacks have drawn."""
 
-    def __init__(self, trainer: RngLoaderMixin) -> None:
-        self.trainer = trainer
+    trainer: RngLoaderMixin
 
-    def on_epoch_begin(self, *args: Any, **kwargs: Any) -> None:
+    def on_epoch_begin(self, *args: object, **kwargs: object) -> None:
         if self.trainer._rng_checkpoint is not None:
             self.trainer._restore_generators(self.trainer._rng_checkpoint, warn=True)
             self.trainer._rng_is_current = True
