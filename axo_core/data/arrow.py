@@ -1,6 +1,6 @@
 """Reads a dataset's columns as Arrow stores them, without making Python objects of their values."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,28 +12,38 @@ from numpy.typing import NDArray
 _ROWS_AT_ONCE = 16384
 
 
-def arrow_parts(dataset: Dataset, columns: Sequence[str]) -> Iterator[Any]:
+def has_transform(dataset: Dataset) -> bool:
+    """Whether a function of the user's makes the rows, so that the stored columns say nothing about them."""
+    return bool(dataset.format["type"] == "custom")
+
+
+def arrow_parts(dataset: Dataset, columns: Sequence[str]) -> Iterator[pa.Table]:
     """Tables of consecutive rows. After `select` or `shuffle`, the dataset's own `iter` would slice out each row."""
     table = dataset.data.table.select(columns)
     if dataset._indices is None:
         yield from (table.slice(start, _ROWS_AT_ONCE) for start in range(0, len(table), _ROWS_AT_ONCE))
         return
-    batches, order = table.to_batches(), dataset._indices.column(0).to_numpy().astype(np.int64)
-    firsts = np.cumsum([0, *map(len, batches)])
+    batches = table.to_batches()
+    order = dataset._indices.column(0).to_numpy().astype(np.int64)
+    first_rows = np.cumsum([0, *map(len, batches)])
     for start in range(0, len(order), _ROWS_AT_ONCE):
-        rows, places = np.unique(order[start : start + _ROWS_AT_ONCE], return_inverse=True)
-        owners, cuts = np.unique(np.searchsorted(firsts, rows, "right") - 1, return_index=True)
-        taken = (batches[at].take(each - firsts[at]) for at, each in zip(owners, np.split(rows, cuts[1:]), strict=True))
-        yield pa.Table.from_batches(taken).take(places)
+        rows, indices = np.unique(order[start : start + _ROWS_AT_ONCE], return_inverse=True)
+        owners, cuts = np.unique(np.searchsorted(first_rows, rows, "right") - 1, return_index=True)
+        rows_by_batch = zip(owners, np.split(rows, cuts[1:]), strict=True)
+        taken = (batches[owner].take(own - first_rows[owner]) for owner, own in rows_by_batch)
+        yield pa.Table.from_batches(taken).take(indices)
 
 
-def column_values(dataset: Dataset, column: str, function: Any = lambda values: values) -> NDArray[Any]:
+def column_values(
+    dataset: Dataset, column: str, function: Callable[[pa.ChunkedArray], pa.ChunkedArray] = lambda values: values
+) -> NDArray[Any]:
     """One number a row: the column's own, or what an Arrow function makes of it."""
     values: NDArray[Any] = function(dataset.data.column(column)).to_numpy()
     return values if dataset._indices is None else values[dataset._indices.column(0).to_numpy()]
 
 
 def list_lengths(dataset: Dataset, column: str) -> NDArray[np.int64]:
+    """The length of each row's list, from Arrow's offsets."""
     if column not in dataset.column_names:
         raise ValueError(f"The dataset has {dataset.column_names} and no {column}. Tokenise it with prepare_dataset.")
     return column_values(dataset, column, lambda values: pc.list_value_length(values).fill_null(0)).astype(np.int64)

@@ -161,16 +161,17 @@ def test_content_in_parts_with_reasoning_and_calls():
     ]
 
 
-@pytest.mark.parametrize("text", ["„Spaß“", "“CAFÉ”", "Það er góður dagur í dag", "«ÉTÉ»"])
+@pytest.mark.parametrize("text", ["„Spaß“", "“CAFÉ”", "Það er góður dagur í dag"])
 def test_windows_1252(tmp_path, text):
     (tmp_path / "a.csv").write_bytes(f"text\n{text}".encode("cp1252"))
     assert answers(prepare_dataset(tmp_path / "a.csv", TOKENIZER)) == [text]
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding"), [("Işık hızı", "cp1254"), ("привет", "cp1251"), ("こんにちは", "shift_jis")]
+    ("text", "encoding"),
+    [("Işık hızı", "cp1254"), ("привет", "cp1251"), ("こんにちは", "shift_jis"), ("«ÉTÉ»", "cp1252")],
 )
-def test_another_code_page_must_be_named(tmp_path, text, encoding):
+def test_another_code_page_or_an_unclear_one_must_be_named(tmp_path, text, encoding):
     (path := tmp_path / "a.csv").write_bytes(f"text\n{text}".encode(encoding))
     with pytest.raises(ValueError, match="set the encoding option"):
         prepare_dataset(path, TOKENIZER)

@@ -1,12 +1,15 @@
 """Gives a row that Arrow has stored the values that it had before."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from datasets import ClassLabel, Json
 
 from axo_core.data.readers.jsonfile import parse_json
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 class ClassIndex(int):
@@ -22,14 +25,16 @@ class ClassIndex(int):
     def __str__(self) -> str:
         return self.spelling
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
         return int, (int(self),)
 
 
-def restored_row(row: dict[str, Any], features: Mapping[str, Any], json_is_text: bool = False) -> dict[str, Any]:
+def restored_row(
+    row: Mapping[str, object], features: Mapping[str, object], json_is_text: bool = False
+) -> dict[str, Any]:
     """`datasets` decodes values of Arrow's JSON type; pyarrow does not."""
 
-    def restored(value: Any, feature: Any) -> Any:
+    def restored(value: object, feature: object) -> object:
         if isinstance(value, dict) and isinstance(feature, dict):
             # Arrow gives every object the keys of all the others, as nulls. A tool call must not be trained with them.
             return {key: restored(item, feature.get(key)) for key, item in value.items() if item is not None}
@@ -43,12 +48,12 @@ def restored_row(row: dict[str, Any], features: Mapping[str, Any], json_is_text:
     return {key: restored(value, features.get(key)) for key, value in row.items()}
 
 
-def frame_records(frame: Any) -> list[dict[str, Any]]:
+def frame_records(frame: "DataFrame") -> list[dict[str, object]]:
     """Inside an object, pandas makes a float of a whole number if another row lacks that key."""
     lacking: set[str] = set()
     fractional: set[str] = set()
 
-    def plain(value: Any, key: Any = None) -> Any:
+    def plain(value: object, key: str = "") -> object:
         if isinstance(value, np.ndarray) and value.dtype == object:
             value = value.tolist()
         if isinstance(value, dict):
@@ -63,6 +68,7 @@ def frame_records(frame: Any) -> list[dict[str, Any]]:
     whole: set[str] = set()
     for _ in range(2):  # the first pass finds the keys
         records = [{name: plain(value) for name, value in record.items()} for record in records]
-        if not (whole := lacking - fractional):
+        whole = lacking - fractional
+        if not whole:
             break
     return list(records)

@@ -12,7 +12,7 @@ from axo_core.data.readers.tables import find_header, table_records
 from axo_core.data.readers.text import COMPRESSED_SUFFIXES, MAX_RECORD_CHARACTERS, TOO_LARGE, open_text
 from axo_core.data.summary import Summary
 
-Records = Iterator[tuple[str, Any]]  # each record after its place, as messages give it
+Records = Iterator[tuple[str, object]]  # each record after its place, as messages give it
 
 _TABBED = (".tsv", ".tab")
 _JSON, _TABLE, _TEXT = (".json", ".jsonl", ".ndjson"), (".csv", *_TABBED), (".txt", ".text", ".md")
@@ -38,7 +38,7 @@ def file_records(path: Path, columns: Columns, summary: Summary, encoding: str |
             summary.remark(f"{name} is not UTF-8, and was read as Windows-1252")
         looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', file.read(4096))
         file.seek(0)
-        records: Iterator[tuple[int, Any]]
+        records: Iterator[tuple[int | str, object]]
         if suffix == ".md" and not looks_like_json:
             records = _documents(file, name)
         elif suffix in _JSON or looks_like_json:
@@ -56,30 +56,32 @@ def file_records(path: Path, columns: Columns, summary: Summary, encoding: str |
             yield f"{name}, line {line}", record
 
 
-def _unwrapped(records: Iterator[tuple[int, Any]], columns: Columns) -> Iterator[tuple[Any, Any]]:
+def _unwrapped(records: Iterator[tuple[int, object]], columns: Columns) -> Iterator[tuple[int | str, object]]:
     """Takes the rows out of {"data": [...]}, and out of the {"column": {"0": ...}} that pandas writes by default."""
     for line, record in records:
-        rows = None
-        if isinstance(record, dict) and record:
-            values = list(record.values())
-            if all(isinstance(value, dict) and value and all(map(str.isdigit, value)) for value in values):
-                labels = dict.fromkeys(label for value in values for label in value)
-                rows = [{key: value.get(label) for key, value in record.items()} for label in labels]
-            else:
-                lists = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
-                if len(lists) == 1 and not columns.known(record) and columns.known(lists[0][0]):
-                    rows = lists[0]
+        rows = _wrapped_rows(record, columns) if isinstance(record, dict) and record else None
         if rows is None:
             yield line, record
         else:
             yield from ((f"{line}, row {index}", row) for index, row in enumerate(rows))
 
 
+def _wrapped_rows(record: dict[str, Any], columns: Columns) -> list[object] | None:
+    values = record.values()
+    if all(isinstance(value, dict) and value and all(map(str.isdigit, value)) for value in values):
+        labels = dict.fromkeys(label for value in values for label in value)
+        return [{key: value.get(label) for key, value in record.items()} for label in labels]
+    lists = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
+    is_wrapper = len(lists) == 1 and not columns.known(record) and columns.known(lists[0][0])
+    return lists[0] if is_wrapper else None
+
+
 def _documents(file: TextIO, name: str) -> Iterator[tuple[int, dict[str, str]]]:
     """A text file is one document. A large one is divided at line ends, so that memory stays bounded."""
+    file.seek(0)
     line = 1
-    while text := file.read(_DOCUMENT_CHARACTERS):
-        text += file.readline(MAX_RECORD_CHARACTERS)
+    for block in iter(lambda: file.read(_DOCUMENT_CHARACTERS), ""):
+        text = block + file.readline(MAX_RECORD_CHARACTERS)
         if len(text) > MAX_RECORD_CHARACTERS:
             raise ValueError(f"{name}, line {line + text.count(chr(10))}: {TOO_LARGE}")
         if text.strip():

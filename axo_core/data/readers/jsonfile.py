@@ -6,7 +6,7 @@ The json module parses each record. ijson would give no line numbers, and would 
 import json
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, Self, TextIO
+from typing import Self, TextIO
 
 from axo_core.data.readers.text import MAX_RECORD_CHARACTERS, TOO_LARGE
 
@@ -28,12 +28,12 @@ class TypedNumber(float):
         return number
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """The json module would let a repeated key replace the first."""
     result = dict(pairs)
-    if len(result) < len(pairs):
-        for key, value in pairs:
-            if result[key] != value:
-                raise ValueError(f"the key {key!r} is given twice, with different values. Keep one.")
+    for key, value in pairs:
+        if result[key] is not value and result[key] != value:
+            raise ValueError(f"the key {key!r} is given twice, with different values. Keep one.")
     return result
 
 
@@ -63,7 +63,7 @@ def check_limits(record: object) -> None:
     raise ValueError(TOO_DEEP)
 
 
-def parse_json(text: str) -> Any:
+def parse_json(text: str) -> object:
     """JSON held in a string, under the same rules and limits as a file's."""
     try:
         value = _DECODER.decode(text)
@@ -73,9 +73,10 @@ def parse_json(text: str) -> Any:
     return value
 
 
-def json_records(file: TextIO, name: str) -> Iterator[tuple[int, Any]]:
+def json_records(file: TextIO, name: str) -> Iterator[tuple[int, object]]:
     """Each record with the line that it starts on. Memory is bounded by the largest record."""
-    buffer, at, line, ended, array_line = "", 0, 1, False, 0
+    buffer, at, ended = "", 0, False
+    line, array_line = 1, 0  # where the array that is open began, if one is
     while True:
         gap = _SEPARATORS.match(buffer, at)
         assert gap is not None
@@ -114,22 +115,23 @@ def json_records(file: TextIO, name: str) -> Iterator[tuple[int, Any]]:
 def _syntax_message(error: json.JSONDecodeError, name: str, line: int, start: int) -> str:
     text, at = error.doc, error.pos
     found = text[at : at + 30].partition("\n")[0]
-    if error.msg.startswith("Unterminated") or not text[at:].strip():
-        cause = "The file ends inside this record: it may have been cut short."
-    elif error.msg.startswith("Invalid control"):
-        cause = "A string is not closed, or holds a raw line break or tab: write those as \\n and \\t."
-    elif error.msg.startswith("Invalid \\"):
-        cause = "Write a backslash as \\\\."
-    elif found.startswith(("'", "“", "”", "‘")):
-        cause = 'JSON needs straight double quotes (").'
-    elif found.startswith("```"):
-        cause = "Remove the Markdown fence around the data."
-    elif found.startswith(("//", "/*", "#")):
-        cause = "JSON has no comments: remove this one."
-    elif "trailing comma" in error.msg or (found.startswith(("}", "]")) and text[start:at].rstrip().endswith(",")):
-        cause = "Remove the comma before the closing bracket."
-    else:
-        cause = "Look for a missing comma, quote or bracket."
+    closes_after_comma = found.startswith(("}", "]")) and text[start:at].rstrip().endswith(",")
+    causes = (
+        (
+            error.msg.startswith("Unterminated") or not text[at:].strip(),
+            "The file ends inside this record: it may have been cut short.",
+        ),
+        (
+            error.msg.startswith("Invalid control"),
+            "A string is not closed, or holds a raw line break or tab: write those as \\n and \\t.",
+        ),
+        (error.msg.startswith("Invalid \\"), "Write a backslash as \\\\."),
+        (found.startswith(("'", "“", "”", "‘")), 'JSON needs straight double quotes (").'),
+        (found.startswith("```"), "Remove the Markdown fence around the data."),
+        (found.startswith(("//", "/*", "#")), "JSON has no comments: remove this one."),
+        ("trailing comma" in error.msg or closes_after_comma, "Remove the comma before the closing bracket."),
+    )
+    cause = next((advice for applies, advice in causes if applies), "Look for a missing comma, quote or bracket.")
     here = line + text.count("\n", start, at)
     begun = f" in the record that starts on line {line}" if here != line else ""
     return f"{name}, line {here}: not valid JSON{begun} ({error.msg.removesuffix(' at')}, at {found!r}). {cause}"

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,7 +14,8 @@ _ALWAYS_ALLOWED, _MOST_EXPANSION = 2**28, 2000
 _BATCH_BYTES = 2**25
 
 
-def parquet_records(path: Path) -> Iterator[tuple[str, Any]]:
+def parquet_records(path: Path) -> Iterator[tuple[str, object]]:
+    """Each row after its place, as messages give it."""
     try:
         batch_size = _checked_batch_size(path)
         with pq.ParquetFile(path) as file:
@@ -32,8 +32,8 @@ def parquet_records(path: Path) -> Iterator[tuple[str, Any]]:
         raise ValueError(f"{path} is not a whole Parquet file ({error}). Download or write it again.") from None
 
 
-def _features(schema: Any) -> dict[str, Any]:
-    features: dict[str, Any] = {}
+def _features(schema: pa.Schema) -> dict[str, object]:
+    features: dict[str, object] = {}
     for field in schema:
         try:
             features |= Features.from_arrow_schema(pa.schema([field], schema.metadata))
@@ -44,16 +44,20 @@ def _features(schema: Any) -> dict[str, Any]:
 
 def _checked_batch_size(path: Path) -> int:
     """Measures the file with its strings left in their dictionaries."""
-    metadata, limit = pq.read_metadata(path), max(_ALWAYS_ALLOWED, _MOST_EXPANSION * path.stat().st_size)
+    metadata = pq.read_metadata(path)
+    limit = max(_ALWAYS_ALLOWED, _MOST_EXPANSION * path.stat().st_size)
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
     chunks = [group.column(at) for group in groups for at in range(group.num_columns)]
-    size, widest = sum(chunk.total_uncompressed_size + 4 * chunk.num_values for chunk in chunks), 1
+    size = sum(chunk.total_uncompressed_size + 4 * chunk.num_values for chunk in chunks)
+    widest = 1
     strings = list({chunk.path_in_schema for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"})
     with pq.ParquetFile(path, read_dictionary=strings, arrow_extensions_enabled=False) as file:
         batches = (b for at in range(len(groups)) for b in file.iter_batches(256, row_groups=[at], columns=strings))
-        while size <= limit and strings and (batch := next(batches, None)) is not None:
+        for batch in batches if strings and size <= limit else ():
             expanded = sum(map(_dictionary_bytes, batch.columns))
             size, widest = size + expanded, max(widest, expanded)
+            if size > limit:
+                break
     if size > limit:
         raise ValueError(
             f"{path} expands to more than the limit of {limit:,} bytes, which is {_MOST_EXPANSION:,} times its size or "
@@ -62,7 +66,8 @@ def _checked_batch_size(path: Path) -> int:
     return max(1, min(256, 256 * _BATCH_BYTES // widest))
 
 
-def _dictionary_bytes(array: Any) -> int:
+def _dictionary_bytes(array: pa.Array) -> int:
+    """The size of its strings once each stands wherever it is used."""
     if pa.types.is_dictionary(array.type):
         return int(pc.sum(pc.binary_length(array.dictionary).take(array.indices)).as_py() or 0)
     if pa.types.is_struct(array.type):

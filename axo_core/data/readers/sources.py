@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import datasets
 from torch.utils.data import Dataset as TorchDataset
 from torch.utils.data import IterableDataset as TorchStream
 
+from axo_core.data.arrow import has_transform
 from axo_core.data.columns import Columns
 from axo_core.data.digests import dataset_digest, records_digest
 from axo_core.data.readers.features import frame_records, restored_row
@@ -30,6 +30,8 @@ _HELD_OUT = {"test", "val", "valid", "validation", "eval", "dev"}
 
 @dataclass(frozen=True)
 class Source:
+    """A file, a dataset or a list, which can be read more than once."""
+
     name: str
     digest: Callable[[], str]  # changes whenever the content does
     records: Callable[[Columns, Summary, str | None], Records]  # the last is a text file's encoding
@@ -37,7 +39,7 @@ class Source:
     transformed: bool = False  # reading it runs a function of the user's
 
 
-def find_sources(source: Any, streaming: bool = False) -> list[Source]:
+def find_sources(source: object, streaming: bool = False) -> list[Source]:
     """Every source that `source` stands for, in order. A missing one is an error before any is read."""
     if isinstance(source, str | os.PathLike):
         return _named(os.fspath(source), streaming)
@@ -59,13 +61,10 @@ def find_sources(source: Any, streaming: bool = False) -> list[Source]:
     return [found for item in items for found in find_sources(item, streaming)]
 
 
-def dataset_records(dataset: datasets.Dataset, name: str) -> Records:
+def _dataset_records(dataset: datasets.Dataset, name: str, *_: object) -> Records:
     """The rows of a Dataset as plain Python, or as its transform gives them."""
-    if dataset.format["type"] == "custom":
-        rows = iter(dataset)
-    else:
-        features = dataset.features
-        rows = (restored_row(row, features) for row in dataset.with_format(None))
+    restored = map(partial(restored_row, features=dataset.features), dataset.with_format(None))
+    rows = dataset if has_transform(dataset) else restored
     return ((f"{name}, row {index}", row) for index, row in enumerate(rows))
 
 
@@ -98,7 +97,9 @@ def _nearby(path: Path) -> str:
     return "".join(f" Did you mean {str(path.parent / name)!r}?" for name in get_close_matches(path.name, names, n=1))
 
 
-def _from_hub(text: str, streaming: bool, path: str, name: str | None, split: str | None) -> Any:
+def _from_hub(
+    text: str, streaming: bool, path: str, name: str | None, split: str | None
+) -> datasets.Dataset | datasets.IterableDataset:
     try:
         return datasets.load_dataset(path, name, split=split or "train", **({"streaming": True} if streaming else {}))
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
@@ -174,17 +175,17 @@ def _version(path: Path) -> tuple[int, ...]:
 
 
 def _dataset(dataset: datasets.Dataset, name: str) -> Source:
-    digest, transformed = partial(dataset_digest, dataset), dataset.format["type"] == "custom"
-    return Source(name, digest, lambda *_: dataset_records(dataset, name), len(dataset), transformed)
+    records = partial(_dataset_records, dataset, name)
+    return Source(name, partial(dataset_digest, dataset), records, len(dataset), has_transform(dataset))
 
 
-def _shards(stream: Any, name: str) -> list[Source]:
-    def records(number: int, *_: Any) -> Records:
+def _shards(stream: datasets.IterableDataset, name: str) -> list[Source]:
+    def records(number: int, *_: object) -> Records:
         rows = enumerate(stream.shard(stream.num_shards, number))
         return ((f"{name}, shard {number}, row {at}", restored_row(row, stream.features or {})) for at, row in rows)
 
     return [Source(name, str, partial(records, number)) for number in range(stream.num_shards)]
 
 
-def _list_records(items: Sequence[Any], *_: Any) -> Records:
+def _list_records(items: Sequence[object], *_: object) -> Records:
     return ((f"row {index}", item) for index, item in enumerate(items))

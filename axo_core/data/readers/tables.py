@@ -28,11 +28,13 @@ class Cell(str):
 
 @dataclass(frozen=True)
 class Header:
+    """The line that names a table's columns, split by one delimiter."""
+
     line: int
     names: list[str]
     delimiter: str
     spaced: bool  # "a, b": the space belongs to the delimiter
-    known: int
+    known: int  # how many of the names mean something
 
 
 def find_header(file: TextIO, name: str, columns: Columns, prefer_tabs: bool) -> Header:
@@ -43,11 +45,10 @@ def find_header(file: TextIO, name: str, columns: Columns, prefer_tabs: bool) ->
     candidates = []
     for number, line in enumerate(islice(_lines(file, name), _HEADER_WITHIN), 1):
         for delimiter in "\t,;|" if prefer_tabs else ",\t;|":
-            names = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True), [])
+            names = _cells(line, delimiter)
             if any(cell.strip() for cell in names):
                 spaced = line.count(delimiter + " ") == len(names) - 1 > 0
                 candidates.append(Header(number, names, delimiter, spaced, columns.known(names)))
-    file.seek(0)
     usable = [
         header for header in candidates if header.known and columns.has_shape(tuple(map(str.strip, header.names)))
     ]
@@ -65,7 +66,9 @@ def table_records(file: TextIO, name: str, header: Header, summary: Summary) -> 
         raise ValueError(f"{name}, line {header.line}: two columns are named {twice!r}. Rename one.")
     width = max((i for i, cell in enumerate(header.names, 1) if cell.strip()), default=0)
     if header.line > 1:
-        if width > 1 and _follows_data(file, name, header, width):
+        # A row of data can pass for the header if one of its cells is a word such as "text".
+        line_above = next(islice(_lines(file, name), header.line - 2, None))
+        if sum(bool(cell.strip()) for cell in _cells(line_above, header.delimiter)) > 1:
             raise ValueError(
                 f"{name}, line {header.line}: this looks like the header, but the lines above it look like data. "
                 "Remove them, or name the columns of line 1 with the columns option."
@@ -73,15 +76,14 @@ def table_records(file: TextIO, name: str, header: Header, summary: Summary) -> 
         summary.remark(f"{name}: the header is on line {header.line}, and the lines above it were skipped")
     # The csv module has one limit for the whole process, and its default is smaller than a long document.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
-    quoted = header.delimiter != "\t" or _quotes_are_syntax(file, name, header)
     heading = [plain_name(cell) for cell in header.names]
-    for line, cells in _rows(file, name, header, quoted):
+    for line, cells in _rows(file, name, header):
         if not any(cell.strip(" \t\n\xa0\x1a") for cell in cells):
             continue
-        if width > 1 and len(cells[0]) < 100 and plain_name(cells[0]) == heading[0]:  # noqa: SIM102
-            if [plain_name(cell) for cell in cells] == heading:
-                summary.remark(f"{name}: lines that repeat the header were skipped")
-                continue
+        starts_as_header = width > 1 and len(cells[0]) < 100 and plain_name(cells[0]) == heading[0]  # a quick test
+        if starts_as_header and [plain_name(cell) for cell in cells] == heading:
+            summary.remark(f"{name}: lines that repeat the header were skipped")
+            continue
         if len(cells) < width or any(cell.strip() for cell in cells[width:]):
             raise ValueError(
                 f"{name}, line {line}: the header on line {header.line} names {width} columns, but this row has "
@@ -91,54 +93,40 @@ def table_records(file: TextIO, name: str, header: Header, summary: Summary) -> 
         yield line, dict(zip(names[:width], map(Cell, cells), strict=False))
 
 
-def _follows_data(file: TextIO, name: str, header: Header, width: int) -> bool:
-    """Whether the header may be a row of data, one of whose cells happens to be a word such as "text"."""
-    lines = islice(_lines(file, name), header.line - 1)
-    above = [next(csv.reader([line[:65536]], delimiter=header.delimiter), []) for line in lines]
-    filled = [sum(bool(cell.strip()) for cell in cells) if len(cells) == width else 0 for cells in above]
-    has_other_names = header.known < sum(bool(cell.strip()) for cell in header.names)
-    return (has_other_names and filled[-1] > 1) or (len(filled) > 1 and min(filled) == width)
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _quotes_are_syntax(file: TextIO, name: str, header: Header) -> bool:
-    """Spreadsheets quote a TSV's cells; scripts that join with tabs do not, and then a quote is just text."""
-    try:
-        rows = _rows(file, name, header, quoted=True)
-        spanning = [line for line, cells in rows if any("\n" in cell for cell in cells)]
-    except ValueError:
-        file.seek(0)
-        # A doubled quote at the edge of a cell is a spreadsheet's work, so that file is broken rather than unquoted.
-        return any(re.search(r'(^|\t)"[^\t]*""', line) for line in _lines(file, name))
-    file.seek(0)
-    lines = filter(str.strip, islice(_lines(file, name), header.line, None))
-    if spanning and len(header.names) > 1 and all(line.count("\t") == len(header.names) - 1 for line in lines):
-        raise ValueError(
-            f"{name}, line {spanning[0]}: a quote here either opens a cell of several lines, or is text and each "
-            "line is a row. Save the data as CSV or JSON Lines."
-        )
-    return True
-
-
-def _rows(file: TextIO, name: str, header: Header, quoted: bool) -> Iterator[tuple[int, list[str]]]:
-    file.seek(0)
-    reader = csv.reader(
-        islice(_lines(file, name), header.line, None),
-        delimiter=header.delimiter,
-        skipinitialspace=header.spaced,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        strict=True,
-    )
+def _rows(file: TextIO, name: str, header: Header) -> Iterator[tuple[int, list[str]]]:
+    below_header = islice(_lines(file, name), header.line, None)
+    reader = csv.reader(below_header, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
     line = header.line + 1
     try:
         for cells in reader:
+            if header.delimiter == "\t" and _could_be_several_rows(cells):
+                raise ValueError(
+                    f"{name}, line {line}: a quote here either opens a cell of several lines, or is text and each "
+                    "line is a row. Save the data as CSV or JSON Lines."
+                )
             yield line, cells
             line = header.line + reader.line_num + 1
     except csv.Error as error:
-        cause = f'a quoted cell is not closed properly ({error}). Write a quote inside a cell as "".'
+        cause = (
+            f"a quoted cell is not closed properly ({error}). Put double quotes around a cell that starts with one, "
+            'and write a quote inside it as "".'
+        )
         raise ValueError(f"{name}, line {line}: {TOO_LARGE if 'field limit' in str(error) else cause}") from None
 
 
+def _could_be_several_rows(cells: list[str]) -> bool:
+    """A script that joins cells with tabs does not quote them, so two stray quotes may enclose whole rows."""
+    lines = [line for line in "\t".join(cells).split("\n") if line.strip()]
+    return len(cells) > 1 and len(lines) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)
+
+
 def _lines(file: TextIO, name: str) -> Iterator[str]:
+    """From the start of the file."""
+    file.seek(0)
     for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_RECORD_CHARACTERS:
             raise ValueError(f"{name}, line {number}: {TOO_LARGE}")

@@ -6,26 +6,25 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any, TextIO
+from typing import IO, TextIO
 
-from charset_normalizer import from_bytes
+import chardet
 from xopen import xopen
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
 MAX_RECORD_CHARACTERS = 16 * 2**20
 TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_CHARACTERS:,} characters. Divide it."
 _BLOCK = 1 << 20
-_UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
-_UTF8_SEQUENCE = r"[\xc2-\xdf][\x80-\xbf](?<![\xc9\xdf][\x91-\x94\xbb\xab\x85])|[\xe0-\xef][\x80-\xbf]{2}"
-# Given the one-byte code pages, charset-normalizer misreads short files. So the only one taken unasked is Windows-1252,
-# and not for what Western text never looks like in it: an undefined byte, UTF-8, a whole word of accented letters
-# (Cyrillic, Greek, Chinese), a stray symbol or capital inside a word (Mac, DOS, Central Europe), or Turkish letters.
-_NOT_WESTERN = re.compile(
-    rf"[\x81\x8d\x8f\x90\x9d]|{_UTF8_SEQUENCE}|[\xc0-\xff]{{4}}|[\x81-\x83][\x40-\xfc][\x81-\x84]|[a-z]{{2}}[\x82\x8e]"
-    r"|[a-z][\x82-\x84\x86-\x8c\x8e\x98\x9b\x9f\xa1-\xa8\xb3\xb9\xbf-\xd6\xd8-\xde][a-z]".encode()
-)
-_TURKISH, _ICELANDIC = re.compile(rb"[\xd0\xdd\xde\xf0\xfd\xfe]"), re.compile(rb"[\xe1\xe6\xed\xf3\xfa]")
+_SAMPLE_BLOCKS, _SAMPLE_BYTES = 64, 1 << 16
+_LONG_ASCII = re.compile(rb"([\x01-\x7f]{32})[\x01-\x7f]+([\x01-\x7f]{32})")
+_WITH_BYTE_ORDER_MARK = ("utf-8-sig", "utf-16", "utf-32")
+# chardet often mistakes one code page for another. Only what Excel saves in the West is read without being named.
+_READ_UNASKED = (*_WITH_BYTE_ORDER_MARK, "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", "cp1252")
+_CODE_PAGES = (*(f"cp{number}" for number in (874, 932, 949, *range(1250, 1258))), "gb18030", "big5hkscs", "mac-roman")
+_CANDIDATES = ("ascii", "utf-8", *_READ_UNASKED, *_CODE_PAGES)
 
 
 def read_text(path: str | os.PathLike[str], limit: int = MAX_RECORD_CHARACTERS) -> str:
@@ -44,7 +43,7 @@ def open_text(path: Path, encoding: str | None = None, limit: float = float("inf
     # A pipe can be read only once, and checking the encoding takes a pass of its own.
     with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as nameless:  # xopen would trust a name
         try:
-            raw: Any = xopen(nameless if path.is_file() else io.BytesIO(nameless.read()), "rb", threads=0)
+            raw = xopen(nameless if path.is_file() else io.BytesIO(nameless.read()), "rb", threads=0)
             encoding = _checked_encoding(raw, path, encoding, limit)
         except ValueError:
             raise
@@ -60,7 +59,8 @@ def excerpt(value: object, limit: int = 60) -> str:
     return text if len(text) <= limit else text[:limit] + "..."
 
 
-def known_encoding(name: Any) -> str:
+def known_encoding(name: str) -> str:
+    """Python's own name for the encoding that the user gave."""
     try:
         "".encode(name)
     except (LookupError, TypeError):
@@ -69,50 +69,63 @@ def known_encoding(name: Any) -> str:
 
 
 def _checked_encoding(raw: IO[bytes], path: Path, given: str | None, limit: float) -> str:
-    head = raw.read(4096)
-    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+    """The encoding to read with, once the whole file is known to be in it."""
+    sample = b""
+    for passages in islice(_non_ascii_passages(raw), _SAMPLE_BLOCKS):
+        sample += passages
+        if len(sample) > _SAMPLE_BYTES:
+            break
+    if sample.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise ValueError(f"{path} is a workbook or an archive, not text. Save it as CSV, or unpack it.")
-    match = from_bytes(head, cp_isolation=_UNICODE, threshold=1.0).best()
-    is_wide = match is not None and (match.bom or head.count(0) > len(head) / 8)
-    found = match.encoding if match and is_wide else "utf_8"
-    encoding = given if given and not (match and match.bom) else found
-    encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-    if (line := _first_undecodable_line(raw, encoding, path, limit)) is None:
-        return encoding
-    if given or is_wide:
-        raise ValueError(
-            f"{path}, line {line}: the file is read as {encoding}, but this line is not. Save it as UTF-8."
-        )
-    raw.seek(0)
-    while block := raw.read(_BLOCK):
-        if _NOT_WESTERN.search(block) or len(_TURKISH.findall(block)) > 2 * len(_ICELANDIC.findall(block)):
-            raise ValueError(
-                f"{path}, line {line}: this line is not UTF-8, and the file does not read as Windows-1252 either. It "
-                "is in another encoding, mixes two, or is not text. Save it as UTF-8, or set the encoding option."
-            )
-    _first_undecodable_line(raw, "cp1252", path, limit)
-    return "cp1252"
+    detected = chardet.detect(sample, include_encodings=_CANDIDATES, compat_names=False)["encoding"]
+    if given and detected not in _WITH_BYTE_ORDER_MARK:
+        encoding = given
+    else:
+        encoding = detected if detected in _READ_UNASKED else "utf-8"
+    guess = f" It may be {detected}." if detected in _CODE_PAGES and detected != encoding else ""
+    _check_text(raw, encoding, path, limit, guess)
+    if encoding == "cp1252" and not given and any(map(_has_line_of_utf8, _non_ascii_passages(raw))):
+        raise ValueError(f"{path} mixes UTF-8 with another encoding. Save it as UTF-8, or set the encoding option.")
+    return "utf-8-sig" if encoding == "utf-8" else encoding
 
 
-def _first_undecodable_line(raw: IO[bytes], encoding: str, path: Path, limit: float) -> int | None:
+def _blocks(raw: IO[bytes]) -> Iterator[bytes]:
     raw.seek(0)
-    decoder, line, size, unbroken = codecs.getincrementaldecoder(encoding)(), 1, 0, 0
-    while True:
-        block = raw.read(_BLOCK)
-        if (size := size + len(block)) > limit:
+    return iter(partial(raw.read, _BLOCK), b"")
+
+
+def _non_ascii_passages(raw: IO[bytes]) -> Iterator[bytes]:
+    """Each block without its long runs of ASCII, which read alike in every code page and would drown the rest."""
+    return (_LONG_ASCII.sub(rb"\1\n\2", block) for block in _blocks(raw))
+
+
+def _has_line_of_utf8(block: bytes) -> bool:
+    lines = block.decode("utf-8", "replace").split("\n")
+    return any(not line.isascii() and "\ufffd" not in line for line in lines)
+
+
+def _check_text(raw: IO[bytes], encoding: str, path: Path, limit: float, guess: str) -> None:
+    """Refuse a file that is not text in `encoding` throughout, or is too large, before any of it is used."""
+    decoder = codecs.getincrementaldecoder(encoding)()
+    line, unbroken = 1, 0
+    for block in chain(_blocks(raw), [b""]):
+        if raw.tell() > limit:
             raise ValueError(f"{path} is larger than the limit of {limit:,} bytes.")
         try:
             text = decoder.decode(block, final=not block)
         except UnicodeDecodeError as error:
-            return line + error.object[: error.start].count(b"\n")
+            line += error.object.count(b"\n", 0, error.start)
+            raise ValueError(
+                f"{path}, line {line}: this line is not {encoding}. The file is in another encoding, mixes two, or is "
+                f"not text.{guess} Save it as UTF-8, or set the encoding option."
+            ) from None
         if "\0" in text:
             line += text.count("\n", 0, text.index("\0"))
             raise ValueError(
-                f"{path}, line {line}: there is a zero byte, so the file is damaged or not text. Remove it."
+                f"{path}, line {line}: there is a zero byte, so the file is damaged or not text. Remove it. For "
+                "UTF-16 without a byte-order mark, set the encoding option."
             )
         unbroken = 0 if any(end in text for end in "\n\r}") else unbroken + len(text)
         if unbroken > MAX_RECORD_CHARACTERS:
             raise ValueError(f"{path}, line {line}: {TOO_LARGE}")
         line += text.count("\n")
-        if not block:
-            return None

@@ -50,7 +50,7 @@ SAME = {
     "blank-rows.csv": table().replace("NA\n", "NA\n\n,\n"),
     "semicolons.csv": "sep=;\n" + table(";"),
     "title.csv": "Questions, and answers\nExported today,\n\n" + table(),
-    "comma-in-title.csv": "Questions, and answers\n" + table(),
+    "comma-in-title.csv": '"Questions, and answers",\n' + table(),
     "facts-above.csv": "Exported:,today\nBy:,me\n\n" + table(),
     "names.csv": table(header=(" Question", "ANSWER ")),
     "spare-columns.csv": table(header=("", "question", "answer", ""), rows=[(0, *pair, "") for pair in PAIRS]),
@@ -90,6 +90,8 @@ BROKEN = {
     "deep.jsonl": (GOOD + '{"text": "b", "x": ' + "[" * 70 + "]" * 70 + "}", "line 2: .*nested deeper"),
     "deeper.json": ("[" * 100_000, "line 1: .*nested deeper"),
     "mixed.jsonl": ('{"text": "é"}\n'.encode() + '{"text": "é"}'.encode("cp1252"), "line 2: .*mixes two"),
+    "stray.jsonl": (JSONL.encode() + '{"text": "Où est le café?"}'.encode("cp1252"), "mixes.*encoding option"),
+    "late.jsonl": ((GOOD * 2000 + '{"text": "say привет"}').encode("cp1251"), "line 2001: .*may be cp1251"),
     "cyrillic.csv": ("text\nпривет".encode("cp1251"), "line 2: .*another encoding"),
     "mac.csv": ("text\ncafé".encode("mac_roman"), "line 2: .*another encoding"),
     "zeros.jsonl": (GOOD * 9 + "\0\0", "line 10: there is a zero byte"),
@@ -97,6 +99,7 @@ BROKEN = {
     "short.csv": ("question,answer\na,b\nc\n", "line 3: .*names 2 columns, but this row has 1"),
     "quote.csv": ('question,answer\na,"b\nc,d\n', "line 2: a quoted cell is not closed"),
     "quote.tsv": ('question\tanswer\n"a ""b"""\t"c\n', "line 2: a quoted cell is not closed"),
+    "script.tsv": ('question\tanswer\nq\t"Go," she said\n', "line 2: .*quotes around a cell that starts with one"),
     "either.tsv": ('question\tanswer\na\t"b\nc\td"\n', "line 2: a quote here either opens"),
     "late-header.csv": ("q,a\nb,c\nquestion,answer\nd,e\n", "line 3: .*above it look like data"),
     "word.csv": ("q,a\nWhich format?,text\nb,c\n", "line 2: .*above it look like data"),
@@ -148,9 +151,24 @@ def test_answers_that_are_not_strings_are_kept_as_typed(tmp_path):
     ]
 
 
-def test_quotes_in_a_tsv_written_by_a_script_are_text(tmp_path):
-    rows = prepare_dataset(saved(tmp_path, "a.tsv", 'question\tanswer\nq\t"Go," she said\nq\t"5\n'), TOKENIZER)
-    assert [trained(TOKENIZER, row) for row in rows] == [['"Go," she said<|im_end|>'], ['"5<|im_end|>']]
+def test_quotes_inside_a_cell_of_a_tsv_are_text(tmp_path):
+    rows = prepare_dataset(saved(tmp_path, "a.tsv", 'question\tanswer\nq\tShe said "Go"\nq\t5"\n'), TOKENIZER)
+    assert [trained(TOKENIZER, row) for row in rows] == [['She said "Go"<|im_end|>'], ['5"<|im_end|>']]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a +AGEAYgBj- b ~{<:Ky~}",
+        '<meta charset="windows-1251"> é',
+        "\x1b$B$3\x1b(B \x01\x02",
+        "GIF89a is a format, café",
+        "plain\n" * 200_000 + "é",
+    ],
+    ids=range(5),
+)
+def test_utf8_is_read_as_that_whatever_it_spells(tmp_path, text):
+    assert read_text(saved(tmp_path, "a.txt", text)) == text
 
 
 def test_commas_in_a_tsv_of_one_column_are_text(tmp_path):
