@@ -1,6 +1,7 @@
 """Reads a dataset's columns as Arrow stores them, without making Python objects of their values."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,17 @@ _ROWS_AT_ONCE = 16384
 def has_transform(dataset: Dataset) -> bool:
     """Whether a function of the user's makes the rows, so that the stored columns say nothing about them."""
     return bool(dataset.format["type"] == "custom")
+
+
+def as_python(value: object) -> object:
+    """An array or a tensor as lists, and anything else as it is."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def batched_rows(dataset: Dataset) -> Iterator[list[tuple[int, dict[str, Any]]]]:
+    """Each row with its index, a few at a time: as plain Python, or as the dataset's transform gives them."""
+    rows = enumerate(dataset if has_transform(dataset) else dataset.with_format(None))
+    return iter(lambda: list(islice(rows, 256)), [])
 
 
 def arrow_parts(dataset: Dataset, columns: Sequence[str]) -> Iterator[pa.Table]:

@@ -11,24 +11,24 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from importlib.metadata import version
 from json import dumps, loads
 from pathlib import Path
-from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow as pa
 from filelock import FileLock
 
+from axo_core.data.arrow import as_python
+from axo_core.data.example import NewRow
 from axo_core.data.readers.tables import Cell
 from axo_core.data.summary import Summary
-from axo_core.data.tokenised import Row
 
 
 def cached_dataset(
-    inputs: Sequence[object], batches: Callable[[], Iterable[list[Row] | pa.Table]], summary: Summary
+    inputs: Sequence[object], batches: Callable[[], Iterable[list[NewRow] | pa.Table]], summary: Summary
 ) -> tuple[datasets.Dataset, Summary, bool]:
     """The rows of `batches()`, the `summary` that making them filled in, and whether both came from the cache."""
     key = hashlib.sha256(dumps([_CODE_DIGEST, *inputs], default=repr).encode()).hexdigest()[:32]
@@ -58,12 +58,8 @@ def _load(entry: Path) -> tuple[datasets.Dataset, Summary] | None:
         rows = datasets.Dataset.from_file(str(entry / "rows.arrow"))
     except (OSError, ValueError):
         return None
-    fields: dict[str, Any] = {
-        name: Counter(value) if isinstance(getattr(Summary(), name), Counter) else value
-        for name, value in stored.items()
-    }
-    summary = Summary(**fields)
-    return (rows, summary) if len(rows) == count else None
+    counters = {name: Counter(stored[name]) for name, empty in vars(Summary()).items() if isinstance(empty, Counter)}
+    return (rows, Summary(**stored | counters)) if len(rows) == count else None
 
 
 def code_files() -> list[Path]:
@@ -85,19 +81,17 @@ _CODE_DIGEST = _code_digest()
 def _folder() -> Path:
     """Beside the cache of `datasets`. Where that is switched off or read-only, a folder that ends with the process."""
     folder = Path(datasets.config.HF_DATASETS_CACHE) / "axo_core"
-    try:
-        if datasets.is_caching_enabled():
+    if datasets.is_caching_enabled():
+        with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
-            if os.access(folder, os.W_OK):
-                return folder
-    except OSError:
-        pass
+        if os.path.isdir(folder) and os.access(folder, os.W_OK):
+            return folder
     temporary = tempfile.mkdtemp(prefix="axo_core-")
     atexit.register(shutil.rmtree, temporary, ignore_errors=True)
     return Path(temporary)
 
 
-def _write(batches: Iterable[Any], folder: Path) -> int:
+def _write(batches: Iterable[list[NewRow] | pa.Table], folder: Path) -> int:
     """A kept column's type is known only at the end (whole numbers, then a 0.5), so each change starts a new part."""
     parts: list[Path] = []
     schemas: list[pa.Schema] = []
@@ -105,7 +99,8 @@ def _write(batches: Iterable[Any], folder: Path) -> int:
     writer, count = None, 0
     with ExitStack() as open_part:
         for rows in filter(None, batches):
-            if isinstance(table := rows, pa.Table):
+            if isinstance(rows, pa.Table):
+                table = rows
                 textual |= set(table.column_names)
             else:
                 columns = {name: [row[name] for row in rows] for name in rows[0]}
@@ -126,6 +121,7 @@ def _write(batches: Iterable[Any], folder: Path) -> int:
 
 
 def _join(parts: list[Path], schema: pa.Schema, textual: set[str], target: Path) -> None:
+    """Write the parts as one file, in which a table's columns that are not `textual` are numbers."""
     for name in set(schema.names) - textual:
         cells = (cell for part in parts for batch in _batches(part) for cell in batch[name].to_pylist())
         with closing(cells):
@@ -143,7 +139,7 @@ def _join(parts: list[Path], schema: pa.Schema, textual: set[str], target: Path)
 
 # Given a name, Arrow keeps the file open after its writer or reader is closed, and Windows cannot rename or delete it.
 @contextmanager
-def _writing(path: Path, schema: pa.Schema) -> Iterator[Any]:
+def _writing(path: Path, schema: pa.Schema) -> Iterator[pa.RecordBatchStreamWriter]:
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
         yield writer
 
@@ -153,15 +149,16 @@ def _batches(path: Path) -> Iterator[pa.RecordBatch]:
         yield from pa.ipc.open_stream(file)
 
 
-def _numeric_cells(values: list[Any]) -> bool:
+def _numeric_cells(values: list[object]) -> bool:
     return all(isinstance(value, Cell) and value.is_number() for value in values)
 
 
-def _array(name: str, values: list[Any]) -> pa.Array:
-    if all(isinstance(value, np.ndarray) and value.ndim == 1 for value in values):
-        offsets = np.cumsum([0, *map(len, values)], dtype=np.int32)
-        return pa.ListArray.from_arrays(offsets, np.concatenate(values))
+def _array(name: str, values: list[object]) -> pa.Array:
+    arrays = [value for value in values if isinstance(value, np.ndarray) and value.ndim == 1]
+    if len(arrays) == len(values):
+        offsets = np.cumsum([0, *map(len, arrays)], dtype=np.int32)
+        return pa.ListArray.from_arrays(offsets, np.concatenate(arrays))
     try:
-        return pa.array([value.tolist() if hasattr(value, "tolist") else value for value in values])
+        return pa.array([as_python(value) for value in values])
     except (pa.ArrowException, OverflowError, UnicodeError) as error:
         raise ValueError(f"The kept column {name!r} cannot be stored ({error}). Give it one type.") from None

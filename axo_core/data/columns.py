@@ -1,9 +1,10 @@
 """Decides from a record's column names what shape it has, and which column plays which part."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import lru_cache
 from unicodedata import normalize
 
 from axo_core.data.layouts import TEACHER_COLUMNS
@@ -66,7 +67,8 @@ _SHAPES = (
 _EXAMPLE = 'columns={"prompt": "my_question", "completion": "my_answer"}'
 
 
-def plain_name(name: object) -> str:
+@lru_cache(maxsize=1024, typed=True)
+def plain_name(name: Hashable) -> str:
     """A column, key or role name without its case, stray spaces and invisible characters."""
     visible = re.sub("[\ufeff\u200b]", "", normalize("NFKC", str(name)))
     return re.sub(r"[\s_-]+", "_", visible.strip()).lower()
@@ -74,6 +76,8 @@ def plain_name(name: object) -> str:
 
 @dataclass(frozen=True)
 class Layout:
+    """What the columns of a record are for."""
+
     shape: str
     fields: dict[str, str]  # field -> column
     kept: dict[str, str]  # name in the result -> column
@@ -103,8 +107,9 @@ class Columns:
                 )
             if self.mapping.setdefault(_FIELD_OF[plain_name(field)], column) != column:
                 raise ValueError(f"columns gives two columns for the {_FIELD_OF[plain_name(field)]}. Keep one.")
-        if both := [name for name in (*self.keep, *self.mapping.values()) if plain_name(name) in self.ignore]:
-            raise ValueError(f"ignore_keys names {both[0]!r}, and so does columns or keep_columns. Keep one.")
+        for name in (*self.keep, *self.mapping.values()):
+            if plain_name(name) in self.ignore:
+                raise ValueError(f"ignore_keys names {name!r}, and so does columns or keep_columns. Keep one.")
         self._layouts: dict[tuple[str, ...], Layout] = {}
 
     def layout(self, names: tuple[str, ...]) -> Layout:
@@ -131,7 +136,8 @@ class Columns:
             field = _FIELD_OF.get(plain_name(name))
             if field and field not in self.mapping and name not in taken:
                 found.setdefault(field, []).append(name)
-        if len(halves := {"chosen", "rejected"} & set(found)) == 1 and not set(self.mapping) - halves:
+        halves = {"chosen", "rejected"} & set(found)
+        if len(halves) == 1 and not set(self.mapping) - halves:
             raise ValueError(
                 f"the record has {halves.pop()!r}, but a preference pair needs both 'chosen' and 'rejected'. "
                 'To train on one side alone, pass columns={"completion": "chosen"}.'

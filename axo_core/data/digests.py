@@ -7,20 +7,19 @@ import pickle
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import datasets
 import xxhash
 from datasets.fingerprint import Hasher
 from transformers import PreTrainedTokenizerBase
 
-from axo_core.data.arrow import arrow_parts
+from axo_core.data.arrow import arrow_parts, as_python, has_transform
 from axo_core.data.chat.template import start_ids
 
 
 def dataset_digest(dataset: datasets.Dataset) -> str:
     """Of the rows themselves. The dataset's own fingerprint can be set by hand, and misses what a transform reads."""
-    if dataset.format["type"] == "custom":
+    if has_transform(dataset):
         return records_digest(dataset)
     digest = xxhash.xxh3_128(repr(dataset.features).encode())
     for part in arrow_parts(dataset, dataset.column_names):
@@ -31,7 +30,7 @@ def dataset_digest(dataset: datasets.Dataset) -> str:
     return digest.hexdigest()
 
 
-def records_digest(records: Iterable[Any]) -> str:
+def records_digest(records: Iterable[object]) -> str:
     digest = xxhash.xxh3_128()
     for record in records:
         try:
@@ -41,7 +40,7 @@ def records_digest(records: Iterable[Any]) -> str:
     return digest.hexdigest()
 
 
-def variables_digest(variables: Mapping[str, Any]) -> str:
+def variables_digest(variables: Mapping[str, object]) -> str:
     """A variable that is not plain data may change while its repr stays the same."""
     try:
         return json.dumps(variables)
@@ -80,11 +79,9 @@ def _own_code(tokenizer: PreTrainedTokenizerBase) -> bytes:
     return str(Hasher.hash(tokenizer)).encode() + b"".join(Path(file).read_bytes() for file in files if file)
 
 
-def _plain(record: Any) -> Any:
+def _plain(record: object) -> object:
     """torch pickles a tensor with its address, which would make equal rows differ."""
-    if not isinstance(record, Mapping):
-        return record
-    return [(key, value.tolist() if hasattr(value, "tolist") else value) for key, value in record.items()]
+    return [(key, as_python(value)) for key, value in record.items()] if isinstance(record, Mapping) else record
 
 
 def _unique() -> str:

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise
-from typing import Any
 
 import numpy as np
+from tokenizers import Encoding
 from transformers import PreTrainedTokenizerBase
 
 from axo_core.data.chat.corrections import MASKED
@@ -17,6 +18,7 @@ from axo_core.data.chat.messages import as_structure, without_keys
 from axo_core.data.chat.template import Template, any_of, resolve_template, start_ids
 from axo_core.data.chat.trained_text import Rendered
 from axo_core.data.columns import Columns, Layout, plain_name
+from axo_core.data.example import NewRow, Row, Tokens
 from axo_core.data.layouts import layout_of
 from axo_core.data.length_limit import fit_row
 from axo_core.data.marks import check_record, has_prompt, is_bad_answer
@@ -25,7 +27,7 @@ from axo_core.data.readers.text import excerpt
 from axo_core.data.shapes import Chat, Side, each_turn, is_scored, read_sides
 from axo_core.data.summary import Summary, UnusableRow
 from axo_core.data.token_labels import Tokenised, TokenLabeller
-from axo_core.data.tokenised import Row, Tokens, read_group, read_tokens
+from axo_core.data.tokenised import read_group, read_tokens
 from axo_core.data.trl_tokens import TrlTokenizer
 
 _MEDIA = re.compile(r"(image|video|audio)s?(_(path|url|file)s?)?")
@@ -44,11 +46,11 @@ class _Draft:
 
     where: str
     shape: str
-    kept: Row
+    kept: NewRow
     sides: list[Rendered] = field(default_factory=list)
     documents: bool = False  # the sides are bare text, with no template
-    scores: Any = None  # if it is a scored group
-    row: Row | None = None  # if it arrived tokenised
+    scores: object = None  # if it is a scored group
+    row: NewRow | None = None  # if it arrived tokenised
     is_turn: bool = False  # one of the samples that a conversation gives, a turn each
 
 
@@ -59,7 +61,7 @@ class Encoder:
     tokenizer: PreTrainedTokenizerBase
     columns: Columns
     chat_template: str | None
-    template_variables: dict[str, Any]
+    template_variables: dict[str, object]
     train_on: str
     max_seq_length: int
     strategy: str | None
@@ -81,12 +83,10 @@ class Encoder:
             self._tokens = TokenLabeller(tokenizer)
             self._special = any_of(token.content for token in added.values() if token.special)
 
-    def encode(self, records: Iterable[tuple[str, Any]]) -> list[Row]:
-        """The rows for these records, each of which comes after its place. An error names that place."""
-        return [row for rows in self.batches(records) for row in rows]
+    def batches(self, records: Iterable[tuple[str, object]], overlap: bool = False) -> Iterator[list[NewRow]]:
+        """The rows for these records, each of which comes after its place. An error names that place.
 
-    def batches(self, records: Iterable[tuple[str, Any]], overlap: bool = False) -> Iterator[list[Row]]:
-        """The same rows in batches, bounded in rows and in text so that memory does not grow with the data.
+        A batch is bounded in rows and in text, so that memory does not grow with the data.
 
         With `overlap`, a thread tokenises each batch while the next is read and rendered. Reading must then run none
         of the user's code, which could turn on the tokenizer's truncation meanwhile.
@@ -101,39 +101,42 @@ class Encoder:
             for (drafts, sequences), _ in pairwise(chain(started, [([], Future())])):  # one batch ahead
                 yield self._rows(drafts, sequences.result())
 
-    def _drafted(self, records: Iterable[tuple[str, Any]]) -> Iterator[list[_Draft]]:
+    def _drafted(self, records: Iterable[tuple[str, object]]) -> Iterator[list[_Draft]]:
         drafts, characters = [], 0
         for where, record in records:
             self.summary.read += 1
-            try:
-                drafts += (made := self._drafts(where, record))
+            with self._at(where):
+                made = self._drafts(where, record)
+                drafts += made
                 characters += sum(len(side.text) for draft in made for side in draft.sides)
                 self.summary.read += len(made) - 1  # each turn is kept or dropped on its own
-            except UnusableRow as reason:
-                self.summary.drop(str(reason), where)
-            except ValueError as error:
-                raise ValueError(f"{where}: {error}") from None
             if len(drafts) >= _BATCH_ROWS or characters >= _BATCH_CHARACTERS:
                 yield drafts
                 drafts, characters = [], 0
         yield drafts
 
-    def _rows(self, drafts: list[_Draft], sequences: Iterator[tuple[Tokens, Any]]) -> list[Row]:
-        rows = []
+    def _rows(self, drafts: list[_Draft], sequences: Iterator[tuple[Tokens, Encoding | None]]) -> list[NewRow]:
+        usable = []
         for draft in drafts:
-            try:
+            with self._at(draft.where):
                 sides = [Tokenised(side, *next(sequences)) for side in draft.sides]
                 row = draft.row or self._tokens.row(sides, draft.documents, draft.scores, self.summary)
                 self._check(row, draft.where)
-            except UnusableRow as reason:
-                self.summary.drop(str(reason), draft.where)
-            except ValueError as error:
-                raise ValueError(f"{draft.where}: {error}") from None
-            else:
-                rows += self._fit(draft, row)
-        return rows
+                usable.append((draft, row))
+        return [piece for draft, row in usable for piece in self._fit(draft, row)]
 
-    def _drafts(self, where: str, record: Any) -> list[_Draft]:
+    @contextmanager
+    def _at(self, where: str) -> Iterator[None]:
+        """Counts a record that holds nothing to learn, and names the place of one that is malformed."""
+        try:
+            yield
+        except UnusableRow as reason:
+            self.summary.drop(str(reason), where)
+        except ValueError as error:
+            raise ValueError(f"{where}: {error}") from None
+
+    def _drafts(self, where: str, record: object) -> list[_Draft]:
+        """One, or one for each turn of a conversation that is trained a turn at a time."""
         if not isinstance(record, Mapping):
             raise ValueError(f'a record must be an object, such as {{"text": ...}}, but this is {excerpt(record)}.')
         if not record:
@@ -172,9 +175,11 @@ class Encoder:
             return [draft]
         sides = read_sides(layout.shape, fields)
         for column in layout.unused:
-            if _MEDIA.fullmatch(plain_name(column)) and record[column] and (mark := _spelled(sides, _PLACEHOLDER)):
+            mark = _MEDIA.fullmatch(plain_name(column)) and record[column] and _spelled(sides, _PLACEHOLDER)
+            if mark:
                 raise ValueError(f"{mark} stands for an item of the column {column!r}. Only text can be trained.")
-        if spelled := _spelled(sides, self._special):
+        spelled = _spelled(sides, self._special)
+        if spelled:
             self.summary.note(f"the data spells {spelled}, which is read as that special token", where)
         draft.documents = isinstance(sides[0], str)
         return self._rendered(draft, sides)
@@ -198,16 +203,7 @@ class Encoder:
     def _render(self, side: Side, train_on: str) -> Rendered:
         rendered = Rendered(side, []) if isinstance(side, str) else self._labeller(side, train_on).render(side)
         if isinstance(side, Chat) and getattr(self.tokenizer, "sanitize_control_tokens", False):
-            # Such a tokenizer escapes control tokens in the data, and then gives no offsets to label by.
-            template = self._labeller(side, train_on).template
-            if _spelled(side, template.added):
-                escaped = self.tokenizer.apply_chat_template(
-                    side.messages, side.tools, chat_template=template.text, return_dict=False, **template.variables
-                )
-                if escaped != self.tokenizer.encode(
-                    template.render(side.messages, side.tools), add_special_tokens=False
-                ):
-                    raise UnusableRow("the data spells a control token, which this tokenizer is set to escape")
+            _refuse_escaped_tokens(side, self._labeller(side, train_on).template)
         try:
             rendered.text.encode()
         except UnicodeEncodeError as error:
@@ -218,7 +214,8 @@ class Encoder:
         return rendered
 
     def _labeller(self, chat: Chat, train_on: str) -> Labeller:
-        if (key := (bool(chat.tools), train_on)) not in self._labellers:
+        key = (bool(chat.tools), train_on)
+        if key not in self._labellers:
             text = resolve_template(self.tokenizer, self.chat_template, tools=key[0])
             template = Template(self.tokenizer, text, self.template_variables)
             if self.chat_template is None and not self.tokenizer.chat_template:
@@ -233,9 +230,10 @@ class Encoder:
             self._labellers[key] = Labeller(template, train_on)
         return self._labellers[key]
 
-    def _tokenise(self, drafts: list[_Draft]) -> Iterator[tuple[Tokens, Any]]:
+    def _tokenise(self, drafts: list[_Draft]) -> Iterator[tuple[Tokens, Encoding | None]]:
         """Each side's ids, and its encoding if the tokenizer tracks offsets."""
-        if not (texts := [side.text for draft in drafts for side in draft.sides]):
+        texts = [side.text for draft in drafts for side in draft.sides]
+        if not texts:
             return iter(())
         batch = self.tokenizer(
             texts, add_special_tokens=False, return_attention_mask=False, return_token_type_ids=False, verbose=False
@@ -247,12 +245,13 @@ class Encoder:
         if not all(layout_of(row).count_targets(row)):
             raise UnusableRow("there is no trainable token")
         self._first = self._first or (where, set(row))
-        if different := set(row) ^ self._first[1]:
+        different = set(row) ^ self._first[1]
+        if different:
             what = "preference pairs" if "rejected_labels" in different else "rows with position_ids"
             what = "scored groups" if "response_ids" in different else what
             raise ValueError(f"{what} are mixed with other rows (compare {self._first[0]}). Prepare them apart.")
 
-    def _fit(self, draft: _Draft, row: Row) -> list[Row]:
+    def _fit(self, draft: _Draft, row: Row) -> list[NewRow]:
         strategy = self.strategy or ("split" if draft.shape == "text" else "drop")
         rows = fit_row({**draft.kept, **row}, self.max_seq_length, strategy, self.summary, draft.where)
         for piece in rows:
@@ -266,7 +265,17 @@ class Encoder:
         return rows
 
 
-def _check_unused(record: Mapping[str, Any], layout: Layout) -> None:
+def _refuse_escaped_tokens(chat: Chat, template: Template) -> None:
+    """A tokenizer that escapes control tokens in the data then gives no offsets to label by."""
+    if _spelled(chat, template.added):
+        escaped = template.tokenizer.apply_chat_template(
+            chat.messages, chat.tools, chat_template=template.text, return_dict=False, **template.variables
+        )
+        if escaped != template.tokenizer.encode(template.render(chat.messages, chat.tools), add_special_tokens=False):
+            raise UnusableRow("the data spells a control token, which this tokenizer is set to escape")
+
+
+def _check_unused(record: Row, layout: Layout) -> None:
     """A column that is neither read nor kept must be one that makes no difference to training."""
     if layout.shape in _ANSWERED:
         _refuse_bad_answer(record, layout.unused, is_answer=True)
@@ -275,7 +284,7 @@ def _check_unused(record: Mapping[str, Any], layout: Layout) -> None:
     check_record(record, layout.unused, is_chat=layout.shape != "text")
 
 
-def _refuse_bad_answer(record: Mapping[str, Any], unused: Iterable[str], is_answer: bool) -> None:
+def _refuse_bad_answer(record: Row, unused: Iterable[str], is_answer: bool) -> None:
     for column in unused:
         if is_bad_answer(column, record[column], is_answer):
             raise ValueError(
@@ -285,7 +294,7 @@ def _refuse_bad_answer(record: Mapping[str, Any], unused: Iterable[str], is_answ
             )
 
 
-def _spelled(value: Any, tokens: re.Pattern[str]) -> str | None:
+def _spelled(value: object, tokens: re.Pattern[str]) -> str | None:
     """The first of these tokens that the data spells."""
     if isinstance(value, str):
         match = tokens.search(value)

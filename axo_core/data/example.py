@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 from axo_core.labels import IGNORE
 
 Ints = NDArray[np.int64]
+Tokens = NDArray[np.int32]  # as they are stored
 Row = Mapping[str, Any]
+NewRow = dict[str, Any]  # one that its maker may still change
 
 
 class TokenSequence(NamedTuple):
-    """One continuation with its prefix, each [tokens]. `kept` are the tokens' places in the row's own columns."""
+    """One continuation with its prefix, each [tokens]. `kept` are the tokens' indices in the row's own columns."""
 
     ids: Ints
     labels: Ints
@@ -40,8 +42,9 @@ class Example:
 
     @classmethod
     def padding(cls, length: int, token: int) -> "Example":
-        places = np.arange(length)
-        return cls([TokenSequence(np.full(length, token), np.full(length, IGNORE), places, places)])
+        """Filler with no targets, which brings a row to its length."""
+        indices = np.arange(length)
+        return cls([TokenSequence(np.full(length, token), np.full(length, IGNORE), indices, indices)])
 
     def __len__(self) -> int:
         return self.shared + sum(len(sequence.ids) - self.shared for sequence in self.sequences)
@@ -51,16 +54,16 @@ class Example:
         own = [len(sequence.ids) - self.shared for sequence in self.sequences]
         return ([self.shared, *own], [-1] + [0] * len(own)) if self.shared else (own, [-1] * len(own))
 
-    def lay_out(self, values: Iterable[Any]) -> Any:
+    def lay_out(self, values: Iterable[NDArray[Any]]) -> NDArray[Any]:
         """Per-token values of each sequence, in the order of the packed row."""
         first, *others = values
         return np.concatenate([first, *(other[self.shared :] for other in others)])
 
-    def tokens(self, trains_prompt: bool) -> dict[str, Ints]:
-        """The per-token columns of a batch. With `trains_prompt`, all of a group's first sequence has targets."""
+    def tokens(self, prompt_has_targets: bool) -> dict[str, Ints]:
+        """The per-token columns of a batch. With `prompt_has_targets`, all of a group's first sequence has targets."""
         targets = [np.append(sequence.labels[1:], IGNORE) for sequence in self.sequences]
         roles = [number * (each != IGNORE) for number, each in enumerate(targets, 1)]
-        if trains_prompt and self.scores:
+        if prompt_has_targets and self.scores:
             targets[0] = np.append(self.sequences[0].ids[1:], IGNORE)
         return {
             "input_ids": self.lay_out(sequence.ids for sequence in self.sequences),

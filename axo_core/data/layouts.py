@@ -1,12 +1,14 @@
 """The column layouts of a tokenised row. Nothing else knows which columns hold an example's sequences."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeGuard
 
 import numpy as np
 from datasets import Dataset
+from numpy.typing import NDArray
 
-from axo_core.data.arrow import list_lengths
-from axo_core.data.example import Example, Ints, Row, TokenSequence
+from axo_core.data.arrow import has_transform, list_lengths
+from axo_core.data.example import Example, Ints, NewRow, Row, TokenSequence
 from axo_core.labels import IGNORE
 
 TOKEN_COLUMNS = ("input_ids", "labels", "rejected_input_ids", "rejected_labels")
@@ -22,8 +24,10 @@ class SampleLayout:
     prefixes: tuple[str, ...] = ("",)  # of each sequence's columns
 
     def examples(self, row: Row) -> list[Example]:
+        """One, or one for each sample of a row that arrived packed."""
         (whole,) = self.sequences(row)
-        if (given := row.get("position_ids")) is None:
+        given = row.get("position_ids")
+        if given is None:
             return [Example([whole], row)]
         if len(given) != len(row["input_ids"]):
             raise ValueError(f"A sample has {len(row['input_ids']):,} tokens but {len(given):,} `position_ids`.")
@@ -47,7 +51,7 @@ class SampleLayout:
 
     def dataset_lengths(self, dataset: Dataset) -> Ints:
         """`lengths` of all rows, [sequences, rows], from Arrow's offsets and without loading the tokens."""
-        if dataset.format["type"] == "custom":
+        if has_transform(dataset):
             return np.array([self.lengths(row) for row in dataset], np.int64).reshape(-1, len(self.prefixes)).T
         return np.stack([list_lengths(dataset, f"{prefix}input_ids") for prefix in self.prefixes])
 
@@ -62,17 +66,20 @@ class SampleLayout:
         return counts
 
     def teaches(self, row: Row) -> bool:
+        """Whether there is anything to learn from the row."""
         return all(self.count_targets(row))
 
-    def tokens(self, row: Row) -> Any:
+    def tokens(self, row: Row) -> Ints:
         """What a stream's checksum covers."""
-        return row["input_ids"]
+        return np.asarray(row["input_ids"])
 
     def per_token_columns(self, row: Row) -> list[str]:
         sizes = self.lengths(row)
-        return [name for name, value in row.items() if has_length(value, sizes[-name.startswith("rejected_")])]
+        return [
+            name for name, value in row.items() if has_length(value, sizes[-1 if name.startswith("rejected_") else 0])
+        ]
 
-    def cut(self, row: Row, start: int, stop: int) -> dict[str, Any]:
+    def cut(self, row: Row, start: int, stop: int) -> NewRow:
         """These tokens of each sequence, and of every column that has one value a token."""
         names = {*self.per_token_columns(row), *{"prompt_attention_mask"} & row.keys()}
         part = {name: value[start:stop] if name in names else value for name, value in row.items()}
@@ -86,7 +93,7 @@ class SampleLayout:
             part["position_ids"] = positions if isinstance(row["position_ids"], np.ndarray) else positions.tolist()
         return part
 
-    def without_padding(self, row: Row) -> dict[str, Any]:
+    def without_padding(self, row: Row) -> NewRow:
         bare = dict(row)
         for name in self.per_token_columns(row):
             mask = row.get("rejected_attention_mask" if name.startswith("rejected_") else "attention_mask")
@@ -117,7 +124,10 @@ class PairLayout(SampleLayout):
             )
         limit = min(int(response.argmax()) for response in responses)
         shared = max(0, common_length(*(each.ids[:limit] for each in sequences)) - 1)
-        sequences = [s._replace(labels=np.where(on, s.ids, IGNORE)) for s, on in zip(sequences, responses, strict=True)]
+        sequences = [
+            sequence._replace(labels=np.where(response, sequence.ids, IGNORE))
+            for sequence, response in zip(sequences, responses, strict=True)
+        ]
         return [Example(sequences, row, shared, scores=(1.0, 0.0))]
 
     def packed_length(self, row: Row) -> int:
@@ -138,8 +148,11 @@ class GroupLayout(PairLayout):
         prompt, responses = row.get("prompt_ids", ()), row["response_ids"]
         if not (len(prompt) and len(responses) and all(np.ndim(each) == 1 and len(each) for each in responses)):
             raise ValueError("A scored group needs `prompt_ids`, and as `response_ids` a list of lists, none empty.")
-        labels = (np.concatenate([np.full(len(prompt), IGNORE), each]) for each in responses)
-        return [_sequence({"input_ids": np.append(prompt, each[len(prompt) :]), "labels": each}, "") for each in labels]
+        untrained = np.full(len(prompt), IGNORE)
+        return [
+            _sequence({"input_ids": np.append(prompt, response), "labels": np.append(untrained, response)}, "")
+            for response in responses
+        ]
 
     def lengths(self, row: Row) -> list[int]:
         return [len(row.get("prompt_ids", ())) + len(each) for each in row["response_ids"]]
@@ -157,16 +170,17 @@ class GroupLayout(PairLayout):
     def per_token_columns(self, row: Row) -> list[str]:
         return []
 
-    def cut(self, row: Row, start: int, stop: int) -> dict[str, Any]:
+    def cut(self, row: Row, start: int, stop: int) -> NewRow:
         return {**row, "response_ids": [each[: max(0, stop - len(row["prompt_ids"]))] for each in row["response_ids"]]}
 
-    def tokens(self, row: Row) -> Any:
+    def tokens(self, row: Row) -> Ints:
         return np.concatenate([row["prompt_ids"], *row["response_ids"]])
 
-    def as_pair(self, row: Row) -> dict[str, Any] | None:
+    def as_pair(self, row: Row) -> NewRow | None:
         """The best and the worst response, of which the first wins a tie. None if all scores are equal."""
         (example,) = self.examples(row)
-        if (best := int(np.argmax(example.scores))) == (worst := int(np.argmin(example.scores))):
+        best, worst = int(np.argmax(example.scores)), int(np.argmin(example.scores))
+        if best == worst:
             return None
         pair = {name: value for name, value in row.items() if name not in GROUP_COLUMNS}
         for prefix, sequence in zip(PAIR.prefixes, (example.sequences[best], example.sequences[worst]), strict=True):
@@ -177,7 +191,8 @@ class GroupLayout(PairLayout):
 SAMPLE, PAIR, GROUP = SampleLayout(), PairLayout(), GroupLayout()
 
 
-def checked_scores(scores: Any, responses: int) -> tuple[float, ...]:
+def checked_scores(scores: object, responses: int) -> tuple[float, ...]:
+    """A finite number for each response."""
     try:
         numbers = np.asarray(scores, np.float64)
     except (TypeError, ValueError):
@@ -190,17 +205,22 @@ def checked_scores(scores: Any, responses: int) -> tuple[float, ...]:
 
 
 def layout_of(row: Row) -> SampleLayout:
+    """Whether the row is a sample, a pair or a scored group."""
     if row.get("input_ids") is None and row.get("response_ids") is not None:
         return GROUP
     return SAMPLE if row.get("rejected_input_ids") is None else PAIR
 
 
-def has_length(values: Any, count: int) -> bool:
-    """Whether a column's value is a list or an array of `count` items. Text is one value."""
-    return (isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0) and len(values) == count
+def is_list(value: object) -> TypeGuard[Sequence[Any]]:
+    """Whether a column's value is a list, an array or a tensor. Text is one value."""
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 
-def common_length(a: Any, b: Any) -> int:
+def has_length(value: object, count: int) -> bool:
+    return is_list(value) and len(value) == count
+
+
+def common_length(a: Sequence[object] | NDArray[np.generic], b: Sequence[object] | NDArray[np.generic]) -> int:
     """The length of two sequences' common prefix. A token may be a number or a vector."""
     size = min(len(a), len(b))
     different = np.nonzero(np.asarray(a[:size]) != np.asarray(b[:size]))[0]

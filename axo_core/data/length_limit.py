@@ -1,21 +1,20 @@
 """What happens to a sample that is longer than the limit."""
 
 from collections.abc import Callable, Iterator
-from itertools import islice
+from functools import partial
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from datasets import Dataset
 from numpy.typing import NDArray
 
-from axo_core.data.arrow import arrow_parts
+from axo_core.data.arrow import arrow_parts, batched_rows, has_transform
 from axo_core.data.cache import cached_dataset
 from axo_core.data.digests import dataset_digest
+from axo_core.data.example import NewRow
 from axo_core.data.layouts import layout_of
 from axo_core.data.summary import Summary
-from axo_core.data.tokenised import Row
 
 STRATEGIES = ("drop", "truncate", "split", "raise")
 _MASKS = ("attention_mask", "rejected_attention_mask")
@@ -47,48 +46,53 @@ def fit_dataset(dataset: Dataset, max_seq_length: int, strategy: str) -> Dataset
         summary.require_samples(_TITLE)
         fitted = dataset.select(np.delete(np.arange(len(dataset)), too_long), keep_in_memory=True)
     else:
-        transformed = dataset.format["type"] == "custom"
-
-        def pieces(index: int, row: Row) -> list[Row]:
-            return fit_row(row, max_seq_length, strategy, summary, f"sample {index}")
-
-        def batches() -> Iterator[Any]:
-            if transformed:
-                rows = enumerate(dataset)
-                while batch := list(islice(rows, 256)):
-                    yield [piece for index, row in batch for piece in pieces(index, row)]
-            else:
-                yield from _with_rows_replaced(dataset, too_long, pieces)
-            summary.require_samples(_TITLE)
-
+        batches = partial(_fitted_batches, dataset, too_long, max_seq_length, strategy, summary)
         fitted, summary, _ = cached_dataset([dataset_digest(dataset), max_seq_length, strategy], batches, summary)
         fitted.info.description = dataset.info.description
-        if not transformed:
+        if not has_transform(dataset):
             fitted.set_format(**{key: dataset.format[key] for key in ("type", "columns", "output_all_columns")})
     summary.report(f"Fitted {_TITLE} to max_seq_length={max_seq_length}")
     return fitted
 
 
-def _with_rows_replaced(dataset: Dataset, indices: Any, pieces: Callable[[int, Row], list[Row]]) -> Iterator[Any]:
+def _fitted_batches(
+    dataset: Dataset, too_long: NDArray[np.intp], max_seq_length: int, strategy: str, summary: Summary
+) -> Iterator[list[NewRow] | pa.Table]:
+    def pieces(index: int, row: NewRow) -> list[NewRow]:
+        return fit_row(row, max_seq_length, strategy, summary, f"sample {index}")
+
+    if has_transform(dataset):
+        yield from ([piece for index, row in batch for piece in pieces(index, row)] for batch in batched_rows(dataset))
+    else:
+        yield from _with_rows_replaced(dataset, too_long, pieces)
+    summary.require_samples(_TITLE)
+
+
+def _with_rows_replaced(
+    dataset: Dataset, indices: NDArray[np.intp], pieces: Callable[[int, NewRow], list[NewRow]]
+) -> Iterator[pa.Table]:
     """Tables of the dataset, in which only these rows pass through Python."""
     first = 0
     for part in arrow_parts(dataset, dataset.column_names):
-        own = indices[slice(*np.searchsorted(indices, [first, first + len(part)]))] - first
-        made = [pieces(first + at, row) for at, row in zip(own.tolist(), part.take(own).to_pylist(), strict=True)]
-        owners = np.concatenate([np.delete(np.arange(len(part)), own), np.repeat(own, [len(each) for each in made])])
-        new = pa.Table.from_pylist([row for each in made for row in each], part.schema)
-        places = np.delete(np.arange(len(part) + len(new)), own)[np.argsort(owners, kind="stable")]
-        yield pa.concat_tables([part, new]).take(places)
+        replaced = indices[(indices >= first) & (indices < first + len(part))] - first
+        old_rows = zip(replaced.tolist(), part.take(replaced).to_pylist(), strict=True)
+        made = [pieces(first + index, row) for index, row in old_rows]
+        new = pa.Table.from_pylist([row for rows in made for row in rows], part.schema)
+        # The new rows are appended, and then sorted to where the rows that they came from stood.
+        origins = np.append(np.arange(len(part)), np.repeat(replaced, [len(rows) for rows in made]))
+        order = np.argsort(origins, kind="stable")
+        yield pa.concat_tables([part, new]).take(order[~np.isin(order, replaced)])
         first += len(part)
 
 
-def fit_row(row: Row, max_seq_length: int, strategy: str, summary: Summary, where: str) -> list[Row]:
+def fit_row(row: NewRow, max_seq_length: int, strategy: str, summary: Summary, where: str) -> list[NewRow]:
     """What is left of one tokenised row: itself, its start, its pieces or nothing. `summary` counts the loss."""
     layout = layout_of(row)
     if max(layout.lengths(row)) <= max_seq_length:
         return [row]
     row = layout.without_padding(row)  # which does not count towards the limit
-    if max(sizes := layout.lengths(row)) <= max_seq_length:
+    sizes = layout.lengths(row)
+    if max(sizes) <= max_seq_length:
         return [_measured(row)]
     reason = _reason(max_seq_length)
     if strategy == "raise":
@@ -101,7 +105,7 @@ def fit_row(row: Row, max_seq_length: int, strategy: str, summary: Summary, wher
             f'{where} is a preference pair or a scored group, which cannot be split. Choose "truncate" or "drop".'
         )
     starts = range(0, sizes[0], max_seq_length) if strategy == "split" else [0]
-    pieces = [piece for start in starts if layout.teaches(piece := layout.cut(row, start, start + max_seq_length))]
+    pieces = list(filter(layout.teaches, (layout.cut(row, start, start + max_seq_length) for start in starts)))
     lost = sum(sizes) - sum(sum(layout.lengths(piece)) for piece in pieces)
     if not pieces:
         left = "no target, or no difference between the responses," if layout.is_group else "no target"
@@ -111,13 +115,14 @@ def fit_row(row: Row, max_seq_length: int, strategy: str, summary: Summary, wher
     return [_measured(piece) for piece in pieces]
 
 
-def _measured(row: Row) -> Row:
+def _measured(row: NewRow) -> NewRow:
     return {**row, "length": layout_of(row).packed_length(row)} if "length" in row else row
 
 
 def _has_padding(dataset: Dataset, indices: NDArray[np.intp]) -> bool:
-    if dataset.format["type"] != "custom":
-        if not (masks := [mask for mask in _MASKS if mask in dataset.column_names]):
+    if not has_transform(dataset):
+        masks = [mask for mask in _MASKS if mask in dataset.column_names]
+        if not masks:
             return False
         dataset = dataset.with_format(None, columns=masks)
     return any(0 in row.get(mask, ()) for row in dataset.select(indices, keep_in_memory=True) for mask in _MASKS)

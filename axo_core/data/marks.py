@@ -9,8 +9,11 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from axo_core.data.columns import plain_name
+from axo_core.data.example import Row
+from axo_core.data.layouts import is_list
 from axo_core.data.readers.text import excerpt
 from axo_core.data.summary import UnusableRow
 from axo_core.labels import IGNORE
@@ -36,10 +39,9 @@ _UNREAD_IN_A_TURN = re.compile(
 _VERDICTS = ("label", "kto_tag")
 _BAD = ("false", "undesirable", "rejected", "bad")
 _NUMBERS = {"true": 1.0, "false": 0.0}
-_name = lru_cache(maxsize=1024)(plain_name)
 
 
-def is_trained(fields: Mapping[str, Any]) -> bool | None:
+def is_trained(fields: Row) -> bool | None:
     """What the keys of a turn, a part or a call say, or None if they say nothing. Any "no" decides."""
     answers = []
     for key, value in fields.items():
@@ -50,20 +52,20 @@ def is_trained(fields: Mapping[str, Any]) -> bool | None:
                     f"the {key} must be 0 or 1, but is {excerpt(value)}. The loss weighs all trained tokens alike. "
                     + advice(key)
                 )
-            answers.append(_number(value) == (_name(key) not in _INVERTED))
+            answers.append(_number(value) == (plain_name(key) not in _INVERTED))
         elif kind == "not followed" and not _is_blank(value):
             raise ValueError(f"{key}={excerpt(value)} would not be applied. Write train: true or false. {advice(key)}")
     return all(answers) if answers else None
 
 
-def check_nothing_is_unread(fields: Mapping[str, Any]) -> None:
+def check_nothing_is_unread(fields: Row) -> None:
     """Refuse a turn that holds content under a key that does not reach the template."""
     for key, value in fields.items():
-        if _is_unread(key) and not _is_blank(value):
+        if _UNREAD_IN_A_TURN.fullmatch(plain_name(key)) and not _is_blank(value):
             raise ValueError(f"what is under {key!r} would be left out of the conversation. {advice(key)}")
 
 
-def untrained_by_detail(fields: Mapping[str, Any], text: str) -> list[Span] | None:
+def untrained_by_detail(fields: Row, text: str) -> list[Span] | None:
     """The characters that Axolotl's `train_detail`, if given, does not train. Its ranges include their `end_offset`."""
     key = next((key for key in _DETAIL if fields.get(key) is not None), None)
     if key is None or (_is_blank(fields[key]) and is_trained(fields)):
@@ -72,7 +74,8 @@ def untrained_by_detail(fields: Mapping[str, Any], text: str) -> list[Span] | No
     untrained: list[Span] = []
     for detail in fields[key] if np.iterable(fields[key]) else [fields[key]]:
         given = detail if isinstance(detail, Mapping) else {}
-        first, last, wanted = _number(given.get("begin_offset")), _number(given.get("end_offset")), is_trained(given)
+        first, last = _number(given.get("begin_offset")), _number(given.get("end_offset"))
+        wanted = is_trained(given)
         if first is None or last is None or wanted is None or not 0 <= first <= min(last, len(text)):
             raise ValueError(
                 f"each range of {key} needs train, and a begin_offset and an end_offset within the text's "
@@ -91,11 +94,11 @@ def without(spans: list[Span], gaps: list[Span]) -> list[Span]:
     return spans
 
 
-def check_record(record: Mapping[str, Any], unused: Collection[str], is_chat: bool) -> None:
+def check_record(record: Row, unused: Collection[str], is_chat: bool) -> None:
     """Drop a record that one of its `unused` columns excludes, and refuse one that asks for more than that."""
     for column in unused:
         value = record[column]
-        if is_chat and _MEDIA.fullmatch(_name(column)) and not _is_blank(value):
+        if is_chat and _MEDIA.fullmatch(plain_name(column)) and not _is_blank(value):
             raise ValueError(
                 f"the column {column!r} would be left out, since only text can be trained. {advice(column)}"
             )
@@ -109,9 +112,9 @@ def check_record(record: Mapping[str, Any], unused: Collection[str], is_chat: bo
         raise ValueError(f"{column}={excerpt(value)} would not be applied. {way_out} {advice(column)}")
 
 
-def changes_loss(column: str, value: Any) -> bool:
+def changes_loss(column: str, value: object) -> bool:
     """Whether a record's column asks for anything but training that record in the usual way."""
-    name, kind = _name(column), _kind(column)
+    name, kind = plain_name(column), _kind(column)
     if kind is None or _is_blank(value):
         return False
     if name == "loss" and str(value).lower() not in _NUMBERS:  # a loss that was measured
@@ -121,7 +124,7 @@ def changes_loss(column: str, value: Any) -> bool:
     return kind != "switch" or _number(value) != (name not in _INVERTED)
 
 
-def repeats_labels(row: Mapping[str, Any], mask: Any) -> bool:
+def repeats_labels(row: Row, mask: ArrayLike) -> bool:
     """Whether `mask` is 1 on just the tokens that the row's labels train, so that it has been applied already."""
     labels = row.get("labels")
     return labels is not None and np.array_equal(mask, np.asarray(labels) != IGNORE)
@@ -129,18 +132,18 @@ def repeats_labels(row: Mapping[str, Any], mask: Any) -> bool:
 
 def is_mark(column: str) -> bool:
     """Whether a column of this name can weigh a record or judge its answer."""
-    return _kind(column) is not None or _name(column) in _VERDICTS
+    return _kind(column) is not None or plain_name(column) in _VERDICTS
 
 
-def is_bad_answer(column: str, value: Any, has_prompt: bool) -> bool:
+def is_bad_answer(column: str, value: object, has_prompt: bool) -> bool:
     """Whether this is KTO's mark of an answer to avoid. Beside a text with no prompt, a 0 is taken for a class."""
-    if _name(column) not in _VERDICTS or isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0:
+    if plain_name(column) not in _VERDICTS or is_list(value):
         return False
     spelled = str(value.item() if hasattr(value, "item") else value).strip().lower()
     return spelled == "false" or (has_prompt and (spelled in _BAD or _number(spelled) in (0, -1)))
 
 
-def has_prompt(row: Mapping[str, Any]) -> bool:
+def has_prompt(row: Row) -> bool:
     """Whether a tokenised row leaves its start untrained, as an answer to a prompt does."""
     if row.get("completion_mask") is not None or row.get("assistant_masks") is not None:
         return True
@@ -157,15 +160,10 @@ def advice(key: str) -> str:
 
 @lru_cache(maxsize=1024)
 def _kind(key: str) -> str | None:
-    name = _name(key)
+    name = plain_name(key)
     if name in _INVERTED or _SWITCH.fullmatch(name):
         return "switch"
     return "not followed" if _NOT_FOLLOWED.fullmatch(name) else None
-
-
-@lru_cache(maxsize=1024)
-def _is_unread(key: str) -> bool:
-    return _UNREAD_IN_A_TURN.fullmatch(_name(key)) is not None
 
 
 def _number(value: Any) -> float | None:
@@ -178,15 +176,15 @@ def _number(value: Any) -> float | None:
         return None
 
 
-def _is_blank(value: Any) -> bool:
+def _is_blank(value: object) -> bool:
     if isinstance(value, str):
         return value.strip() in ("", "[]", "{}")
-    if isinstance(value, list | tuple | Mapping) or getattr(value, "ndim", 0) > 0:
+    if isinstance(value, Mapping) or is_list(value):
         return len(value) == 0
     return is_missing(value)
 
 
-def is_missing(value: Any) -> bool:
+def is_missing(value: object) -> bool:
     """None, or what pandas puts for it: NaN, NA or NaT."""
     if isinstance(value, float | np.floating):
         return bool(np.isnan(value))

@@ -1,37 +1,54 @@
-"""Reads masks and sample boundaries as `prepare_dataset` does, in tokenised rows that have not been through it."""
+"""Applies the masks and sample boundaries of a tokenised row, in `prepare_dataset` and for rows that bypass it."""
 
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from axo_core.data.example import Row
+from axo_core.data.example import Ints, Row, Tokens
 from axo_core.labels import IGNORE
 
-MASK_COLUMNS = ("completion_mask", "assistant_masks", "seq_lengths")
+LOSS_MASKS = ("completion_mask", "assistant_masks")
+MASK_COLUMNS = (*LOSS_MASKS, "seq_lengths")
 
 
 def with_masks_applied(row: Row, columns: Collection[str], boundaries: bool) -> Row:
     """`labels` under the masks among `columns`. With `boundaries`, `position_ids` that restart in each sample."""
     if row.get("input_ids") is None:
         return row
-    size = len(row["input_ids"])
-    changes: dict[str, Any] = {}
-    for name in (name for name in MASK_COLUMNS[:2] if name in columns and row.get(name) is not None):
-        labels: Any = changes.get("labels", row["input_ids"] if row.get("labels") is None else row["labels"])
-        if len(row[name]) != size:
-            raise ValueError(f"A sample has {size:,} tokens, but its `{name}` has {len(row[name]):,} values.")
-        is_padding = np.asarray(row.get("attention_mask", 1)) == 0
-        changes["labels"] = np.where((np.asarray(row[name]) != 0) & ~is_padding, labels, IGNORE).tolist()
-    numbers = np.asarray(() if row.get("attention_mask") is None else row["attention_mask"])
-    if boundaries and numbers.max(initial=0) > 1:
-        changes["attention_mask"] = (numbers != 0).astype(int).tolist()
-    elif boundaries and "seq_lengths" in columns and row.get("seq_lengths") is not None:
-        numbers = np.repeat(np.arange(len(row["seq_lengths"])), row["seq_lengths"])
-        if len(numbers) != size:
-            raise ValueError(f"A sample has {size:,} tokens, but its `seq_lengths` add up to {len(numbers):,}.")
-    else:
-        return {**row, **changes} if changes else row
-    places = np.arange(size)
-    starts = np.maximum.accumulate(np.where(np.diff(numbers, prepend=-1) != 0, places, 0))
-    return {"position_ids": (places - starts).tolist(), **row, **changes}
+    given = [name for name in MASK_COLUMNS if name in columns and row.get(name) is not None]
+    masks = [name for name in given if name in LOSS_MASKS]
+    attention = np.asarray(1 if row.get("attention_mask") is None else row["attention_mask"])
+    if masks:
+        labels = row["input_ids"] if row.get("labels") is None else row["labels"]
+        row = {**row, "labels": np.where(attention != 0, masked_labels(labels, row, masks), IGNORE).tolist()}
+    if boundaries and attention.max(initial=0) > 1:  # it numbers the samples of a packed row
+        starts = np.flatnonzero(np.diff(attention, prepend=-1))
+        positions = restarting_positions(np.diff(starts, append=len(attention)), len(attention))
+        return {"position_ids": positions.tolist(), **row, "attention_mask": (attention != 0).astype(int).tolist()}
+    if boundaries and "seq_lengths" in given:
+        return {"position_ids": restarting_positions(row["seq_lengths"], len(row["input_ids"])).tolist(), **row}
+    return row
+
+
+def masked_labels(labels: ArrayLike, row: Row, masks: Collection[str]) -> Tokens:
+    """`labels` of only the tokens that each of these columns of `row` marks."""
+    masked = np.asarray(labels)
+    for name in masks:
+        masked = np.where(per_token(row, name, len(masked)) != 0, masked, IGNORE)
+    return masked
+
+
+def restarting_positions(seq_lengths: ArrayLike, tokens: int) -> Ints:
+    """Each token's position in its own sample, for samples of these lengths laid end to end."""
+    lengths = np.asarray(seq_lengths)
+    if lengths.sum() != tokens or lengths.min(initial=0) < 0:
+        raise ValueError(f"seq_lengths adds up to {lengths.sum():,}, but there are {tokens:,} tokens.")
+    return np.arange(tokens) - np.repeat(lengths.cumsum() - lengths, lengths)
+
+
+def per_token(row: Row, name: str, tokens: int) -> Tokens:
+    """A column that must have one value for each token."""
+    if len(row[name]) != tokens:
+        raise ValueError(f"{name} has {len(row[name]):,} values, but there are {tokens:,} tokens.")
+    return np.asarray(row[name])

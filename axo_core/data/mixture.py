@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import Any
 
 import datasets
 import numpy as np
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from axo_core.data.arrow import arrow_parts, column_values
 from axo_core.data.columns import Columns
 from axo_core.data.encode import OPENS_RECORD
+from axo_core.data.example import Row
 from axo_core.data.readers.files import Records
 from axo_core.data.readers.sources import Source, find_sources
 from axo_core.data.readers.text import excerpt
@@ -28,7 +28,7 @@ _MOST_REPEATS = 10_000
 class SourceOptions:
     """A source that is given as a mapping. An unset `columns` or `train_on` is that of the whole preparation."""
 
-    path: Any
+    path: object
     repeat: float = 1
     max_rows: int | None = None
     columns: Mapping[str, str] | None = None
@@ -53,7 +53,8 @@ class Part:
         self.train_on = options.train_on or train_on
         self.name = os.fspath(options.path) if isinstance(options.path, str | os.PathLike) else self.files[0].name
 
-    def key(self, seed: int) -> list[Any]:
+    def key(self, seed: int) -> list[object]:
+        """All that decides this source's rows, for the cache's key."""
         chosen = self.options.max_rows and [self.options.max_rows, seed]
         return [[(each.name, each.digest()) for each in self.files], self.columns.mapping, self.train_on, chosen]
 
@@ -70,26 +71,33 @@ class Part:
             yield file, records if wanted is None else (record for record in records if next(wanted))
 
 
-def find_parts(source: Any, columns: Columns, train_on: str, streaming: bool = False) -> list[Part]:
-    def is_source(item: Any) -> bool:
+def find_parts(source: object, columns: Columns, train_on: str, streaming: bool = False) -> list[Part]:
+    """The sources in what the user gave: one, a list of them, or a list of records that is itself one."""
+
+    def is_source(item: object) -> bool:
         if not isinstance(item, Mapping) or isinstance(item, datasets.DatasetDict):
             return True
         return "path" in item and not columns.has_shape(tuple(item))
 
     items = source if isinstance(source, list | tuple) and source and all(map(is_source, source)) else [source]
-    known = [each.name for each in fields(SourceOptions)]
-    options = []
-    for item in items:
-        if not isinstance(item, Mapping) or "path" not in item or not is_source(item):
-            options.append(SourceOptions(item))
-        elif unknown := [key for key in item if key not in known]:
+    options = [
+        _source_options(item)
+        if isinstance(item, Mapping) and "path" in item and is_source(item)
+        else SourceOptions(item)
+        for item in items
+    ]
+    return [Part(each, columns, train_on, streaming) for each in options]
+
+
+def _source_options(given: Row) -> SourceOptions:
+    known = [field.name for field in fields(SourceOptions)]
+    for key in given:
+        if key not in known:
             raise ValueError(
-                f"The source {excerpt(item['path'], 200)} has the unknown key {excerpt(unknown[0])}. Its keys are "
+                f"The source {excerpt(given['path'], 200)} has the unknown key {excerpt(key)}. Its keys are "
                 f"{', '.join(known)}. If it is meant as a record, its columns match no known shape."
             )
-        else:
-            options.append(SourceOptions(**item))
-    return [Part(each, columns, train_on, streaming) for each in options]
+    return SourceOptions(**given)
 
 
 class Mixture:
@@ -102,12 +110,13 @@ class Mixture:
         self.dataset = dataset.remove_columns(OPENS_RECORD)
 
     def whole(self) -> datasets.Dataset:
+        """Every sample, as often as its source is repeated."""
         return self._repeated(np.ones(len(self.dataset), bool))
 
     def split(self, fraction: float) -> tuple[datasets.Dataset, datasets.Dataset]:
         """The training samples, and those held out before any is repeated."""
         is_held_out = held_out(int(self.records[-1]) + 1, fraction, self.seed)[self.records]
-        return self._repeated(~is_held_out), selected(self.dataset, np.flatnonzero(is_held_out))
+        return self._repeated(~is_held_out), _selected(self.dataset, np.flatnonzero(is_held_out))
 
     def _repeated(self, allowed: NDArray[np.bool_]) -> datasets.Dataset:
         chosen = []
@@ -118,12 +127,13 @@ class Mixture:
             if rest and len(samples):
                 _, records = np.unique(self.records[samples], return_inverse=True)
                 order = np.random.default_rng([self.seed, number]).permutation(records[-1] + 1)
-                chosen[-1] = np.append(chosen[-1], samples[order[records] < max(not copies, round(rest * len(order)))])
+                extra_records = max(round(rest * len(order)), 0 if copies else 1)
+                chosen[-1] = np.append(chosen[-1], samples[order[records] < extra_records])
         if len(self.parts) > 1 or self.parts[0].options.repeat != 1:
             self._report(chosen)
-        return selected(self.dataset, np.concatenate(chosen))
+        return _selected(self.dataset, np.concatenate(chosen))
 
-    def _report(self, chosen: list[Any]) -> None:
+    def _report(self, chosen: list[NDArray[np.intp]]) -> None:
         trained = _trained_tokens(self.dataset)
         totals = [int(trained[samples].sum()) for samples in chosen]
         lines = [
@@ -139,12 +149,11 @@ def held_out(count: int, fraction: float, seed: int) -> NDArray[np.bool_]:
         raise ValueError(f"eval_fraction must be between 0 and 1, such as 0.05; got {fraction!r}.")
     if count < 2:
         raise ValueError(f"eval_fraction needs 2 or more samples, but there are {count}.")
-    chosen = np.zeros(count, bool)
-    chosen[np.random.default_rng(seed).permutation(count)[: min(max(round(fraction * count), 1), count - 1)]] = True
-    return chosen
+    size = min(max(round(fraction * count), 1), count - 1)
+    return np.isin(np.arange(count), np.random.default_rng(seed).permutation(count)[:size])
 
 
-def selected(dataset: datasets.Dataset, indices: Any) -> datasets.Dataset:
+def _selected(dataset: datasets.Dataset, indices: NDArray[np.intp]) -> datasets.Dataset:
     return dataset if np.array_equal(indices, np.arange(len(dataset))) else dataset.select(indices, keep_in_memory=True)
 
 

@@ -16,17 +16,17 @@ from axo_core.data.chat.template import checked_variables, resolve_template
 from axo_core.data.columns import Columns
 from axo_core.data.digests import tokenizer_digest, variables_digest
 from axo_core.data.encode import Encoder
+from axo_core.data.example import NewRow
 from axo_core.data.lazy import prepare_lazily
 from axo_core.data.length_limit import check_limit
 from axo_core.data.mixture import TRAIN_ON, Mixture, Part, find_parts
 from axo_core.data.readers.text import known_encoding
-from axo_core.data.tokenised import Row
 
 _MADE = {"input_ids", "labels", "length", "rejected_input_ids", "rejected_labels"}
 
 
 def prepare_dataset(
-    source: Any,
+    source: object,
     tokenizer: PreTrainedTokenizerBase,
     *,
     max_seq_length: int = 2048,
@@ -35,7 +35,7 @@ def prepare_dataset(
     columns: Mapping[str, str] | None = None,
     keep_columns: Iterable[str] = (),
     chat_template: str | None = None,
-    chat_template_kwargs: Mapping[str, Any] | None = None,
+    chat_template_kwargs: Mapping[str, object] | None = None,
     encoding: str | None = None,
     seed: int = 42,
     ignore_keys: Iterable[str] = (),
@@ -80,25 +80,27 @@ def make_encoder(
     columns: Mapping[str, str] | None,
     keep_columns: Iterable[str],
     chat_template: str | None,
-    variables: Mapping[str, Any] | None,
+    variables: Mapping[str, object] | None,
     ignore_keys: Iterable[str] = (),
     started_on: str | None = None,
 ) -> Encoder:
+    """Checks the options of `prepare_dataset`. `started_on` is the day that a resumed run's template wrote."""
     check_limit(max_seq_length, "drop" if strategy is None else strategy)
     if train_on not in TRAIN_ON:
         raise ValueError(f"train_on must be one of {', '.join(TRAIN_ON)}; got {train_on!r}.")
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise ValueError(f"Expected a tokenizer, but got {type(tokenizer).__name__}. Load it with AutoTokenizer.")
     layouts = Columns(columns, keep_columns, ignore_keys)
-    if clash := _MADE.intersection(layouts.keep):
-        raise ValueError(f"keep_columns names {clash.pop()!r}, which prepare_dataset makes itself. Leave it out.")
+    for name in _MADE.intersection(layouts.keep):
+        raise ValueError(f"keep_columns names {name!r}, which prepare_dataset makes itself. Leave it out.")
     template = None if chat_template is None else resolve_template(tokenizer, chat_template)
     source = str(template or tokenizer.chat_template)
     checked = with_a_day(checked_variables(variables, source), source, started_on)
     return Encoder(tokenizer, layouts, template, checked, train_on, max_seq_length, strategy)
 
 
-def prepare_mixture(source: Any, encoder: Encoder, encoding: str | None, seed: int) -> Mixture:
+def prepare_mixture(source: object, encoder: Encoder, encoding: str | None, seed: int) -> Mixture:
+    """Tokenise every source once, or find that in the cache."""
     encoding = encoding and known_encoding(encoding)
     parts = find_parts(source, encoder.columns, encoder.train_on)
     files = [file for part in parts for file in part.files]
@@ -118,11 +120,11 @@ def prepare_mixture(source: Any, encoder: Encoder, encoding: str | None, seed: i
     return Mixture(dataset, parts, summary, seed)
 
 
-def _batches(parts: list[Part], encoder: Encoder, title: str, encoding: str | None, seed: int) -> Iterator[list[Row]]:
-    sizes, summary = (
-        [None if part.options.max_rows else file.rows for part in parts for file in part.files],
-        encoder.summary,
-    )
+def _batches(
+    parts: list[Part], encoder: Encoder, title: str, encoding: str | None, seed: int
+) -> Iterator[list[NewRow]]:
+    summary = encoder.summary
+    sizes = [None if part.options.max_rows else file.rows for part in parts for file in part.files]
     total = None if None in sizes else sum(filter(None, sizes))
     pace = 0.5 if sys.stderr.isatty() else 15  # seconds between updates, which a log file keeps for good
     with datasets.utils.tqdm(

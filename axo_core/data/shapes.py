@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
 
 from axo_core.data.chat.gaps import has_gaps
 from axo_core.data.chat.messages import (
     UNTRAINED,
     Message,
+    Tool,
     as_structure,
     as_text,
     as_turns,
@@ -18,6 +18,7 @@ from axo_core.data.chat.messages import (
     read_tools,
     unmarked,
 )
+from axo_core.data.example import Row
 from axo_core.data.layouts import checked_scores
 from axo_core.data.readers.text import excerpt
 from axo_core.data.summary import UnusableRow
@@ -30,15 +31,17 @@ _SPEAKER = re.compile(r"[#\s]*\w+:")
 
 @dataclass
 class Chat:
+    """A conversation, as a chat template takes it."""
+
     messages: list[Message]
-    tools: list[Any] | None = None
+    tools: list[Tool] | None = None
     prompt_turns: int = 0  # turns that are context only, even the assistant's
 
 
 Side = Chat | str
 
 
-def read_sides(shape: str, fields: Mapping[str, Any]) -> tuple[Side, ...]:
+def read_sides(shape: str, fields: Row) -> tuple[Side, ...]:
     """The one sequence that a record stands for, or one for each of its responses."""
     if shape == "text":
         text = as_text(fields["text"], "text")
@@ -75,29 +78,33 @@ def each_turn(chat: Chat) -> list[Chat]:
     return [Chat(chat.messages[: end + 1], chat.tools, chat.prompt_turns) for end in ends]
 
 
-def is_scored(shape: str, fields: Mapping[str, Any]) -> bool:
+def is_scored(shape: str, fields: Row) -> bool:
     """Beside `messages`, responses count only if the conversation has no answer of its own to train on."""
     if shape != "messages" or not fields.keys() >= {"responses", "scores"} or "completion" in fields:
         return shape == "scored group"
     return [message["role"] for message in read_messages(fields["messages"], "messages")][-1:] != ["assistant"]
 
 
-def _group(fields: Mapping[str, Any]) -> tuple[Side, ...]:
+def _group(fields: Row) -> tuple[Side, ...]:
     responses = as_structure(fields["responses"], "responses")
     if not isinstance(responses, list | tuple):
         raise ValueError(f"the responses must be a list, but are {excerpt(responses)}.")
     checked_scores(as_structure(fields["scores"], "scores"), len(responses))
     prompt = read_messages(fields["messages"], "messages") if "messages" in fields else _prompt(fields)
+    return _compared(fields, prompt, [as_turns(response, "assistant", "response") for response in responses] or [[]])
+
+
+def _compared(fields: Row, prompt: list[Message], responses: list[list[Message]]) -> tuple[Side, ...]:
+    """A conversation for each response of a pair or a group."""
     if all(map(is_empty, prompt)):
         raise UnusableRow(EMPTY_PROMPT)
-    answers = [as_turns(response, "assistant", "response") for response in responses]
-    for answer in answers or [[]]:
-        _require_whole_response(answer)
+    for response in responses:
+        _require_whole_response(response)
     prompt, tools = _context(fields, prompt), read_tools(fields.get("tools"))
-    return tuple(Chat(prompt + answer, tools, len(prompt)) for answer in answers)
+    return tuple(Chat(prompt + response, tools, len(prompt)) for response in responses)
 
 
-def _pair(fields: Mapping[str, Any]) -> tuple[Side, Side]:
+def _pair(fields: Row) -> tuple[Side, ...]:
     chosen, rejected = (as_turns(fields[side], "assistant", f"{side} response") for side in ("chosen", "rejected"))
     if not chosen or not rejected:
         raise UnusableRow(EMPTY_RESPONSE)
@@ -106,9 +113,9 @@ def _pair(fields: Mapping[str, Any]) -> tuple[Side, Side]:
     if chosen[0]["role"] != "assistant" or rejected[0]["role"] != "assistant":
         # Each side is a whole conversation. A prompt column beside them only repeats how they start.
         same = [unmarked(a) == unmarked(b) for a, b in zip(chosen, rejected, strict=False)]
-        shared = same.index(False) if False in same else None
-        if shared is None:
+        if all(same):
             raise UnusableRow(EMPTY_RESPONSE)
+        shared = same.index(False)
         prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
         if not prompt or chosen[0]["role"] != "assistant" or rejected[0]["role"] != "assistant":
             raise ValueError(
@@ -124,12 +131,7 @@ def _pair(fields: Mapping[str, Any]) -> tuple[Side, Side]:
         return _transcripts(str(fields["chosen"]), str(fields["rejected"]))
     else:
         raise ValueError('the pair has no prompt. Name its column, as in columns={"prompt": "my_question"}.')
-    if all(map(is_empty, prompt)):
-        raise UnusableRow(EMPTY_PROMPT)
-    _require_whole_response(chosen)
-    _require_whole_response(rejected)
-    prompt, tools = _context(fields, prompt), read_tools(fields.get("tools"))
-    return Chat(prompt + chosen, tools, len(prompt)), Chat(prompt + rejected, tools, len(prompt))
+    return _compared(fields, prompt, [chosen, rejected])
 
 
 def _transcripts(chosen: str, rejected: str) -> tuple[str, str]:
@@ -140,7 +142,7 @@ def _transcripts(chosen: str, rejected: str) -> tuple[str, str]:
     return chosen, rejected
 
 
-def _prompt(fields: Mapping[str, Any]) -> list[Message]:
+def _prompt(fields: Row) -> list[Message]:
     first = "prompt" if "prompt" in fields else "input"
     turns = as_turns(fields[first], "user", first)
     extra = as_text(fields.get("input"), "input") if first == "prompt" else ""
@@ -154,7 +156,7 @@ def _prompt(fields: Mapping[str, Any]) -> list[Message]:
     return turns
 
 
-def _context(fields: Mapping[str, Any], messages: list[Message]) -> list[Message]:
+def _context(fields: Row, messages: list[Message]) -> list[Message]:
     """`messages` after the record's system prompt and history."""
     earlier: list[Message] = []
     history = as_structure(fields.get("history"), "history") or []

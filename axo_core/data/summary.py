@@ -32,21 +32,22 @@ class Summary:
     remarks: list[str] = field(default_factory=list)
     source_ends: list[int] = field(default_factory=list)  # the samples so far, after each source
     corrections: dict[str, list[list[int]]] = field(default_factory=dict)  # see chat/corrections.py
+    reported_news: int = 0
 
     def cut(self, reason: str, where: str, lost_tokens: int) -> None:
         """A row is kept, but not whole."""
-        self.cuts[reason] += 1
-        self.lost_tokens[reason] += lost_tokens
-        self.first.setdefault(reason, where)
+        self._add(self.cuts, reason, where, lost_tokens)
 
     def drop(self, reason: str, where: str, lost_tokens: int = 0) -> None:
-        self.drops[reason] += 1
-        self.lost_tokens[reason] += lost_tokens
-        self.first.setdefault(reason, where)
+        self._add(self.drops, reason, where, lost_tokens)
 
     def note(self, reason: str, where: str) -> None:
         """Something about a row that its owner should know."""
-        self.notes[reason] += 1
+        self._add(self.notes, reason, where, 0)
+
+    def _add(self, counts: Counter[str], reason: str, where: str, lost_tokens: int) -> None:
+        counts[reason] += 1
+        self.lost_tokens[reason] += lost_tokens
         self.first.setdefault(reason, where)
 
     def remark(self, text: str) -> None:
@@ -74,13 +75,23 @@ class Summary:
                 lost = f"{self.lost_tokens[reason]:,} tokens lost; " if self.lost_tokens[reason] else ""
                 lines.append(f"{verb} {_count(count)}: {reason} ({lost}first: {self.first[reason]})")
         lines += [f"note: {text}" for text in self.remarks[:_MOST_LINES]]
-        if hidden := sum(max(len(notes) - _MOST_LINES, 0) for notes in (self.notes, self.remarks)):
+        hidden = sum(max(len(notes) - _MOST_LINES, 0) for notes in (self.notes, self.remarks))
+        if hidden:
             lines.append(f"and {_count(hidden, 'more note')}")
         return "\n  ".join(map(printable, lines))
 
     def report(self, title: str) -> None:
         """Print the summary, once a job."""
         announce(*f"{printable(title)}: {self}".split("\n"))
+
+    def report_progress(self, title: str) -> None:
+        """A stream may never end, so its summary comes whenever there is news, and at every tenfold count of rows."""
+        news = len(self.first) + len(self.remarks) + len(str(self.read))
+        if news > self.reported_news:
+            self.reported_news = news
+            self.report(f"Preparing {title}, so far")
+        if self.read >= 10_000:
+            self.require_samples(title)
 
     def require_samples(self, title: str) -> None:
         """Raise, with the reasons, if no row is left."""
@@ -93,6 +104,7 @@ class Summary:
 
 
 def announce(*lines: str) -> None:
+    """Print to standard error, on the first rank alone."""
     if os.environ.get("RANK", "0") in ("0", "-1"):
         print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)
 

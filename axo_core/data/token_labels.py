@@ -1,17 +1,19 @@
 """From the trained characters of a rendered text to the labels of its tokens."""
 
 from bisect import bisect_left, bisect_right
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from tokenizers import Encoding
 from transformers import PreTrainedTokenizerBase
 
 from axo_core.data.chat.template import ADVICE, start_ids
 from axo_core.data.chat.trained_text import Rendered
+from axo_core.data.example import NewRow, Tokens
 from axo_core.data.layouts import common_length
 from axo_core.data.marks import without
 from axo_core.data.summary import Summary
-from axo_core.data.tokenised import Row, Tokens, first_label, group_row, pair_row
+from axo_core.data.tokenised import first_label, group_row, pair_row
 from axo_core.labels import IGNORE
 
 
@@ -20,14 +22,16 @@ class Tokenised(NamedTuple):
 
     rendered: Rendered
     ids: Tokens
-    encoding: Any
+    encoding: Encoding | None
 
 
 class TokenLabeller:
+    """Makes rows of the texts that one tokenizer has tokenised."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer, self._start = tokenizer, start_ids(tokenizer)
 
-    def row(self, sides: list[Tokenised], documents: bool, scores: Any, summary: Summary) -> Row:
+    def row(self, sides: list[Tokenised], documents: bool, scores: object, summary: Summary) -> NewRow:
         """A sample, a pair or, with `scores`, a scored group. `documents` are bare text, all of which is trained."""
         ids = [self._document(side.ids) if documents else side.ids for side in sides]
         labels = [each.copy() for each in ids] if documents else [self._labels(side, summary) for side in sides]
@@ -37,7 +41,8 @@ class TokenLabeller:
         if documents:
             prompt = prompt if prompt > len(self._start) else 0
         else:
-            prompt, texts = min(prompt, *map(first_label, labels)), [side.rendered for side in sides]
+            prompt = min(prompt, *map(first_label, labels))
+            texts = [side.rendered for side in sides]
             if not all(other.text.startswith(one.text[: one.prompt_end].rstrip()) for one in texts for other in texts):
                 raise ValueError(f"the chat template renders the prompt differently on the two sides. {ADVICE}")
         if scores is None:
@@ -58,7 +63,8 @@ class TokenLabeller:
             covered = self._covering(side, *span)
             labels[covered] = side.ids[covered]
         for start, end in rendered.gaps:  # a token that straddles a gap's edge is trained only if it takes white space
-            if core := rendered.text[start:end].strip():
+            core = rendered.text[start:end].strip()
+            if core:
                 first = rendered.text.index(core, start)
                 labels[self._covering(side, first, first + len(core))] = IGNORE
         self._note_corrections(side, summary)

@@ -1,23 +1,21 @@
 """Checks rows that arrive tokenised, and brings their masks to labels."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from axo_core.data.chat.messages import as_structure
+from axo_core.data.example import NewRow, Row, Tokens
 from axo_core.data.layouts import checked_scores, common_length
+from axo_core.data.masks import LOSS_MASKS, masked_labels, per_token, restarting_positions
 from axo_core.data.readers.text import excerpt
 from axo_core.data.shapes import EMPTY_PROMPT, EMPTY_RESPONSE, IDENTICAL
 from axo_core.data.summary import UnusableRow
 from axo_core.labels import IGNORE
 
-Row = dict[str, Any]
-Tokens = NDArray[np.int32]
 
-
-def read_tokens(fields: Mapping[str, Any], train_all: bool) -> tuple[Row, NDArray[np.bool_]]:
+def read_tokens(fields: Row, train_all: bool) -> tuple[NewRow, NDArray[np.bool_]]:
     """A row without its padding, and which of the given positions that leaves."""
     given = {name: _integers(value, name) for name, value in fields.items() if value is not None}
     if not len(given.get("input_ids", ())):
@@ -33,15 +31,13 @@ def read_tokens(fields: Mapping[str, Any], train_all: bool) -> tuple[Row, NDArra
         return pair_row(ids, labels, other_ids, other_labels, prompt), real
     row = {"input_ids": ids, "labels": labels}
     if "position_ids" in given:
-        row["position_ids"] = _aligned(given, "position_ids", len(real))[real]
+        row["position_ids"] = per_token(given, "position_ids", len(real))[real]
     elif "seq_lengths" in given:
-        if given["seq_lengths"].sum() != len(ids) or given["seq_lengths"].min() < 0:
-            raise ValueError(f"seq_lengths adds up to {given['seq_lengths'].sum()}, but there are {len(ids)} tokens.")
-        row["position_ids"] = np.concatenate([np.arange(n, dtype=np.int32) for n in given["seq_lengths"]])
+        row["position_ids"] = restarting_positions(given["seq_lengths"], len(ids)).astype(np.int32)
     return row, real
 
 
-def pair_row(ids: Tokens, labels: Tokens, other_ids: Tokens, other_labels: Tokens, prompt: int) -> Row:
+def pair_row(ids: Tokens, labels: Tokens, other_ids: Tokens, other_labels: Tokens, prompt: int) -> NewRow:
     """A pair whose sides share their first `prompt` tokens, and whose labels both start just after them."""
     if np.array_equal(ids, other_ids):
         raise UnusableRow(IDENTICAL)
@@ -56,15 +52,16 @@ def pair_row(ids: Tokens, labels: Tokens, other_ids: Tokens, other_labels: Token
     return {"input_ids": ids, "labels": labels, "rejected_input_ids": other_ids, "rejected_labels": other_labels}
 
 
-def read_group(fields: Mapping[str, Any]) -> Row:
+def read_group(fields: Row) -> NewRow:
+    """A scored group that arrives as `prompt_ids`, `response_ids` and `scores`."""
     responses = as_structure(fields["response_ids"], "response_ids")
     if not isinstance(responses, list | tuple):
         raise ValueError(f"response_ids must be a list of lists, but is {excerpt(responses)}.")
-    prompt, ids = _integers(fields["prompt_ids"], "prompt_ids"), [_integers(x, "a response") for x in responses]
-    return group_row(prompt, ids, fields["scores"])
+    prompt = _integers(fields["prompt_ids"], "prompt_ids")
+    return group_row(prompt, [_integers(response, "a response") for response in responses], fields["scores"])
 
 
-def group_row(prompt: Tokens, responses: list[Tokens], scores: Any) -> Row:
+def group_row(prompt: Tokens, responses: list[Tokens], scores: object) -> NewRow:
     numbers = checked_scores(as_structure(scores, "scores"), len(responses))
     if not len(prompt):
         raise UnusableRow(EMPTY_PROMPT)
@@ -73,34 +70,35 @@ def group_row(prompt: Tokens, responses: list[Tokens], scores: Any) -> Row:
     return {"prompt_ids": prompt, "response_ids": [each.tolist() for each in responses], "scores": list(numbers)}
 
 
-def first_label(labels: Any) -> int:
+def first_label(labels: ArrayLike) -> int:
     """How many tokens come before the first label."""
-    labelled = np.flatnonzero(np.asarray(labels) != IGNORE)
-    return int(labelled[0]) if len(labelled) else len(labels)
+    is_labelled = np.asarray(labels) != IGNORE
+    return int(is_labelled.argmax()) if is_labelled.any() else len(is_labelled)
 
 
 def _side(given: Mapping[str, Tokens], side: str, train_all: bool) -> tuple[Tokens, Tokens, NDArray[np.bool_]]:
     ids = given[f"{side}input_ids"]
-    if len(ids) and ids.min() < 0:
+    if ids.min(initial=0) < 0:
         raise ValueError(f"{side}input_ids has the negative id {ids.min()}. Only labels use -100.")
-    labels = ids.copy()
-    if not train_all:
-        if f"{side}labels" in given:
-            labels = _aligned(given, f"{side}labels", len(ids))
-            _check_labels(ids, labels, side)
-        elif not side and "shift_labels" in given:
-            labels = np.append(np.int32(IGNORE), _aligned(given, "shift_labels", len(ids))[:-1])
-            _check_labels(ids, labels, "shift_")
-        for mask in (f"{side}completion_mask", f"{side}assistant_masks"):
-            if mask in given:
-                labels[_aligned(given, mask, len(ids)) == 0] = IGNORE
-    real = np.ones(len(ids), dtype=np.bool_)
-    if f"{side}attention_mask" in given:
-        attention = _aligned(given, f"{side}attention_mask", len(ids))
-        if len(ids) and attention.max() > 1:
-            raise ValueError("attention_mask numbers packed samples. Give position_ids that restart in each instead.")
-        real = attention != 0
+    labels = ids if train_all else _labels(given, side)
+    mask = f"{side}attention_mask"
+    attention = per_token(given, mask, len(ids)) if mask in given else np.ones_like(ids)
+    if attention.max(initial=0) > 1:
+        raise ValueError("attention_mask numbers packed samples. Give position_ids that restart in each instead.")
+    real = attention != 0
     return ids[real], labels[real], real
+
+
+def _labels(given: Mapping[str, Tokens], side: str) -> Tokens:
+    """Unshifted, and under the masks. A row without labels trains all its tokens."""
+    ids = labels = given[f"{side}input_ids"]
+    if f"{side}labels" in given:
+        labels = per_token(given, f"{side}labels", len(ids))
+        _check_labels(ids, labels, side)
+    elif not side and "shift_labels" in given:
+        labels = np.append(np.int32(IGNORE), per_token(given, "shift_labels", len(ids))[:-1])
+        _check_labels(ids, labels, "shift_")
+    return masked_labels(labels, given, [side + mask for mask in LOSS_MASKS if side + mask in given])
 
 
 def _check_labels(ids: Tokens, labels: Tokens, side: str) -> None:
@@ -115,13 +113,7 @@ def _check_labels(ids: Tokens, labels: Tokens, side: str) -> None:
         )
 
 
-def _aligned(given: Mapping[str, Tokens], name: str, size: int) -> Tokens:
-    if len(given[name]) != size:
-        raise ValueError(f"{name} has {len(given[name]):,} values, but there are {size:,} tokens.")
-    return given[name]
-
-
-def _integers(value: Any, name: str) -> Tokens:
+def _integers(value: object, name: str) -> Tokens:
     value = as_structure(value, name)
     try:
         array = np.asarray([] if value is None else value)

@@ -1,13 +1,13 @@
 """Checks the columns in which rows store a teacher's most likely tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from axo_core.data.arrow import arrow_parts
 from axo_core.data.example import Row
@@ -19,7 +19,7 @@ _COLUMNS = ["input_ids", *TEACHER_COLUMNS]
 _ROUNDING = 1e-2  # of a probability in half precision
 
 
-def check_top_k(dataset: Any, name: str) -> None:
+def check_top_k(dataset: datasets.Dataset, name: str) -> None:
     """Name the first sample that cannot be trained. Of rows that a transform makes, only the first is looked at."""
     rows = dataset if is_readable(dataset) else [dataset[0]]
     if isinstance(rows, datasets.Dataset):
@@ -49,9 +49,9 @@ def _arrow_rows(dataset: datasets.Dataset) -> Iterator[Row]:
             yield {"input_ids": tokens, _TOKEN_IDS: _entries(ids), _LOGPROBS: _entries(logprobs)}
 
 
-def _entries(cell: pa.Scalar) -> Any:
+def _entries(cell: pa.Scalar) -> object:
     """An array whose first entry is a stand-in, or Python's lists where the other entries are not alike."""
-    rest: Any = cell.values[1:] if cell.is_valid and pa.types.is_nested(cell.type.value_type) else []
+    rest: pa.Array = cell.values[1:] if cell.is_valid and pa.types.is_nested(cell.type.value_type) else []
     sizes = pc.unique(pc.list_value_length(rest)).to_pylist() if len(rest) else []
     if len(sizes) != 1 or not sizes[0]:
         return cell.as_py()
@@ -93,11 +93,11 @@ def _after_first(entries: Any) -> NDArray[np.float64]:
     return np.asarray(list(rest) if getattr(rest, "dtype", None) == np.dtype(object) else rest, np.float64)
 
 
-def _is_whole(entry: Any, k: int) -> bool:
+def _is_whole(entry: Sequence[float], k: int) -> bool:
     return np.shape(entry) == (k,) and all(value is not None and np.isfinite(float(value)) for value in entry)
 
 
-def _is_null(entry: Any) -> bool:
+def _is_null(entry: ArrayLike | None) -> bool:
     return entry is None or np.shape(entry) == (0,)
 
 

@@ -5,7 +5,7 @@ them. For example, it trains the line break after a response's last turn, and OR
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from copy import copy, deepcopy
 from dataclasses import dataclass, fields
 from importlib.metadata import version
@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from axo_core.data.example import NewRow, Row
 from axo_core.data.layouts import common_length
 from axo_core.data.readers.text import excerpt
 from axo_core.data.summary import UnusableRow
-from axo_core.data.tokenised import Row, read_tokens
+from axo_core.data.tokenised import read_tokens
 from axo_core.labels import IGNORE
 
-Record = dict[str, Any]
 _TRAINERS = ("sft", "dpo", "orpo", "cpo")
 
 
@@ -34,7 +34,7 @@ class TrlTokenization:
     assistant_only_loss: bool = False
 
     @classmethod
-    def from_mapping(cls, given: Mapping[str, Any]) -> "TrlTokenization":
+    def from_mapping(cls, given: Row) -> "TrlTokenization":
         known = [field.name for field in fields(cls)]
         if given.get("trainer") not in _TRAINERS or given.keys() - known:
             raise ValueError(
@@ -65,7 +65,7 @@ class TrlTokenizer:
         """What the tokens depend on, beside the vocabulary and the template."""
         return [repr(self.options), version("trl"), self.tokenizer.encode("a")]
 
-    def tokenize(self, record: Mapping[str, Any], keep: Iterable[str]) -> Row:
+    def tokenize(self, record: Row, keep: Iterable[str]) -> NewRow:
         """`input_ids` and `labels`, for a pair the rejected side's too, and the columns to `keep`."""
         present = deepcopy({key: value for key, value in record.items() if value is not None})
         trainer, tokenizer = self.options.trainer, self.tokenizer
@@ -83,7 +83,7 @@ class TrlTokenizer:
                 f"{excerpt(list(record), 200)}: {problem}. Remove trl_tokenization to have the data's shape detected."
             ) from error
 
-    def _sample(self, record: Record) -> Record:
+    def _sample(self, record: NewRow) -> NewRow:
         tokens = record if "input_ids" in record else self._sample_tokens(record)
         sample = {"input_ids": tokens["input_ids"], "seq_lengths": tokens.get("seq_lengths")}
         if "labels" in record:
@@ -96,7 +96,7 @@ class TrlTokenizer:
         labels = [token if all(bits) else IGNORE for token, *bits in zip(tokens["input_ids"], *masks, strict=True)]
         return sample | {"labels": labels}
 
-    def _sample_tokens(self, record: Record) -> Record:
+    def _sample_tokens(self, record: NewRow) -> NewRow:
         """`input_ids`, with the masks that the record's shape gives."""
         from trl.data_utils import is_conversational, is_conversational_from_value, maybe_convert_to_chatml
 
@@ -120,7 +120,7 @@ class TrlTokenizer:
         return tokens | {"completion_mask": [at >= prompt_length for at in range(len(tokens["input_ids"]))]}
 
 
-def _dpo_pair(record: Record, tokenizer: PreTrainedTokenizerBase) -> Row:
+def _dpo_pair(record: NewRow, tokenizer: PreTrainedTokenizerBase) -> NewRow:
     from trl.data_utils import extract_prompt
 
     if "prompt" not in record:
@@ -134,7 +134,7 @@ def _dpo_pair(record: Record, tokenizer: PreTrainedTokenizerBase) -> Row:
     return _pair([(side[:prompt_length], side[prompt_length:]) for side in sides])
 
 
-def _orpo_pair(record: Record, tokenizer: PreTrainedTokenizerBase) -> Row:
+def _orpo_pair(record: NewRow, tokenizer: PreTrainedTokenizerBase) -> NewRow:
     """ORPO and CPO render turns to text first, and then add the start and end tokens that the text lacks."""
     from trl.data_utils import maybe_apply_chat_template, maybe_extract_prompt
 
@@ -154,7 +154,7 @@ def _orpo_pair(record: Record, tokenizer: PreTrainedTokenizerBase) -> Row:
     return _pair(sides)
 
 
-def _pair(sides: list[tuple[list[int], list[int]]]) -> Row:
+def _pair(sides: list[tuple[list[int], list[int]]]) -> NewRow:
     """The row for the chosen and the rejected (prompt, response)."""
     row = {}
     for prefix, (prompt, response) in zip(("", "rejected_"), sides, strict=True):
@@ -168,7 +168,9 @@ def _with_eos(text: str, tokenizer: PreTrainedTokenizerBase) -> str:
     return text if text.endswith(eos) else text + eos
 
 
-def _encode(content: Any, record: Record, tokenizer: PreTrainedTokenizerBase, **chat_options: Any) -> Record:
+def _encode(
+    content: str | list[dict[str, str]], record: NewRow, tokenizer: PreTrainedTokenizerBase, **chat_options: Any
+) -> NewRow:
     """Text with the tokenizer's own special tokens, or turns through the template with the record's tools."""
     if isinstance(content, str):
         return {"input_ids": tokenizer.encode(content, verbose=False)}

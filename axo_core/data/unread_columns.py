@@ -1,8 +1,7 @@
 """Refuses tokenised rows whose columns ask for something that the built-in losses do not do."""
 
 import logging
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import datasets
 
@@ -15,7 +14,7 @@ from axo_core.data.readers.text import excerpt
 logger = logging.getLogger(__name__)
 
 
-def check_unread_columns(dataset: Any, name: str) -> None:
+def check_unread_columns(dataset: datasets.Dataset | Sequence[Row], name: str) -> None:
     """For a dataset or a list that can be read without running the user's code."""
     rows: Iterable[Row] = dataset
     if isinstance(dataset, datasets.Dataset):
@@ -35,6 +34,7 @@ def check_unread_columns(dataset: Any, name: str) -> None:
 
 
 def checked_row(row: Row, where: str = "A sample") -> Row:
+    """`row`, unless it marks a bad answer or asks for another loss."""
     for column in _marks(row):
         value = row[column]
         if not layout_of(row).is_group and is_bad_answer(column, value, has_prompt(row)):
@@ -51,7 +51,7 @@ def checked_row(row: Row, where: str = "A sample") -> Row:
     return row
 
 
-def _is_suspect(column: str, value: Any) -> bool:
+def _is_suspect(column: str, value: object) -> bool:
     return is_bad_answer(column, value, has_prompt=True) or (column != "weight" and changes_loss(column, value))
 
 

@@ -5,7 +5,7 @@ cannot then prefer it to them, so a model whose stop token is one never stops.
 """
 
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Protocol
 
 import datasets
 import numpy as np
@@ -24,6 +24,12 @@ _ROWS_AT_ONCE = 8192
 _TWIN_DISTANCE = 0.1
 
 
+class Sliceable(Protocol):
+    """A tensor, or one in a file that is read a slice at a time."""
+
+    def __getitem__(self, rows: slice, /) -> Tensor: ...
+
+
 def targets_among(tokens: Collection[int], rows: Iterable[Row]) -> list[int]:
     """Those of `tokens` that some row is trained to write."""
     found: set[int] = set()
@@ -40,13 +46,13 @@ def targets_among(tokens: Collection[int], rows: Iterable[Row]) -> list[int]:
 
 
 @torch.no_grad()
-def with_twin_rows(tokens: Collection[int], matrix: Any, rows: int) -> list[int]:
+def with_twin_rows(tokens: Collection[int], matrix: Sliceable, rows: int) -> list[int]:
     """Those of `tokens` whose row is nearly another one's. `matrix` is [rows, hidden], and is read in slices."""
     tokens = [token for token in tokens if token < rows]
     if not tokens:
         return []
     own = torch.cat([matrix[token : token + 1] for token in tokens]).float()
-    slices: Iterable[Tensor] = (matrix[at : min(at + _ROWS_AT_ONCE, rows)] for at in range(0, rows, _ROWS_AT_ONCE))
+    slices = (matrix[at : min(at + _ROWS_AT_ONCE, rows)] for at in range(0, rows, _ROWS_AT_ONCE))
     distances = torch.cat([torch.cdist(own, part.float()) for part in slices], dim=1)  # [tokens, rows]
     usual = distances.median(1).values
     distances[range(len(tokens)), tokens] = torch.inf

@@ -7,11 +7,12 @@ its dataset's description.
 
 import json
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+from datasets import Dataset
+from numpy.typing import NDArray
 
-from axo_core.data.example import Row
+from axo_core.data.example import Ints, Row
 from axo_core.data.layouts import common_length, layout_of
 from axo_core.data.summary import Summary
 from axo_core.labels import IGNORE
@@ -36,15 +37,15 @@ def described(summary: Summary, day: str | None) -> str:
     return "\n".join(lines)
 
 
-def description_of(dataset: Any) -> list[str]:
+def description_of(dataset: object) -> list[str]:
     return str(getattr(getattr(dataset, "info", None), "description", "")).splitlines()
 
 
-def day_of(dataset: Any) -> str | None:
+def day_of(dataset: object) -> str | None:
     return next((line.removeprefix(_DATED) for line in description_of(dataset) if line.startswith(_DATED)), None)
 
 
-def uncorrected_rows(dataset: Any) -> Iterator[Row] | None:
+def uncorrected_rows(dataset: Dataset) -> Iterator[Row] | None:
     """None if the dataset's preparation corrected nothing."""
     lines = description_of(dataset)
     found = [json.loads(line.removeprefix(_TITLE)) for line in lines if line.startswith(_TITLE)]
@@ -60,15 +61,14 @@ def _uncorrected(row: Row, corrections: Corrections) -> Row:
         starts = [int(trained.argmax()) for _, trained in sides]
         for (_, trained), start in zip(sides, starts, strict=True):
             trained[min(*starts, common_length(sides[0][0], sides[1][0])) : start] = True
-    columns = ((ids, np.where(trained, ids, IGNORE)) for ids, trained in sides)
-    return {
-        prefix + name: values
-        for prefix, side in zip(prefixes, columns, strict=True)
-        for name, values in zip(("input_ids", "labels"), side, strict=True)
-    }
+    uncorrected = {}
+    for prefix, (ids, trained) in zip(prefixes, sides, strict=True):
+        uncorrected |= {f"{prefix}input_ids": ids, f"{prefix}labels": np.where(trained, ids, IGNORE)}
+    return uncorrected
 
 
-def _sequence(ids: list[int], labels: list[int], corrections: Corrections) -> tuple[Any, Any]:
+def _sequence(ids: list[int], labels: list[int], corrections: Corrections) -> tuple[Ints, NDArray[np.bool_]]:
+    """The tokens that the earlier release had, and which of them it trained."""
     trained, kept = np.array(labels) != IGNORE, np.ones(len(ids), bool)
     runs = np.flatnonzero(np.diff(trained, prepend=False, append=False)).reshape(-1, 2).tolist()
 

@@ -3,13 +3,12 @@
 import json
 import re
 from datetime import date
-from typing import Any
 
 TODAY = "strftime_now"  # the function that templates call, and the variable that names the day in its place
 _CALL = re.compile(rf"""{TODAY}\(\s*(["'])([^"'\\]*)\1\s*\)""")
 
 
-def with_a_day(variables: dict[str, Any], template: str, started_on: str | None) -> dict[str, Any]:
+def with_a_day(variables: dict[str, object], template: str, started_on: str | None) -> dict[str, object]:
     """`variables` with the day that `template` is to write: the one given, the run's first, or today."""
     if TODAY not in template:
         return variables

@@ -8,9 +8,8 @@ the real text back, which shows that the template did not react to them.
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
-from axo_core.data.chat.messages import REASONING_KEYS, Message
+from axo_core.data.chat.messages import REASONING_KEYS, Message, Tool
 
 TOOLS = -1  # the turn that tool definitions belong to
 _THOUGHT = re.compile(r"(\s*+(?:<think>)?)(.*?)(</think>)(.*)", re.DOTALL)
@@ -18,6 +17,8 @@ _THOUGHT = re.compile(r"(\s*+(?:<think>)?)(.*?)(</think>)(.*)", re.DOTALL)
 
 @dataclass(frozen=True)
 class Piece:
+    """A string of the data that the template should write somewhere."""
+
     turn: int
     kind: str  # "text", "reasoning", "tool call" or "tool definition"
     offset: int | None = None  # where it starts in the turn's content, if it is part of that
@@ -35,10 +36,10 @@ class Marked:
     """
 
     def __init__(
-        self, messages: list[Message], tools: list[Any] | None, text: str, tight: bool, assistant_only: bool
+        self, messages: list[Message], tools: list[Tool] | None, text: str, tight: bool, assistant_only: bool
     ) -> None:
         # Letters and digits pass through JSON, repr and trimming unchanged.
-        self._tag = next(tag for n in range(len(text) + 1) if (tag := f"zq{n}m") not in text)
+        self._tag = next(f"zq{number}m" for number in range(len(text) + 1) if f"zq{number}m" not in text)
         self._tight = tight
         self.pieces: list[Piece] = []
         self.tools = tools if assistant_only or not tools else [self._tool(tool) for tool in tools]
@@ -73,7 +74,7 @@ class Marked:
         lead = len(text) - len(text.lstrip())
         return f"{text[:lead]}{name}a{core}{name}z{text[lead + len(core) :]}"
 
-    def _tool(self, tool: Mapping[str, Any]) -> dict[str, Any]:
+    def _tool(self, tool: Tool) -> Tool:
         name = self._mark(tool["function"]["name"], Piece(TOOLS, "tool definition"))
         return {**tool, "function": {**tool["function"], "name": name}}
 
@@ -98,7 +99,7 @@ class Marked:
             ]
         return marked
 
-    def _strings(self, value: Any, piece: Piece) -> Any:
+    def _strings(self, value: object, piece: Piece) -> object:
         if isinstance(value, Mapping):
             return {key: self._strings(item, piece) for key, item in value.items()}
         if isinstance(value, list | tuple):

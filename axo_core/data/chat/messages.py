@@ -3,20 +3,23 @@
 import ast
 import json
 import re
-from collections.abc import Collection, Mapping
-from functools import lru_cache
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from axo_core.data.arrow import as_python
 from axo_core.data.columns import plain_name
+from axo_core.data.layouts import is_list
 from axo_core.data.marks import Span, check_nothing_is_unread, is_missing, is_trained, untrained_by_detail, without
 from axo_core.data.readers.features import ClassIndex
 from axo_core.data.readers.jsonfile import TypedNumber, parse_json
 from axo_core.data.readers.tables import Cell
 from axo_core.data.readers.text import excerpt
 
-Message = dict[str, Any]
+Message = dict[str, Any]  # a turn, as JSON
+Tool = dict[str, Any]  # a tool's definition, as JSON
 
 # What the data says about training a turn. No template is given these keys.
 UNTRAINED = "untrained"  # the whole turn is excluded from the loss
@@ -34,10 +37,9 @@ _ROLES = {
 }
 _TURNS_AS_TEXT = re.compile(r"""\s*+\[?\s*+\{\s*["'](role|from|content|value)["']\s*:""")
 _PRINTED_ARRAY = re.compile(r"\s*\[\{'.*?(\}\s+\{'|': array\()", re.DOTALL)
-_key = lru_cache(maxsize=1024)(plain_name)
 
 
-def as_text(value: Any, what: str) -> str:
+def as_text(value: object, what: str) -> str:
     """A value as it was typed. A missing one is empty."""
     if isinstance(value, str):
         return str(value)
@@ -47,12 +49,12 @@ def as_text(value: Any, what: str) -> str:
         return value.spelling
     if isinstance(value, bool):
         return json.dumps(value)
-    if isinstance(value, Mapping | list | tuple | bytes) or getattr(value, "ndim", 0) > 0:
+    if isinstance(value, Mapping | bytes) or is_list(value):
         raise ValueError(f"the {what} must be text, but is {excerpt(value)}.")
     return str(value)
 
 
-def as_structure(value: Any, what: str) -> Any:
+def as_structure(value: object, what: str) -> Any:
     """A list or an object, which a table's cell holds as JSON or, when pandas wrote it, as Python. None if blank."""
     if hasattr(value, "tolist"):
         return value.tolist()
@@ -68,32 +70,28 @@ def as_structure(value: Any, what: str) -> Any:
                 f"the {what} is a numpy array as Python prints it, {excerpt(value)}, which cannot be read back whole. "
                 "Dataset.to_csv writes lists so. Save the data with to_json or to_parquet."
             ) from None
-        try:
-            if re.match(r"\s*[\[{]+'", value):
+        if re.match(r"\s*[\[{]+'", value):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return parse_json(json.dumps(ast.literal_eval(value.strip())))
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            pass
         raise ValueError(f"the {what} must be JSON, but is {excerpt(value)} ({error}).") from None
 
 
-def as_turns(value: Any, role: str, what: str) -> list[Message]:
+def as_turns(value: object, role: str, what: str) -> list[Message]:
     """Turns, or one turn, or the bare text of a turn in `role`."""
-    if isinstance(value, Mapping | list | tuple) or getattr(value, "ndim", 0) > 0:
+    if isinstance(value, Mapping) or is_list(value):
         first = value if isinstance(value, Mapping) else next(iter(value), {"role": role})
-        if not isinstance(first, Mapping) or not {"role", "from"} & set(map(_key, first)):
+        if not isinstance(first, Mapping) or not {"role", "from"} & set(map(plain_name, first)):
             raise ValueError(f"the {what} must be text or turns, but is {excerpt(value)}. Write it as one string.")
         return read_messages(value, what)
     if isinstance(value, str) and _TURNS_AS_TEXT.match(value) and _PRINTED_ARRAY.match(value):
         return read_messages(value, what)  # which refuses it
     if isinstance(value, Cell) and _TURNS_AS_TEXT.match(value):
-        try:
+        with suppress(ValueError):  # an answer that merely is JSON
             return read_messages(value, what)
-        except ValueError:
-            pass  # an answer that merely is JSON
     return [{"role": role, "content": as_text(value, what)}]
 
 
-def read_messages(value: Any, what: str) -> list[Message]:
+def read_messages(value: object, what: str) -> list[Message]:
     turns = as_structure(value, what) or []
     if isinstance(turns, Mapping):
         turns = [turns]
@@ -115,8 +113,7 @@ def read_messages(value: Any, what: str) -> list[Message]:
 
 
 def unmarked(message: Message) -> Message:
-    if _MARKS.isdisjoint(message):
-        return message
+    """The turn as a template is given it."""
     return {key: value for key, value in message.items() if key not in _MARKS}
 
 
@@ -124,12 +121,12 @@ def without_keys(value: Any, keys: Collection[str]) -> Any:
     """A field's turns without these keys, nor their parts and calls. Text, arguments and results stay as they are."""
     if isinstance(value, list | tuple) or getattr(value, "dtype", None) == np.dtype(object):
         return [without_keys(item, keys) for item in value]
-    if not isinstance(value, Mapping) or not {"role", "from", "type", "text", "function"} & set(map(_key, value)):
+    if not isinstance(value, Mapping) or not {"role", "from", "type", "text", "function"} & set(map(plain_name, value)):
         return value
     return {
-        key: without_keys(item, keys) if _key(key) in ("content", "value", "tool_calls") else item
+        key: without_keys(item, keys) if plain_name(key) in ("content", "value", "tool_calls") else item
         for key, item in value.items()
-        if _key(key) not in keys
+        if plain_name(key) not in keys
     }
 
 
@@ -167,18 +164,19 @@ def _marks(text: str, gaps: list[Span], thoughts: list[bool], calls: list[bool])
     return marks if all(thoughts) else marks | {UNTRAINED_REASONING: True}
 
 
-def _without_null_arguments(turn: Any) -> Any:
-    calls = turn.keys() & {"tool_calls", "function_call"} if isinstance(turn, Mapping) else ()
-    return {**turn, **{key: _without_nulls(turn[key]) for key in calls}} if calls else turn
+def _without_null_arguments(turn: object) -> object:
+    if not isinstance(turn, Mapping):
+        return turn
+    return {key: _without_nulls(x) if key in ("tool_calls", "function_call") else x for key, x in turn.items()}
 
 
-def _without_nulls(value: Any) -> Any:
+def _without_nulls(value: object) -> object:
     if isinstance(value, Mapping):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list | tuple | np.ndarray) else value
 
 
-def _has_null_property(schema: Any) -> bool:
+def _has_null_property(schema: object) -> bool:
     """No JSON schema has one, unless Arrow has lent it another tool's."""
     if isinstance(schema, Mapping):
         properties = schema.get("properties", ())
@@ -188,10 +186,11 @@ def _has_null_property(schema: Any) -> bool:
     return isinstance(schema, list | tuple) and any(map(_has_null_property, schema))
 
 
-def read_tools(value: Any) -> list[dict[str, Any]] | None:
+def read_tools(value: object) -> list[Tool] | None:
     """Tool definitions in OpenAI's present form, which is the one that templates expect."""
     tools = as_structure(value, "tools") or []
-    tools, result = _without_nulls(tools) if _has_null_property(tools) else tools, []
+    tools = _without_nulls(tools) if _has_null_property(tools) else tools
+    result = []
     for tool in tools if isinstance(tools, list | tuple) else [tools]:
         tool = as_structure(tool, "tool")
         function = tool.get("function", tool) if isinstance(tool, Mapping) else None
@@ -201,12 +200,12 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
     return result or None
 
 
-def _message(turn: Any) -> Message:
+def _message(turn: object) -> Message:
     if not isinstance(turn, Mapping):
         raise ValueError(f'expected {{"role": ..., "content": ...}}, but found {excerpt(turn)}.')
-    fields = {_key(key): value for key, value in turn.items() if not is_missing(value)}
+    fields = {plain_name(key): value for key, value in turn.items() if not is_missing(value)}
     named = fields.get("role", fields.get("from"))
-    role = _ROLES.get(_key(str(named)))
+    role = _ROLES.get(plain_name(str(named)))
     if role is None:
         found = "the role is missing" if named is None else f"the role {excerpt(named)} is not known"
         raise ValueError(f"{found}. Use system, user, assistant or tool (or ShareGPT's human and gpt).")
@@ -219,13 +218,14 @@ def _message(turn: Any) -> Message:
     if role == "assistant" and isinstance(content, list | tuple | np.ndarray):
         content, thought_parts, more_calls = _sorted_parts(content)
         calls += more_calls
-        thought, thoughts = "".join(text for text, _ in thought_parts), [trained for _, trained in thought_parts]
+        thought = "".join(text for text, _ in thought_parts)
+        thoughts = [trained for _, trained in thought_parts]
         fields = (dict.fromkeys(REASONING_KEYS, thought) if thought else {}) | fields  # each template reads one of them
     if role == "call":
         role, content, calls = "assistant", None, calls + _calls(content)
-    if content is None and not calls and not any(_key(key) in ("content", "value", "text") for key in turn):
-        others = set(fields) - {"role", "from", "name", "tool_call_id", *REASONING_KEYS}
-        others = {key for key in others if is_trained({key: fields[key]}) is None}
+    if content is None and not calls and not any(plain_name(key) in ("content", "value", "text") for key in turn):
+        known = {"role", "from", "name", "tool_call_id", *REASONING_KEYS}
+        others = {key for key in fields.keys() - known if is_trained({key: fields[key]}) is None}
         if others:
             raise ValueError(f"there is no 'content', only {excerpt(sorted(others))}. Rename the key with the text.")
     check_nothing_is_unread(fields)
@@ -234,9 +234,9 @@ def _message(turn: Any) -> Message:
     message.update(
         {key: as_text(fields[key], key) for key in ("name", "tool_call_id", *REASONING_KEYS) if key in fields}
     )
+    if calls and role != "assistant":
+        raise ValueError(f"a {role} turn calls a tool. Only the assistant can.")
     if calls:
-        if role != "assistant":
-            raise ValueError(f"a {role} turn calls a tool. Only the assistant can.")
         message["tool_calls"] = [_call(call) for call, _ in calls]
     trained, text = is_trained(fields), message["content"]
     if trained is False:
@@ -259,12 +259,12 @@ def _untrained_parts(parts: list[tuple[str, bool | None]]) -> list[Span]:
     return gaps
 
 
-def _sorted_parts(parts: Any) -> tuple[list[Any], list[tuple[str, bool]], list[tuple[Any, bool]]]:
+def _sorted_parts(parts: Iterable[object]) -> tuple[list[object], list[tuple[str, bool]], list[tuple[object, bool]]]:
     """An assistant's content as its other parts, its thoughts and its tool calls, with whether those are trained."""
     others, thoughts, calls = [], [], []
     for part in parts:
-        fields = {_key(key): x for key, x in part.items() if x is not None} if isinstance(part, Mapping) else {}
-        kind = _key(str(fields.get("type")))
+        fields = {plain_name(key): x for key, x in part.items() if x is not None} if isinstance(part, Mapping) else {}
+        kind = plain_name(str(fields.get("type")))
         value = next((fields[key] for key in ("value", "text", kind) if key in fields), None)
         if kind in REASONING_KEYS:
             thoughts.append((as_text(value, "reasoning"), is_trained(fields) is not False))
@@ -275,17 +275,16 @@ def _sorted_parts(parts: Any) -> tuple[list[Any], list[tuple[str, bool]], list[t
     return others, thoughts, calls
 
 
-def _calls(value: Any, trained: bool = True) -> list[tuple[Any, bool]]:
+def _calls(value: object, trained: bool = True) -> list[tuple[object, bool]]:
     """Each call in `value`, with whether it is trained."""
     calls = as_structure(value, "tool call") or []
     calls = calls if isinstance(calls, list | tuple) else [calls]
     return [(call, trained and isinstance(call, Mapping) and is_trained(call) is not False) for call in calls]
 
 
-def _parts(content: Any, role: str) -> list[tuple[str, bool | None]]:
+def _parts(content: object, role: str) -> list[tuple[str, bool | None]]:
     """Each text of a turn's content, with what it says about being trained."""
-    if hasattr(content, "tolist"):
-        content = content.tolist()
+    content = as_python(content)
     if not isinstance(content, Mapping | list | tuple):
         return [(as_text(content, "content"), None)]
     parts = [content] if isinstance(content, Mapping) else content
@@ -299,21 +298,22 @@ def _parts(content: Any, role: str) -> list[tuple[str, bool | None]]:
     return [(text or "", trained) for text, trained in zip(texts, wanted, strict=True)]
 
 
-def _part_text(part: Any) -> str | None:
+def _part_text(part: object) -> str | None:
     if isinstance(part, str):
         return part
     if isinstance(part, Mapping):
-        fields = {_key(key): value for key, value in part.items()}
+        fields = {plain_name(key): value for key, value in part.items()}
         texts = [fields[key] for key in ("text", "value") if key in fields]
-        if _key(str(fields.get("type", "text"))) in ("text", "input_text", "output_text") and texts:
+        if plain_name(str(fields.get("type", "text"))) in ("text", "input_text", "output_text") and texts:
             return as_text(next((text for text in texts if text is not None), None), "text")
     return None
 
 
-def _call(call: Any) -> dict[str, Any]:
-    outer = {_key(key): value for key, value in call.items()} if isinstance(call, Mapping) else {}
+def _call(call: object) -> dict[str, object]:
+    """A tool call in OpenAI's form, with its arguments as an object."""
+    outer = {plain_name(key): value for key, value in call.items()} if isinstance(call, Mapping) else {}
     inner = outer.get("function") or outer
-    function = {_key(key): value for key, value in inner.items()} if isinstance(inner, Mapping) else {}
+    function = {plain_name(key): value for key, value in inner.items()} if isinstance(inner, Mapping) else {}
     if not isinstance(function.get("name"), str) or not function["name"].strip():
         raise ValueError(f"a tool call needs a name and arguments, but is {excerpt(call)}.")
     given = [function[key] for key in ("arguments", "parameters", "args", "input") if function.get(key) is not None]

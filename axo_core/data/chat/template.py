@@ -11,7 +11,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from axo_core.data.chat.dates import TODAY, on_day
-from axo_core.data.chat.messages import Message, unmarked
+from axo_core.data.chat.messages import Message, Tool, unmarked
 from axo_core.data.readers.text import excerpt, read_text
 
 ADVICE = 'Choose another with the chat_template option: Jinja text, a file, "chatml" or "plain".'
@@ -49,7 +49,7 @@ def resolve_template(
 
     `tools` says that the conversation has tools, for which some tokenizers keep a template of their own.
     """
-    own: Any = tokenizer.chat_template
+    own = tokenizer.chat_template
     named: dict[str, str] = own if isinstance(own, dict) else {"default": own} if own else {}
     if chat_template is None:
         if named and "default" not in named:
@@ -60,7 +60,8 @@ def resolve_template(
     choice = os.fspath(chat_template)
     if choice in named:
         return named[choice]
-    if built_in := _BUILT_IN.get(choice.strip().lower()):
+    built_in = _BUILT_IN.get(choice.strip().lower())
+    if built_in:
         if "eos_token" in built_in and tokenizer.eos_token is None:
             raise ValueError("The tokenizer has no eos_token to end an answer with. Set tokenizer.eos_token.")
         return "{{ bos_token }}" * bool(start_ids(tokenizer)) + built_in
@@ -72,7 +73,7 @@ def resolve_template(
     return read_text(os.path.expanduser(choice))
 
 
-def checked_variables(variables: Any, template: str) -> dict[str, Any]:
+def checked_variables(variables: Mapping[str, object] | None, template: str) -> dict[str, object]:
     """`chat_template_kwargs`, each of which `template` must read."""
     if not isinstance(variables, Mapping | None):
         raise ValueError(f"chat_template_kwargs must map names to values; got {excerpt(variables)}.")
@@ -92,10 +93,6 @@ def stop_token_ids(tokenizer: PreTrainedTokenizerBase, template: str) -> list[in
         ids = tokenizer.encode(ending, add_special_tokens=False)
         stops += [ids[-1] if ids and ids[-1] in tokenizer.added_tokens_decoder else tokenizer.eos_token_id]
     return [stop for stop in dict.fromkeys(stops[: 1 + bool(probed.handoffs[1])]) if stop is not None]
-
-
-def stop_token_id(tokenizer: PreTrainedTokenizerBase, template: str) -> int | None:
-    return next(iter(stop_token_ids(tokenizer, template)), None)
 
 
 def start_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -142,13 +139,29 @@ class Template:
             between = longer.partition(_ANSWER)[2].partition(_FOLLOW_UP)[0]
         except ValueError:  # a template for one exchange only
             between = tail
-        # What follows an answer's text, up to and including the end-of-turn token: inside a conversation, and last.
+        self._find_endings(opening, rest, tail, between)
+        # A model that is trained on answers with no stop token never stops.
+        self.missing_stop = "" if self.ends_with_token else str(tokenizer.eos_token or "")
+        stops = (self.last_ending, self.inner_ending) if self.ends_with_token else (self.missing_stop,)
+        self.stop_tokens = tuple(stop for stop in stops if stop)
+        start = str(tokenizer.bos_token) if start_ids(tokenizer) else ""
+        self.start_token = start if opening.startswith(start) else ""
+        self.joins_turns_directly = between == self.inner_ending
+
+    def _find_endings(self, opening: str, rest: str, tail: str, between: str) -> None:
+        """Find what follows an answer's text, through the end-of-turn token: inside a conversation, and last.
+
+        Args:
+            opening: the text before the question, and `rest` that after it.
+            tail: the text after the last answer.
+            between: the text from an answer to the next question.
+        """
         self.inner_ending, self.last_ending = self._ending(between), self._ending(tail)
         self.ends_with_token = bool(self.last_ending or (self.inner_ending and not tail.strip()))
         closer = "".join(self.added.findall(self.inner_ending)[-1:])
-        openers = [token for token in self.added.findall(opening) if token != tokenizer.bos_token]
+        openers = [token for token in self.added.findall(opening) if token != self.tokenizer.bos_token]
         opens = closer in openers[:1] or (closer in openers and closer not in rest)
-        if opens and self.last_ending and closer not in tail and closer != tokenizer.eos_token:
+        if opens and self.last_ending and closer not in tail and closer != self.tokenizer.eos_token:
             self.inner_ending = ""  # that token opens the user's turn
         if self.inner_ending and self.last_ending.startswith(self.inner_ending):
             self.last_ending = self.inner_ending  # the rest closes the document
@@ -159,15 +172,9 @@ class Template:
         if not self.last_ending and tail.strip():  # an ending spelled in ordinary tokens
             self.last_ending = tail.strip()
             self.inner_ending = self.last_ending if between.lstrip().startswith(self.last_ending) else ""
-        # A model that is trained on answers with no stop token never stops.
-        self.missing_stop = "" if self.ends_with_token else str(tokenizer.eos_token or "")
-        stops = (self.last_ending, self.inner_ending) if self.ends_with_token else (self.missing_stop,)
-        self.stop_tokens = tuple(stop for stop in stops if stop)
-        start = str(tokenizer.bos_token) if start_ids(tokenizer) else ""
-        self.start_token = start if opening.startswith(start) else ""
-        self.joins_turns_directly = between == self.inner_ending
 
-    def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
+    def render(self, messages: list[Message], tools: list[Tool] | None = None, prompt: bool = False) -> str:
+        """The conversation's text. With `prompt`, it ends by asking for an answer."""
         messages = [unmarked(message) for message in messages]
         apply: Any = partial(
             self.tokenizer.apply_chat_template,
@@ -184,8 +191,7 @@ class Template:
                 text = apply([_with_string_arguments(message) for message in messages])
         except Exception as error:  # a template is a program, and can raise anything
             raise ValueError(f"the chat template failed: {error}. {ADVICE}") from error
-        assert isinstance(text, str)
-        return text
+        return str(text)
 
     @cached_property
     def generation_prompt(self) -> str:

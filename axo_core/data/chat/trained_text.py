@@ -14,7 +14,6 @@ from axo_core.data.chat.template import ADVICE, Template, any_of, common_prefix
 from axo_core.data.marks import Span
 from axo_core.data.shapes import Chat
 
-_SPACE = re.compile(r"\s*")
 _OPEN_TAG = re.compile(r"<[^<>\s]*\Z")
 _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _EMPTY_THOUGHT = re.compile(r"\s*+(<think>)?\s*+</think>\s*")
@@ -43,6 +42,8 @@ class Rendered:
     gaps: list[Span] = field(default_factory=list)
 
     def moved(self, text: str, place: Callable[[int], int]) -> "Rendered":
+        """The same spans in another `text`, in which `place` finds each position of this one."""
+
         def all_moved(spans: list[Span]) -> list[Span]:
             return [(place(start), place(end)) for start, end in spans]
 
@@ -51,7 +52,9 @@ class Rendered:
         return Rendered(text, spans, place(self.prompt_end), self.lost_reasoning, leads, insertion, self.handoff, gaps)
 
     def completed(self) -> "Rendered":
-        done, (at, inserted) = self, self.insertion
+        """With the insertion and the handoff written into the text."""
+        done = self
+        at, inserted = self.insertion
         if inserted:
             done = self.moved(self.text[:at] + inserted + self.text[at:], lambda x: x + len(inserted) * (x >= at))
             done.spans = [*self.spans[:-1], done.spans[-1]]
@@ -151,7 +154,8 @@ class _Turns:
         return floor, self.ordered[ranks[0]][0], self.ordered[ranks[-1]][1], ceiling
 
     def _span(self, turn: int, message: Message, ranks: list[int], is_last: bool, calls_only: bool = False) -> Span:
-        (floor, first, end, ceiling), content = self._bounds(ranks), message["content"]
+        floor, first, end, ceiling = self._bounds(ranks)
+        content = message["content"]
         is_plain = "tool_calls" not in message and len(ranks) == 1 and self.text[first:end].strip() == content.strip()
         can_ask = "add_generation_prompt" in self.template.text
         follows_answer = ranks[0] > 0 and self.roles[ranks[0] - 1] == "assistant"
@@ -164,8 +168,9 @@ class _Turns:
         if is_plain and not can_ask and self.text[start:first].strip():
             start = first  # a template that cannot ask for an answer leaves its header to whoever prompts the model
         filler = None if _EMPTY_THOUGHT.match(content) else _EMPTY_THOUGHT.match(self.text, start, first)
-        if (own := first if is_plain else filler.end() if filler else start) > start:
-            self.leads.append((start, own))
+        lead_end = first if is_plain else filler.end() if filler else start
+        if lead_end > start:
+            self.leads.append((start, lead_end))
         if is_plain or ("tool_calls" not in message and content.rpartition("</think>")[2].strip()):
             return start, self._end_of_text(turn, end, ceiling)
         end = self._rendered_end(turn, end, ceiling, True) if calls_only else self._end_of_turn(turn, end, ceiling)
@@ -176,12 +181,11 @@ class _Turns:
         return start, end
 
     def _end_of_text(self, turn: int, end: int, ceiling: int, may_run_on: bool = False) -> int:
-        space = _SPACE.match(self.text, end, ceiling)
-        assert space is not None
+        after_space = max(end, ceiling - len(self.text[end:ceiling].lstrip()))
         endings = (self.template.inner_ending, self.template.last_ending)
         for ending in endings:
-            if ending and self.text.startswith(ending, space.end(), ceiling):
-                return space.end() + len(ending)
+            if ending and self.text.startswith(ending, after_space, ceiling):
+                return after_space + len(ending)
         following = self.marked.messages[turn + 1 : turn + 2]
         if may_run_on or not endings[not following] or (following and following[0]["role"] == "assistant"):
             return end  # the template does not close such a turn, or joins it to the next

@@ -81,7 +81,7 @@ def table_records(file: TextIO, name: str, header: Header, summary: Summary) -> 
         if not any(cell.strip(" \t\n\xa0\x1a") for cell in cells):
             continue
         starts_as_header = width > 1 and len(cells[0]) < 100 and plain_name(cells[0]) == heading[0]  # a quick test
-        if starts_as_header and [plain_name(cell) for cell in cells] == heading:
+        if starts_as_header and [plain_name(cell[:1000]) for cell in cells] == heading:
             summary.remark(f"{name}: lines that repeat the header were skipped")
             continue
         if len(cells) < width or any(cell.strip() for cell in cells[width:]):

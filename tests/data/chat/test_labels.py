@@ -4,7 +4,7 @@ import pytest
 from transformers import ByT5Tokenizer
 
 from axo_core import prepare_dataset
-from axo_core.data.chat.template import resolve_template, stop_token_id
+from axo_core.data.chat.template import resolve_template, stop_token_ids
 from tests.data.chats import BARE, MARKED, REASONING, WORDS, merging_tokenizer, trained, turns
 from tests.tiny import CHATML, tiny_tokenizer
 
@@ -216,7 +216,7 @@ def test_a_template_comes_from_a_file_or_by_name(tmp_path):
 )
 def test_stop_token(name, stop):
     tokenizer = merging_tokenizer()
-    assert stop_token_id(tokenizer, BARE[name]) == tokenizer.convert_tokens_to_ids(stop)
+    assert stop_token_ids(tokenizer, BARE[name])[0] == tokenizer.convert_tokens_to_ids(stop)
 
 
 @pytest.mark.parametrize(
