@@ -11,8 +11,9 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from importlib.metadata import version
+from itertools import groupby
 from json import dumps, loads
 from pathlib import Path
 
@@ -23,7 +24,7 @@ from filelock import FileLock
 
 from axo_core.data.arrow import as_python
 from axo_core.data.example import NewRow
-from axo_core.data.readers.tables import Cell
+from axo_core.data.readers.tables import is_numeric_cell
 from axo_core.data.summary import Summary
 
 
@@ -63,14 +64,13 @@ def _load(entry: Path) -> tuple[datasets.Dataset, Summary] | None:
 
 
 def code_files() -> list[Path]:
-    """The code that an entry depends on: this package with its subpackages, and the modules beside it."""
-    here = Path(__file__).parent
-    return sorted([*here.rglob("*.py"), *here.parent.glob("*.py")])
+    """The code that an entry may depend on. It is all of axo_core, so that no move takes a module out of the key."""
+    return sorted(Path(__file__).parents[1].rglob("*.py"))
 
 
 def _code_digest() -> str:
     code = b"".join(path.read_bytes() for path in code_files())
-    libraries = ("transformers", "datasets", "tokenizers", "jinja2", "pyarrow")
+    libraries = ("transformers", "datasets", "tokenizers", "jinja2", "pyarrow", "chardet")
     return ":".join([hashlib.sha256(code).hexdigest(), *map(version, libraries)])
 
 
@@ -93,31 +93,33 @@ def _folder() -> Path:
 
 def _write(batches: Iterable[list[NewRow] | pa.Table], folder: Path) -> int:
     """A kept column's type is known only at the end (whole numbers, then a 0.5), so each change starts a new part."""
-    parts: list[Path] = []
-    schemas: list[pa.Schema] = []
     textual: set[str] = set()
-    writer, count = None, 0
-    with ExitStack() as open_part:
-        for rows in filter(None, batches):
-            if isinstance(rows, pa.Table):
-                table = rows
-                textual |= set(table.column_names)
-            else:
-                columns = {name: [row[name] for row in rows] for name in rows[0]}
-                textual |= {name for name in columns.keys() - textual if not _numeric_cells(columns[name])}
-                table = pa.table({name: _array(name, values) for name, values in columns.items()})
-            if writer is None or table.schema != schemas[-1]:
-                open_part.close()
-                parts.append(folder / f"part{len(parts)}.arrow")
-                schemas.append(table.schema)
-                writer = open_part.enter_context(_writing(parts[-1], table.schema))
-            writer.write_table(table)
-            count += len(rows)
+    tables = (_table(rows, textual) for rows in batches if len(rows))
+    schemas: dict[Path, pa.Schema] = {}
+    count = 0
+    for schema, alike in groupby(tables, key=lambda table: table.schema):
+        part = folder / f"part{len(schemas)}.arrow"
+        schemas[part] = schema
+        with _writing(part, schema) as writer:
+            for table in alike:
+                writer.write_table(table)
+                count += len(table)
     try:
-        _join(parts, pa.unify_schemas(schemas, promote_options="permissive"), textual, folder / "rows.arrow")
+        unified = pa.unify_schemas(list(schemas.values()), promote_options="permissive")
+        _join(list(schemas), unified, textual, folder / "rows.arrow")
     except pa.ArrowException as error:
         raise ValueError(f"A kept column changes its type from row to row ({error}). Give it one type.") from None
     return count
+
+
+def _table(rows: list[NewRow] | pa.Table, textual: set[str]) -> pa.Table:
+    """Adds to `textual` the columns that hold anything but a table's cells that are numbers."""
+    if isinstance(rows, pa.Table):
+        textual.update(rows.column_names)
+        return rows
+    columns = {name: [row[name] for row in rows] for name in rows[0]}
+    textual.update(name for name in columns.keys() - textual if not all(map(is_numeric_cell, columns[name])))
+    return pa.table({name: _array(name, values) for name, values in columns.items()})
 
 
 def _join(parts: list[Path], schema: pa.Schema, textual: set[str], target: Path) -> None:
@@ -147,10 +149,6 @@ def _writing(path: Path, schema: pa.Schema) -> Iterator[pa.RecordBatchStreamWrit
 def _batches(path: Path) -> Iterator[pa.RecordBatch]:
     with pa.OSFile(str(path)) as file:
         yield from pa.ipc.open_stream(file)
-
-
-def _numeric_cells(values: list[object]) -> bool:
-    return all(isinstance(value, Cell) and value.is_number() for value in values)
 
 
 def _array(name: str, values: list[object]) -> pa.Array:

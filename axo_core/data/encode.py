@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import chain, pairwise
+from itertools import chain, compress, pairwise
 
 import numpy as np
 from tokenizers import Encoding
@@ -33,6 +33,8 @@ from axo_core.data.trl_tokens import TrlTokenizer
 _MEDIA = re.compile(r"(image|video|audio)s?(_(path|url|file)s?)?")
 _PLACEHOLDER = re.compile(r"<\|?(image|video|audio|start_of_image)(_pad|_\d+)?\|?>|\[IMG\]")
 OPENS_RECORD = "axo_opens_record"  # false on the later turns of a conversation under each_turn
+TARGETS = "axo_targets"  # how many of a row's tokens are trained
+BOOKKEEPING = [OPENS_RECORD, TARGETS]  # columns that the user does not get
 _HOLD_TURNS = ("messages", "history", "prompt", "input", "completion", "chosen", "rejected", "responses")
 _ANSWERED = ("messages", "prompt and completion", "input and output")
 _LOST_REASONING = "the chat template leaves out the reasoning of earlier turns"
@@ -171,7 +173,7 @@ class Encoder:
             draft.row, real = read_tokens(fields, self.train_on == "all")
             for name, value in draft.kept.items():
                 if not real.all() and isinstance(value, list) and len(value) == len(real):
-                    draft.kept[name] = [item for item, keep in zip(value, real, strict=True) if keep]
+                    draft.kept[name] = list(compress(value, real))
             return [draft]
         sides = read_sides(layout.shape, fields)
         for column in layout.unused:
@@ -256,12 +258,13 @@ class Encoder:
         rows = fit_row({**draft.kept, **row}, self.max_seq_length, strategy, self.summary, draft.where)
         for piece in rows:
             piece["length"] = layout_of(piece).packed_length(piece)
+            piece[TARGETS] = sum(layout_of(piece).count_targets(piece))
             piece[OPENS_RECORD] = not draft.is_turn or draft.where is not self._last_place
             self._last_place = draft.where
             self.summary.shapes[draft.shape] += 1
             self.summary.samples += 1
             self.summary.tokens += piece["length"]
-            self.summary.trained_tokens += sum(layout_of(piece).count_targets(piece))
+            self.summary.trained_tokens += piece[TARGETS]
         return rows
 
 

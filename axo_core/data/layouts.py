@@ -1,6 +1,7 @@
 """The column layouts of a tokenised row. Nothing else knows which columns hold an example's sequences."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -69,9 +70,9 @@ class SampleLayout:
         """Whether there is anything to learn from the row."""
         return all(self.count_targets(row))
 
-    def tokens(self, row: Row) -> Ints:
-        """What a stream's checksum covers."""
-        return np.asarray(row["input_ids"])
+    def tokens(self, row: Row) -> Any:
+        """What a stream's checksum covers: a list, an array or a tensor, as the row has it."""
+        return row["input_ids"]
 
     def per_token_columns(self, row: Row) -> list[str]:
         sizes = self.lengths(row)
@@ -94,11 +95,12 @@ class SampleLayout:
         return part
 
     def without_padding(self, row: Row) -> NewRow:
+        """Without the positions that an attention mask leaves out, in every column that has one value a token."""
         bare = dict(row)
         for name in self.per_token_columns(row):
             mask = row.get("rejected_attention_mask" if name.startswith("rejected_") else "attention_mask")
             if mask is not None and name != "prompt_attention_mask":
-                bare[name] = [value for value, real in zip(row[name], mask, strict=True) if real]
+                bare[name] = list(compress(row[name], mask))
         return bare
 
 

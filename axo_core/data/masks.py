@@ -44,7 +44,8 @@ def restarting_positions(seq_lengths: ArrayLike, tokens: int) -> Ints:
     lengths = np.asarray(seq_lengths)
     if lengths.sum() != tokens or lengths.min(initial=0) < 0:
         raise ValueError(f"seq_lengths adds up to {lengths.sum():,}, but there are {tokens:,} tokens.")
-    return np.arange(tokens) - np.repeat(lengths.cumsum() - lengths, lengths)
+    starts: Ints = np.repeat(lengths.cumsum() - lengths, lengths)
+    return np.arange(tokens, dtype=np.int64) - starts
 
 
 def per_token(row: Row, name: str, tokens: int) -> Tokens:

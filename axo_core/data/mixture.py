@@ -7,18 +7,16 @@ from numbers import Integral, Real
 
 import datasets
 import numpy as np
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from axo_core.data.arrow import arrow_parts, column_values
+from axo_core.data.arrow import column_values
 from axo_core.data.columns import Columns
-from axo_core.data.encode import OPENS_RECORD
+from axo_core.data.encode import BOOKKEEPING, OPENS_RECORD, TARGETS
 from axo_core.data.example import Row
 from axo_core.data.readers.files import Records
 from axo_core.data.readers.sources import Source, find_sources
 from axo_core.data.readers.text import excerpt
 from axo_core.data.summary import Summary, announce
-from axo_core.labels import IGNORE
 
 TRAIN_ON = ("auto", "assistant", "last", "all", "each_turn")
 _MOST_REPEATS = 10_000
@@ -107,7 +105,8 @@ class Mixture:
         self.parts, self.ends, self.seed = parts, summary.source_ends, seed
         self.has_chats = summary.has_chats
         self.records = column_values(dataset, OPENS_RECORD).cumsum() - 1
-        self.dataset = dataset.remove_columns(OPENS_RECORD)
+        self.targets = column_values(dataset, TARGETS)
+        self.dataset = dataset.remove_columns(BOOKKEEPING)
 
     def whole(self) -> datasets.Dataset:
         """Every sample, as often as its source is repeated."""
@@ -134,8 +133,7 @@ class Mixture:
         return _selected(self.dataset, np.concatenate(chosen))
 
     def _report(self, chosen: list[NDArray[np.intp]]) -> None:
-        trained = _trained_tokens(self.dataset)
-        totals = [int(trained[samples].sum()) for samples in chosen]
+        totals = [int(self.targets[samples].sum()) for samples in chosen]
         lines = [
             f"  {part.name}: {len(samples):,} samples, {total:,} trained tokens ({total / max(1, sum(totals)):.1%})"
             for part, samples, total in zip(self.parts, chosen, totals, strict=True)
@@ -155,16 +153,3 @@ def held_out(count: int, fraction: float, seed: int) -> NDArray[np.bool_]:
 
 def _selected(dataset: datasets.Dataset, indices: NDArray[np.intp]) -> datasets.Dataset:
     return dataset if np.array_equal(indices, np.arange(len(dataset))) else dataset.select(indices, keep_in_memory=True)
-
-
-def _trained_tokens(dataset: datasets.Dataset) -> NDArray[np.int64]:
-    if "response_ids" in dataset.column_names:
-        return np.array([sum(map(len, each)) for each in dataset["response_ids"]], np.int64)
-    names, counts = [name for name in ("labels", "rejected_labels") if name in dataset.column_names], []
-    for part in arrow_parts(dataset, names):
-        counts.append(np.zeros(len(part), np.int64))
-        for labels in part.columns:
-            sizes, trained = pc.list_value_length(labels).to_numpy(), pc.list_flatten(labels).to_numpy() != IGNORE
-            firsts = sizes.cumsum() - sizes
-            counts[-1] += np.add.reduceat(trained, firsts, dtype=np.int64) - trained[firsts]
-    return np.concatenate(counts)

@@ -17,10 +17,10 @@ from axo_core.data.columns import Columns
 from axo_core.data.digests import tokenizer_digest, variables_digest
 from axo_core.data.encode import Encoder
 from axo_core.data.example import NewRow
-from axo_core.data.lazy import prepare_lazily
 from axo_core.data.length_limit import check_limit
 from axo_core.data.mixture import TRAIN_ON, Mixture, Part, find_parts
 from axo_core.data.readers.text import known_encoding
+from axo_core.data.streamed import prepare_lazily
 
 _MADE = {"input_ids", "labels", "length", "rejected_input_ids", "rejected_labels"}
 
@@ -91,8 +91,9 @@ def make_encoder(
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise ValueError(f"Expected a tokenizer, but got {type(tokenizer).__name__}. Load it with AutoTokenizer.")
     layouts = Columns(columns, keep_columns, ignore_keys)
-    for name in _MADE.intersection(layouts.keep):
-        raise ValueError(f"keep_columns names {name!r}, which prepare_dataset makes itself. Leave it out.")
+    clashes = _MADE.intersection(layouts.keep)
+    if clashes:
+        raise ValueError(f"keep_columns names {clashes.pop()!r}, which prepare_dataset makes itself. Leave it out.")
     template = None if chat_template is None else resolve_template(tokenizer, chat_template)
     source = str(template or tokenizer.chat_template)
     checked = with_a_day(checked_variables(variables, source), source, started_on)

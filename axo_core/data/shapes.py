@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import Any
 
 from axo_core.data.chat.gaps import has_gaps
 from axo_core.data.chat.messages import (
     UNTRAINED,
     Message,
-    Tool,
     as_structure,
     as_text,
     as_turns,
@@ -34,7 +34,7 @@ class Chat:
     """A conversation, as a chat template takes it."""
 
     messages: list[Message]
-    tools: list[Tool] | None = None
+    tools: list[Any] | None = None
     prompt_turns: int = 0  # turns that are context only, even the assistant's
 
 

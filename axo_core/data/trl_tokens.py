@@ -92,9 +92,7 @@ class TrlTokenizer:
         if completion_only is None:
             completion_only = "prompt" in record and "completion" in record
         mask_names = ("completion_mask", "assistant_masks") if completion_only else ("assistant_masks",)
-        masks = [tokens[name] for name in mask_names if name in tokens]
-        labels = [token if all(bits) else IGNORE for token, *bits in zip(tokens["input_ids"], *masks, strict=True)]
-        return sample | {"labels": labels}
+        return sample | {name: tokens.get(name) for name in mask_names}
 
     def _sample_tokens(self, record: NewRow) -> NewRow:
         """`input_ids`, with the masks that the record's shape gives."""

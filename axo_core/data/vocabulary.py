@@ -1,6 +1,6 @@
 """Finds token ids that a model has no embedding for. On a GPU, one fails an assertion that names nothing."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,25 +39,23 @@ class Vocabulary:
     def check_dataset(self, dataset: datasets.Dataset, name: str) -> None:
         """For rows that can be read without running the user's code, which may be slow or random."""
         for column in _id_columns(dataset) if is_readable(dataset) else ():
-            for index in self._invalid(column.ids, column.name)[:1]:
-                sample = column.first_row + int(np.searchsorted(column.row_ends, index, side="right"))
-                raise self._error(f"Sample {sample:,} of {name}", column.name, column.ids[index])
+            self._check(column, lambda sample: f"Sample {sample:,} of {name}")
 
     def check_batch(self, batch: Row, where: str) -> None:
         """For tensors that are still on the host."""
-        for column in _COLUMNS:
-            if _is_host_tensor_of_ids(batch.get(column)):
-                ids = batch[column].numpy().ravel()
-                for index in self._invalid(ids, column)[:1]:
-                    raise self._error(where, column, ids[index])
+        tensors = {name: batch[name] for name in _COLUMNS if _is_host_tensor_of_ids(batch.get(name))}
+        for column in _list_columns([tensors]):
+            self._check(column, lambda _: where)
 
-    def _invalid(self, ids: Ints, column: str) -> Ints:
-        """The indices of the ids that are not valid."""
-        invalid = (ids >= self.size) | (ids < self.least)
-        if column.endswith("labels"):
-            invalid &= ids != IGNORE
+    def _check(self, column: _IdColumn, place_of_row: Callable[[int], str]) -> None:
+        invalid = (column.ids >= self.size) | (column.ids < self.least)
+        if column.name.endswith("labels"):
+            invalid &= column.ids != IGNORE
         indices = np.flatnonzero(invalid)
-        return indices[~np.isin(ids[indices], list(self.placeholders))]
+        indices = indices[~np.isin(column.ids[indices], list(self.placeholders))]
+        if len(indices):
+            row = column.first_row + int(np.searchsorted(column.row_ends, indices[0], side="right"))
+            raise self._error(place_of_row(row), column.name, column.ids[indices[0]])
 
     def _error(self, where: str, column: str, token: int) -> ValueError:
         if self.second_model and token >= self.size:

@@ -25,11 +25,11 @@ MASKED = "the data marks turns or parts as not to be trained"
 PRESENT_RULES = "Labelled by the rules of axo-core 0.3"
 
 
-def described(summary: Summary, day: str | None) -> str:
+def described(summary: Summary, day: object) -> str:
     """`day` is the date that the chat template writes, if it writes one."""
     lines = [PRESENT_RULES]
     if day is not None:
-        lines.append(_DATED + day)
+        lines.append(f"{_DATED}{day}")
     if MASKED in summary.notes:
         lines.append(MASKED)
     if summary.corrections:
@@ -61,7 +61,7 @@ def _uncorrected(row: Row, corrections: Corrections) -> Row:
         starts = [int(trained.argmax()) for _, trained in sides]
         for (_, trained), start in zip(sides, starts, strict=True):
             trained[min(*starts, common_length(sides[0][0], sides[1][0])) : start] = True
-    uncorrected = {}
+    uncorrected: dict[str, Ints] = {}
     for prefix, (ids, trained) in zip(prefixes, sides, strict=True):
         uncorrected |= {f"{prefix}input_ids": ids, f"{prefix}labels": np.where(trained, ids, IGNORE)}
     return uncorrected

@@ -90,9 +90,9 @@ class Marked:
         else:
             marked["content"] = self._mark(content, Piece(turn, "text", 0))
         # Data may give the same reasoning under several keys, of which a template reads one.
-        thoughts = {message[key]: "" for key in REASONING_KEYS if key in message}
-        thoughts = {value: self._mark(value, reasoning, True) for value in thoughts}
-        marked.update({key: thoughts[message[key]] for key in REASONING_KEYS if key in message})
+        thoughts = {key: message[key] for key in REASONING_KEYS if key in message}
+        marked_thoughts = {text: self._mark(text, reasoning, True) for text in dict.fromkeys(thoughts.values())}
+        marked.update({key: marked_thoughts[text] for key, text in thoughts.items()})
         if "tool_calls" in message:
             marked["tool_calls"] = [
                 {**each, "function": self._strings(each["function"], call)} for each in message["tool_calls"]

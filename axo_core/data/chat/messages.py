@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -92,6 +93,7 @@ def as_turns(value: object, role: str, what: str) -> list[Message]:
 
 
 def read_messages(value: object, what: str) -> list[Message]:
+    """A conversation in the form that templates take, with the data's marks of what is trained."""
     turns = as_structure(value, what) or []
     if isinstance(turns, Mapping):
         turns = [turns]
@@ -251,19 +253,15 @@ def _message(turn: object) -> Message:
 
 
 def _untrained_parts(parts: list[tuple[str, bool | None]]) -> list[Span]:
-    gaps, start = [], 0
-    for text, trained in parts:
-        if text and trained is False:
-            gaps.append((start, start + len(text)))
-        start += len(text)
-    return gaps
+    spans = pairwise(accumulate((len(text) for text, _ in parts), initial=0))
+    return [span for span, (text, trained) in zip(spans, parts, strict=True) if text and trained is False]
 
 
 def _sorted_parts(parts: Iterable[object]) -> tuple[list[object], list[tuple[str, bool]], list[tuple[object, bool]]]:
     """An assistant's content as its other parts, its thoughts and its tool calls, with whether those are trained."""
     others, thoughts, calls = [], [], []
     for part in parts:
-        fields = {plain_name(key): x for key, x in part.items() if x is not None} if isinstance(part, Mapping) else {}
+        fields = {key: value for key, value in _fields(part).items() if value is not None}
         kind = plain_name(str(fields.get("type")))
         value = next((fields[key] for key in ("value", "text", kind) if key in fields), None)
         if kind in REASONING_KEYS:
@@ -299,21 +297,23 @@ def _parts(content: object, role: str) -> list[tuple[str, bool | None]]:
 
 
 def _part_text(part: object) -> str | None:
-    if isinstance(part, str):
-        return part
-    if isinstance(part, Mapping):
-        fields = {plain_name(key): value for key, value in part.items()}
-        texts = [fields[key] for key in ("text", "value") if key in fields]
-        if plain_name(str(fields.get("type", "text"))) in ("text", "input_text", "output_text") and texts:
-            return as_text(next((text for text in texts if text is not None), None), "text")
-    return None
+    """None if the part is not text."""
+    fields = _fields(part)
+    texts = [fields[key] for key in ("text", "value") if key in fields]
+    if texts and plain_name(str(fields.get("type", "text"))) in ("text", "input_text", "output_text"):
+        return as_text(next((text for text in texts if text is not None), None), "text")
+    return part if isinstance(part, str) else None
+
+
+def _fields(value: object) -> dict[str, Any]:
+    """An object's values by their plain names. Anything else has none."""
+    return {plain_name(key): item for key, item in value.items()} if isinstance(value, Mapping) else {}
 
 
 def _call(call: object) -> dict[str, object]:
     """A tool call in OpenAI's form, with its arguments as an object."""
-    outer = {plain_name(key): value for key, value in call.items()} if isinstance(call, Mapping) else {}
-    inner = outer.get("function") or outer
-    function = {plain_name(key): value for key, value in inner.items()} if isinstance(inner, Mapping) else {}
+    outer = _fields(call)
+    function = _fields(outer.get("function") or outer)
     if not isinstance(function.get("name"), str) or not function["name"].strip():
         raise ValueError(f"a tool call needs a name and arguments, but is {excerpt(call)}.")
     given = [function[key] for key in ("arguments", "parameters", "args", "input") if function.get(key) is not None]

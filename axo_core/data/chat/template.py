@@ -11,7 +11,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from axo_core.data.chat.dates import TODAY, on_day
-from axo_core.data.chat.messages import Message, Tool, unmarked
+from axo_core.data.chat.messages import Message, unmarked
 from axo_core.data.readers.text import excerpt, read_text
 
 ADVICE = 'Choose another with the chat_template option: Jinja text, a file, "chatml" or "plain".'
@@ -173,7 +173,7 @@ class Template:
             self.last_ending = tail.strip()
             self.inner_ending = self.last_ending if between.lstrip().startswith(self.last_ending) else ""
 
-    def render(self, messages: list[Message], tools: list[Tool] | None = None, prompt: bool = False) -> str:
+    def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
         """The conversation's text. With `prompt`, it ends by asking for an answer."""
         messages = [unmarked(message) for message in messages]
         apply: Any = partial(

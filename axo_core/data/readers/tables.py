@@ -22,8 +22,9 @@ _NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d+)?")
 class Cell(str):
     """A table's cell. The file gives it no type, so a kept column is numeric only if all its cells are."""
 
-    def is_number(self) -> bool:
-        return _NUMBER.fullmatch(self) is not None
+
+def is_numeric_cell(value: object) -> bool:
+    return isinstance(value, Cell) and _NUMBER.fullmatch(value) is not None
 
 
 @dataclass(frozen=True)

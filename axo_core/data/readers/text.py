@@ -36,10 +36,6 @@ def read_text(path: str | os.PathLike[str], limit: int = MAX_RECORD_CHARACTERS) 
 @contextmanager
 def open_text(path: Path, encoding: str | None = None, limit: float = float("inf")) -> Iterator[TextIO]:
     """`read_text` as a stream, for files of any size."""
-    if not path.exists():
-        raise FileNotFoundError(f"{path} does not exist.")
-    if path.is_dir():
-        raise ValueError(f"{path} is a folder. Name a file.")
     # A pipe can be read only once, and checking the encoding takes a pass of its own.
     with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as nameless:  # xopen would trust a name
         try:
