@@ -65,9 +65,9 @@ def _fault(kernel: Kernel, query: Tensor, key: Tensor, rule: Rule) -> str | None
     generator = torch.Generator().manual_seed(0)
 
     def run(attend: Callable[..., Tensor], dtype: torch.dtype, *tensors: Tensor) -> Tensor:
-        *inputs, upstream = (x.to(query.device, dtype, copy=True) for x in tensors)
+        *inputs, grad_output = (x.to(query.device, dtype, copy=True) for x in tensors)
         output = attend(*(x.requires_grad_() for x in inputs), segments=segments, rule=rule)
-        return torch.cat([x.detach().flatten() for x in (output, *torch.autograd.grad(output, inputs, upstream))])
+        return torch.cat([x.detach().flatten() for x in (output, *torch.autograd.grad(output, inputs, grad_output))])
 
     # Gradient checkpointing expects the same saved tensors and operations on its second pass, so hide these from it.
     with (

@@ -16,7 +16,7 @@ from axo_core.attention.rules import Rule, cut_at_chunks, cut_into_tiles
 from axo_core.attention.segments import Block, Segments, Span
 
 TILE = 512
-_aten: Any = torch.ops.aten
+Plan = list[tuple[Block, Tensor | None]]  # the calls to make, each with its additive mask, or None if plainly causal
 
 
 def per_segment_attention(
@@ -44,11 +44,10 @@ def per_segment_attention(
                 q, k, v, mask, rule.dropout, mask is None, scale=rule.scale, enable_gqa=q.shape[1] != k.shape[1]
             )
         outputs.append(output.transpose(1, 2).squeeze(0))
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+    return _joined(outputs)
 
 
-def _plan(blocks: list[Block], rule: Rule, by_hand: bool, like: Tensor) -> list[tuple[Block, Tensor | None]]:
-    """The calls to make, each with its additive mask, or None where it is plainly causal."""
+def _plan(blocks: list[Block], rule: Rule, by_hand: bool, like: Tensor) -> Plan:
     calls: list[tuple[Block, bool]] = []
     for block in cut_at_chunks(blocks, rule.chunk):
         if not by_hand and block.queries == block.key_count <= (rule.window or block.queries):
@@ -89,7 +88,7 @@ def _repeat_heads(x: Tensor, heads: int) -> Tensor:
 def _take(x: Tensor, blocks: list[Block]) -> list[Tensor]:
     """Each block's keys or values."""
     parts = iter(_Spans.apply(x, [span for block in blocks for span in block.keys]))  # type: ignore[no-untyped-call]
-    return [next(parts) if len(block.keys) == 1 else torch.cat([next(parts) for _ in block.keys]) for block in blocks]
+    return [_joined([next(parts) for _ in block.keys]) for block in blocks]
 
 
 class _Spans(torch.autograd.Function):
@@ -102,53 +101,61 @@ class _Spans(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        total = gradients[0].new_zeros(ctx.shape)
-        for (start, end), gradient in zip(ctx.spans, gradients, strict=True):
-            total[start:end] += gradient
-        return total, None
+        return _add_to_spans(gradients[0].new_zeros(ctx.shape), ctx.spans, gradients), None
 
 
 class _OnCpu(torch.autograd.Function):
     """SDPA's own CPU kernel, a call at a time. Autograd would keep each call's output, and its copy of shared keys."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, plan: Any, scale: float | None) -> Tensor:
-        output, sums = query.new_empty(query.shape), []
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, plan: Plan, scale: float | None) -> Tensor:
+        output, log_sums = query.new_empty(query.shape), []
         for own, _, tensors, mask in _calls(plan, query, key, value):
-            part, log_sum = _aten._scaled_dot_product_flash_attention_for_cpu(
+            part, log_sum = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
                 *tensors, 0.0, mask is None, attn_mask=mask, scale=scale
             )
             output[own] = part[0].transpose(0, 1)
-            sums.append(log_sum[0].T)
-        ctx.save_for_backward(query, key, value, output, torch.cat(sums))
+            log_sums.append(log_sum[0].T)
+        ctx.save_for_backward(query, key, value, output, torch.cat(log_sums))
         ctx.plan, ctx.scale = plan, scale
         return output
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, sums = ctx.saved_tensors
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, log_sums = ctx.saved_tensors
         wide = torch.promote_types(key.dtype, torch.float32)
-        of_query, totals = torch.empty_like(query), [torch.zeros_like(x, dtype=wide) for x in (key, value)]
+        grad_query = torch.empty_like(query)
+        grad_key, grad_value = (torch.zeros_like(x, dtype=wide) for x in (key, value))
         for own, spans, tensors, mask in _calls(ctx.plan, query, key, value):
-            gradient, result, log_sum = (x[None, own].transpose(1, 2) for x in (upstream, output, sums))
-            first, *others = _aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                gradient, *tensors, result, log_sum, 0.0, mask is None, attn_mask=mask, scale=ctx.scale
+            grad_part, part, log_sum = (x[None, own].transpose(1, 2) for x in (grad_output, output, log_sums))
+            gradients = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                grad_part, *tensors, part, log_sum, 0.0, mask is None, attn_mask=mask, scale=ctx.scale
             )
-            of_query[own] = first[0].transpose(0, 1)
-            for total, each in zip(totals, others, strict=True):
-                parts = each[0].transpose(0, 1).split([end - start for start, end in spans])
-                for (start, end), part in zip(spans, parts, strict=True):
-                    total[start:end] += part
-        return of_query, totals[0].to(key.dtype), totals[1].to(value.dtype), None, None
+            grad_query[own] = gradients[0][0].transpose(0, 1)
+            for total, gradient in zip((grad_key, grad_value), gradients[1:], strict=True):
+                _add_to_spans(total, spans, gradient[0].transpose(0, 1).split([end - start for start, end in spans]))
+        return grad_query, grad_key.to(key.dtype), grad_value.to(value.dtype), None, None
 
 
-def _calls(plan: Any, query: Tensor, key: Tensor, value: Tensor) -> Iterator[tuple[slice, Any, list[Tensor], Any]]:
+def _add_to_spans(total: Tensor, spans: Sequence[Span], parts: Sequence[Tensor]) -> Tensor:
+    for (start, end), part in zip(spans, parts, strict=True):
+        total[start:end] += part
+    return total
+
+
+def _calls(
+    plan: Plan, query: Tensor, key: Tensor, value: Tensor
+) -> Iterator[tuple[slice, Sequence[Span], list[Tensor], Tensor | None]]:
     """Each call's queries and spans of keys, its three tensors as [1, heads, tokens, size], and its mask."""
     query, key, value = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))
-    start = 0
+    own = slice(0, 0)
     for block, mask in plan:
-        own = slice(start, start := start + block.queries)
-        parts = ([x[slice(*span)] for span in block.keys] for x in (key, value))
-        tensors = query[own], *(each[0] if len(each) == 1 else torch.cat(each) for each in parts)
-        yield own, block.keys, [x[None].transpose(1, 2) for x in tensors], mask
+        own = slice(own.stop, own.stop + block.queries)
+        keys, values = (_joined([x[start:end] for start, end in block.keys]) for x in (key, value))
+        yield own, block.keys, [x[None].transpose(1, 2) for x in (query[own], keys, values)], mask
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    """`torch.cat`, which would copy a single part."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

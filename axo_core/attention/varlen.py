@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -56,7 +55,7 @@ def _offsets(blocks: list[Block], key: Tensor) -> tuple[Offsets, Tensor | None]:
     """The kernel's offsets, and the keys to gather unless the blocks take them just as they lie."""
     queries, keys = [block.queries for block in blocks], [block.key_count for block in blocks]
     query_starts, key_starts = (to_device(np.cumsum([0, *n], dtype=np.int32), key.device) for n in (queries, keys))
-    spans = list(chain.from_iterable(block.keys for block in blocks))
+    spans = [span for block in blocks for span in block.keys]
     in_place = [start for start, _ in spans] + [len(key)] == [0] + [end for _, end in spans]
     index = None if in_place else to_device(torch.cat([torch.arange(*span) for span in spans]), key.device)
     return Offsets(query_starts, key_starts, max(queries), max(keys)), index
@@ -92,7 +91,7 @@ def _call_torch(query: Tensor, key: Tensor, value: Tensor, offsets: Offsets, rul
 
 
 @cache
-def _has_gqa_keyword(function: Callable[..., Any]) -> bool:
+def _has_gqa_keyword(function: Callable[..., object]) -> bool:
     return "enable_gqa" in inspect.signature(function).parameters
 
 

@@ -27,7 +27,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Capabilities:
-    """The record.
+    """Which fast paths are right for a model.
 
     Attributes:
         isolates_samples: in a packed row, each sample has the logits that it has alone.
@@ -54,25 +54,38 @@ class Capabilities:
 
 def probe(model: nn.Module, packed: bool, fused: bool) -> Capabilities:
     """Run the probes, which all ranks must do together. `packed` and `fused` allow them to put patches on the model."""
-    leak, misplaced, whole_rows = install_segment_attention(model) if packed else Isolation(NOT_ASKED)
-    transform, unfusable = LogitTransform(), None if fused else NOT_ASKED
+    isolation = install_segment_attention(model) if packed else Isolation(NOT_ASKED)
     try:
-        transform = probe_head(model) if fused else transform
+        transform, unfusable = (probe_head(model), None) if fused else (LogitTransform(), NOT_ASKED)
     except (FusionError, *_OTHER_INTERFACE) as error:
-        unfusable = str(error)
-    unshifted = sees_ahead = None
+        transform, unfusable = LogitTransform(), str(error)
+    other_loss, unshifted, sees_ahead = _probe_loss(model)
+    return Capabilities(
+        logit_transform=transform,
+        isolates_samples=Verdict(isolation.leak),
+        shares_prefixes=Verdict(isolation.leak or isolation.misplaced),
+        splits_between_ranks=Verdict(isolation.leak or isolation.misplaced or isolation.whole_rows),
+        plain_loss=Verdict(other_loss),
+        shifts_labels=Verdict(unshifted),
+        causal=Verdict(sees_ahead),
+        fused_head=Verdict(unfusable),
+    )
+
+
+def _probe_loss(model: nn.Module) -> tuple[str | None, str | None, str | None]:
+    """Why its loss is not plain, why it does not shift its labels, and why it is not causal. Each needs the last."""
+    unshifted = None
     try:
-        if (other_loss := why_loss_is_not_plain(model)) and (unshifted := why_labels_are_not_shifted(model)):
-            sees_ahead = why_not_causal(model)
+        other_loss = why_loss_is_not_plain(model)
+        unshifted = other_loss and why_labels_are_not_shifted(model)
+        return other_loss, unshifted, unshifted and why_not_causal(model)
     except _OTHER_INTERFACE as error:
-        other_loss = f"its own loss needs more than input_ids and labels ({error})"
+        return f"its own loss needs more than input_ids and labels ({error})", unshifted, None
     except ValueError as error:
         if not type(base_model(model)).forward.__module__.startswith("transformers."):
             raise  # the user's own loss is not ours to replace
-        other_loss = unshifted = f"its own loss fails on text alone ({error})"  # as GIT's, which expects an image
-        sees_ahead = why_not_causal(model)
-    reasons = leak, leak or misplaced, leak or misplaced or whole_rows, other_loss, unshifted, sees_ahead, unfusable
-    return Capabilities(transform, *map(Verdict, reasons))
+        reason = f"its own loss fails on text alone ({error})"  # as GIT's, which expects an image
+        return reason, reason, why_not_causal(model)
 
 
 def with_fused_layers(model: nn.Module, known: Capabilities, obstacle: str | None) -> Capabilities:

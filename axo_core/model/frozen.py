@@ -1,22 +1,21 @@
 """Models that are only read: a teacher or a reference."""
 
-from typing import Any, cast
-
 import torch
 from torch import nn
 
 from axo_core.checkpoint.tensors import gather
 from axo_core.model.patches.right_padding import allow_right_padding
 from axo_core.model.shared_tokens import check_same_tokens
+from axo_core.model.structure import base_model
 
 
-def frozen(model: Any, student: Any, device: torch.device, name: str) -> Any:
+def frozen(model: object, student: nn.Module, device: torch.device, name: str) -> nn.Module:
     """`model`, whole on this rank's device and in evaluation mode. `name` is its argument's."""
     if not isinstance(model, nn.Module) or not hasattr(model, "config"):
         raise ValueError(f"{name} must be a transformers model, not a {type(model).__name__}. Load it first.")
     if {id(p) for p in model.parameters()} & {id(p) for p in student.parameters() if p.requires_grad}:
         raise ValueError(f"{name} shares weights that are trained, so it would change with the model. Pass a copy.")
-    check_same_tokens(student.config, cast(Any, model).config, name)
+    check_same_tokens(base_model(student).config, base_model(model).config, name)
     allow_right_padding(model)
     for key, parameter in list(model.named_parameters()):
         if hasattr(parameter, "ds_id"):  # ZeRO 3 partitions whatever is loaded while it is configured

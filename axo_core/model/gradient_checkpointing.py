@@ -1,8 +1,15 @@
-"""Gradient checkpointing that loses no gradient."""
+"""Makes gradient checkpointing recompute a layer as it first ran, and lose no gradient."""
 
+from collections.abc import Callable
 from functools import partial
 
 from torch import nn
+
+from axo_core.model.hooks import is_wrapped
+
+Function = Callable[..., object]
+# Where transformers, and torch's `checkpoint_wrapper`, keep the function that checkpoints a module.
+_OF_TRANSFORMERS, _OF_TORCH = "_gradient_checkpointing_func", "checkpoint_fn"
 
 
 def use_non_reentrant_checkpointing(model: nn.Module) -> None:
@@ -11,7 +18,24 @@ def use_non_reentrant_checkpointing(model: nn.Module) -> None:
     Whatever leaves the layer beside its output would get no gradient: a router's logits for the load-balancing loss,
     or the keys and values that later layers share.
     """
-    for module in model.modules():
-        function = vars(module).get("_gradient_checkpointing_func")
+    for attributes in map(vars, model.modules()):
+        function = attributes.get(_OF_TRANSFORMERS)
+        if isinstance(function, partial) and function.func is _checkpoint_bound:
+            function = function.args[0]  # the next packed call wraps the new one
         if isinstance(function, partial) and function.keywords.get("use_reentrant", True):
-            vars(module)["_gradient_checkpointing_func"] = partial(function, use_reentrant=False)
+            attributes[_OF_TRANSFORMERS] = partial(function, use_reentrant=False)
+
+
+def bind_checkpointed_functions(model: nn.Module, bind: Callable[[Function], Function]) -> None:
+    """From now on, checkpoint `bind(function)` in place of each function. A module is wrapped only once."""
+    for attributes in map(vars, model.modules()):
+        for name in attributes.keys() & (_OF_TRANSFORMERS, _OF_TORCH):
+            if not is_wrapped(attributes[name], _checkpoint_bound):
+                settings = getattr(attributes[name], "keywords", {})  # such as `use_reentrant`, which others look up
+                attributes[name] = partial(_checkpoint_bound, attributes[name], bind, **settings)
+
+
+def _checkpoint_bound(
+    checkpoint: Function, bind: Callable[[Function], Function], function: Function, /, *args: object, **kwargs: object
+) -> object:
+    return checkpoint(bind(function), *args, **kwargs)

@@ -1,13 +1,25 @@
-"""Tells the user's hooks on a module from those that torch, transformers, the engines and this package put there."""
+"""Puts our code around a module's own, and tells the user's hooks from those of the libraries and of this package."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as torch_module
 
+Keywords = dict[str, Any]  # of a call of a model or a layer: each family has its own, of any type
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _LIBRARIES = {"accelerate", "axo_core", "deepspeed", "kernels", "peft", "torch", "transformers"}
+
+
+def wrap_forward(module: nn.Module, wrapper: Callable[..., object]) -> None:
+    """Have the module call `wrapper(own_forward, *args, **kwargs)`, unless it does already."""
+    if not is_wrapped(module.forward, wrapper):
+        module.forward = partial(wrapper, module.forward)
+
+
+def is_wrapped(function: object, wrapper: object) -> bool:
+    return isinstance(function, partial) and function.func == wrapper
 
 
 def users_hooks(module: nn.Module, tables: tuple[str, ...] = HOOK_TABLES) -> Iterator[object]:

@@ -57,9 +57,5 @@ def _differ_by_padding(ours: PreTrainedConfig, theirs: PreTrainedConfig) -> bool
 
 
 def _start_and_end_ids(config: PreTrainedConfig) -> set[int]:
-    ids: set[int] = set()
-    for key in ("bos_token_id", "eos_token_id"):
-        value = getattr(config, key, None)
-        if value is not None:
-            ids.update([value] if isinstance(value, int) else value)
-    return ids
+    values = (getattr(config, key, None) for key in ("bos_token_id", "eos_token_id"))
+    return {index for value in values for index in ([value] if isinstance(value, int) else value or ())}

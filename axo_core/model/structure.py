@@ -1,11 +1,12 @@
 """What can be read off a model without running it."""
 
 import inspect
-from typing import Any
+from typing import cast
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 # DDP, DeepSpeed and torch.compile, by class name so that none has to be imported.
@@ -17,27 +18,41 @@ _WRAPPERS = {
 }
 
 
-def unwrapped(model: Any) -> Any:
+def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside whatever distributes or compiles it. A PEFT model stays one."""
     while type(model).__name__ in _WRAPPERS:
         model = getattr(model, _WRAPPERS[type(model).__name__])
     return model
 
 
-def base_model(model: Any) -> Any:
+def base_model(model: nn.Module) -> PreTrainedModel:
     """The transformers model inside a PEFT one."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+    return cast(PreTrainedModel, getattr(model, "get_base_model", lambda: model)())
 
 
-def model_name(model: Any) -> str:
+def model_name(model: nn.Module) -> str:
     return type(base_model(model)).__name__
+
+
+def text_config(model: nn.Module) -> PreTrainedConfig:
+    return cast(PreTrainedConfig, model.config).get_text_config()
+
+
+def ancestors(model: nn.Module, name: str) -> list[nn.Module]:
+    """The modules around the one with this dotted name, from `model` inwards."""
+    path = name.split(".")
+    return [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
 
 
 def around_head(model: nn.Module) -> list[nn.Module]:
     """The modules whose code runs after the output layer's, from the outermost inwards."""
     head = getattr(model, "get_output_embeddings", lambda: None)()
-    path = next((name for name, module in model.named_modules() if module is head), "").split(".")
-    return [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
+    return ancestors(model, next((name for name, module in model.named_modules() if module is head), ""))
+
+
+def class_path(module: nn.Module) -> str:
+    """Names a class of an optional library without importing it."""
+    return f"{type(module).__module__}.{type(module).__name__}"
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -47,7 +62,7 @@ def is_sharded(model: nn.Module) -> bool:
     return any(hasattr(weight, "ds_id") for weight in model.parameters())
 
 
-def is_causal(model: Any) -> bool:
+def is_causal(model: nn.Module) -> bool:
     """Whether a model predicts the next token from unshifted labels."""
     base = base_model(model)
     if getattr(getattr(base, "config", None), "is_encoder_decoder", False):
@@ -57,7 +72,7 @@ def is_causal(model: Any) -> bool:
     return named or getattr(base, "loss_type", None) in ("ForCausalLM", "ForConditionalGeneration")
 
 
-def routes_across_tokens(model: Any) -> bool:
+def routes_across_tokens(model: nn.Module) -> bool:
     """Whether it is a Doge with experts, whose router in transformers deals each token the logits of other tokens.
 
     No probe finds this reliably: it changes only the choice of experts, as rounding does in any MoE.
@@ -72,7 +87,7 @@ def device_of(model: nn.Module) -> torch.device:
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 
-def may_not_shift_labels(model: Any) -> bool:
+def may_not_shift_labels(model: nn.Module) -> bool:
     """Whether one of transformers' models computes its loss by hand, and not with their shared function."""
     forward = inspect.unwrap(type(base_model(model)).forward)
     return forward.__module__.startswith("transformers") and "loss_function" not in forward.__code__.co_names

@@ -19,12 +19,9 @@ def upcast_trained_weights(model: nn.Module, mixed_precision: bool, has_engine: 
         return
     # Without autocast, only an adapter casts its own input. Any other module needs its neighbours in float32 too.
     stands_alone = mixed_precision or (not has_engine and all(".lora_" in name for name in trained))
-    for weight in (trained if stands_alone else half).values():
-        weight.data = weight.data.float()
-    for module in () if stands_alone else model.modules():
-        for name, buffer in module._buffers.items():
-            if buffer is not None and buffer.dtype in _HALF:
-                module._buffers[name] = buffer.float()
+    buffers = [buffer for buffer in model.buffers() if buffer.dtype in _HALF]
+    for tensor in trained.values() if stands_alone else [*half.values(), *buffers]:
+        tensor.data = tensor.data.float()
 
 
 def frozen_additions(model: nn.Module) -> list[str]:

@@ -92,16 +92,15 @@ class ProbedState:
             return None
         for module, _ in _hooks_of(self._model) - self._hooks:  # a hook that has gone makes no fast path wrong
             return f"a hook on {type(module).__name__}"
-        if change := self._difference(_facts_of(self._model), self._facts):
-            return change
-        self._snapshot, self._outer_snapshot = Snapshot(self._model.modules()), Snapshot(self._outer)
-        return None
+        change = self._difference(_facts_of(self._model), self._facts)
+        if change is None:
+            self._snapshot, self._outer_snapshot = Snapshot(self._model.modules()), Snapshot(self._outer)
+        return change
 
     def head_has_changed(self) -> bool:
         """Whether a setting that may act on the logits has. This is cheap enough for each forward pass."""
-        if self._outer_snapshot.is_current():
-            return False
-        return self._difference(settings_of(self._outer), self._outer_settings) is not None
+        is_current = self._outer_snapshot.is_current()
+        return not is_current and self._difference(settings_of(self._outer), self._outer_settings) is not None
 
     def _difference(self, now: Facts, then: Facts) -> str | None:
         for key in (now.keys() | then.keys()) - self._volatile:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 
 from axo_core.names import plain_name
 from axo_core.optim.rates import DEFAULT, EMBEDDINGS, LORA_B, LORA_EMBEDDINGS, RateGroup, Rates
+
+ParamGroup = dict[str, Any]  # as torch's optimizers take it: `params`, and any settings of the optimizer's
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,7 @@ class Rate:
     lr: float
     decays: bool = True
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> ParamGroup:
         """What it sets in a parameter group."""
         return {"name": self.name, "lr": self.lr} | ({} if self.decays else {"weight_decay": 0.0})
 
@@ -32,7 +35,7 @@ def assign_rates(model: nn.Module, rates: Rates, base_lr: float) -> dict[Tensor,
     """
     names = _dotted_names(model)
     embedding_lr = rates.embedding_lr if rates.embedding_lr_scale is None else base_lr * rates.embedding_lr_scale
-    embeddings = set() if embedding_lr is None else _embedding_parameters(model)
+    embeddings = set() if embedding_lr is None else embedding_parameters(model)
     assigned, used = {}, set()
     for parameter, aliases in names.items():
         if rates.loraplus_lr_ratio is not None and _matches(aliases, ["lora_embedding_A", "lora_embedding_B"]):
@@ -65,7 +68,7 @@ def assign_rates(model: nn.Module, rates: Rates, base_lr: float) -> dict[Tensor,
     return assigned
 
 
-def decay_groups(model: nn.Module, decayed_names: Iterable[str], weight_decay: float) -> list[dict[str, Any]]:
+def decay_groups(model: nn.Module, decayed_names: Iterable[str], weight_decay: float) -> list[ParamGroup]:
     """The trainable parameters, with and without weight decay."""
     decayed = set(decayed_names)
     trainable = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
@@ -75,7 +78,7 @@ def decay_groups(model: nn.Module, decayed_names: Iterable[str], weight_decay: f
     ]
 
 
-def split_groups(groups: Iterable[dict[str, Any]], assigned: dict[Tensor, Rate]) -> list[dict[str, Any]]:
+def split_groups(groups: Iterable[ParamGroup], assigned: dict[Tensor, Rate]) -> list[ParamGroup]:
     """Split `groups` by rate, keeping their other settings and dropping frozen parameters.
 
     No group is empty, as DeepSpeed requires. The default rate is first, since the Trainer logs the first group's.
@@ -104,15 +107,12 @@ def _matches(aliases: list[str], modules: Iterable[str]) -> bool:
     return any(f".{module.strip('.')}." in alias for module in modules for alias in aliases)
 
 
-def _embedding_parameters(model: nn.Module) -> set[Tensor]:
+def embedding_parameters(model: nn.Module) -> set[Tensor]:
+    """Those of the input and the output embeddings, as far as the model names them."""
     found: set[Tensor] = set()
     for role in ("get_input_embeddings", "get_output_embeddings"):
-        try:
-            module = getattr(model, role)()
-        except (AttributeError, NotImplementedError):
-            continue
-        if module is not None:
-            found.update(module.parameters())
+        with suppress(AttributeError, NotImplementedError):
+            found.update(getattr(model, role)().parameters())
     return found
 
 

@@ -1,9 +1,11 @@
 """Refuses options when something other than the trainer builds the optimizer or the scheduler."""
 
-from typing import Any, Literal
+from typing import Literal
+
+from transformers import Trainer
 
 
-def require_own(trainer: Any, part: Literal["optimizer", "scheduler"], options: list[str]) -> None:
+def require_own(trainer: Trainer, part: Literal["optimizer", "scheduler"], options: list[str]) -> None:
     """Raise unless `trainer`, just initialised, will build `part` itself."""
     if (trainer.optimizer if part == "optimizer" else trainer.lr_scheduler) is not None:
         raise ValueError(
@@ -13,7 +15,7 @@ def require_own(trainer: Any, part: Literal["optimizer", "scheduler"], options: 
     require_no_deepspeed_section(trainer, part, options)
 
 
-def require_no_deepspeed_section(trainer: Any, section: str, options: list[str]) -> None:
+def require_no_deepspeed_section(trainer: Trainer, section: str, options: list[str]) -> None:
     if trainer.is_deepspeed_enabled and section in trainer.accelerator.state.deepspeed_plugin.deepspeed_config:
         raise ValueError(
             f'{", ".join(options)} would have no effect: the "{section}" section of the DeepSpeed config takes '

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import yaml
 
@@ -33,7 +33,7 @@ class Rates:
     loraplus_lr_embedding: float = LORAPLUS_LR_EMBEDDING
 
     @classmethod
-    def of(cls, args: Any) -> Self:
+    def of(cls, args: object) -> Self:
         """Read and check the options of any arguments object. Those it lacks are off."""
 
         def read(name: str, positive: bool = False) -> float | None:
@@ -59,7 +59,7 @@ class Rates:
         return [name for name in names if getattr(self, name) not in (None, ())]
 
 
-def _read_groups(value: Any) -> tuple[RateGroup, ...]:
+def _read_groups(value: object) -> tuple[RateGroup, ...]:
     if isinstance(value, str):  # from a command line
         try:
             value = yaml.safe_load(value)
@@ -80,7 +80,7 @@ def _read_groups(value: Any) -> tuple[RateGroup, ...]:
     return groups
 
 
-def _read_group(where: str, entry: Any) -> RateGroup:
+def _read_group(where: str, entry: object) -> RateGroup:
     if not isinstance(entry, Mapping) or set(entry) != {"name", "modules", "lr"}:
         raise ValueError(f"{where} must have exactly the keys name, modules and lr, but is {entry!r}. {_EXAMPLE}")
     name, modules, lr = entry["name"], entry["modules"], number(f"The lr of {where}", entry["lr"])

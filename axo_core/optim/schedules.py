@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 from axo_core.options import number
 
@@ -23,7 +23,7 @@ class Schedule:
     alternate_lr_scheduler_type: str | None = None
 
     @classmethod
-    def of(cls, args: Any) -> Self:
+    def of(cls, args: object) -> Self:
         """Read and check the options of any arguments object. Those it lacks are off."""
         floor, constant = "cosine_min_lr_ratio", "cosine_constant_lr_ratio"
         schedule = cls(
@@ -56,7 +56,7 @@ class Schedule:
                 )
         return partial(_warm_up_and_decay, _half_cosine, warmup, end, floor, 2 if self.lr_quadratic_warmup else 1)
 
-    def _check(self, args: Any) -> None:
+    def _check(self, args: object) -> None:
         alternate = self.alternate_lr_scheduler_type
         if alternate is not None and alternate not in ALTERNATES:
             raise ValueError(

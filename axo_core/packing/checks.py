@@ -40,7 +40,7 @@ def checked_effort(effort: str) -> str:
     return effort
 
 
-def checked_lengths(lengths: Any, capacity: int, capacity_name: str) -> Lengths:
+def checked_lengths(lengths: object, capacity: int, capacity_name: str) -> Lengths:
     """A private, narrow copy of `lengths`, each a whole number from 1 to `capacity`."""
     if isinstance(lengths, Set):
         raise ValueError("lengths is a set, which has no order. Pass one length for each sample, in a list or array.")
@@ -65,7 +65,7 @@ def checked_lengths(lengths: Any, capacity: int, capacity_name: str) -> Lengths:
     return values.astype(np.uint16 if longest < 2**16 else np.uint32)
 
 
-def checked_indices(indices: Any, samples: int, name: str) -> Indices:
+def checked_indices(indices: object, samples: int, name: str) -> Indices:
     """A private copy of `indices`, each from 0 to `samples` - 1."""
     values = _whole_numbers(indices, name)
     if len(values) and (values.min() < 0 or int(values.max()) >= samples):
@@ -109,7 +109,7 @@ def _whole_numbers(source: Any, name: str) -> NDArray[Any]:
     return np.concatenate(chunks)
 
 
-def _as_array(items: list[Any]) -> NDArray[Any]:
+def _as_array(items: list[object]) -> NDArray[Any]:
     if set(map(type, items)) == {int}:
         return np.array(items)
     return np.fromiter(items, object, len(items))
@@ -141,7 +141,7 @@ def _number(item: Any, name: str, place: int) -> float:
     return float(item)
 
 
-def _not_whole(item: Any, name: str, place: int) -> ValueError:
+def _not_whole(item: object, name: str, place: int) -> ValueError:
     return ValueError(f"{name}[{place}] is {item!r:.60}, but each entry must be one whole number.")
 
 

@@ -14,12 +14,13 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Indices = NDArray[np.int32]
+Integers = NDArray[np.integer[Any]]  # of any width
 Lengths = NDArray[np.unsignedinteger[Any]]
 
 # numba compiles a helper a second time for an argument that starts as a literal; `int64(0)` is not one.
 int64 = cast(Callable[[int], int], np.int64)
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 # No fastmath and no threads: every machine must compute the same plan.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -31,7 +32,7 @@ class _QuickCache(FunctionCache):
     These functions need only its memory allocator. If the file is missing, compiling loads the rest.
     """
 
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
+    def load_overload(self, sig: object, target_context: object) -> object:
         rtsys.initialize(target_context)
         try:
             return self._load_overload(sig, target_context)  # type: ignore[no-untyped-call]
@@ -40,7 +41,7 @@ class _QuickCache(FunctionCache):
                 self.flush()  # type: ignore[no-untyped-call]
             return None
 
-    def save_overload(self, sig: Any, data: Any) -> None:
+    def save_overload(self, sig: object, data: object) -> None:
         with suppress(OSError, EOFError, UnpicklingError):  # the code is compiled, whether or not it can be kept
             super().save_overload(sig, data)  # type: ignore[no-untyped-call]
 

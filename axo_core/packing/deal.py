@@ -4,15 +4,16 @@ The random numbers are the package's own (SplitMix64), so no library version cha
 """
 
 import hashlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.typing.templates import Signature
 from numba.extending import intrinsic
-from numpy.typing import NDArray
 
-from axo_core.packing.compiled import Indices, Ints, Lengths, compiled
+from axo_core.packing.compiled import Indices, Integers, Ints, Lengths, compiled
 from axo_core.packing.plan import Plan, Problem, running_total
 
 _GOLDEN, _MIX_1, _MIX_2 = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
@@ -28,7 +29,7 @@ def derive_seed(*parts: int | str) -> int:
 
 def histogram(lengths: Lengths, capacity: int, max_items: int | None) -> Problem:
     longest = int(lengths.max(initial=0))
-    sizes: NDArray[Any]
+    sizes: Integers
     if _is_sparse(longest, len(lengths)):
         sizes, counts = np.unique(lengths, return_counts=True)
     else:
@@ -78,10 +79,12 @@ def _is_sparse(longest: int, samples: int) -> bool:
     return longest > 4 * samples + 4096 or (longest > 1 << 22 and longest > samples // 4)
 
 
-def _type_prefetch(typing_context: Any, array: Any, index: Any) -> Any:
+def _type_prefetch(
+    typing_context: object, array: types.Array, index: types.Integer
+) -> tuple[Signature, Callable[..., ir.Value]]:
     """Start loading `array[index]` into the cache. An index past the end is harmless."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Signature, arguments: Sequence[ir.Value]) -> ir.Value:
         data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
         address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
         kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
@@ -114,7 +117,7 @@ def _sort_by_length(lengths: Lengths, cursors: Ints, pool: Indices) -> None:
 
 
 @compiled
-def _shuffle_runs(values: NDArray[Any], edges: Ints, seed: int) -> None:
+def _shuffle_runs(values: Integers, edges: Ints, seed: int) -> None:
     """Fisher-Yates on each `values[edges[i]:edges[i + 1]]`."""
     state = np.uint64(seed)
     partners = np.empty(_SWAPS_AHEAD, np.uint64)

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 from axo_core.packing.balance import balance
-from axo_core.packing.compiled import Indices, Ints, Lengths
+from axo_core.packing.compiled import Indices, Integers, Ints, Lengths
 from axo_core.packing.deal import deal, derive_seed, histogram, next_fit
 from axo_core.packing.plan import Plan, Problem
 from axo_core.packing.planner import make_plan
@@ -121,7 +120,9 @@ class Epoch:
         traded = self._traded(samples, offsets, owners, edges, ranks)
         return [[samples[places].tolist() for places in own] for own in traded]
 
-    def _traded(self, samples: Indices, offsets: Ints, owners: Ints, edges: Indices, ranks: range) -> list[list[Any]]:
+    def _traded(
+        self, samples: Indices, offsets: Ints, owners: Ints, edges: Indices, ranks: range
+    ) -> list[list[Indices]]:
         settings, lengths = self.settings, self.lengths[samples].astype(np.int64)
         windows = edges[:-1].astype(np.int64) // min(settings.group_size or len(self.indices), len(self.indices))
         return balance(lengths, offsets, owners, windows, settings.batch_max_len, settings.bin_size, ranks)
@@ -150,7 +151,7 @@ class Epoch:
         return self._tokens() / (rows * self.settings.batch_max_len) if rows else 0.0
 
 
-def split_bins(offsets: Indices, wanted: int, width: int) -> Indices:
+def split_bins(offsets: Integers, wanted: int, width: int) -> Indices:
     """Halve bins until there are `wanted`. A shortfall within the last step is made up as near the end as can be."""
     bins = len(offsets) - 1
     if bins >= wanted:

@@ -3,16 +3,15 @@
 That is 16 bytes a sample. The tokens are read once, where they lie, and are not kept.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numba.core import types
 from numba.extending import intrinsic
-from numpy.typing import NDArray
 
-from axo_core.packing.compiled import Indices, Ints, compiled, helper
+from axo_core.packing.compiled import Indices, Integers, Ints, compiled, helper
 from axo_core.packing.state import digest
 
 _LISTS_AT_ONCE = 4096
@@ -28,7 +27,7 @@ class Forest:
         sets: each sample's set, numbered from 0.
     """
 
-    def __init__(self, sequences: Any, together: Any, samples: int | None) -> None:
+    def __init__(self, sequences: object, together: object, samples: int | None) -> None:
         self.sets = None if together is None else _numbered(together)
         self.shares = sequences is not None
         if self.shares:
@@ -42,7 +41,7 @@ class Forest:
             if values is not None and len(values) != (expected := len(order) if samples is None else samples):
                 raise ValueError(f"{name} has {len(values):,} entries, but there are {expected:,} samples.")
 
-    def subset(self, samples: NDArray[Any], together: Any) -> "Forest":
+    def subset(self, samples: Integers, together: object) -> "Forest":
         """The forest of these samples, which may repeat."""
         part, order = Forest(None, together, len(samples)), np.argsort(self.ranks[samples], kind="stable")
         part.shares, part.sizes, part.common = True, self.sizes[samples], self.shared(samples[order]).astype(np.int32)
@@ -53,7 +52,7 @@ class Forest:
     def digest(self) -> str:
         return digest(self.ranks, self.common, self.sets)
 
-    def shared(self, samples: NDArray[Any]) -> Ints:
+    def shared(self, samples: Integers) -> Ints:
         """The tokens that each of `samples` has in common with the one before it; 0 for the first."""
         ranks, found = self.ranks[samples].astype(np.int64), np.zeros(len(samples), np.int64)
         if self.shares and len(samples) > 1:
@@ -62,7 +61,7 @@ class Forest:
             _least_between(self.common, low, high, np.argsort(high, kind="stable"), found[1:])
         return found
 
-    def costs(self, lengths: Any, samples: NDArray[Any], offsets: NDArray[Any], power: int = 1) -> Ints:
+    def costs(self, lengths: Integers, samples: Integers, offsets: Integers, power: int = 1) -> Ints:
         """Each run's distinct prefixes, which are its computed tokens. With `power` 2, its attention's work."""
         owners = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
         samples = samples[np.lexsort((self.ranks[samples], owners))]
@@ -72,11 +71,11 @@ class Forest:
         return costs
 
 
-def _numbered(ids: Any) -> Indices:
+def _numbered(ids: object) -> Indices:
     if isinstance(ids, str | bytes | Mapping) or not isinstance(ids, Iterable):
         raise ValueError(f"together must have one id for each sample, in a list or array; got {type(ids).__name__}.")
     values = next((getattr(ids, name)() for name in ("to_pylist", "tolist") if hasattr(ids, name)), ids)
-    numbers: dict[Any, int] = {}
+    numbers: dict[object, int] = {}
     found = []
     for index, value in enumerate(values):
         value = tuple(value) if isinstance(value, list) else value
@@ -86,7 +85,7 @@ def _numbered(ids: Any) -> Indices:
     return np.array(found, np.int32)
 
 
-def _sorted(sequences: Any) -> tuple[Indices, Indices, Indices]:
+def _sorted(sequences: object) -> tuple[Indices, Indices, Indices]:
     parts = list(_flat_parts(sequences))  # which keeps the memory behind `starts` alive
     if len({tokens.itemsize for tokens, _ in parts}) > 1:
         parts = [(tokens.astype(np.int32), offsets) for tokens, offsets in parts]
@@ -98,7 +97,7 @@ def _sorted(sequences: Any) -> tuple[Indices, Indices, Indices]:
     return sizes, order[side].copy(), common[side].copy()
 
 
-def _flat_parts(sequences: Any) -> Iterator[tuple[NDArray[Any], Ints]]:
+def _flat_parts(sequences: object) -> Iterator[tuple[Integers, Ints]]:
     """Runs of sequences, each as its tokens end to end and their offsets. An Arrow column is not copied."""
     if isinstance(sequences, str | bytes | Mapping) or not isinstance(sequences, Iterable):
         raise ValueError(f"sequences must be lists of token ids, or an Arrow column; got {type(sequences).__name__}.")
@@ -112,16 +111,16 @@ def _flat_parts(sequences: Any) -> Iterator[tuple[NDArray[Any], Ints]]:
         yield np.concatenate(run, dtype=np.int32), np.cumsum([0, *map(len, run)], dtype=np.int64)
 
 
-def _checked(tokens: NDArray[Any]) -> NDArray[Any]:
+def _checked(tokens: Integers) -> Integers:
     if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
         raise ValueError("Each of sequences must be a flat list of token ids, which are whole numbers.")
     return tokens if tokens.dtype in (np.int32, np.int64) and tokens.size else tokens.astype(np.int32)
 
 
-def _type_token_at(typing_context: Any, address: Any) -> Any:
+def _type_token_at(typing_context: object, address: object) -> tuple[object, object]:
     """The int32 at an address. Of an int64 that is the low half, on the little-endian machines that torch runs on."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: object, arguments: Sequence[object]) -> object:
         return builder.load(builder.inttoptr(arguments[0], context.get_value_type(types.int32).as_pointer()))
 
     return types.int32(types.int64), emit

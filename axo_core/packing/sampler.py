@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from axo_core.packing import state as stored
 from axo_core.packing.checks import MAX_CAPACITY, checked_effort, checked_indices, checked_lengths, whole_number
-from axo_core.packing.compiled import Indices, Ints, Lengths
+from axo_core.packing.compiled import Indices, Integers, Ints, Lengths
 from axo_core.packing.deal import derive_seed, permutation
 from axo_core.packing.epoch import Batch, BinMaker, Epoch, Settings
 from axo_core.packing.forest import Forest
@@ -69,7 +69,7 @@ class MultipackBatchSampler:
         rank: int = 0,
         packing_efficiency_estimate: float | None = None,
         sequences: Any = None,
-        together: Any = None,
+        together: object = None,
     ) -> None:
         self._settings = settings = Settings(
             batch_max_len=whole_number("batch_max_len", batch_max_len, most=MAX_CAPACITY),
@@ -278,7 +278,7 @@ class MultipackBatchSampler:
         return stored.digest(self._lengths, *([self._forest.digest] if self._forest else []))
 
 
-def _measured(lengths: Any, sequences: Any, together: Any, capacity: int) -> tuple[Lengths, Forest | None]:
+def _measured(lengths: object, sequences: Any, together: object, capacity: int) -> tuple[Lengths, Forest | None]:
     if lengths is None and sequences is None:
         raise ValueError("MultipackBatchSampler needs lengths, or sequences.")
     given = None if lengths is None else checked_lengths(lengths, capacity, "batch_max_len")
@@ -294,7 +294,7 @@ def _measured(lengths: Any, sequences: Any, together: Any, capacity: int) -> tup
     return given, forest
 
 
-def without(draw: NDArray[Any], excluded: NDArray[Any]) -> NDArray[Any]:
+def without(draw: NDArray[Any], excluded: Integers) -> NDArray[Any]:
     """`draw` in its order, less the first k occurrences of an index that the sorted `excluded` lists k times."""
     order = np.argsort(draw, kind="stable")
     ascending = draw[order]

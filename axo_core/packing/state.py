@@ -5,19 +5,17 @@ import binascii
 import hashlib
 import zlib
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from axo_core.packing.checks import checked_indices
-from axo_core.packing.compiled import Indices
+from axo_core.packing.compiled import Indices, Integers
 
 VERSION = 1
 _KEYS = ("epoch", "batches", "epoch_is_set", "held_steps", "settings", "lengths", "draw", "excluded", "bins")
 
 
-def digest(*parts: NDArray[Any] | str | None) -> str:
+def digest(*parts: Integers | str | None) -> str:
     """A hash of arrays and text that is the same on every machine."""
     total = hashlib.sha256()
     for part in parts:
@@ -45,7 +43,7 @@ def decode_indices(text: str | None, samples: int) -> Indices | None:
     return checked_indices(indices, samples, "the sampler state")
 
 
-def check_state(state: Any, settings: dict[str, Any], lengths: str) -> None:
+def check_state(state: object, settings: Mapping[str, object], lengths: str) -> None:
     """Raise unless `state` is whole, and was saved by a sampler with these settings and this digest of lengths."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise ValueError("This is not a sampler state. Pass what MultipackBatchSampler.state_dict() returned.")

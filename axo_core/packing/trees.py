@@ -11,8 +11,9 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from axo_core.packing.compiled import Indices, Ints, Lengths, compiled
+from axo_core.packing.compiled import Indices, Integers, Ints, Lengths, compiled
 from axo_core.packing.deal import deal, derive_seed, histogram, permutation
 from axo_core.packing.epoch import Epoch, Settings, split_bins
 from axo_core.packing.forest import Forest
@@ -29,16 +30,16 @@ _STEPS_EVENED = 64
 class Bins:
     """Bin i is `members[offsets[i]:offsets[i + 1]]`."""
 
-    members: Any
-    offsets: Any
+    members: NDArray[Any]
+    offsets: NDArray[Any]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[NDArray[Any]]:
         return iter((self.members, self.offsets))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
-    def take(self, order: Any) -> "Bins":
+    def take(self, order: Integers) -> "Bins":
         widths = np.diff(self.offsets)[order]
         offsets = running_total(widths)
         return Bins(
@@ -168,7 +169,7 @@ class TreeBinMaker:
             whole[:] = by_work.reshape(steps, width)[permutation(steps, derive_seed(seed, "steps"))].flatten()
         return bins.take(order)
 
-    def edges(self, samples: Any, offsets: Any) -> Ints:
+    def edges(self, samples: Integers, offsets: NDArray[Any]) -> Ints:
         """The places at which bins may be split: between sets."""
         if self.forest.sets is None:
             return np.arange(len(samples) + 1)
@@ -184,7 +185,9 @@ class TreeEpoch(Epoch):
         self.offsets = edges[self.offsets].astype(np.int32)
         self.indices, self.forest = indices[: self.offsets[-1]], maker.forest
 
-    def _traded(self, samples: Indices, offsets: Ints, owners: Ints, edges: Indices, ranks: range) -> list[list[Any]]:
+    def _traded(
+        self, samples: Indices, offsets: Ints, owners: Ints, edges: Indices, ranks: range
+    ) -> list[list[Indices]]:
         """The heaviest bin first, each to the least loaded rank that has room."""
         work, room = self.forest.costs(self.lengths, samples, offsets, power=2), np.diff(owners)
         loads, held = np.zeros(len(room)), [[] for _ in room]  # type: ignore[var-annotated]

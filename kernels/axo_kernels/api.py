@@ -137,8 +137,8 @@ def check_targets(flat: Tensor, vocab_size: int) -> None:
     """Refuse a target that is neither a token id nor -100. On a device, this is a host sync."""
     outside = ((flat < 0) | (flat >= vocab_size)) & (flat != IGNORE_INDEX)
     if outside.any():
-        place = int(outside.nonzero()[0])
+        position = int(outside.nonzero()[0])
         raise ValueError(
-            f"the target at flat position {place:,} is {int(flat[place])}, but the head has {vocab_size:,} tokens. "
-            "Mark ignored positions with -100; after adding tokens, resize the model's embeddings."
+            f"the target at flat position {position:,} is {int(flat[position])}, but the head has {vocab_size:,} "
+            "tokens. Mark ignored positions with -100; after adding tokens, resize the model's embeddings."
         )

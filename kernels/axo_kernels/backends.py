@@ -1,11 +1,11 @@
 """Chooses the row kernel and the precision of a call, and checks the Triton kernel before it is trusted."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from axo_kernels import elementwise
 from axo_kernels.head_pass import Plan
 from axo_kernels.rows import RowKernel, new_logits, torch_rows
-from axo_kernels.soft_rows import RowSettings, torch_soft_rows
+from axo_kernels.soft_rows import RowSettings, SoftRowKernel, torch_soft_rows
 
 
 def plan_for(backend: str, hidden: Tensor, weight: Tensor, scale: float, softcap: float | None) -> Plan:
@@ -45,7 +45,9 @@ def _require_triton(device: torch.device, dtype: torch.dtype) -> None:
             raise ValueError(f'backend="triton" needs CUDA tensors, but these are on {device}. Use backend="auto".')
 
 
-def soft_kernel_for(backend: str, device: torch.device, dtype: torch.dtype, size: int, settings: RowSettings) -> Any:
+def soft_kernel_for(
+    backend: str, device: torch.device, dtype: torch.dtype, size: int, settings: RowSettings
+) -> SoftRowKernel:
     """The row kernel of `soft.py`, for a vocabulary of this size."""
     if backend == "torch" or (backend == "auto" and (device.type != "cuda" or dtype == torch.float64)):
         return torch_soft_rows
@@ -53,7 +55,7 @@ def soft_kernel_for(backend: str, device: torch.device, dtype: torch.dtype, size
     return _checked_soft(device, dtype, size, RowSettings(0.75, caps[0], 1.5, True, settings.divergence, 0.5, caps[1]))
 
 
-def elementwise_for(backend: str, x: Tensor, is_norm: bool) -> Any:
+def elementwise_for(backend: str, x: Tensor, is_norm: bool) -> ModuleType:
     """The module with the elementwise work of `layers.py`, for a norm or a gated MLP of this width."""
     if backend == "torch" or (backend == "auto" and (not x.is_cuda or x.dtype == torch.float64)):
         return elementwise
@@ -61,15 +63,16 @@ def elementwise_for(backend: str, x: Tensor, is_norm: bool) -> Any:
 
 
 @cache
-def _checked_elementwise(device: torch.device, dtype: torch.dtype, size: int, is_norm: bool) -> Any:
-    def results(form: Any) -> list[Tensor]:
-        x, upstream, up, weight = _sample(device, dtype, 3 * size)[0].view(4, 3, size) / 3
+def _checked_elementwise(device: torch.device, dtype: torch.dtype, size: int, is_norm: bool) -> ModuleType:
+    def results(kernels: ModuleType) -> list[Tensor]:
+        x, grad_output, up, weight = _sample(device, dtype, 3 * size)[0].view(4, 3, size) / 3
         if is_norm:  # it holds a row in registers, so at an MLP's width it would take long to compile
-            inverse = form.norm_forward(x, weight[0], 1e-3, 1.0, out := torch.empty_like(x))
-            return [out, inverse, *form.norm_backward(upstream, x, weight[0], inverse, 1.0, True)]
+            out = torch.empty_like(x)
+            inverse = kernels.norm_forward(x, weight[0], 1e-3, 1.0, out)
+            return [out, inverse, *kernels.norm_backward(grad_output, x, weight[0], inverse, 1.0, True)]
         found = []
         for name in elementwise.ACTIVATIONS:
-            found += [form.gate_forward(x, up, name), *form.gate_backward(upstream.clone(), x, up, name)]
+            found += [kernels.gate_forward(x, up, name), *kernels.gate_backward(grad_output.clone(), x, up, name)]
         return found
 
     # Selective gradient checkpointing expects the same operations on its second pass, so these are hidden from it.
@@ -87,26 +90,23 @@ def _checked_triton(device: torch.device, dtype: torch.dtype, vocab_size: int, c
     with _falling_back(device, dtype):
         from axo_kernels.rows_triton import triton_rows
 
-        _compare_with_torch(triton_rows, device, dtype, vocab_size, 5.0 if capped else None)
+        logits, targets = _sample(device, dtype, vocab_size)
+        # Large enough that float16 holds the gradient of every token.
+        for weights in (None, 2**13 * torch.tensor([1.0, -2.0, 0.5, 3.0], device=device, dtype=torch.float32)):
+            _assert_agree(triton_rows, torch_rows, logits, targets, weights, 0.75, 5.0 if capped else None)
         return triton_rows
     return torch_rows
 
 
 @cache
-def _checked_soft(device: torch.device, dtype: torch.dtype, vocab_size: int, settings: RowSettings) -> Any:
+def _checked_soft(device: torch.device, dtype: torch.dtype, vocab_size: int, settings: RowSettings) -> SoftRowKernel:
     with _falling_back(device, dtype):
         from axo_kernels.soft_rows_triton import triton_soft_rows
 
         logits, targets = _sample(device, dtype, vocab_size)
         teacher = new_logits(4, vocab_size, dtype, device).copy_(logits.roll(1, 0)) if settings.divergence else None
         for weights in (None, 2**8 * torch.linspace(-1, 2, 16, device=device, dtype=torch.float32).view(4, 4)):
-            found, expected = new_logits(4, vocab_size, dtype, device).copy_(logits), logits.clone()
-            results = (
-                run(x, teacher, targets, weights, settings)
-                for run, x in ((triton_soft_rows, found), (torch_soft_rows, expected))
-            )
-            torch.testing.assert_close(*results, atol=1e-4, rtol=1e-5)
-            torch.testing.assert_close(found, expected, atol=0.02, rtol=max(1e-3, 2 * torch.finfo(dtype).eps))
+            _assert_agree(triton_soft_rows, torch_soft_rows, logits, teacher, targets, weights, settings)
         return triton_soft_rows
     return torch_soft_rows
 
@@ -133,13 +133,11 @@ def _sample(device: torch.device, dtype: torch.dtype, vocab_size: int) -> tuple[
     return logits, torch.tensor([0, vocab_size - 1, vocab_size // 2, int(logits[3].argmax())], device=device)
 
 
-def _compare_with_torch(
-    kernel: RowKernel, device: torch.device, dtype: torch.dtype, vocab_size: int, softcap: float | None
-) -> None:
-    logits, targets = _sample(device, dtype, vocab_size)
-    # Large enough that float16 holds the gradient of every token.
-    for weights in (None, 2**13 * torch.tensor([1.0, -2.0, 0.5, 3.0], device=device, dtype=torch.float32)):
-        found, expected = new_logits(4, vocab_size, dtype, device).copy_(logits), logits.clone()
-        results = kernel(found, targets, weights, 0.75, softcap), torch_rows(expected, targets, weights, 0.75, softcap)
-        torch.testing.assert_close(*results, atol=1e-4, rtol=1e-5)
-        torch.testing.assert_close(found, expected, atol=0.02, rtol=max(1e-3, 2 * torch.finfo(dtype).eps))
+def _assert_agree(kernel: Callable[..., object], plain: Callable[..., object], logits: Tensor, *args: object) -> None:
+    """Two row kernels must return the same values, and leave the same gradient in place of the logits."""
+    found, expected = (
+        new_logits(len(logits), logits.shape[1], logits.dtype, logits.device).copy_(logits),
+        logits.clone(),
+    )
+    torch.testing.assert_close(kernel(found, *args), plain(expected, *args), atol=1e-4, rtol=1e-5)
+    torch.testing.assert_close(found, expected, atol=0.02, rtol=max(1e-3, 2 * torch.finfo(logits.dtype).eps))

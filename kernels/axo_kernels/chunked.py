@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from axo_kernels.head_pass import HeadPass, Plan
+from axo_kernels.head_pass import HeadPass, Plan, needs_gradients
 
 CHUNK_BYTES = 384 * 2**20
 # A CPU's matmuls reach their full rate by this many rows, and a larger chunk only costs page faults.
@@ -63,7 +63,7 @@ def chunked_logprobs(
 
     `hidden` is [positions, hidden_size] and `targets` [positions]. Every position has a target.
     """
-    needs = tuple(torch.is_grad_enabled() and t is not None and t.requires_grad for t in (hidden, weight, bias))
+    needs = needs_gradients(hidden, weight, bias)
     function: Any = _ChunkedHead  # `apply` has no annotations
     with torch.autocast(hidden.device.type, enabled=False):
         values, correct = function.apply(hidden, weight, bias, targets, plan, needs, reduce, forecast)
@@ -114,28 +114,30 @@ class _ChunkedHead(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         # The buffers are scaled in place and handed on, so a second backward pass computes them anew.
         formed, ctx.formed = ctx.formed, None
-        multiple: Tensor | None = upstream[:, None] if upstream.ndim else upstream
+        multiple: Tensor | None = grad_output[:, None] if grad_output.ndim else grad_output
         if ctx.expected is not None:
-            multiple = _multiple(upstream, ctx.expected)
+            multiple = _multiple(grad_output, ctx.expected)
         if formed is None or multiple is None:
             del formed
-            gradients, factor = _differentiate(ctx, upstream)
+            gradients, factor = _differentiate(ctx, grad_output)
         else:
             gradients, factor = formed[0], formed[1] * multiple
         scaled = [g if g is None else g.mul_(factor).to(dtype) for g, dtype in zip(gradients, ctx.dtypes, strict=True)]
         return *scaled, None, None, None, None, None
 
 
-def _differentiate(ctx: Any, upstream: Tensor) -> tuple[list[Tensor | None], Tensor | float]:
+def _differentiate(ctx: Any, grad_output: Tensor) -> tuple[list[Tensor | None], Tensor | float]:
     hidden, weight, bias, targets = ctx.saved_tensors
     kept, ctx.logits, count = ctx.logits, None, len(targets)
     with torch.autocast(hidden.device.type, enabled=False):
         logits = chunk_rows(count, weight, ctx.plan) if kept is None else kept
         head = HeadPass(hidden, weight, bias, targets, ctx.plan, ctx.needs, logits)
-        head.differentiate(slice(0, count), -upstream if upstream.ndim else upstream.expand(count), kept is not None)
+        head.differentiate(
+            slice(0, count), -grad_output if grad_output.ndim else grad_output.expand(count), kept is not None
+        )
     return head.gradients, head.factor
 
 

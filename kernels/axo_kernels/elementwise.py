@@ -1,15 +1,15 @@
 """The elementwise work of a decoder layer, in torch operations. Tensors are [tokens, features]."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-_aten: Any = torch.ops.aten
-# name: the function, and its backward pass from the upstream gradient and the input
-ACTIVATIONS: dict[str, tuple[Any, Any]] = {
+_aten = torch.ops.aten
+# name: the function, and its backward pass from the output's gradient and the input
+ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Tensor]]] = {
     "silu": (functional.silu, _aten.silu_backward),
     "gelu": (functional.gelu, _aten.gelu_backward),
     "gelu_tanh": (partial(functional.gelu, approximate="tanh"), partial(_aten.gelu_backward, approximate="tanh")),
@@ -26,23 +26,22 @@ def norm_forward(x: Tensor, weight: Tensor, eps: float, offset: float, out: Tens
 
 
 def norm_backward(
-    upstream: Tensor, x: Tensor, weight: Tensor, inverse: Tensor, offset: float, trains: bool
+    grad_output: Tensor, x: Tensor, weight: Tensor, inverse: Tensor, offset: float, trains: bool
 ) -> tuple[Tensor, Tensor | None]:
     scale, unit = weight.to(inverse.dtype) + offset, x * inverse
-    products = upstream * unit
-    of_weight = products.sum(0).to(weight.dtype) if trains else None
+    products = grad_output * unit
+    grad_weight = products.sum(0).to(weight.dtype) if trains else None
     mean = (products @ scale).div_(-x.shape[1])
-    of_x = torch.mul(upstream, scale, out=products).addcmul_(unit, mean[:, None])
-    return of_x.mul_(inverse).to(x.dtype), of_weight
+    grad_input = torch.mul(grad_output, scale, out=products).addcmul_(unit, mean[:, None])
+    return grad_input.mul_(inverse).to(x.dtype), grad_weight
 
 
 def gate_forward(gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    product: Tensor = ACTIVATIONS[activation][0](gate).mul_(up)
-    return product
+    return ACTIVATIONS[activation][0](gate).mul_(up)
 
 
-def gate_backward(upstream: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    """The gradients of `gate` and `up`. It overwrites `upstream`."""
+def gate_backward(grad_output: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    """The gradients of `gate` and `up`. It overwrites `grad_output`."""
     function, derivative = ACTIVATIONS[activation]
-    of_up = function(gate).mul_(upstream)
-    return derivative(upstream.mul_(up), gate), of_up
+    grad_up = function(gate).mul_(grad_output)
+    return derivative(grad_output.mul_(up), gate), grad_up

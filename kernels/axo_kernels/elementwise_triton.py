@@ -1,7 +1,6 @@
 """`elementwise.py` as Triton kernels: each reads its inputs once, computes in float32 and rounds once."""
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 import triton
@@ -25,41 +24,41 @@ def norm_forward(x: Tensor, weight: Tensor, eps: float, offset: float, out: Tens
 
 
 def norm_backward(
-    upstream: Tensor, x: Tensor, weight: Tensor, inverse: Tensor, offset: float, trains: bool
+    grad_output: Tensor, x: Tensor, weight: Tensor, inverse: Tensor, offset: float, trains: bool
 ) -> tuple[Tensor, Tensor | None]:
     programs = min(len(x), _MOST_PARTIAL_SUMS) if trains else len(x)
-    of_x, sums = x.new_empty(x.shape), inverse.new_empty(programs if trains else 1, x.shape[1])
-    tensors = upstream.contiguous(), x.contiguous(), weight, inverse, of_x, sums
+    grad_input, sums = x.new_empty(x.shape), inverse.new_empty(programs if trains else 1, x.shape[1])
+    tensors = grad_output.contiguous(), x.contiguous(), weight, inverse, grad_input, sums
     with _on(x):
         norm_backward_kernel[(programs,)](*tensors, len(x), float(offset), TRAINS=trains, **norm_shape(x.shape[1]))
-    return of_x, sums.sum(0).to(weight.dtype) if trains else None
+    return grad_input, sums.sum(0).to(weight.dtype) if trains else None
 
 
 def gate_forward(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     return _gate(None, gate, up, activation)[0]
 
 
-def gate_backward(upstream: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    return _gate(upstream, gate, up, activation)
+def gate_backward(grad_output: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    return _gate(grad_output, gate, up, activation)
 
 
-def _gate(upstream: Tensor | None, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+def _gate(grad_output: Tensor | None, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     """`gate` and `up` may be the two halves of one matmul's rows."""
     out, (rows, size) = gate.new_empty(gate.shape), gate.shape
-    other = out if upstream is None else upstream
-    constants = {"KIND": list(ACTIVATIONS).index(activation), "BACKWARD": upstream is not None, "BLOCK": _GATE_BLOCK}
+    other = out if grad_output is None else grad_output
+    constants = {"KIND": list(ACTIVATIONS).index(activation), "BACKWARD": grad_output is not None, "BLOCK": _GATE_BLOCK}
     with _on(gate):
         grid = rows, triton.cdiv(size, _GATE_BLOCK)
         gate_kernel[grid](gate, up, out, other, gate.stride(0), up.stride(0), SIZE=size, **constants)
     return out, other
 
 
-def norm_shape(size: int) -> dict[str, Any]:
+def norm_shape(size: int) -> dict[str, int]:
     block = triton.next_power_of_2(size)
     return {"SIZE": size, "BLOCK": block, "num_warps": min(16, max(1, block // 256))}
 
 
-def _on(tensor: Tensor) -> AbstractContextManager[Any]:
+def _on(tensor: Tensor) -> AbstractContextManager[object]:
     return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
 
 
@@ -76,11 +75,11 @@ def norm_kernel(x, weight, out, inverses, eps, offset, SIZE: tl.constexpr, BLOCK
 
 @triton.jit(do_not_specialize=["rows"])
 def norm_backward_kernel(
-    upstream,
+    grad_output,
     x,
     weight,
     inverses,
-    of_x,
+    grad_input,
     sums,
     rows,
     offset,
@@ -96,10 +95,10 @@ def norm_backward_kernel(
     while row < rows:
         inverse = tl.load(inverses + row)
         unit = tl.load(x + row * SIZE + columns, mask=inside, other=0.0).to(tl.float32) * inverse
-        gradient = tl.load(upstream + row * SIZE + columns, mask=inside, other=0.0).to(tl.float32)
+        gradient = tl.load(grad_output + row * SIZE + columns, mask=inside, other=0.0).to(tl.float32)
         total += gradient * unit
         gradient = (gradient * scale - unit * (tl.sum(gradient * scale * unit, axis=0) / SIZE)) * inverse
-        tl.store(of_x + row * SIZE + columns, gradient.to(of_x.dtype.element_ty), mask=inside)
+        tl.store(grad_input + row * SIZE + columns, gradient.to(grad_input.dtype.element_ty), mask=inside)
         row += tl.num_programs(0)
     if TRAINS:
         tl.store(sums + program * SIZE + columns, total, mask=inside)
@@ -110,7 +109,7 @@ def gate_kernel(
     gate,
     up,
     out,
-    upstream,
+    grad_output,
     gate_stride,
     up_stride,
     SIZE: tl.constexpr,
@@ -133,8 +132,8 @@ def gate_kernel(
         share = 0.5 + 0.5 * _tanh(0.7978845608028654 * g * (1 + 0.044715 * g * g))
         slope = 1.5957691216057308 * share * (1 - share) * (1 + 0.134145 * g * g)
     if BACKWARD:
-        gradient = tl.load(upstream + row * SIZE + columns, mask=inside, other=0.0).to(tl.float32)
-        tl.store(upstream + row * SIZE + columns, (gradient * g * share).to(out.dtype.element_ty), mask=inside)
+        gradient = tl.load(grad_output + row * SIZE + columns, mask=inside, other=0.0).to(tl.float32)
+        tl.store(grad_output + row * SIZE + columns, (gradient * g * share).to(out.dtype.element_ty), mask=inside)
         result = gradient * u * (share + g * slope)
     else:
         result = g * share * u

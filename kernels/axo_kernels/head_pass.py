@@ -27,6 +27,11 @@ class Plan:
         return torch.promote_types(self.dtype, torch.float32)
 
 
+def needs_gradients(*tensors: Tensor | None) -> tuple[bool, ...]:
+    """Unlike `ctx.needs_input_grad`, this knows whether gradients are enabled."""
+    return tuple(torch.is_grad_enabled() and x is not None and x.requires_grad for x in tensors)
+
+
 class HeadPass:
     """Fills in `logprobs`, `hits` and `gradients` for runs of positions. Use it outside autocast.
 
@@ -93,10 +98,10 @@ class HeadPass:
         self._rows(logits, part, weights)
         if weights is None:
             return
-        d_hidden, d_weight, d_bias = self.gradients
-        if d_hidden is not None:
-            matmul_into(d_hidden[part], logits, self.weight)
-        if d_weight is not None:
-            matmul_into(d_weight, logits.T, states, add=part.start > 0)
-        if d_bias is not None:
-            matmul_into(d_bias[:, None], logits.T, logits.new_ones((len(states), 1)), add=part.start > 0)
+        grad_hidden, grad_weight, grad_bias = self.gradients
+        if grad_hidden is not None:
+            matmul_into(grad_hidden[part], logits, self.weight)
+        if grad_weight is not None:
+            matmul_into(grad_weight, logits.T, states, add=part.start > 0)
+        if grad_bias is not None:
+            matmul_into(grad_bias[:, None], logits.T, logits.new_ones((len(states), 1)), add=part.start > 0)

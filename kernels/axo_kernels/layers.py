@@ -4,7 +4,9 @@ A projection does not keep its input where that is a norm's output or a gated pr
 from, which the backward pass needs anyway. So a layer keeps its norms' inputs, `gate`, `up` and attention's own.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +15,8 @@ from torch.autograd.function import once_differentiable
 
 from axo_kernels.backends import elementwise_for
 
-_RECIPE = "_axo_recipe"
+_RECIPE = "_axo_recipe"  # on a norm's output: what it was made from
+_TENSORS = 5  # that each projection gives to autograd: its weight, its bias, LoRA's two factors and the dropout's mask
 
 
 class Projection(NamedTuple):
@@ -36,32 +39,20 @@ def rms_norm(
     x: Tensor, weight: Tensor, eps: float, offset: float = 0.0, dtype: torch.dtype | None = None, backend: str = "auto"
 ) -> Tensor:
     """x / rms(x) · (offset + weight) over the last dimension, as `dtype` or else as `x`."""
-    form, dtype = elementwise_for(backend, x, is_norm=True), dtype or x.dtype
-
-    def normed(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
-        inverse: Tensor = form.norm_forward(_flat(x), weight, eps, offset, _flat(out))
-        return inverse
-
-    function: Any = _Norm  # `apply` has no annotations
+    kernels = elementwise_for(backend, x, is_norm=True)
     with torch.autocast(x.device.type, enabled=False):
-        out: Tensor = function.apply(x, weight, normed, form, offset, dtype)
-    setattr(out, _RECIPE, (x, weight, normed, (out._version, x._version)))
+        out: Tensor = _Norm.apply(x, weight, kernels, eps, offset, dtype or x.dtype)  # type: ignore[no-untyped-call]
+    rebuild = partial(_normalise, kernels=kernels, eps=eps, offset=offset, dtype=out.dtype)
+    setattr(out, _RECIPE, (x, weight, rebuild, (out._version, x._version)))
     return out
 
 
 def project(x: Tensor, projections: Sequence[Projection]) -> tuple[Tensor, ...]:
     """Each projection of the one input `x`, in the dtype that autocast would give."""
-    recipe: Any = getattr(x, _RECIPE, (x, None, None, None))
-    source, weight, normed, versions = recipe
-    if versions != (x._version, source._version):
-        return _projected(x, (x,), projections, lambda kept: kept, None)
-    shape, dtype = x.shape, x.dtype
-
-    def again(source: Tensor, weight: Tensor) -> Tensor:
-        normed(source, weight, out := source.new_empty(shape, dtype=dtype))
-        return out
-
-    return _projected(x, (source, weight), projections, again, None)
+    source, weight, normalise, versions = vars(x).get(_RECIPE, (x, None, None, None))
+    if versions != (x._version, source._version):  # it is no norm's output, or has been written to since
+        return _projected(x, (x,), projections, lambda kept: kept)
+    return _projected(x, (source, weight), projections, lambda *kept: normalise(*kept)[0])
 
 
 def gated_mlp(
@@ -69,147 +60,175 @@ def gated_mlp(
 ) -> Tensor:
     """down(activation(gate(x)) · up(x)). `inner` is gate and up, or one projection that gives both, gate first."""
     parts = project(x, inner)
-    form = elementwise_for(backend, parts[0], is_norm=False)
+    kernels = elementwise_for(backend, parts[0], is_norm=False)
 
-    def halves(*kept: Tensor) -> Any:
-        return map(_flat, kept) if len(kept) == 2 else _flat(kept[0]).chunk(2, 1)
+    def gate_and_up(*kept: Tensor) -> Sequence[Tensor]:
+        return [_flat(each) for each in kept] if len(kept) == 2 else _flat(kept[0]).chunk(2, 1)
 
-    def gradients(upstream: Tensor, *kept: Tensor) -> Sequence[Tensor]:
-        both = form.gate_backward(upstream, *halves(*kept), activation)
+    def chain_rule(grad_product: Tensor, *kept: Tensor) -> Sequence[Tensor]:
+        both = kernels.gate_backward(grad_product, *gate_and_up(*kept), activation)
         return both if len(kept) == 2 else [torch.cat(both, 1)]
 
-    return _projected(None, parts, [down], lambda *kept: form.gate_forward(*halves(*kept), activation), gradients)[0]
+    return _projected(
+        None, parts, [down], lambda *kept: kernels.gate_forward(*gate_and_up(*kept), activation), chain_rule
+    )[0]
+
+
+def _normalise(
+    x: Tensor, weight: Tensor, kernels: ModuleType, eps: float, offset: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The norm's output, and 1 / rms(x)."""
+    out = x.new_empty(x.shape, dtype=dtype)
+    return out, kernels.norm_forward(_flat(x), weight, eps, offset, _flat(out))
 
 
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, normed: Any, form: Any, offset: float, dtype: Any) -> Tensor:
-        out = x.new_empty(x.shape, dtype=dtype)
-        ctx.save_for_backward(x, weight, normed(x, weight, out))
-        ctx.form, ctx.offset = form, offset
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, kernels: ModuleType, eps: float, offset: float, dtype: torch.dtype
+    ) -> Tensor:
+        out, inverse = _normalise(x, weight, kernels, eps, offset, dtype)
+        ctx.save_for_backward(x, weight, inverse)
+        ctx.kernels, ctx.offset = kernels, offset
         return out
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, inverse), trains = ctx.saved_tensors, ctx.needs_input_grad[1]
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, inverse = ctx.saved_tensors
         with torch.autocast(x.device.type, enabled=False):
-            of_x, of_weight = ctx.form.norm_backward(_flat(upstream), _flat(x), weight, inverse, ctx.offset, trains)
-        return of_x.view(x.shape), of_weight, None, None, None, None
+            grad_input, grad_weight = ctx.kernels.norm_backward(
+                _flat(grad_output), _flat(x), weight, inverse, ctx.offset, ctx.needs_input_grad[1]
+            )
+        return grad_input.view(x.shape), grad_weight, None, None, None, None
 
 
 class _Call(NamedTuple):
-    """What is no tensor about one call. `rebuild` gives the input from the kept tensors.
+    """What the backward pass needs of one call, besides tensors.
 
-    With `gradients`, which takes the input's gradient back to those, the input itself is no part of the graph.
+    Attributes:
+        settings: each projection's dequantiser, if it has one, and its LoRA scale, which makes up for dropout.
+        rebuild: gives the input from the kept tensors.
+        chain_rule: takes the input's gradient back to those. With it, the input itself is no part of the graph.
+        shape, dtype: the input's.
     """
 
-    settings: list[tuple[Any, float, float]]  # each projection's dequantiser, scale and dropout
+    settings: list[tuple[Callable[[], Tensor] | None, float]]
     rebuild: Callable[..., Tensor]
-    gradients: Any
-    like: tuple[torch.Size, torch.dtype]
+    chain_rule: Callable[..., Sequence[Tensor]] | None
+    shape: torch.Size
+    dtype: torch.dtype
     autocast: torch.dtype | None
 
 
 def _projected(
-    x: Tensor | None, kept: Sequence[Tensor], projections: Sequence[Projection], rebuild: Any, gradients: Any
+    x: Tensor | None,
+    kept: Sequence[Tensor],
+    projections: Sequence[Projection],
+    rebuild: Callable[..., Tensor],
+    chain_rule: Callable[..., Sequence[Tensor]] | None = None,
 ) -> tuple[Tensor, ...]:
-    """The graph is made first, on empty outputs. Gradient checkpointing then stops before a layer's last matmul."""
+    """Project `x`, or without it `rebuild(*kept)`, and save only `kept` for the backward pass.
+
+    The graph is made first, on empty outputs. Gradient checkpointing then stops before a layer's last matmul.
+    """
     like = kept[0] if x is None else x
     shape = like.shape if x is not None or len(kept) == 2 else like.chunk(2, -1)[0].shape
     is_cast = torch.is_autocast_enabled(like.device.type) and like.dtype != torch.float64
     autocast = torch.get_autocast_dtype(like.device.type) if is_cast else None
-    tensors, settings, outputs, weights = [], [], [], []
-    for weight, bias, a, b, scale, dropout in projections:
-        unpack = None if isinstance(weight, Tensor) else weight
-        weights.append(whole := weight if isinstance(weight, Tensor) else weight())
-        outputs.append(((*shape[:-1], len(whole)), like.dtype if unpack else autocast or whole.dtype))
+    tensors, settings, layouts, weights = [], [], [], []
+    for stored, bias, a, b, scale, dropout in projections:
+        weight, dequantise = (stored, None) if isinstance(stored, Tensor) else (stored(), stored)
         mask = like.new_empty(shape[:-1].numel(), shape[-1], dtype=torch.bool) if dropout and a is not None else None
-        tensors += [None if unpack else whole, bias, a, b, None if mask is None else mask.bernoulli_(1 - dropout)]
-        settings.append((unpack, scale / (1 - dropout), dropout))
-    call, function = _Call(settings, rebuild, gradients, (shape, like.dtype), autocast), _Project
-    sources = [each if gradients else each.detach() for each in kept]
-    results: tuple[Tensor, ...] = function.apply(call, outputs, x, *sources, *tensors)  # type: ignore[no-untyped-call]
+        weights.append(weight)
+        layouts.append(((*shape[:-1], len(weight)), like.dtype if dequantise else autocast or weight.dtype))
+        tensors += [None if dequantise else weight, bias, a, b, None if mask is None else mask.bernoulli_(1 - dropout)]
+        settings.append((dequantise, scale / (1 - dropout)))
+    call = _Call(settings, rebuild, chain_rule, shape, like.dtype, autocast)
+    sources = [each if chain_rule else each.detach() for each in kept]
+    outputs: tuple[Tensor, ...] = _Project.apply(call, layouts, x, *sources, *tensors)  # type: ignore[no-untyped-call]
+
     with torch.no_grad(), torch.autocast(like.device.type, enabled=False):
         inputs = _Casts(_flat(rebuild(*kept) if x is None else x))
-        for number, (result, weight) in enumerate(zip(results, weights, strict=True)):
-            _, bias, a, b, mask = tensors[5 * number : 5 * number + 5]
-            out, dtype = _flat(result.data), autocast or weight.dtype
+        for number, (output, weight) in enumerate(zip(outputs, weights, strict=True)):
+            _, bias, a, b, mask = tensors[_TENSORS * number : _TENSORS * (number + 1)]
+            out, dtype = _flat(output.data), autocast or weight.dtype
             _matmul(out, inputs[dtype], weight.to(dtype).T, bias=bias)
             if a is not None and b is not None:
-                dropped = inputs[dtype := autocast or a.dtype]
-                low = _low_rank(dropped if mask is None else dropped * mask, a, settings[number][1])
-                _matmul(out, low, b.to(dtype).T, add=True)
-    return results
+                dtype = autocast or a.dtype
+                dropped = inputs[dtype] if mask is None else inputs[dtype] * mask
+                _matmul(out, _low_rank(dropped, a, settings[number][1]), b.to(dtype).T, add=True)
+    return outputs
 
 
 class _Project(torch.autograd.Function):
+    """Its tensors are those kept for the input, and then each projection's. `_projected` fills in its outputs."""
+
     @staticmethod
-    def forward(ctx: Any, call: _Call, outputs: Any, x: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, call: _Call, layouts: list[tuple[torch.Size, torch.dtype]], x: Tensor | None, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
         ctx.call = call
-        return tuple(tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in outputs)
+        return tuple(tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in layouts)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         call, saved, needs = ctx.call, ctx.saved_tensors, ctx.needs_input_grad[3:]
-        first, (shape, dtype) = len(saved) - 5 * len(upstreams), call.like
-        kept, found = saved[:first], [None] * len(saved)
-        passes_on = ctx.needs_input_grad[2] or any(needs[:first])
-        of_x = kept[0].new_empty(shape[:-1].numel(), shape[-1], dtype=dtype) if passes_on else None
+        kept = saved[: len(saved) - _TENSORS * len(grad_outputs)]
+        used = {number: gradient for number, gradient in enumerate(grad_outputs) if gradient is not None}
+        passes_on = used and (ctx.needs_input_grad[2] or any(needs[: len(kept)]))
+        grad_input = kept[0].new_empty(call.shape[:-1].numel(), call.shape[-1], dtype=call.dtype) if passes_on else None
+        gradients: list[Tensor | None] = [None] * len(saved)
         with torch.autocast(kept[0].device.type, enabled=False):
-            inputs, is_first = _Casts(_flat(call.rebuild(*kept))) if any(needs[first:]) else None, True
-            for number, upstream in enumerate(upstreams):
-                if upstream is not None:
-                    own = slice(first + 5 * number, first + 5 * number + 5)
-                    layer = saved[own], needs[own], call.settings[number], call.autocast
-                    found[own] = _differentiate(_flat(upstream), inputs, of_x, not is_first, *layer)
-                    is_first = False
+            inputs = _Casts(_flat(call.rebuild(*kept))) if any(needs[len(kept) :]) else {}
+            for number, grad_output in used.items():
+                own = slice(len(kept) + _TENSORS * number, len(kept) + _TENSORS * (number + 1))
+                projection = saved[own], needs[own], call.settings[number], call.autocast
+                gradients[own] = _differentiate(_flat(grad_output), inputs, grad_input, number > min(used), *projection)
             del inputs
-            if of_x is None or is_first:
-                return None, None, None, *found
-            if call.gradients is None:
-                return None, None, of_x.view(shape), *found
-            of_kept = (each.view(like.shape) for each, like in zip(call.gradients(of_x, *kept), kept, strict=True))
-            return None, None, None, *of_kept, *found[first:]
+            if grad_input is not None and call.chain_rule is not None:
+                gradients[: len(kept)] = map(Tensor.view_as, call.chain_rule(grad_input, *kept), kept)
+                return None, None, None, *gradients
+        return None, None, None if grad_input is None else grad_input.view(call.shape), *gradients
 
 
 def _differentiate(
-    upstream: Tensor,
-    inputs: Any,
-    of_x: Tensor | None,
+    grad_output: Tensor,
+    inputs: Mapping[torch.dtype, Tensor],
+    grad_input: Tensor | None,
     add: bool,
-    tensors: Any,
-    needs: Any,
-    settings: Any,
-    autocast: Any,
-) -> list[Any]:
-    """One projection's gradients. That of its input goes into `of_x`."""
-    (weight, bias, a, b, mask), (unpack, scale, _), upstreams = tensors, settings, _Casts(upstream)
-    weight = unpack() if unpack else weight
-    found: list[Any] = [None] * 5
-    dtype = autocast or weight.dtype
-    if of_x is not None:
-        _matmul(of_x, upstreams[dtype], weight.to(dtype), add=add)
-    if needs[0]:
-        found[0] = (upstreams[dtype].T @ inputs[dtype]).to(weight.dtype)
-    if needs[1]:
-        found[1] = upstream.sum(0, dtype=torch.promote_types(upstream.dtype, torch.float32)).to(bias.dtype)
+    tensors: Sequence[Any],
+    needs: Sequence[bool],
+    settings: tuple[Callable[[], Tensor] | None, float],
+    autocast: torch.dtype | None,
+) -> list[Tensor | None]:
+    """The gradients of one projection's tensors. That of its input is written into `grad_input`, or added to it."""
+    weight, bias, a, b, mask = tensors
+    dequantise, scale = settings
+    weight = dequantise() if dequantise else weight
+    grad_outputs, dtype = _Casts(grad_output), autocast or weight.dtype
+    if grad_input is not None:
+        _matmul(grad_input, grad_outputs[dtype], weight.to(dtype), add=add)
+    wide = torch.promote_types(grad_output.dtype, torch.float32)
+    grad_weight = (grad_outputs[dtype].T @ inputs[dtype]).to(weight.dtype) if needs[0] else None
+    grad_bias = grad_output.sum(0, dtype=wide).to(bias.dtype) if needs[1] else None
     if a is None:
-        return found
-    dtype = autocast or a.dtype
-    of_low = _low_rank(upstreams[dtype], b.T, scale)
+        return [grad_weight, grad_bias, None, None, None]
+
+    dtype, grad_a, grad_b = autocast or a.dtype, None, None
+    grad_low = _low_rank(grad_outputs[dtype], b.T, scale)
     if needs[2] or needs[3]:
         dropped = inputs[dtype] if mask is None else inputs[dtype] * mask
-        found[2] = (of_low.T @ dropped).to(a.dtype) if needs[2] else None
-        found[3] = (upstreams[dtype].T @ _low_rank(dropped, a, scale)).to(b.dtype) if needs[3] else None
-    if of_x is not None and mask is None:
-        _matmul(of_x, of_low, a.to(dtype), add=True)
-    elif of_x is not None:
-        of_x.add_((of_low @ a.to(dtype)).mul_(mask))
-    return found
+        grad_a = (grad_low.T @ dropped).to(a.dtype) if needs[2] else None
+        grad_b = (grad_outputs[dtype].T @ _low_rank(dropped, a, scale)).to(b.dtype) if needs[3] else None
+    if grad_input is not None and mask is None:
+        _matmul(grad_input, grad_low, a.to(dtype), add=True)
+    elif grad_input is not None:
+        grad_input.add_((grad_low @ a.to(dtype)).mul_(mask))
+    return [grad_weight, grad_bias, grad_a, grad_b, None]
 
 
 class _Casts(dict[torch.dtype, Tensor]):

@@ -1,7 +1,6 @@
 """The row-wise work on one chunk of logits, as one Triton kernel: a program a row, two reads and one write."""
 
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 import triton
@@ -33,7 +32,7 @@ def triton_rows(
     return logprobs, hits.bool()
 
 
-def launch_shape(vocab_size: int) -> dict[str, Any]:
+def launch_shape(vocab_size: int) -> dict[str, int]:
     """Sixteen logits a thread. The vocabulary is a constant of the kernel, and the number of rows is not."""
     block = min(8192, max(512, triton.next_power_of_2(vocab_size)))
     return {"VOCAB_SIZE": vocab_size, "BLOCK": block, "num_warps": block // 512}

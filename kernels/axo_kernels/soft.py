@@ -1,5 +1,6 @@
 """More than the target's log-probability, from the same chunks: entropy, chosen tokens, and a teacher's divergence."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,9 +10,9 @@ from torch.autograd.function import once_differentiable
 
 from axo_kernels.backends import plan_for, soft_kernel_for
 from axo_kernels.chunked import chunk_rows
-from axo_kernels.head_pass import HeadPass, Plan
+from axo_kernels.head_pass import HeadPass, Plan, needs_gradients
 from axo_kernels.rows import new_logits
-from axo_kernels.soft_rows import RowSettings, transformed
+from axo_kernels.soft_rows import RowSettings, SoftRowKernel, transformed
 
 LOGPROB, ENTROPY, DIVERGENCE, SELECTED = range(4)  # the columns of the values; the selected tokens fill the rest
 _STEEPEST = 64.0  # a bound on a term's gradient, which float16 must hold
@@ -70,10 +71,10 @@ class Terms:
     tempers_all: bool = False
 
     def row_settings(self, scale: float, softcap: float | None) -> RowSettings:
-        if (teacher := self.teacher) is None:
+        if self.teacher is None:
             return RowSettings(scale, softcap, self.temperature, self.entropy)
-        other = teacher.scale or 1.0, teacher.softcap
-        return RowSettings(scale, softcap, self.temperature, self.entropy, self.divergence, *other)
+        teacher_transform = self.teacher.scale or 1.0, self.teacher.softcap
+        return RowSettings(scale, softcap, self.temperature, self.entropy, self.divergence, *teacher_transform)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -93,7 +94,7 @@ def soft_project(head: Head, targets: Tensor, terms: Terms, backend: str = "auto
         terms = replace(terms, temperature=1.0)
     plan = plan_for("torch" if backend == "auto" else backend, hidden, weight, scale or 1.0, softcap)
     kernel = soft_kernel_for(backend, hidden.device, plan.dtype, len(weight), terms.row_settings(plan.scale, softcap))
-    needs = tuple(torch.is_grad_enabled() and t is not None and t.requires_grad for t in (hidden, weight, bias))
+    needs = needs_gradients(hidden, weight, bias)
     function: Any = _SoftHead  # `apply` has no annotations
     with torch.autocast(hidden.device.type, enabled=False):
         values, total, correct = function.apply(hidden, weight, bias, targets, plan, needs, terms, kernel)
@@ -113,18 +114,22 @@ def _with_narrower_teacher(head: Head, targets: Tensor, terms: Terms, backend: s
 
 
 class _SoftPass(HeadPass):
-    def __init__(self, inputs: Any, plan: Plan, needs: tuple[bool, ...], terms: Terms, kernel: Any) -> None:
-        hidden, weight, _, targets = inputs
+    """A pass over the head that fills in `values`, [positions, 3 + k]."""
+
+    def __init__(
+        self, inputs: Sequence[Tensor], plan: Plan, needs: tuple[bool, ...], terms: Terms, kernel: SoftRowKernel
+    ) -> None:
+        hidden, weight, bias, targets = inputs
         rows = chunk_rows(len(targets), weight, plan)
         rows = rows if terms.teacher is None else -(-rows // 2)  # the two models share the memory of one chunk
-        super().__init__(*inputs, plan, needs, rows)  # type: ignore[call-arg]
+        super().__init__(hidden, weight, bias, targets, plan, needs, rows)
         self.terms, self.kernel, self.teacher = terms, kernel, terms.teacher
         self.settings = terms.row_settings(plan.scale, plan.softcap)
         self.token_ids = targets.new_empty(len(targets), 0) if terms.token_ids is None else terms.token_ids
         self.values = hidden.new_zeros(len(targets), SELECTED + self.token_ids.shape[1], dtype=plan.wide)
         self.term_weights = self.values[:0]
-        if (teacher := terms.teacher) is not None:
-            self.teacher = teacher.to(hidden.device, plan.dtype)
+        if terms.teacher is not None:
+            self.teacher = terms.teacher.to(hidden.device, plan.dtype)
             self.teacher_logits = new_logits(rows, len(weight), plan.dtype, hidden.device)
 
     def weigh(self, weights: Tensor) -> None:
@@ -138,13 +143,13 @@ class _SoftPass(HeadPass):
         settings, ids = self.settings, self.token_ids[part]
         teacher = self.teacher and self.teacher.logits(part, self.teacher_logits[: len(logits)])
         picked, slope = transformed(logits.gather(1, ids).to(self.plan.wide), settings.scale, settings.softcap)
-        each = summed = None if weights is None else self.term_weights[part] * weights[:, None]
-        if each is not None:
-            summed = torch.cat([each[:, :SELECTED], each[:, SELECTED:].sum(1, keepdim=True)], 1)
-        found, self.hits[part] = self.kernel(logits, teacher, self.targets[part], summed, settings)
+        per_term = per_kernel_column = None if weights is None else self.term_weights[part] * weights[:, None]
+        if per_term is not None:
+            per_kernel_column = torch.cat([per_term[:, :SELECTED], per_term[:, SELECTED:].sum(1, keepdim=True)], 1)
+        found, self.hits[part] = self.kernel(logits, teacher, self.targets[part], per_kernel_column, settings)
         self.values[part] = torch.cat([found[:, :SELECTED], picked / settings.temperature - found[:, SELECTED:]], 1)
-        if each is not None and ids.shape[1]:
-            logits.scatter_add_(1, ids, (each[:, SELECTED:] * slope / settings.temperature).to(logits.dtype))
+        if per_term is not None and ids.shape[1]:
+            logits.scatter_add_(1, ids, (per_term[:, SELECTED:] * slope / settings.temperature).to(logits.dtype))
 
 
 class _SoftHead(torch.autograd.Function):
@@ -167,15 +172,15 @@ class _SoftHead(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, of_values: Tensor, of_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_values: Tensor, grad_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         inputs, terms = ctx.saved_tensors, ctx.arguments[2]
         formed, ctx.formed = ctx.formed, None  # the buffers are handed on, so a second backward pass computes anew
         if formed is None:
             with torch.autocast(inputs[0].device.type, enabled=False):
                 head = _SoftPass(inputs, *ctx.arguments)
-                head.weigh(of_values if terms.weights is None else terms.weights)
+                head.weigh(grad_values if terms.weights is None else terms.weights)
             formed = head.gradients, head.factor
-        factor = formed[1] * (1.0 if terms.weights is None else of_total)
+        factor = formed[1] * (1.0 if terms.weights is None else grad_total)
         scaled = (g if g is None else g.mul_(factor).to(x.dtype) for g, x in zip(formed[0], inputs, strict=False))
         return *scaled, None, None, None, None, None
 
@@ -188,9 +193,9 @@ def soft_reference(logits: Tensor, targets: Tensor, terms: Terms) -> tuple[Tenso
     entropy = divergence = logits.new_zeros(len(logits))
     if terms.entropy:
         entropy = -(plain.exp() * plain.clamp_min(-1e30)).sum(1)
-    if (teacher := terms.teacher) is not None:
-        shared = min(teacher.vocab_size, logits.shape[1])
-        teacher = teacher.first_tokens(shared).to(logits.device, logits.dtype)
+    if terms.teacher is not None:
+        shared = min(terms.teacher.vocab_size, logits.shape[1])
+        teacher = terms.teacher.first_tokens(shared).to(logits.device, logits.dtype)
         with torch.autocast(logits.device.type, enabled=False):
             raw = teacher.logits(slice(None), logits.new_empty(len(logits), shared))
         student = q if shared == logits.shape[1] else q[:, :shared].log_softmax(1)

@@ -1,6 +1,7 @@
 """The row-wise work of `soft.py` on one chunk of logits, in torch operations."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,8 @@ _LOWEST = -1e30  # for a banned token, so that 0 × log 0 is 0
 
 
 class RowSettings(NamedTuple):
+    """All that a row kernel needs to know besides its tensors."""
+
     scale: float
     softcap: float | None
     temperature: float
@@ -20,6 +23,9 @@ class RowSettings(NamedTuple):
     divergence: str | None = None
     teacher_scale: float = 1.0
     teacher_softcap: float | None = None
+
+
+SoftRowKernel = Callable[[Tensor, Tensor | None, Tensor, Tensor | None, RowSettings], tuple[Tensor, Tensor]]
 
 
 def transformed(raw: Tensor, scale: float, softcap: float | None) -> tuple[Tensor, Tensor | float]:
@@ -56,13 +62,13 @@ def torch_soft_rows(
             out[:, 2], towards = _divergence(*_distribution(other.div_(temperature))[:2], log_q, q, settings.divergence)
         if weights is None:
             continue
-        of_target, of_entropy, of_divergence, of_selected = weights[part].T[..., None]
-        gradient = plain * -of_target
+        target_weight, entropy_weight, divergence_weight, selected_weight = weights[part].T[..., None]
+        gradient = plain * -target_weight
         if settings.entropy:
-            gradient.addcmul_(plain * (log_plain + out[:, 1:2]), -of_entropy)
+            gradient.addcmul_(plain * (log_plain + out[:, 1:2]), -entropy_weight)
         if teacher is not None:
-            gradient.addcmul_(towards, of_divergence / temperature)
-        gradient.addcmul_(q, -of_selected / temperature).scatter_add_(1, target, of_target)
+            gradient.addcmul_(towards, divergence_weight / temperature)
+        gradient.addcmul_(q, -selected_weight / temperature).scatter_add_(1, target, target_weight)
         logits[part] = gradient if settings.softcap is None else gradient.mul_(slope)
     return found, hits
 

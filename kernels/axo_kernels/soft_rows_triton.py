@@ -134,14 +134,14 @@ def soft_row_kernel(
 
     if GRADIENT:
         tl.debug_barrier()  # every thread has read the row before one of them overwrites it
-        of_target, of_entropy = tl.load(weights + 4 * row), tl.load(weights + 4 * row + 1)
-        of_divergence, of_selected = tl.load(weights + 4 * row + 2), tl.load(weights + 4 * row + 3)
+        target_weight, entropy_weight = tl.load(weights + 4 * row), tl.load(weights + 4 * row + 1)
+        divergence_weight, selected_weight = tl.load(weights + 4 * row + 2), tl.load(weights + 4 * row + 3)
         for start in range(0, VOCAB_SIZE, BLOCK):
             columns = start + tl.arange(0, BLOCK)
             z = _load(logits, columns, scale, softcap, CAPPED, VOCAB_SIZE)
             log_plain, log_q = z - peak - tl.log(total), (z - peak) * coolness - tl.log(tempered_total)
-            gradient = tl.where(columns == target, of_target, 0.0) - tl.exp(log_q) * (of_selected * coolness)
-            gradient -= tl.exp(log_plain) * of_target + tl.exp(log_plain) * (log_plain + entropy) * of_entropy
+            gradient = tl.where(columns == target, target_weight, 0.0) - tl.exp(log_q) * (selected_weight * coolness)
+            gradient -= tl.exp(log_plain) * target_weight + tl.exp(log_plain) * (log_plain + entropy) * entropy_weight
             if KIND > 0:
                 t = _load(teacher, columns, teacher_scale, teacher_softcap, TEACHER_CAPPED, VOCAB_SIZE) - teacher_peak
                 log_p = t * coolness - tl.log(teacher_total)
@@ -149,7 +149,7 @@ def soft_row_kernel(
                     towards = tl.exp(log_q) - tl.exp(log_p)
                 else:
                     towards = tl.exp(log_q) * (log_q - _log_other(log_p, log_q, KIND) - from_student)
-                gradient += towards * (of_divergence * coolness * (0.5 if KIND == 3 else 1.0))
+                gradient += towards * (divergence_weight * coolness * (0.5 if KIND == 3 else 1.0))
             if CAPPED:
                 ratio = tl.maximum(z, -softcap) * (1 / softcap)
                 gradient *= 1 - ratio * ratio

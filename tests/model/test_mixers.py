@@ -11,6 +11,7 @@ from transformers.models.lfm2 import modeling_lfm2
 
 from axo_core import PackedCollator, enable_packing
 from axo_core.attention.segments import Segments
+from axo_core.model.gradient_checkpointing import use_non_reentrant_checkpointing
 from axo_core.model.patches.mixers import plan_buckets
 from tests import reference
 from tests.checkpoint.jobs import fork
@@ -98,6 +99,28 @@ def test_two_batches_before_one_backward_pass_are_each_recomputed_with_their_own
     enable_packing(model).gradient_checkpointing_enable()
     loss = sum(model(**PackedCollator()(rows)).loss for rows in parts)
     assert reference.relative_error(reference.gradients(model, loss), expected) < 1e-5
+
+
+def test_checkpointing_that_a_packed_call_has_wrapped_serves_padded_calls_copies_and_a_change_of_kind():
+    model, rows = family_model("mamba").train(), token_rows([9, 4])
+    alone = reference.reference_copy(model)
+    expected = [reference.gradients(alone, reference.token_loss(alone, each)) for each in (rows, rows[:1])]
+    enable_packing(model).gradient_checkpointing_enable({"use_reentrant": True})
+    layer, functions = model.backbone.layers[0], []
+    for _ in range(2):
+        model(**PackedCollator()(rows))
+        functions.append(layer._gradient_checkpointing_func)
+    assert functions[0] is functions[1]
+    assert functions[0].keywords["use_reentrant"] is True
+
+    use_non_reentrant_checkpointing(model)
+    assert layer._gradient_checkpointing_func.keywords["use_reentrant"] is False
+    model(**PackedCollator()(rows))
+    plain = {name: torch.tensor([rows[0][name]]) for name in ("input_ids", "labels")}
+    for each in (model, copy.deepcopy(model)):
+        for batch, gradient in zip((PackedCollator()(rows), plain), expected, strict=True):
+            each.zero_grad()
+            assert reference.relative_error(reference.gradients(each, each(**batch).loss), gradient) < 1e-5
 
 
 def test_recomputation_that_would_lose_the_layout_is_an_error():

@@ -1,10 +1,11 @@
 """Segment attention as an entry in transformers' registries of attention and mask functions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers import masking_utils as masks
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -15,8 +16,10 @@ from axo_core.attention.varlen import TORCH_KERNEL, Kernel
 
 NAME = "axo_segments"
 # Arguments that models hand to their attention function and that do not change its result.
-_INERT = {"position_ids", "cache_position", "use_cache", "return_dict", "num_items_in_batch", "logits_to_keep"}
-_INERT |= {"output_attentions", "output_hidden_states", "output_router_logits", "deterministic", *VARLEN_KEYS}
+_INERT = {
+    *("position_ids", "cache_position", "use_cache", "return_dict", "num_items_in_batch", "logits_to_keep"),
+    *("output_attentions", "output_hidden_states", "output_router_logits", "deterministic", *VARLEN_KEYS),
+}
 
 
 class PackingError(ValueError):
@@ -36,31 +39,31 @@ class PackedCall:
         layers: the modules whose attention has run, and whether the argument reached each.
     """
 
-    def __init__(self, segments: Segments, shape: Any, kernel: Kernel, given: frozenset[str]) -> None:
+    def __init__(self, segments: Segments, shape: torch.Size, kernel: Kernel, given: frozenset[str]) -> None:
         self.segments, self.shape, self.kernel, self.given = segments, shape, kernel, given
         self.layers: dict[nn.Module, bool] = {}
 
 
-class Reach:
+class MaskSpec:
     """Stands in for a mask. The model hands each layer the mask for its type, so it also tells us the layer's rule.
 
     It is no dataclass, since FSDP looks through those for tensors, and would rebuild the config inside it.
     """
 
-    def __init__(self, config: Any, window: int | None = None, chunk: int | None = None) -> None:
+    def __init__(self, config: PreTrainedConfig, window: int | None = None, chunk: int | None = None) -> None:
         self.config, self.window, self.chunk = config, window, chunk
 
-    def __getitem__(self, index: object) -> "Reach":
+    def __getitem__(self, index: object) -> "MaskSpec":
         """A slice that keeps the whole mask, as layers that share keys and values take for `logits_to_keep=0`."""
         parts = index if isinstance(index, tuple) else (index,)
         if not all(isinstance(part, slice) and part in (slice(None), slice(0, None)) for part in parts):
             raise TypeError(
-                f"A packed batch has a {Reach.__name__} in place of its attention mask, and the model takes a part of "
-                "it. If the call passes logits_to_keep, leave that out."
+                f"A packed batch has a {MaskSpec.__name__} in place of its attention mask, and the model takes a part "
+                "of it. If the call passes logits_to_keep, leave that out."
             )
         return self
 
-    def mask(self, rows: int, tokens: int, like: Tensor) -> Any:
+    def mask(self, rows: int, tokens: int, like: Tensor) -> object:
         """The real mask for right-padded rows, in the form of the attention that the config names now."""
         rule = masks.sliding_window_causal_mask_function(self.window) if self.window else masks.causal_mask_function
         if self.chunk:
@@ -76,20 +79,22 @@ class _OtherRule:
 
 def register() -> None:
     AttentionInterface.register(NAME, _attention)
-    AttentionMaskInterface.register(NAME, _reach)
+    AttentionMaskInterface.register(NAME, _mask_spec)
 
 
-def _reach(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **mask: Any) -> Reach | _OtherRule:
+def _mask_spec(
+    *, config: PreTrainedConfig, local_size: int | None = None, use_vmap: bool = False, **mask: Any
+) -> MaskSpec | _OtherRule:
     if use_vmap or _looks_ahead(**mask):
         return _OtherRule()
     if local_size is None:
-        return Reach(config)
+        return MaskSpec(config)
     is_window, is_chunk = (
         local_size == getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size")
     )
     if is_window == is_chunk:
         raise PackingError(f"its mask reaches {local_size} tokens, and its config does not say by which rule")
-    return Reach(config, window=local_size) if is_window else Reach(config, chunk=local_size)
+    return MaskSpec(config, window=local_size) if is_window else MaskSpec(config, chunk=local_size)
 
 
 def _is_within_causal(rule: Any) -> bool:
@@ -100,12 +105,18 @@ def _is_within_causal(rule: Any) -> bool:
     return any(_is_within_causal(each) for x in inner for each in (x if isinstance(x, tuple) else [x]))
 
 
-def _looks_ahead(mask_function: Any, batch_size: int, q_length: int, device: Any = None, **_: Any) -> bool:
+def _looks_ahead(
+    mask_function: Callable[..., Tensor],
+    batch_size: int,
+    q_length: int,
+    device: torch.device | None = None,
+    **_: object,
+) -> bool:
     """Whether any token may see the next one, as in a prefix that `token_type_ids` make bidirectional."""
     if _is_within_causal(mask_function):  # which needs no host sync
         return False
-    rows, places = torch.arange(batch_size, device=device)[:, None], torch.arange(q_length - 1, device=device)
-    return bool(torch.as_tensor(mask_function(rows, rows.new_zeros(()), places, places + 1)).any())
+    rows, queries = torch.arange(batch_size, device=device)[:, None], torch.arange(q_length - 1, device=device)
+    return bool(torch.as_tensor(mask_function(rows, rows.new_zeros(()), queries, queries + 1)).any())
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # each batch has its own segments, and would be compiled anew
@@ -114,7 +125,7 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Any,
+    attention_mask: object,
     *,
     segments: PackedCall | None = None,
     dropout: float = 0.0,
@@ -124,36 +135,39 @@ def _attention(
     is_causal: bool | None = None,
     s_aux: Tensor | None = None,
     sinks: Tensor | None = None,
-    **others: Any,
+    **others: object,
 ) -> tuple[Tensor, None]:
     """transformers' contract: [rows, heads, tokens, size] in, and [rows, tokens, heads, size] out."""
     layer = type(module).__name__
-    by_keyword = isinstance(segments, PackedCall)
-    if (segments := segments if by_keyword else getattr(vars(module).get("_axo_hooks"), "call", None)) is None:
+    call = segments if isinstance(segments, PackedCall) else getattr(vars(module).get("_axo_hooks"), "call", None)
+    if call is None:
         raise PackingError(f"keyword arguments do not reach its {layer}")
     if isinstance(attention_mask, _OtherRule):
         raise PackingError("it adds a rule of its own to the attention mask, which segment attention does not have")
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
-        if query.shape[:2] == segments.shape and attention_mask is None:  # within each token, as over its layers
+        if query.shape[:2] == call.shape and attention_mask is None:  # within each token, as over its layers
             return sdpa_attention_forward(module, query, key, value, None, dropout, scaling, is_causal=False)
         raise PackingError(f"its {layer} is not causal")
-    if unknown := sorted(k for k, v in others.items() if v is not None and k not in _INERT and k not in segments.given):
-        kind = NeedsOwnAttention if all(getattr(others[k], "ndim", 0) > 2 for k in unknown) else PackingError
-        raise kind(f"its {layer} passes {', '.join(unknown)}, which segment attention does not implement")
+    unknown = sorted(name for name in others.keys() - _INERT - call.given if others[name] is not None)
+    if unknown:
+        error = NeedsOwnAttention if all(getattr(others[name], "ndim", 0) > 2 for name in unknown) else PackingError
+        raise error(f"its {layer} passes {', '.join(unknown)}, which segment attention does not implement")
+
     # Flash-attention takes its window from this argument, and the others from the mask.
-    by_argument = attention_mask is None or (sliding_window and segments.kernel is not TORCH_KERNEL)
-    reach = Reach(None, window=sliding_window) if by_argument else attention_mask
-    if not isinstance(reach, Reach):
+    if attention_mask is None or (sliding_window and call.kernel is not TORCH_KERNEL):
+        rule = Rule(scaling, sliding_window, None, softcap, dropout)
+    elif isinstance(attention_mask, MaskSpec):
+        rule = Rule(scaling, attention_mask.window, attention_mask.chunk, softcap, dropout)
+    else:
         raise NeedsOwnAttention(f"its {layer} is given a mask of the model's own making")
     rows, _, tokens, _ = query.shape
-    if key.shape[2] != tokens or rows * tokens != segments.segments.tokens:
+    if key.shape[2] != tokens or rows * tokens != call.segments.tokens:
         raise PackingError(
-            f"the batch has {segments.segments.tokens} tokens, but {layer} got {rows * tokens} queries and "
+            f"the batch has {call.segments.tokens} tokens, but {layer} got {rows * tokens} queries and "
             f"{rows * key.shape[2]} keys; a filled cache or virtual prompt tokens cannot go with a packed batch"
         )
-    segments.layers[module] = by_keyword
+
+    call.layers[module] = call is segments
     query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
-    rule = Rule(scaling, reach.window, reach.chunk, softcap, dropout)
-    sinks = s_aux if sinks is None else sinks
-    output = segment_attention(query, key, value, segments.segments, rule, sinks, segments.kernel)
+    output = segment_attention(query, key, value, call.segments, rule, s_aux if sinks is None else sinks, call.kernel)
     return output.contiguous().unflatten(0, (rows, tokens)), None

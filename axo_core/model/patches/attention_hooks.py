@@ -7,20 +7,22 @@ touched. Attention layers switch for themselves too, because gradient checkpoint
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from axo_core.attention.segments import VARLEN_KEYS, Segments
 from axo_core.attention.varlen import TORCH_KERNEL, flash_kernel
+from axo_core.model.gradient_checkpointing import Function, bind_checkpointed_functions
+from axo_core.model.hooks import Keywords
 from axo_core.model.patches.attention_function import NAME, PackedCall, PackingError, register
 from axo_core.model.patches.mixers import Mixer
 from axo_core.overrides import shadowed
 
-# Where transformers, and torch's `checkpoint_wrapper`, keep the function that checkpoints a module.
-_CHECKPOINTERS = ("_gradient_checkpointing_func", "checkpoint_fn")
+Args = tuple[Tensor | None, ...]  # a model's positional arguments, `input_ids` first
 
 
 class AttentionHooks:
@@ -30,30 +32,33 @@ class AttentionHooks:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self.models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
-        if not self.models:
+        models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+        if not models:
             raise PackingError("it is not a transformers model, so it has no attention function to replace")
         self.layers: dict[nn.Module, bool] = {}
         self.mixers: dict[nn.Module, Mixer] = {}
         self.call: PackedCall | None = None
         self.last_call: PackedCall | None = None
-        self._handles: list[Any] = []
-        self._switched: list[tuple[Any, str]] = []  # each config, with its original attention
+        self._handles: list[RemovableHandle] = []
+        self._switched: list[tuple[PreTrainedConfig, str | None]] = []  # each config, with its original attention
         self._owner: nn.Module | None = None  # the module at whose end they are put back
-        self._until_its_end = ExitStack()
-        self._marked: set[nn.Module] = set()
-        for module in self.models:
+        for module in models:
             self._hook(module, self._enter_model)
 
     @property
     def is_packing(self) -> bool:
         return self._owner is not None
 
+    @property
+    def is_unpacked(self) -> bool:
+        """Whether this is inside `unpacked`, the only place where a switched config names its original attention."""
+        return any(config._attn_implementation != NAME for config, _ in self._switched)
+
     def mark(self, model: nn.Module) -> None:
         """Let the model's layers find the call in progress, also those that have been put in since the last probe."""
-        self._marked |= {module for module in model.modules() if hasattr(module, "config")}
-        for module in self._marked:
-            vars(module)["_axo_hooks"] = self
+        for module in model.modules():
+            if hasattr(module, "config"):
+                vars(module)["_axo_hooks"] = self
 
     def adopt(self, layers: Mapping[nn.Module, bool]) -> None:
         """Have these attention layers switch for themselves."""
@@ -61,37 +66,35 @@ class AttentionHooks:
             self._hook(layer, self._enter_layer)
         self.layers.update(layers)
 
-    def isolate(self, module: nn.Module) -> None:
-        if module not in self.mixers:
-            self.mixers[module] = Mixer(module, self)
-
-    def remove(self) -> None:
+    def remove(self, model: nn.Module) -> None:
         self._finish()
-        for each in (*self._handles, *self.mixers.values()):
-            each.remove()
-        for module in self._marked:
-            del vars(module)["_axo_hooks"]
+        for handle in self._handles:
+            handle.remove()
+        for mixer in self.mixers.values():
+            mixer.remove()
+        for module in model.modules():
+            vars(module).pop("_axo_hooks", None)
 
     @contextmanager
     def unpacked(self) -> Iterator[None]:
         """Inside a mixer, whose rows hold one sequence each, the model is its original self."""
-        with shadowed(self, call=None, last_call=None), ExitStack() as originals:
+        with ExitStack() as originals:
             for config, original in self._switched:
                 originals.enter_context(shadowed(config, _attn_implementation_internal=original))
             yield
 
-    def _hook(self, module: nn.Module, enter: Any) -> None:
+    def _hook(self, module: nn.Module, enter: Callable[..., Any]) -> None:
         self._handles.append(module.register_forward_pre_hook(enter, with_kwargs=True))
         self._handles.append(module.register_forward_hook(self._leave, always_call=True))
 
-    def _enter_model(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _enter_model(self, model: PreTrainedModel, args: Args, kwargs: Keywords) -> object:
         positions = kwargs.get("position_ids")
         if "segments" in kwargs or self._owner is not None or (positions is not None and positions.shape[-1] > 1):
             return self._enter_packed(model, args, kwargs)
         return None  # a decoding step, which `generate` may compile, passes without a break in its graph
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _enter_packed(self, model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def _enter_packed(self, model: PreTrainedModel, args: Args, kwargs: Keywords) -> tuple[Args, Keywords]:
         segments, owner = kwargs.get("segments"), self._owner
         if isinstance(segments, PackedCall):
             self._switch(model, model.config)
@@ -107,61 +110,61 @@ class AttentionHooks:
                 kwargs = self._begin(model, segments, _tokens_of(args, kwargs).shape[:2], kwargs)
         return args, kwargs
 
-    def _begin(self, model: Any, segments: Segments, shape: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    def _begin(self, model: PreTrainedModel, segments: Segments, shape: torch.Size, kwargs: Keywords) -> Keywords:
         if segments.shared is not None:
             raise PackingError(
                 "Under tree_packing with sequence parallelism, a rank's tokens cannot go through the model as they "
                 "are. Use self.token_logprobs or self.token_scores in compute_loss."
             )
-        text_config = model.config.get_text_config()
-        _check_limits(text_config, segments)
-        original = text_config._attn_implementation or ""
+        config = model.config.get_text_config()
+        _check_limits(config, segments)
+        original = config._attn_implementation or ""
         kernel = flash_kernel(original) if "flash" in original else TORCH_KERNEL
-        self.call = self.last_call = call = PackedCall(segments, shape, kernel, frozenset(kwargs))
+        self.last_call = PackedCall(segments, shape, kernel, frozenset(kwargs))
         register()
-        for mixer in self.mixers.values():
-            mixer.install()
-        self._switch(model, model.config, text_config)
-        if self.mixers or not all(self.layers.values()):
-            for module in model.modules():
-                for name in vars(module).keys() & _CHECKPOINTERS:
-                    bound = partial(self._checkpoint, getattr(module, name), call)
-                    self._until_its_end.enter_context(shadowed(module, **{name: bound}))
+        self._start(self.last_call, model, [model.config, config])
+        keywords_suffice = not self.mixers and all(self.layers.values())
+        if torch.is_grad_enabled() and not keywords_suffice:
+            bind_checkpointed_functions(model, self._bind_to_call)
         dropped = ("attention_mask", *(VARLEN_KEYS if self.mixers else ()))  # a mixer makes its own offsets
         kwargs = {key: value for key, value in kwargs.items() if key not in dropped}
-        return {**kwargs, "segments": call, **({"use_cache": False} if self.mixers else {})}
+        return {**kwargs, "segments": self.call, **({"use_cache": False} if self.mixers else {})}
 
-    def _checkpoint(self, checkpoint: Any, call: PackedCall, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Gradient checkpointing reruns `function` after the call has ended, and perhaps after other calls."""
-        configs = [config for config, _ in self._switched]
-        return checkpoint(partial(self._rerun, call, configs, function), *args, **kwargs)
-
-    def _rerun(
-        self, call: PackedCall, configs: list[Any], function: Callable[..., Any], /, *args: Any, **kw: Any
-    ) -> Any:
-        if self._owner is not None:
-            return function(*args, **kw)
+    def _start(self, call: PackedCall, owner: nn.Module, configs: list[PreTrainedConfig]) -> None:
         self.call = call
         for mixer in self.mixers.values():
             mixer.install()
-        self._switch(nn.Module(), *configs)
+        self._switch(owner, *configs)
+
+    def _bind_to_call(self, function: Function) -> Function:
+        """Gradient checkpointing reruns `function` after the call has ended, and perhaps after other calls."""
+        if self.call is None or self.is_unpacked:
+            return function
+        return partial(self._rerun, self.call, [config for config, _ in self._switched], function)
+
+    def _rerun(
+        self, call: PackedCall, configs: list[PreTrainedConfig], function: Function, /, *args: object, **kwargs: object
+    ) -> object:
+        if self.is_packing:  # the first run, inside the call itself
+            return function(*args, **kwargs)
+        self._start(call, nn.Module(), configs)
         try:
-            return function(*args, **kw)
+            return function(*args, **kwargs)
         finally:
             self._finish()
 
-    def _enter_layer(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    def _enter_layer(self, layer: nn.Module, args: Args, kwargs: Keywords) -> None:
         if "segments" in kwargs and getattr(layer.config, "_attn_implementation", NAME) != NAME:
-            self._switch(layer, layer.config)
+            self._switch(layer, cast(PreTrainedConfig, layer.config))
 
-    def _switch(self, module: nn.Module, *configs: Any) -> None:
+    def _switch(self, module: nn.Module, *configs: PreTrainedConfig) -> None:
         self._owner = module if self._owner is None else self._owner
         for config in configs:
             if config._attn_implementation != NAME:
                 self._switched.append((config, config._attn_implementation))
                 config._attn_implementation_internal = NAME  # the public setter would switch vision towers too
 
-    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+    def _leave(self, module: nn.Module, args: object, output: object) -> None:
         if self._owner is module:
             self._finish()
 
@@ -169,29 +172,25 @@ class AttentionHooks:
         while self._switched:
             config, original = self._switched.pop()
             config._attn_implementation_internal = original
-        self._until_its_end.close()
         self.call = self._owner = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "last_call": None, "_until_its_end": ExitStack()}
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "last_call": None}
 
 
-def _tokens_of(args: Any, kwargs: dict[str, Any]) -> Tensor:
+def _tokens_of(args: Args, kwargs: Keywords) -> Tensor:
     names = ("input_ids", "inputs_embeds", "position_ids")
-    tokens: Tensor = next(x for x in (*args[:1], *map(kwargs.get, names)) if x is not None)
-    return tokens
+    return next(x for x in (*args[:1], *map(kwargs.get, names)) if x is not None)
 
 
-def _hides_real_tokens(kwargs: dict[str, Any]) -> bool:
+def _hides_real_tokens(kwargs: Keywords) -> bool:
     mask = kwargs.get("attention_mask")
-    if mask is None:
-        return False
     if not isinstance(mask, Tensor) or mask.ndim != 2:
-        return True
+        return mask is not None
     return bool(((mask == 0) & (kwargs.get("sample_ids", 0) >= 0)).any())
 
 
-def segments_from_positions(args: Any, kwargs: dict[str, Any]) -> Segments | None:
+def segments_from_positions(args: Args, kwargs: Keywords) -> Segments | None:
     """The segments of a call whose `position_ids` restart, or None if it is an ordinary call."""
     positions, mask, cache = (kwargs.get(key) for key in ("position_ids", "attention_mask", "cache"))
     if not isinstance(positions, Tensor) or positions.ndim != 2 or positions.shape[1] < 2 or len(args) > 1:
@@ -210,7 +209,7 @@ def segments_from_positions(args: Any, kwargs: dict[str, Any]) -> Segments | Non
     return Segments(torch.diff(starts.nonzero()[:, 0].cpu(), append=torch.tensor([len(starts)])).tolist())
 
 
-def _check_limits(config: Any, segments: Segments) -> None:
+def _check_limits(config: PreTrainedConfig, segments: Segments) -> None:
     """Refuse a batch so long that the model would treat a sample differently than it does alone."""
     floor = getattr(config, "floor_scale", None) if getattr(config, "attn_temperature_tuning", False) else None
     tokens = segments.tokens if segments.exchange is None else segments.bounds[-1]
@@ -230,7 +229,7 @@ def _check_limits(config: Any, segments: Segments) -> None:
             )
 
 
-def _rope_limit(config: Any) -> int | None:
+def _rope_limit(config: PreTrainedConfig) -> int | None:
     rope = getattr(config, "rope_parameters", None) or {}
     for settings in [rope, *(value for value in rope.values() if isinstance(value, Mapping))]:
         if settings.get("rope_type") == "longrope":

@@ -19,6 +19,6 @@ def compile_layers(model: nn.Module, **settings: Any) -> None:
     """Compile in place: names of weights, and so checkpoints, do not change."""
     for layer in decoder_layers(model):
         for child in layer.children():
-            part: Any = getattr(child, "_checkpoint_wrapped_module", child)  # FSDP's checkpointing goes outside
+            part: nn.Module = getattr(child, "_checkpoint_wrapped_module", child)  # FSDP's checkpointing goes outside
             if part._compiled_call_impl is None:
                 part.compile(**settings)

@@ -4,18 +4,20 @@ Each patch replaces one module's `forward`, and looks at every call whether it m
 given a hook, another adapter or another class runs its own code.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from axo_core.model.hooks import HOOK_TABLES, users_global_hooks
+from axo_core.model.hooks import HOOK_TABLES, is_wrapped, users_global_hooks, wrap_forward
+from axo_core.model.structure import class_path
 from axo_kernels.layers import Projection, gated_mlp, project, rms_norm
 
 _PATCH = "_axo_fused"
-_LORA = {("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")}
+_LORA = {"peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit"}
 
 
 class Unfusable(Exception):
@@ -23,81 +25,73 @@ class Unfusable(Exception):
 
 
 class Patch:
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    """Runs `fused(module, x)` in place of one module's `forward`, unless that raises Unfusable."""
+
+    def __init__(self, module: nn.Module, fused: Callable[[nn.Module, Tensor], Tensor]) -> None:
+        self.module, self.fused = module, fused
 
     def install(self) -> None:
-        vars(self.module).update({_PATCH: self, "forward": partial(self._forward, self.module.forward)})
+        vars(self.module)[_PATCH] = self
+        wrap_forward(self.module, self._forward)
 
     def remove(self) -> None:
-        if getattr(self.module.forward, "func", None) == self._forward:
+        if is_wrapped(self.module.forward, self._forward):
             del self.module.forward
         del vars(self.module)[_PATCH]
 
-    def _forward(self, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not self.module.training or kwargs or len(args) != 1:
-            return own(*args, **kwargs)
-        if (
-            type(args[0]) is not Tensor
-            or not args[0].numel()
-            or not is_patched(self.module)
-            or any(users_global_hooks())
-        ):
-            return own(*args)
-        try:
-            return self.fused(args[0])
-        except Unfusable:
-            return own(*args)
-
-    def fused(self, x: Tensor) -> Tensor:
-        raise NotImplementedError
+    def _forward(self, own: Callable[..., object], /, *args: Tensor, **kwargs: object) -> object:
+        is_plain_call = not torch.compiler.is_compiling() and self.module.training and not kwargs and len(args) == 1
+        has_plain_input = is_plain_call and type(args[0]) is Tensor and args[0].numel()
+        if has_plain_input and is_patched(self.module) and not any(users_global_hooks()):
+            with suppress(Unfusable):
+                return self.fused(self.module, args[0])
+        return own(*args, **kwargs)
 
 
-class NormPatch(Patch):
-    """`eps_name`: the attribute that holds its epsilon. `promotes`: whether its result has the wider of the
-    input's and the weight's dtype, or the input's."""
+def fused_norm(module: nn.Module, x: Tensor, *, eps_name: str, offset: float, promotes: bool) -> Tensor:
+    """An RMSNorm.
 
-    def __init__(self, module: nn.Module, eps_name: str, offset: float, promotes: bool) -> None:
-        super().__init__(module)
-        self.eps_name, self.offset, self.promotes = eps_name, offset, promotes
+    Args:
+        eps_name: the attribute that holds its epsilon.
+        offset: what it adds to its weight, which is 1 in Gemma's.
+        promotes: whether its result has the wider of the input's and the weight's dtype, or the input's.
+    """
+    require_plain(module)
+    weight = module.weight
+    if type(weight) is not nn.Parameter or weight.shape != x.shape[-1:]:
+        raise Unfusable("its weight is not a plain vector")
+    dtype = torch.promote_types(x.dtype, weight.dtype) if promotes else x.dtype
+    return rms_norm(x, weight, getattr(module, eps_name), offset, dtype)
 
-    def fused(self, x: Tensor) -> Tensor:
-        weight: Any = self.module.weight
-        require_plain(self.module)
-        if type(weight) is not nn.Parameter or weight.shape != x.shape[-1:]:
-            raise Unfusable("its weight is not a plain vector")
-        dtype = torch.promote_types(x.dtype, weight.dtype) if self.promotes else x.dtype
-        return rms_norm(x, weight, getattr(self.module, self.eps_name), self.offset, dtype)
 
+def fused_mlp(
+    module: nn.Module, x: Tensor, *, names: Sequence[str], activation: str, others: Mapping[str, nn.Module]
+) -> Tensor:
+    """A gated MLP.
 
-class MlpPatch(Patch):
-    """`names`: of the gate and the up projection, or of the one for both, and last of the down projection."""
-
-    def __init__(self, module: nn.Module, names: Sequence[str], activation: str) -> None:
-        super().__init__(module)
-        self.names, self.activation = names, activation
-        self.others = {name: child for name, child in module.named_children() if name not in names}
-
-    def fused(self, x: Tensor) -> Tensor:
-        for name, child in self.others.items():
-            require_plain(child)
-            if getattr(self.module, name) is not child or (isinstance(child, nn.Dropout) and child.p):
-                raise Unfusable(f"its {name} has changed")
-        *inner, down = (projection_of(getattr(self.module, name)) for name in self.names)
-        return gated_mlp(x, inner, down, self.activation)
+    Args:
+        names: of its gate and up projections, or of the one for both, and then of its down projection.
+        others: its other children when it was probed, such as the activation.
+    """
+    for name, child in others.items():
+        require_plain(child)
+        if getattr(module, name) is not child or (isinstance(child, nn.Dropout) and child.p):
+            raise Unfusable(f"its {name} has changed")
+    *inner, down = (projection_of(getattr(module, name)) for name in names)
+    return gated_mlp(x, inner, down, activation)
 
 
 class ProjectionPatch(Patch):
     """The first of the projections that share an input computes them all, and each of the others takes its result."""
 
     def __init__(self, module: nn.Module) -> None:
-        super().__init__(module)
+        super().__init__(module, self._project)
         self.followers: list[ProjectionPatch] = []
-        self.waiting: tuple[Tensor, int, Tensor] | None = None
+        self.waiting: tuple[Tensor, int, Tensor] | None = None  # the input, its version and the result
 
-    def fused(self, x: Tensor) -> Tensor:
+    def _project(self, module: nn.Module, x: Tensor) -> Tensor:
         waiting, self.waiting = self.waiting, None
-        own = projection_of(self.module)
+        own = projection_of(module)
         if waiting is not None and waiting[0] is x and waiting[1] == x._version:
             return waiting[2]
         first, *others = project(x, [own, *(projection_of(each.module) for each in self.followers)])
@@ -105,20 +99,8 @@ class ProjectionPatch(Patch):
             follower.waiting = x, x._version, result
         return first
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "waiting": None}
-
-
-class _Keeper:
-    """A layer's pre-hook. transformers resets a `forward` that has a Hub kernel at each change of mode."""
-
-    def __init__(self, patches: list[Patch]) -> None:
-        self.patches = patches
-
-    def __call__(self, *_: Any) -> None:
-        for patch in () if torch.compiler.is_compiling() else self.patches:
-            if "forward" not in vars(patch.module):
-                patch.install()
 
 
 def is_patched(module: nn.Module) -> bool:
@@ -127,24 +109,31 @@ def is_patched(module: nn.Module) -> bool:
 
 def install_patches(layer: nn.Module, patches: list[Patch]) -> None:
     if patches:
-        layer.register_forward_pre_hook(keeper := _Keeper(patches))
-        keeper()
+        layer.register_forward_pre_hook(partial(_install_missing, patches))
+        _install_missing(patches)
+
+
+def _install_missing(patches: list[Patch], *_: object) -> None:
+    """Before each call of the layer too: transformers resets a `forward` that has a Hub kernel at a change of mode."""
+    for patch in () if torch.compiler.is_compiling() else patches:
+        if "forward" not in vars(patch.module):
+            patch.install()
 
 
 def remove_patches(model: nn.Module) -> None:
     for module in model.modules():
         if is_patched(module):
             vars(module)[_PATCH].remove()
-        for key in [key for key, hook in module._forward_pre_hooks.items() if isinstance(hook, _Keeper)]:
+        for key in [key for key, hook in module._forward_pre_hooks.items() if is_wrapped(hook, _install_missing)]:
             del module._forward_pre_hooks[key]
 
 
 def require_plain(module: nn.Module) -> None:
+    """Raise unless calling the module runs its class's `forward`, or our patch, and nothing else."""
     if any(getattr(module, hooks) for hooks in HOOK_TABLES):
         raise Unfusable(f"its {type(module).__name__} has a hook")
-    if "forward" in vars(module) and getattr(module.forward, "func", None) != getattr(
-        vars(module).get(_PATCH), "_forward", 0
-    ):
+    ours = getattr(vars(module).get(_PATCH), "_forward", None)
+    if "forward" in vars(module) and not is_wrapped(module.forward, ours):
         raise Unfusable(f"the forward of its {type(module).__name__} has been replaced")
 
 
@@ -155,9 +144,10 @@ def is_projection(module: nn.Module) -> bool:
 def projection_of(layer: Any) -> Projection:
     """A Linear or a 4-bit one, with at most one plain LoRA adapter."""
     require_plain(layer)
-    if _kind(layer) not in _LORA:
+    if class_path(layer) not in _LORA:
         return Projection(_weight_of(layer), layer.bias)
-    require_plain(base := layer.base_layer)
+    base = layer.base_layer
+    require_plain(base)
     names = [name for name in layer.active_adapters if name in layer.lora_A]
     if layer.lora_variant:
         raise Unfusable(f"its adapter is a {type(next(iter(layer.lora_variant.values()))).__name__}, not plain LoRA")
@@ -175,7 +165,7 @@ def projection_of(layer: Any) -> Projection:
 
 
 def _weight_of(linear: Any) -> Any:
-    if _kind(linear) == ("bitsandbytes.nn.modules", "Linear4bit"):
+    if class_path(linear) == "bitsandbytes.nn.modules.Linear4bit":
         state = linear.weight.quant_state
         if state is None or getattr(state, "packing_format_for_cpu", False):
             raise Unfusable("its 4-bit weights are not in the layout for training")
@@ -192,7 +182,3 @@ def _dequantised(linear: Any) -> Tensor:
 
     weight: Tensor = dequantize_4bit(linear.weight.data, linear.weight.quant_state)
     return weight.to(linear.compute_dtype or weight.dtype)
-
-
-def _kind(module: nn.Module) -> tuple[str, str]:
-    return type(module).__module__, type(module).__name__

@@ -1,7 +1,7 @@
 """NEFTune's noise, scaled by each sample's own length. transformers scales it by the row's, whatever the row holds."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,22 +12,23 @@ from axo_core.batch.micro_batch import current_micro_batch
 from axo_core.devices import to_device
 
 
-def add_noise(embedding: nn.Module, args: Any, output: Tensor) -> Tensor:
+def add_noise(embedding: nn.Module, args: object, output: Tensor) -> Tensor:
     """A forward hook for the input embeddings."""
     if not embedding.training:
         return output
-    lengths = sample_lengths(step.inputs) if (step := current_micro_batch()) else None
+    micro_batch = current_micro_batch()
+    lengths = sample_lengths(micro_batch.inputs) if micro_batch else None
     if lengths is None or lengths.shape != output.shape[:2]:  # a call on other tokens than the batch's
         lengths = torch.full(output.shape[:2], output.shape[1])
-    alpha: Any = embedding.neftune_noise_alpha
-    bound = alpha * (to_device(lengths, output.device) * output.shape[2]).rsqrt()
+    bound = cast(float, embedding.neftune_noise_alpha) * (to_device(lengths, output.device) * output.shape[2]).rsqrt()
     noise: Tensor = torch.empty_like(output).uniform_(-1, 1) * bound[..., None].to(output.dtype)
     return output + noise
 
 
 def sample_lengths(batch: Mapping[str, Any]) -> Tensor | None:
     """For each token, the length of its sample: [rows, tokens]. A pair's prompt counts with its chosen response."""
-    if not isinstance(segments := batch.get("segments"), Segments):
+    segments = batch.get("segments")
+    if not isinstance(segments, Segments):
         mask = batch.get("attention_mask")
         if not isinstance(mask, Tensor) or mask.ndim != 2:
             return None

@@ -5,10 +5,11 @@ a causal model sees what follows it, so the decoder is told that the padding at 
 """
 
 import inspect
-from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+
+from axo_core.model.hooks import Keywords
 
 
 def allow_right_padding(model: nn.Module) -> None:
@@ -19,15 +20,13 @@ def allow_right_padding(model: nn.Module) -> None:
 
 
 def _counts_tokens(module: nn.Module) -> bool:
-    if not isinstance(module, PreTrainedModel):
-        return False
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return code is not None and "create_compression_mask" in code.co_names
+    return isinstance(module, PreTrainedModel) and code is not None and "create_compression_mask" in code.co_names
 
 
 def _unmask_trailing_padding(
-    decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    decoder: nn.Module, args: tuple[object, ...], kwargs: Keywords
+) -> tuple[tuple[object, ...], Keywords]:
     mask = kwargs.get("attention_mask")
     if not isinstance(mask, Tensor) or mask.ndim != 2 or "segments" in kwargs:
         return args, kwargs

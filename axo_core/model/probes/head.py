@@ -9,20 +9,23 @@ from torch import Tensor, nn
 
 from axo_core.batch.targets import target_logprobs
 from axo_core.labels import IGNORE, shift
+from axo_core.model.hooks import Keywords
 from axo_core.model.moe import auxiliary_loss
 from axo_core.model.patches.fused_head import FusedHead, FusionError, LogitTransform, Request, logprobs
 from axo_core.model.probes.tools import random_tokens, relative_error, tolerance, untouched
-from axo_core.model.structure import base_model, device_of
+from axo_core.model.structure import base_model, device_of, text_config
 
 _OTHER_LOSS = "its own loss is not the plain next-token cross-entropy"
 
 
 def why_loss_is_not_plain(model: nn.Module) -> str | None:
-    outputs = _with_loss(model, ids := _input(model))
+    ids = _input(model)
+    outputs = _with_loss(model, ids)
     if outputs.get("loss") is None:
         return None
     expected = -target_logprobs(outputs["logits"], shift(ids))[:, :-1].mean()
-    if (auxiliary := auxiliary_loss(model, outputs)) is not None:
+    auxiliary = auxiliary_loss(model, outputs)
+    if auxiliary is not None:
         expected = expected + auxiliary.to(expected.device)
     own = outputs["loss"].float()
     in_half = any(own.to(half).float() == own for half in (torch.bfloat16, torch.float16))
@@ -32,9 +35,9 @@ def why_loss_is_not_plain(model: nn.Module) -> str | None:
 
 def why_labels_are_not_shifted(model: nn.Module) -> str | None:
     """No position predicts the first token, so its label can matter only to a loss that does not shift."""
-    labels = _input(model)
-    only_first = torch.where(torch.arange(labels.shape[1], device=labels.device) == 0, labels, IGNORE)
-    losses = [_with_loss(model, only_first.where(only_first == IGNORE, token))["loss"] for token in labels[0, :3]]
+    ids = _input(model)
+    is_first = torch.arange(ids.shape[1], device=ids.device)[None] == 0
+    losses = [_with_loss(model, torch.where(is_first, token, IGNORE))["loss"] for token in ids[0, :3]]
     differ = any(loss.isfinite() and loss != losses[0] for loss in losses)
     return "its own loss takes each position's label as its target, without the shift" if differ else None
 
@@ -56,14 +59,13 @@ def _with_loss(model: nn.Module, labels: Tensor) -> Any:
         return model(input_ids=_input(model), labels=labels, use_cache=False, return_dict=True, **keep)
 
 
-def probe_head(model: Any) -> LogitTransform:
+def probe_head(model: nn.Module) -> LogitTransform:
     """The head's scale and soft-cap, from the config. Raises FusionError unless it then agrees with the model."""
     head = FusedHead.of(model)
-    config = model.config.get_text_config()
     ids = _input(model)
     inputs = {"input_ids": ids, "use_cache": False, "return_dict": True}
     with untouched(model):
-        transform = _transform(model, head, config, inputs)
+        transform = _transform(model, head.layer, inputs)
         logits = model(**inputs)["logits"]
         request = Request(
             torch.arange(ids.numel() - 1), ids.numel(), transform, lambda layer, _: logprobs(layer, ids[0, 1:])[0]
@@ -80,18 +82,19 @@ def probe_head(model: Any) -> LogitTransform:
     return transform
 
 
-def _transform(model: nn.Module, head: FusedHead, config: Any, inputs: Any) -> LogitTransform:
+def _transform(model: nn.Module, layer: nn.Module, inputs: Keywords) -> LogitTransform:
     """What the model does to its output layer's result. Large made-up logits show a cap that real ones would not."""
     sent: list[Tensor] = []
 
-    def replace(layer: nn.Module, args: Any, logits: Tensor) -> Tensor:
+    def replace(_: nn.Module, args: object, logits: Tensor) -> Tensor:
         sent.append(torch.linspace(-200, 200, logits.shape[-1], device=logits.device).to(logits.dtype))
         return sent[-1].expand_as(logits).clone()
 
-    with head.layer.register_forward_hook(replace):
+    with layer.register_forward_hook(replace):
         returned = model(**inputs)["logits"].float()
     if len(sent) != 1 or returned.shape[-1] != len(sent[0]):
         raise FusionError("its logits are not those of one call of its output layer")
+    config = text_config(model)
     divisor = getattr(config, "logits_scaling", None)
     scales = [divisor and 1 / divisor, *(getattr(config, key, None) for key in ("logit_scale", "output_multiplier"))]
     caps = [getattr(config, key, None) for key in ("final_logit_softcapping", "logits_soft_cap")]

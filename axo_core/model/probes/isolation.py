@@ -1,7 +1,6 @@
 """Puts segment attention and mixers on a model, and keeps them if the probes show that samples are then isolated."""
 
 import inspect
-from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,14 +12,15 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from axo_core.batch.collator import PackedCollator
 from axo_core.batch.micro_batch import current_micro_batch
-from axo_core.model.patches.attention_function import NeedsOwnAttention, PackingError, Reach
-from axo_core.model.patches.attention_hooks import AttentionHooks, segments_from_positions
+from axo_core.model.hooks import Keywords
+from axo_core.model.patches.attention_function import MaskSpec, NeedsOwnAttention, PackingError
+from axo_core.model.patches.attention_hooks import Args, AttentionHooks, segments_from_positions
 from axo_core.model.patches.direct_calls import watch_calls
+from axo_core.model.patches.mixers import Mixer, set_slack
 from axo_core.model.probes.leaks import LeakSearch
 from axo_core.model.probes.tools import random_tokens, relative_error, tolerance, untouched
-from axo_core.model.structure import device_of, is_sharded, model_name
+from axo_core.model.structure import ancestors, device_of, is_sharded, model_name
 from axo_core.model.watch import ProbedState, settings_of
-from axo_core.overrides import shadowed
 
 Model = TypeVar("Model", bound=nn.Module)
 _MODEL_KEYS = ("input_ids", "position_ids", "use_cache", "segments")
@@ -38,12 +38,11 @@ def enable_packing(model: Model) -> Model:
     Raises:
         ValueError: the model would let packed samples affect each other. It is left as it was.
     """
-    watcher = next((hook for hook in model._forward_pre_hooks.values() if isinstance(hook, _Watcher)), None)
-    if watcher is None:
-        (watcher := _Watcher()).probe(model)
+    installed = [hook for hook in model._forward_pre_hooks.values() if isinstance(hook, _Watcher)]
+    watcher = installed[0] if installed else _Watcher()
+    watcher.probe(model)
+    if not installed:
         model.register_forward_pre_hook(watcher, with_kwargs=True, prepend=True)
-    else:
-        watcher.probe(model)
     return model
 
 
@@ -54,11 +53,12 @@ class _Watcher:
 
     def probe(self, model: nn.Module) -> None:
         before = settings_of(list(model.modules()))
-        if reason := install_segment_attention(model).leak:
-            raise refusal(model, reason)
+        leak = install_segment_attention(model).leak
+        if leak:
+            raise refusal(model, leak)
         self.probed = ProbedState(model, before)
 
-    def __call__(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    def __call__(self, model: nn.Module, args: Args, kwargs: Keywords) -> None:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled() or current_micro_batch() is not None:
             return
         may_be_packed = "segments" in kwargs or kwargs.get("position_ids") is not None
@@ -93,18 +93,19 @@ class Isolation(NamedTuple):
 
 
 def install_segment_attention(model: nn.Module) -> Isolation:
-    hooks: Any = next((vars(each)["_axo_hooks"] for each in model.modules() if "_axo_hooks" in vars(each)), None)
-    fresh = hooks is None
+    """Patch and probe the model. If samples leak, patches that this call has put on are taken off again."""
+    marks = (vars(module).get("_axo_hooks") for module in model.modules())
+    hooks = earlier_hooks = next(filter(None, marks), None)
     try:
         _check_architecture(model)
         hooks = hooks or AttentionHooks(model)
         hooks.mark(model)
         with untouched(model):
             _isolate(model, hooks)
-            misplaced = _compare_with_alone(model, hooks)
+            misplaced = _compare_with_alone(model)
     except BaseException as error:
-        if fresh and hooks is not None:
-            hooks.remove()
+        if hooks is not None and hooks is not earlier_hooks:
+            hooks.remove(model)
         if not isinstance(error, PackingError):
             raise
         return Isolation(str(error))
@@ -126,14 +127,14 @@ def _isolate(model: nn.Module, hooks: AttentionHooks) -> None:
         else:
             found = _around_convolutions(model, search.per_token) - hooks.mixers.keys()
             found = found or set(search.leaks if _is_stateful(model, hooks, search.leaks) else ())
-        if not (new := {each for each in found - hooks.mixers.keys() if not _is_layer_stack(each)}):
+        new = [module for module in found - hooks.mixers.keys() if not _is_layer_stack(module)]
+        if not new:
             break
-        for module in new:
-            hooks.isolate(module)
+        hooks.mixers.update({module: Mixer(module, hooks) for module in new})
+    if isinstance(failure, PackingError):
+        raise failure
     if failure is not None:
-        if isinstance(failure, PackingError):
-            raise failure
-        reads_mask = hooks.mixers or Reach.__name__ in str(failure)
+        reads_mask = hooks.mixers or MaskSpec.__name__ in str(failure)
         cause = "and takes a mask or a position bias that spans the row" if reads_mask else f"alone ({failure})"
         raise PackingError(f"{_OUTSIDE_REGISTRY} {cause}") from failure
     if hooks.last_call is None or not (hooks.last_call.layers or hooks.mixers):
@@ -143,8 +144,9 @@ def _isolate(model: nn.Module, hooks: AttentionHooks) -> None:
             f"its {type(search.leaks[0]).__name__} carries information from one sample to another, so a packed "
             "sample's logits differ from its logits alone"
         )
-    if stray := [layer for layer in hooks.last_call.layers if not hasattr(layer, "config")]:
-        raise PackingError(f"its {type(stray[0]).__name__} has no config that names its attention")
+    for layer in hooks.last_call.layers:
+        if not hasattr(layer, "config"):
+            raise PackingError(f"its {type(layer).__name__} has no config that names its attention")
     hooks.adopt(hooks.last_call.layers)
 
 
@@ -155,8 +157,9 @@ def _is_layer_stack(module: nn.Module) -> bool:
 
 def _mask_readers(model: nn.Module, search: LeakSearch, hooks: AttentionHooks) -> set[nn.Module]:
     """The attention module in which a pass has failed, and all of its class."""
-    inner = (f.module for f in reversed(search.stack) if f.has_mask and f.inputs and f.module not in hooks.mixers)
-    kind = next((type(each) for each in inner if not isinstance(each, GradientCheckpointingLayer)), None)
+    given_mask = (frame.module for frame in reversed(search.stack) if frame.has_mask and frame.inputs)
+    candidates = (module for module in given_mask if module not in hooks.mixers)
+    kind = next((type(module) for module in candidates if not isinstance(module, GradientCheckpointingLayer)), None)
     return {module for module in model.modules() if type(module) is kind}
 
 
@@ -165,26 +168,21 @@ def _around_convolutions(model: nn.Module, per_token: set[nn.Module]) -> set[nn.
     found: set[nn.Module] = set()
     for name, module in model.named_modules():
         if isinstance(module, nn.Conv1d) and module.kernel_size[0] > 1:
-            parts = name.split(".")
-            outwards = (model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), 0, -1))
-            nearest = next((each for each in outwards if each in per_token or _is_layer_stack(each)), None)
-            found |= {nearest} if nearest is not None else set()
+            outwards = [module, *reversed(ancestors(model, name)[1:])]
+            found.update([each for each in outwards if each in per_token or _is_layer_stack(each)][:1])
     return found
 
 
-def _compare_with_alone(model: nn.Module, hooks: AttentionHooks) -> str | None:
+def _compare_with_alone(model: nn.Module) -> str | None:
     """Raise if a packed sample is not as it is alone. Returns why a prompt's second response is not."""
     first, prompt, chosen, rejected = (random_tokens(model, count) for count in (9, 3, 4, 5))
     pairs = [
         {"input_ids": first, "rejected_input_ids": first, "prompt_attention_mask": [1] * 8},
         {"input_ids": prompt + chosen, "rejected_input_ids": prompt + rejected, "prompt_attention_mask": [1] * 3},
     ]
-    with ExitStack() as stack:
-        for mixer in hooks.mixers.values():
-            stack.enter_context(shadowed(mixer, slack=0))  # a call for each length, as a large batch has
-        packed = _packed_outputs(model, pairs)
+    packed = _packed_outputs(model, pairs, slack=0)  # a mixer's call for each length, as a large batch has
 
-    def alone(response: list[int], **more: Any) -> Tensor:
+    def alone(response: list[int], **more: Tensor) -> Tensor:
         ids = torch.tensor([prompt + response], device=device_of(model))
         return _per_token(model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **more))
 
@@ -196,8 +194,9 @@ def _compare_with_alone(model: nn.Module, hooks: AttentionHooks) -> str | None:
     return _BY_PLACE if relative_error(packed[-6:], alone(rejected)[2:]) > allowed else None
 
 
-def _packed_outputs(model: nn.Module, rows: list[dict[str, Any]]) -> Tensor:
+def _packed_outputs(model: nn.Module, rows: list[dict[str, list[int]]], slack: int | None = None) -> Tensor:
     batch = PackedCollator()([rows])
+    set_slack(batch["segments"], slack)
     return _per_token(model(**send_to_device({key: batch[key] for key in _MODEL_KEYS}, device_of(model))))
 
 
@@ -221,10 +220,10 @@ def _is_stateful(model: nn.Module, hooks: AttentionHooks, leaks: list[nn.Module]
 
 def _check_architecture(model: nn.Module) -> None:
     for module in model.modules():
-        config = getattr(module, "config", None)
-        if getattr(config, "is_encoder_decoder", False):
+        adapters = getattr(module, "peft_config", {}).values()
+        if getattr(getattr(module, "config", None), "is_encoder_decoder", False):
             raise PackingError("it is an encoder-decoder model")
-        if any(method.is_prompt_learning for method in getattr(module, "peft_config", {}).values()):
+        if any(adapter.is_prompt_learning for adapter in adapters):
             raise PackingError("prompt learning puts its virtual tokens before the first sample of a row only")
-        if any(getattr(each, "alora_invocation_tokens", None) for each in getattr(module, "peft_config", {}).values()):
+        if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
             raise PackingError("activated LoRA looks for its invocation tokens once a row, and not once a sample")

@@ -1,15 +1,15 @@
 """Finds a model's RMSNorms, gated MLPs and projections by their structure, and patches those that compute as expected.
 
-A norm and an MLP run their own `forward` on small stand-in weights. That works on a sharded or quantised model too, and
-the values can be large enough to show a clamp, or small enough to show an epsilon.
+A copy of a norm or an MLP runs its own `forward` on small stand-in weights. That works on a sharded or quantised model
+too, and the values can be large enough to show a clamp, or small enough to show an epsilon.
 """
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
-from itertools import permutations
-from typing import Any
+from itertools import chain, permutations
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -17,11 +17,11 @@ from torch.distributed.tensor import DTensor
 
 from axo_core.model.patches.compile import decoder_layers
 from axo_core.model.patches.fused_layers import (
-    MlpPatch,
-    NormPatch,
     Patch,
     ProjectionPatch,
     Unfusable,
+    fused_mlp,
+    fused_norm,
     install_patches,
     is_projection,
     projection_of,
@@ -30,11 +30,13 @@ from axo_core.model.patches.fused_layers import (
 )
 from axo_core.model.probes.tools import random_tokens, relative_error, tolerance, untouched
 from axo_core.model.structure import device_of
-from axo_core.overrides import shadowed
 from axo_kernels.elementwise import ACTIVATIONS
 from axo_kernels.layers import Projection, gated_mlp, project, rms_norm
 
-_SIZES = torch.tensor([1e-4, 1e-2, 1.0, 5.0, 100.0], device="cpu")[None, :, None]
+Inputs = dict[nn.Module, list[Tensor]]  # for each module, the first argument of each of its calls
+Verdicts = dict[tuple[type, type], bool]  # by a projection's class and its base layer's: whether it is a plain matmul
+_HIDDEN = 8  # the hidden size of a stand-in MLP
+_MAGNITUDES = torch.tensor([1e-4, 1e-2, 1.0, 5.0, 100.0], device="cpu")[None, :, None]
 
 
 def install_fused_layers(model: nn.Module) -> tuple[int, list[str]]:
@@ -42,22 +44,23 @@ def install_fused_layers(model: nn.Module) -> tuple[int, list[str]]:
     remove_patches(model)
     if any(hasattr(weight, "ds_id") or hasattr(weight, "_fsdp_flattened") for weight in model.parameters()):
         return 0, ["ZeRO 3 and FSDP 1 hold a module's weights only for its own forward and backward pass"]
-    if not (layers := decoder_layers(model)):
+    layers = decoder_layers(model)
+    if not layers:
         return 0, ["it has no decoder layers of transformers' kind"]
     inputs = _inputs_of_modules(model, layers)
-    seen: dict[Any, Any] = {}  # the kinds that have been tried
+    verdicts: Verdicts = {}
     with untouched(model), torch.autocast("cpu", enabled=False):
-        found = {layer: list(_patches_in(layer, inputs, seen)) for layer in layers}
+        found = {layer: list(_patches_in(layer, inputs, verdicts)) for layer in layers}
     for layer, results in found.items():
         install_patches(layer, [each for each in results if isinstance(each, Patch)])
-    results = [each for results in found.values() for each in results]
+    results = list(chain.from_iterable(found.values()))
     reasons = [each for each in results if isinstance(each, str)]
     return len(results) - len(reasons), list(dict.fromkeys(reasons))
 
 
-def _inputs_of_modules(model: nn.Module, layers: list[nn.Module]) -> dict[nn.Module, list[Tensor]]:
+def _inputs_of_modules(model: nn.Module, layers: list[nn.Module]) -> Inputs:
     """In the order of their first calls. A module that text does not reach, as in a vision tower, is left out."""
-    inputs: dict[nn.Module, list[Tensor]] = {}
+    inputs: Inputs = {}
     with untouched(model), ExitStack() as hooks:
         for module in (module for layer in layers for module in layer.modules()):
             hooks.enter_context(module.register_forward_pre_hook(lambda m, x: inputs.setdefault(m, []).extend(x[:1])))
@@ -65,113 +68,120 @@ def _inputs_of_modules(model: nn.Module, layers: list[nn.Module]) -> dict[nn.Mod
     return inputs
 
 
-def _patches_in(parent: nn.Module, inputs: dict[nn.Module, list[Tensor]], seen: dict[Any, Any]) -> Iterator[Any]:
-    leaders: dict[int, ProjectionPatch] = {}
+def _patches_in(parent: nn.Module, inputs: Inputs, verdicts: Verdicts) -> Iterator[Patch | str]:
+    """A patch for each module below `parent` that can have one, and the reason for each that looks as if it could."""
+    leaders: dict[int, ProjectionPatch] = {}  # by the identity of the input that their followers share
     children = set(parent.children())
-    for child in [each for each in inputs if each in children] + [c for c in parent.children() if c not in inputs]:
+    in_call_order = [module for module in inputs if module in children]
+    for child in in_call_order + [child for child in parent.children() if child not in inputs]:
+        patch = None
         try:
-            if child in inputs and is_projection(child):
-                _check_projection(child, inputs[child], seen)
-                patch = ProjectionPatch(child)
-                if len(inputs[child]) == 1 and (leader := leaders.setdefault(id(inputs[child][0]), patch)) is not patch:
-                    leader.followers.append(patch)
-                yield patch
-                continue
-            if child in inputs and (whole := _norm_patch(child) or _mlp_patch(child, inputs, seen)):
-                yield whole
-                continue
+            patch = _patch_for(child, inputs, verdicts) if child in inputs else None
         except Unfusable as reason:
             yield str(reason)
-        if not is_projection(child):
-            yield from _patches_in(child, inputs, seen)
+        if isinstance(patch, ProjectionPatch) and len(inputs[child]) == 1:
+            leader = leaders.setdefault(id(inputs[child][0]), patch)
+            if leader is not patch:
+                leader.followers.append(patch)
+        if patch is not None:
+            yield patch
+        elif not is_projection(child):
+            yield from _patches_in(child, inputs, verdicts)
 
 
-def _check_projection(layer: nn.Module, given: list[Tensor], seen: dict[Any, Any]) -> None:
+def _patch_for(module: nn.Module, inputs: Inputs, verdicts: Verdicts) -> Patch | None:
+    if is_projection(module):
+        _check_projection(module, inputs, verdicts)
+        return ProjectionPatch(module)
+    return _norm_patch(module) or _mlp_patch(module, inputs, verdicts)
+
+
+def _check_projection(layer: nn.Module, inputs: Inputs, verdicts: Verdicts) -> None:
     """One of each kind runs on its own weights, in case its library has changed."""
-    with ExitStack() as stack:
-        sharded = [each for each in layer.modules() if isinstance(each._parameters.get("weight"), DTensor)]
-        for linear in sharded:  # FSDP2 hands it plain ones when it runs
-            stack.enter_context(shadowed(linear, weight=nn.Parameter(torch.empty(0))))
-        projection = projection_of(layer)
-    if not sharded and given and (kind := (type(layer), type(getattr(layer, "base_layer", None)))) not in seen:
-        x = given[0].detach().to(getattr(projection.weight, "dtype", None))
+    is_sharded = any(map(_has_sharded_weight, layer.modules()))
+    projection = projection_of(_stand_in(layer) if is_sharded else layer)
+    kind = type(layer), type(getattr(layer, "base_layer", None))
+    if kind not in verdicts and inputs.get(layer) and not is_sharded:
+        x = inputs[layer][0].detach().to(getattr(projection.weight, "dtype", None))
         x.requires_grad_()  # or a 4-bit layer on a CPU would repack its weights for inference
-        expected, (found,) = layer(x).flatten(0, -2), project(x, [projection])
-        seen[kind] = relative_error(found.flatten(0, -2), expected) <= tolerance(layer, expected)
-    if not seen.get((type(layer), type(getattr(layer, "base_layer", None))), True):
+        expected, found = layer(x).flatten(0, -2), project(x, [projection])[0].flatten(0, -2)
+        verdicts[kind] = relative_error(found, expected) <= tolerance(layer, expected)
+    if not verdicts.get(kind, True):
         raise Unfusable(f"its {type(layer).__name__} is more than a matmul with LoRA")
 
 
-def _norm_patch(module: Any) -> Patch | None:
+def _norm_patch(module: nn.Module) -> Patch | None:
     eps_name = "variance_epsilon" if hasattr(module, "variance_epsilon") else "eps"
-    eps = getattr(module, eps_name, None)
-    if [name for name, _ in module.named_parameters()] != ["weight"] or module.weight.ndim != 1:
-        return None
-    if not isinstance(eps, float) or isinstance(module, nn.LayerNorm):
+    eps, parameters = getattr(module, eps_name, None), dict(module.named_parameters())
+    has_one_vector = list(parameters) == ["weight"] and parameters["weight"].ndim == 1
+    if not has_one_vector or not isinstance(eps, float) or isinstance(module, nn.LayerNorm):
         return None
     require_plain(module)
-    weight = _random(len(module.weight)).requires_grad_()
-    with _standing_in(module, weight=weight):
-        for offset in (0.0, 1.0):
-            if _agree(module.forward, partial(rms_norm, weight=weight, eps=eps, offset=offset), len(weight), [weight]):
-                promotes = module.forward(weight.bfloat16()[None, None]).dtype == weight.dtype
-                return NormPatch(module, eps_name, offset, promotes)
+    weight = _random(len(parameters["weight"])).requires_grad_()
+    own = _stand_in(module, weight=weight).forward
+    for offset in (0.0, 1.0):
+        if _agree(own, partial(rms_norm, weight=weight, eps=eps, offset=offset), len(weight), [weight]):
+            promotes = own(weight.bfloat16()[None, None]).dtype == weight.dtype
+            return Patch(module, partial(fused_norm, eps_name=eps_name, offset=offset, promotes=promotes))
     raise Unfusable(f"its {type(module).__name__} is not a plain RMSNorm")
 
 
-def _mlp_patch(module: Any, inputs: dict[nn.Module, list[Tensor]], seen: dict[Any, Any]) -> Patch | None:
-    linears = {
-        name: getattr(child, "base_layer", child) for name, child in module.named_children() if is_projection(child)
-    }
+def _mlp_patch(module: nn.Module, inputs: Inputs, verdicts: Verdicts) -> Patch | None:
+    projections = {name: child for name, child in module.named_children() if is_projection(child)}
+    linears = {name: cast(nn.Linear, getattr(child, "base_layer", child)) for name, child in projections.items()}
     sizes = {name: (linear.in_features, linear.out_features) for name, linear in linears.items()}
     orders = [names for names in permutations(sizes if len(sizes) < 4 else ()) if _is_gated([sizes[n] for n in names])]
     has_more = any(name.partition(".")[0] not in linears for name, _ in module.named_parameters())
     if not orders or has_more or len(inspect.signature(module.forward).parameters) > 1:
         return None
+    others = {name: child for name, child in module.named_children() if name not in projections}
     for each in (module, *module.children()):
         require_plain(each)
-    for name in linears:
-        _check_projection(child := getattr(module, name), inputs.get(child, []), seen)
+    for child in projections.values():
+        _check_projection(child, inputs, verdicts)
     for names in orders:
-        shapes = [(sizes[name][1], 8) for name in names[:-1]] + [(8, sizes[names[-1]][0])]
+        shapes = [(sizes[name][1], _HIDDEN) for name in names[:-1]] + [(_HIDDEN, sizes[names[-1]][0])]
         weights = [_random(*shape, seed=seed).requires_grad_() for seed, shape in enumerate(shapes)]
-        stand_ins = {name: partial(nn.functional.linear, weight=w) for name, w in zip(names, weights, strict=True)}
+        matmuls = {name: partial(nn.functional.linear, weight=w) for name, w in zip(names, weights, strict=True)}
+        own = _stand_in(module, **matmuls).forward
         *inner, down = map(Projection, weights)
-        with _standing_in(module, **stand_ins):
-            for activation in ACTIVATIONS:
-                if _agree(
-                    module.forward, partial(gated_mlp, inner=inner, down=down, activation=activation), 8, weights
-                ):
-                    return MlpPatch(module, names, activation)
+        for activation in ACTIVATIONS:
+            if _agree(own, partial(gated_mlp, inner=inner, down=down, activation=activation), _HIDDEN, weights):
+                return Patch(module, partial(fused_mlp, names=names, activation=activation, others=others))
     raise Unfusable(f"its {type(module).__name__} is not a plain gated MLP with SiLU or GELU")
 
 
 def _is_gated(sizes: list[tuple[int, int]]) -> bool:
+    """Whether projections of these input and output sizes can be gate, up and down, or one for both and down."""
     if len(sizes) < 2:
         return False
     *inner, (width, hidden) = sizes
     return inner in ([(hidden, width)] * 2, [(hidden, 2 * width)])
 
 
-@contextmanager
-def _standing_in(module: nn.Module, **parts: Any) -> Iterator[None]:
-    """In training mode, so that dropout shows."""
-    with ExitStack() as stack:
-        stack.enter_context(shadowed(module, **parts))
-        for each in module.modules():
-            stack.enter_context(shadowed(each, training=True))
-        yield
+def _has_sharded_weight(module: nn.Module) -> bool:
+    return isinstance(module._parameters.get("weight"), DTensor)
 
 
-def _agree(own: Callable[..., Any], ours: Callable[..., Any], size: int, weights: list[Tensor]) -> bool:
+def _stand_in(module: nn.Module, **parts: object) -> nn.Module:
+    """A copy with these parts in place of its own. It shares its tensors, and is in training mode so dropout shows."""
+    copy = object.__new__(type(module))  # `copy.copy` would run the constructor of a module under FSDP2
+    children = {name: child if child is None else _stand_in(child) for name, child in module._modules.items()}
+    if _has_sharded_weight(module):  # FSDP2 hands it a plain one when it runs
+        parts.setdefault("weight", nn.Parameter(torch.empty(0)))
+    vars(copy).update(vars(module), _modules=children, training=True, **parts)
+    return copy
+
+
+def _agree(own: Callable[..., Tensor], ours: Callable[..., Tensor], size: int, weights: list[Tensor]) -> bool:
     """In values and gradients, for inputs of each magnitude."""
-    x = (_random(1, _SIZES.numel(), size, seed=9) * _SIZES).requires_grad_()
+    x = (_random(1, _MAGNITUDES.numel(), size, seed=9) * _MAGNITUDES).requires_grad_()
 
-    def results(function: Callable[..., Any]) -> list[Tensor]:
+    def results(function: Callable[..., Tensor]) -> list[Tensor]:
         output = function(x)
-        upstream = _random(*output.shape) / output.detach().norm(dim=-1, keepdim=True)
-        of_x, *others = torch.autograd.grad(output, [x, *weights], upstream)
-        return [*output[0], of_x * _SIZES, *others]
+        grad_output = _random(*output.shape) / output.detach().norm(dim=-1, keepdim=True)
+        grad_input, *grad_weights = torch.autograd.grad(output, [x, *weights], grad_output)
+        return [*output[0], grad_input * _MAGNITUDES, *grad_weights]
 
     with torch.enable_grad():
         try:

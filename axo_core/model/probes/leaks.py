@@ -9,13 +9,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from axo_core.model.patches.attention_function import Reach
+from axo_core.model.hooks import Keywords
+from axo_core.model.patches.attention_function import MaskSpec
 from axo_core.model.probes.tools import random_tokens, tolerance
 
 _BEFORE, _OWN, _AFTER = 9, 7, 7
@@ -25,6 +26,8 @@ _SAMPLE = slice(_BEFORE, _BEFORE + _OWN)
 
 @dataclass
 class _Frame:
+    """A module's call that has begun and not yet ended."""
+
     module: nn.Module
     inputs: list[Tensor]
     has_mask: bool
@@ -32,7 +35,13 @@ class _Frame:
 
 
 class LeakSearch:
-    """After `run`: `leaks`, and `per_token`, the modules with per-token inputs and outputs. `stack` has an error's."""
+    """One search, whose results are there after `run`.
+
+    Attributes:
+        leaks: the modules through which a neighbour affects the sample.
+        per_token: the modules that have an input and an output for each token.
+        stack: if the model has raised an error, the calls that were then in progress.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -42,7 +51,7 @@ class LeakSearch:
         self._calls: Counter[nn.Module] = Counter()
         self._first: dict[tuple[nn.Module, int], tuple[list[Tensor], list[Tensor]]] = {}
 
-    def run(self, forward: Callable[[list[dict[str, Any]]], Any]) -> None:
+    def run(self, forward: Callable[[list[dict[str, list[int]]]], object]) -> None:
         """`forward` calls the model on a bin of samples."""
         tokens = random_tokens(self.model, 2 * _TOKENS)
         for leave, others in ((self._record, tokens[:_TOKENS]), (self._compare, tokens[_TOKENS:])):
@@ -53,53 +62,53 @@ class LeakSearch:
                     hooks.enter_context(module.register_forward_hook(leave))
                 forward([{"input_ids": ids} for ids in (others[:_BEFORE], tokens[_SAMPLE], others[-_AFTER:])])
 
-    def _enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    def _enter(self, module: nn.Module, args: tuple[object, ...], kwargs: Keywords) -> None:
         given = [*args, *kwargs.values()]
-        inputs = [x.clone() for x in _of_sample(given)]
-        has_mask = kwargs.get("attention_mask") is not None or any(isinstance(x, Reach) for x in given)
+        inputs = [x.clone() for x in _sample_views(given)]
+        has_mask = kwargs.get("attention_mask") is not None or any(isinstance(x, MaskSpec) for x in given)
         self.stack.append(_Frame(module, inputs, has_mask))
 
-    def _record(self, module: nn.Module, args: Any, output: Any) -> None:
+    def _record(self, module: nn.Module, args: object, output: object) -> None:
         self._calls[module] += 1
-        inputs, outputs = self.stack.pop().inputs, [x.clone() for x in _of_sample(output)]
+        inputs, outputs = self.stack.pop().inputs, [x.clone() for x in _sample_views(output)]
         self._first[module, self._calls[module]] = inputs, outputs
         if inputs and outputs:
             self.per_token.add(module)
 
-    def _compare(self, module: nn.Module, args: Any, output: Any) -> None:
+    def _compare(self, module: nn.Module, args: object, output: object) -> None:
         self._calls[module] += 1
-        frame, outputs = self.stack.pop(), list(_of_sample(output))
+        frame, outputs = self.stack.pop(), list(_sample_views(output))
         inputs, expected = self._first.get((module, self._calls[module]), ([], []))
         rounds = _rounds_by_row(module)
-        if not (inputs and expected and _same_shapes(frame.inputs + outputs, inputs + expected)):
-            changed = frame.mixes and not rounds
-        elif not (changed := any(map(_differs, frame.inputs, inputs))):
-            allowed = tolerance(module, outputs[0].float()) if rounds else None
-            if (frame.mixes and not rounds) or any(
-                _differs(*pair, allowed) for pair in zip(outputs, expected, strict=True)
-            ):
-                self.leaks.append(module)
-            for found, first in zip(outputs, expected, strict=True):
-                if not torch.equal(found, first):
-                    found.copy_(first)
+        mixes = frame.mixes and not rounds
+        shapes, first_shapes = ([x.shape for x in each] for each in (frame.inputs + outputs, inputs + expected))
+        is_comparable = bool(inputs and expected) and shapes == first_shapes
+        # A module that cannot be judged leaves what it has seen to the module around it.
+        changed = any(map(_differs, frame.inputs, inputs)) if is_comparable else mixes
         if changed and self.stack:
             self.stack[-1].mixes = True
+        if changed or not is_comparable:
+            return
+        allowed = tolerance(module, outputs[0].float()) if rounds else None
+        if mixes or any(map(partial(_differs, allowed=allowed), outputs, expected)):
+            self.leaks.append(module)
+        for found, first in zip(outputs, expected, strict=True):
+            if not torch.equal(found, first):
+                found.copy_(first)
 
 
-def _of_sample(value: Any) -> Iterator[Tensor]:
+def _sample_views(value: object) -> Iterator[Tensor]:
     """The sample's part of each per-token tensor in `value`, as a view."""
     if isinstance(value, Tensor):
         if value.shape[:2] == (1, _TOKENS):
             yield value[0, _SAMPLE]
         elif value.ndim == 2 and len(value) == _TOKENS:
             yield value[_SAMPLE]
-    elif isinstance(value, tuple | list) or hasattr(value, "to_tuple"):
-        for each in value.to_tuple() if hasattr(value, "to_tuple") else value:
-            yield from _of_sample(each)
-
-
-def _same_shapes(found: list[Tensor], expected: list[Tensor]) -> bool:
-    return [x.shape for x in found] == [x.shape for x in expected]
+    elif hasattr(value, "to_tuple"):
+        yield from _sample_views(value.to_tuple())
+    elif isinstance(value, tuple | list):
+        for each in value:
+            yield from _sample_views(each)
 
 
 def _rounds_by_row(module: nn.Module) -> bool:

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from axo_core.batch.micro_batch import in_micro_batch
 from axo_core.devices import forked_rng
-from axo_core.model.structure import device_of
+from axo_core.model.structure import device_of, text_config
 from axo_core.quantised import keep_trainable
 
 
@@ -33,8 +32,8 @@ def untouched(model: nn.Module) -> Iterator[None]:
                 module.training = training
 
 
-def random_tokens(model: Any, count: int) -> list[int]:
-    limit = min(model.config.get_text_config().vocab_size, 4096)
+def random_tokens(model: nn.Module, count: int) -> list[int]:
+    limit = min(text_config(model).vocab_size, 4096)
     return torch.randint(limit // 4, limit, (count,), generator=torch.Generator().manual_seed(count)).tolist()
 
 

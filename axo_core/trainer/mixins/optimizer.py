@@ -1,11 +1,13 @@
 """Learning rates for parts of a model: embeddings, named groups and LoRA+."""
 
 import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
-from transformers import Trainer, TrainerCallback
+from torch import nn
+from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_optimizer import is_optimizer_factory
 
 from axo_core.optim.groups import assign_rates, decay_groups, split_groups
@@ -32,13 +34,14 @@ class OptimizerOptions:
     loraplus_lr_embedding: float = option(LORAPLUS_LR_EMBEDDING, "LoRA+: the learning rate of LoRA embeddings.")
 
     def __post_init__(self) -> None:
-        if is_muon := _uses_muon(self):
+        is_muon = _uses_muon(self)
+        if is_muon:
             self.optim = "adamw_torch"  # transformers accepts only its own names
         getattr(super(), "__post_init__", lambda: None)()
         Rates.of(self)
         if is_muon:
             self.optim = "muon"
-            muon_settings(self)
+            muon_settings(getattr(self, "optim_args", None))
 
 
 class OptimizerMixin(Trainer):
@@ -47,7 +50,8 @@ class OptimizerMixin(Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._rate_recorder = _RateRecorder()
-        if options := Rates.of(self.args).in_use():
+        options = Rates.of(self.args).in_use()
+        if options:
             require_own(self, "optimizer", options)
             # DeepSpeed's schedulers set absolute rates, the same for every group.
             require_no_deepspeed_section(self, "scheduler", options)
@@ -62,13 +66,14 @@ class OptimizerMixin(Trainer):
             if self.model_init is None:
                 hidden_matrices(self.model)
 
-    def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         rates = Rates.of(self.args)
         if self.optimizer is not None or not (rates.in_use() or _uses_muon(self.args)):
             return super().create_optimizer(model)
+        trained = cast(PreTrainedModel, self.model if model is None else model)
         given = self.optimizer_cls_and_kwargs
         # The Trainer takes `params` from these keyword arguments, and still does the rest of its set-up.
-        self.optimizer_cls_and_kwargs = self._grouped_optimizer(self.model if model is None else model, rates)
+        self.optimizer_cls_and_kwargs = self._grouped_optimizer(trained, rates)
         try:
             optimizer = super().create_optimizer(model)
         finally:
@@ -82,7 +87,7 @@ class OptimizerMixin(Trainer):
             logs.update({f"learning_rate/{name}": float(lr) for name, lr in self._rate_recorder.rates.items()})
         super().log(logs, start_time)
 
-    def _grouped_optimizer(self, model: Any, rates: Rates) -> tuple[Any, dict[str, Any]]:
+    def _grouped_optimizer(self, model: PreTrainedModel, rates: Rates) -> tuple[Any, dict[str, Any]]:
         cls: Any
         if _uses_muon(self.args):
             cls, kwargs = Muon, muon_keywords(model, self.args, self.get_decay_parameter_names(model))
@@ -119,18 +124,20 @@ class _RateRecorder(TrainerCallback):
     def __init__(self) -> None:
         self.rates: dict[str, float] = {}
 
-    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         optimizer = kwargs["optimizer"]
         per_parameter = getattr(getattr(optimizer, "optimizer", optimizer), "optimizer_dict", None)
         optimizers = per_parameter.values() if per_parameter else [optimizer]
         self.rates = {g["name"]: float(g["lr"]) for each in optimizers for g in each.param_groups if "name" in g}
 
 
-def _uses_muon(args: Any) -> bool:
+def _uses_muon(args: object) -> bool:
     return getattr(args, "optim", None) == "muon"
 
 
-def _base_rate(cls: type, kwargs: dict[str, Any]) -> float:
+def _base_rate(cls: type, kwargs: Mapping[str, object]) -> float:
     """The optimizer's rate without groups: as in the Trainer, its own default if `kwargs` gives none."""
     parameter = inspect.signature(cls).parameters.get("lr")
     lr = kwargs.get("lr", None if parameter is None else parameter.default)

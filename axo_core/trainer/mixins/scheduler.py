@@ -36,7 +36,8 @@ class SchedulerMixin(Trainer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if options := Schedule.of(self.args).in_use():
+        options = Schedule.of(self.args).in_use()
+        if options:
             require_own(self, "scheduler", options)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> LRScheduler:
