@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, compress, pairwise
 
 import numpy as np
-from tokenizers import Encoding
 from transformers import PreTrainedTokenizerBase
 
 from axo_core.data.chat.corrections import MASKED
@@ -117,7 +116,7 @@ class Encoder:
                 drafts, characters = [], 0
         yield drafts
 
-    def _rows(self, drafts: list[_Draft], sequences: Iterator[tuple[Tokens, Encoding | None]]) -> list[NewRow]:
+    def _rows(self, drafts: list[_Draft], sequences: Iterator[tuple[Tokens, object]]) -> list[NewRow]:
         usable = []
         for draft in drafts:
             with self._at(draft.where):
@@ -232,7 +231,7 @@ class Encoder:
             self._labellers[key] = Labeller(template, train_on)
         return self._labellers[key]
 
-    def _tokenise(self, drafts: list[_Draft]) -> Iterator[tuple[Tokens, Encoding | None]]:
+    def _tokenise(self, drafts: list[_Draft]) -> Iterator[tuple[Tokens, object]]:
         """Each side's ids, and its encoding if the tokenizer tracks offsets."""
         texts = [side.text for draft in drafts for side in draft.sides]
         if not texts:

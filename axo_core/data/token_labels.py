@@ -1,18 +1,16 @@
 """From the trained characters of a rendered text to the labels of its tokens."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
-from tokenizers import Encoding
 from transformers import PreTrainedTokenizerBase
 
 from axo_core.data.chat.template import ADVICE, start_ids
 from axo_core.data.chat.trained_text import Rendered
 from axo_core.data.example import NewRow, Tokens
 from axo_core.data.layouts import common_length
-from axo_core.data.marks import Span, without
+from axo_core.data.marks import without
 from axo_core.data.summary import Summary
 from axo_core.data.tokenised import first_label, group_row, pair_row
 from axo_core.labels import IGNORE
@@ -23,7 +21,7 @@ class Tokenised(NamedTuple):
 
     rendered: Rendered
     ids: Tokens
-    encoding: Encoding | None
+    encoding: Any
 
 
 class TokenLabeller:
@@ -96,14 +94,13 @@ class TokenLabeller:
             before, through = (self.tokenizer.encode(text[:at], add_special_tokens=False) for at in (start, end))
             shared = common_length(through, ids)
             return slice(common_length(before, ids), shared + (shared < len(through)))
-        offsets = cast("Callable[[int], Span]", encoding.token_to_chars)  # None only for a token that is past the end
         positions = range(len(ids))
-        first = bisect_right(positions, start, key=lambda token: offsets(token)[1])
+        first = bisect_right(positions, start, key=lambda token: encoding.token_to_chars(token)[1])
         if first < len(ids):
-            left, right = offsets(first)
+            left, right = encoding.token_to_chars(first)
             if text[left:start].strip() and not text[start:right].strip():
                 first += 1  # the header's last token, which swallowed the white space after it
-        return slice(first, bisect_left(positions, end, key=lambda token: offsets(token)[0]))
+        return slice(first, bisect_left(positions, end, key=lambda token: encoding.token_to_chars(token)[0]))
 
 
 def _response(ids: Tokens, labels: Tokens, prompt: int) -> Tokens:

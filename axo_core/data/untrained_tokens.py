@@ -5,14 +5,13 @@ cannot then prefer it to them, so a model whose stop token is one never stops.
 """
 
 from collections.abc import Collection, Iterable
-from typing import Protocol
+from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
-from torch import Tensor
 
 from axo_core.data.arrow import arrow_parts
 from axo_core.data.example import Row
@@ -22,12 +21,6 @@ _ROWS_AT_ONCE = 8192
 # The distance to the nearest row, over the median distance. In SmolLM2-135M it is 0.016 for <|im_end|>, 0.15 for the
 # same token after instruction tuning, and above 0.3 for ordinary tokens.
 _TWIN_DISTANCE = 0.1
-
-
-class Sliceable(Protocol):
-    """A tensor, or one in a file that is read a slice at a time."""
-
-    def __getitem__(self, rows: slice, /) -> Tensor: ...
 
 
 def targets_among(tokens: Collection[int], rows: Iterable[Row]) -> list[int]:
@@ -46,8 +39,8 @@ def targets_among(tokens: Collection[int], rows: Iterable[Row]) -> list[int]:
 
 
 @torch.no_grad()
-def with_twin_rows(tokens: Collection[int], matrix: Sliceable, rows: int) -> list[int]:
-    """Those of `tokens` whose row is nearly another one's. `matrix` is [rows, hidden], and is read in slices."""
+def with_twin_rows(tokens: Collection[int], matrix: Any, rows: int) -> list[int]:
+    """Those of `tokens` whose row is nearly another one's. `matrix` is [rows, hidden], and may be in a file."""
     tokens = [token for token in tokens if token < rows]
     if not tokens:
         return []

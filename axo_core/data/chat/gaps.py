@@ -1,6 +1,6 @@
 """Follows the parts of a turn that the data excludes from the loss, from the record to the rendered text."""
 
-from axo_core.data.chat.locate_content import Marked, Places
+from axo_core.data.chat.locate_content import Located, Marked
 from axo_core.data.chat.messages import UNTRAINED, UNTRAINED_REASONING, UNTRAINED_TEXT, WANTED, Message, unmarked
 from axo_core.data.chat.template import ADVICE
 from axo_core.data.marks import Span
@@ -32,16 +32,16 @@ def is_masked(message: Message) -> bool:
     return UNTRAINED in message or has_gaps(message)
 
 
-def find_gaps(messages: list[Message], turn: int, marked: Marked, places: Places, text: str) -> list[Span]:
+def find_gaps(messages: list[Message], turn: int, marked: Marked, located: Located, text: str) -> list[Span]:
     """Where the untrained text and reasoning of one turn stand in `text`."""
     message, gaps = messages[turn], []
     pieces = {number: piece for number, piece in enumerate(marked.pieces) if piece.turn == turn}
     if not pieces and message["content"].strip():
         raise _unsure(turn)
     for number, piece in pieces.items():
-        if number not in places:  # reasoning that the template leaves out
+        if number not in located:  # reasoning that the template leaves out
             continue
-        start, end = places[number]
+        start, end = located[number]
         is_thought = piece.kind == "reasoning" and piece.offset is None
         if UNTRAINED in message or (is_thought and UNTRAINED_REASONING in message):
             gaps.append((start, end))

@@ -25,7 +25,7 @@ class Piece:
     text: str = ""
 
 
-Places = dict[int, tuple[int, int]]  # a piece's number -> where it starts and ends
+Located = dict[int, tuple[int, int]]  # a piece's number -> where it starts and ends
 
 
 class Marked:
@@ -48,20 +48,20 @@ class Marked:
             for turn, message in enumerate(messages)
         ]
 
-    def locate(self, rendered: str) -> tuple[str, Places]:
+    def locate(self, rendered: str) -> tuple[str, Located]:
         """A rendering of the marked conversation without its marks, and the first place of each piece in it."""
         first, *rest = re.split(rf"{self._tag}(\d+)([az])", rendered)
         parts, at = [first], len(first)
         starts: dict[int, int] = {}
-        places: Places = {}
+        located: Located = {}
         for number, edge, following in zip(map(int, rest[::3]), rest[1::3], rest[2::3], strict=True):
             if edge == "a":
                 starts.setdefault(number, at)
             elif number in starts:
-                places.setdefault(number, (starts[number], at))
+                located.setdefault(number, (starts[number], at))
             parts.append(following)
             at += len(following)
-        return "".join(parts), places
+        return "".join(parts), located
 
     def _mark(self, text: str, piece: Piece, tight: bool = False) -> str:
         core = text.strip()

@@ -29,6 +29,7 @@ UNTRAINED_REASONING = "untrained_reasoning"
 WANTED = "wanted"  # a turn that is not the assistant's is to be trained
 _MARKS = frozenset((UNTRAINED, UNTRAINED_TEXT, UNTRAINED_REASONING, WANTED))
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_OTHER_TEXTS = ("name", "tool_call_id", *REASONING_KEYS)
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -141,6 +142,7 @@ def _continues(earlier: Message, later: Message) -> bool:
 
 
 def _joined(earlier: Message, later: Message) -> Message:
+    """Two entries as the one turn that the model writes."""
     writer = later if later["content"].strip() else earlier
     joined = {**unmarked(later), **unmarked(earlier), "content": writer["content"]}
     callers = [each for each in (earlier, later) if "tool_calls" in each]
@@ -203,18 +205,11 @@ def read_tools(value: object) -> list[Tool] | None:
 
 
 def _message(turn: object) -> Message:
+    """One turn of any dialect, with its text, reasoning and calls under the keys that templates read."""
     if not isinstance(turn, Mapping):
         raise ValueError(f'expected {{"role": ..., "content": ...}}, but found {excerpt(turn)}.')
     fields = {plain_name(key): value for key, value in turn.items() if not is_missing(value)}
-    named = fields.get("role", fields.get("from"))
-    role = _ROLES.get(plain_name(str(named)))
-    if role is None:
-        found = "the role is missing" if named is None else f"the role {excerpt(named)} is not known"
-        raise ValueError(f"{found}. Use system, user, assistant or tool (or ShareGPT's human and gpt).")
-    contents = [fields[key] for key in ("content", "value", "text", "refusal") if fields.get(key, "") != ""]
-    if any(other != contents[0] for other in contents[1:]):
-        raise ValueError("there are two different texts. Keep one, as 'content'.")
-    content = contents[0] if contents else None
+    role, content = _role(fields), _content(fields)
     calls = _calls(fields.get("tool_calls")) + _calls(fields.get("function_call"))
     thoughts: list[bool] = []
     if role == "assistant" and isinstance(content, list | tuple | np.ndarray):
@@ -226,16 +221,14 @@ def _message(turn: object) -> Message:
     if role == "call":
         role, content, calls = "assistant", None, calls + _calls(content)
     if content is None and not calls and not any(plain_name(key) in ("content", "value", "text") for key in turn):
-        known = {"role", "from", "name", "tool_call_id", *REASONING_KEYS}
+        known = {"role", "from", *_OTHER_TEXTS}
         others = {key for key in fields.keys() - known if is_trained({key: fields[key]}) is None}
         if others:
             raise ValueError(f"there is no 'content', only {excerpt(sorted(others))}. Rename the key with the text.")
     check_nothing_is_unread(fields)
     parts = _parts(content, role)
     message: Message = {"role": role, "content": "".join(text for text, _ in parts)}
-    message.update(
-        {key: as_text(fields[key], key) for key in ("name", "tool_call_id", *REASONING_KEYS) if key in fields}
-    )
+    message |= {key: as_text(fields[key], key) for key in _OTHER_TEXTS if key in fields}
     if calls and role != "assistant":
         raise ValueError(f"a {role} turn calls a tool. Only the assistant can.")
     if calls:
@@ -250,6 +243,22 @@ def _message(turn: object) -> Message:
     if asks and role != "assistant" and UNTRAINED not in message:
         message[WANTED] = True
     return message
+
+
+def _role(fields: Message) -> str:
+    named = fields.get("role", fields.get("from"))
+    role = _ROLES.get(plain_name(str(named)))
+    if role is None:
+        found = "the role is missing" if named is None else f"the role {excerpt(named)} is not known"
+        raise ValueError(f"{found}. Use system, user, assistant or tool (or ShareGPT's human and gpt).")
+    return role
+
+
+def _content(fields: Message) -> object:
+    contents = [fields[key] for key in ("content", "value", "text", "refusal") if fields.get(key, "") != ""]
+    if any(other != contents[0] for other in contents[1:]):
+        raise ValueError("there are two different texts. Keep one, as 'content'.")
+    return contents[0] if contents else None
 
 
 def _untrained_parts(parts: list[tuple[str, bool | None]]) -> list[Span]:
@@ -326,4 +335,5 @@ def _call(call: object) -> dict[str, object]:
 
 
 def is_empty(message: Message) -> bool:
+    """Whether the turn has no text, no reasoning and no call."""
     return not (message["content"].strip() or "tool_calls" in message or any(map(message.get, REASONING_KEYS)))

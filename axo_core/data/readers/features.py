@@ -1,15 +1,12 @@
 """Gives a row that Arrow has stored the values that it had before."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from datasets import ClassLabel, Json
 
 from axo_core.data.readers.jsonfile import parse_json
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
 
 
 class ClassIndex(int):
@@ -48,7 +45,7 @@ def restored_row(
     return {key: restored(value, features.get(key)) for key, value in row.items()}
 
 
-def frame_records(frame: "DataFrame") -> list[dict[str, object]]:
+def frame_records(frame: Any) -> list[dict[str, object]]:
     """Inside an object, pandas makes a float of a whole number if another row lacks that key."""
     lacking: set[str] = set()
     fractional: set[str] = set()

@@ -31,8 +31,8 @@ class TypedNumber(float):
 def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
     """The json module would let a repeated key replace the first."""
     result = dict(pairs)
-    for key, value in pairs:
-        if result[key] is not value and result[key] != value:
+    for key, value in pairs if len(result) < len(pairs) else ():
+        if result[key] != value:
             raise ValueError(f"the key {key!r} is given twice, with different values. Keep one.")
     return result
 

@@ -43,7 +43,7 @@ def tokenizer_for(name):
 def outcome(tokenizer, messages):
     tools = TOOLS if CALLING in messages else None
     try:
-        (row,) = make_encoder(tokenizer, 10**5, "last", None, None, (), None, None).encode(
+        ((row,),) = make_encoder(tokenizer, 10**5, "last", None, None, (), None, None).batches(
             [("row 0", {"messages": messages, "tools": tools})]
         )
     except ValueError as error:
