@@ -1,4 +1,4 @@
-"""Adapters in a checkpoint, and the trained tensors beside them, such as a value head, that peft does not save."""
+"""Finds and loads the adapters in a checkpoint, and tells which trained tensors peft does not save with them."""
 
 import re
 from collections.abc import Collection, Mapping

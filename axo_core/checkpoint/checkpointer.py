@@ -30,8 +30,8 @@ class Stateful(Protocol):
 class Checkpointer:
     """Stages, seals, publishes, rotates, chooses and restores the checkpoints of a run.
 
-    All ranks must hold, run, choose, restore, save and rotate together. `saves_here` is true on the
-    ranks that write what all ranks have alike: rank 0, or with `on_each_node` the first rank of each node.
+    All ranks must call its methods together, but for `register` and the two questions about a shared disk.
+    `saves_here` is true where what all ranks have alike is written: on rank 0, or on the first rank of each node.
     """
 
     holds_folder = False

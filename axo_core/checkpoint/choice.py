@@ -47,10 +47,11 @@ def verify_on_all_ranks(folder: Path, on_each_node: bool, needed: Callable[[str]
     """Raise on every rank unless the `needed` files are whole. Each is read by one rank of those that share a disk."""
     state = PartialState()
     # Every rank gathers, since `on_each_node` is false on a node that leaves saving to another.
-    on_node = max(gather_object([state.local_process_index])) + 1
-    share = (state.local_process_index, on_node) if on_each_node else (state.process_index, state.num_processes)
+    ranks_on_node = max(gather_object([state.local_process_index])) + 1
+    reader = state.local_process_index if on_each_node else state.process_index
+    readers = ranks_on_node if on_each_node else state.num_processes
     with failing_together():
         if not folder.is_dir():
             raise FileNotFoundError(f"There is no checkpoint folder at {folder}.")
         check_sizes(folder, needed)
-        check_contents(folder, needed, *share)
+        check_contents(folder, needed, reader, readers)

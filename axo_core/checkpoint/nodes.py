@@ -24,7 +24,8 @@ def another_node_writes(run_dir: Path) -> bool:
 
     All ranks must ask together. The node that makes a marker folder writes, and rank 0 tries first.
     """
-    marker, made = run_dir / f"_writer-{gather_object([uuid4().hex])[0]}", False
+    shared_name = gather_object([uuid4().hex])[0]
+    marker, made = run_dir / f"_writer-{shared_name}", False
 
     def claim() -> None:
         nonlocal made

@@ -125,12 +125,11 @@ class HubMixin(Trainer):
 def _complete_card(path: Path, **wanted: list[str]) -> None:
     """Put back what the card lacks: PEFT replaces its tags, and TRL's card takes no dataset tags."""
     card = ModelCard.load(path)
-    complete = {key: _merged(card.data.get(key), values) for key, values in wanted.items()}
-    changed = {key: values for key, values in complete.items() if values != _merged(card.data.get(key))}
-    for key, values in changed.items():
-        card.data[key] = values
-    if changed:
-        card.save(path)
+    for key, values in wanted.items():
+        present = _merged(card.data.get(key))
+        if not set(values) <= set(present):
+            card.data[key] = _merged(present, values)
+            card.save(path)
 
 
 def _merged(*groups: Tags) -> list[str]:

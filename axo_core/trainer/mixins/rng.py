@@ -77,11 +77,12 @@ class RngLoaderMixin(Trainer):
     ) -> tuple[list[Any], Tensor | int | None]:
         if self._rng_checkpoint is not None:
             # In mid-epoch the Trainer restores after this fetch, since starting an ordinary loader draws a seed that
-            # the unbroken run drew long before. A loader with its own generator does not, so what its dataset and
-            # collator draw can follow the restored state too.
+            # the unbroken run drew long before. A loader with its own generator does not, nor does one that keeps its
+            # own place, so what these draw for their batches can follow the restored state too.
             loader = self.callback_handler.train_dataloader
             has_own_generator = getattr(loader, "generator", None) is not None
-            self._rng_is_current = has_own_generator and not isinstance(loader, DataLoaderStateMixin)
+            is_unwrapped = not isinstance(loader, DataLoaderStateMixin)
+            self._rng_is_current = getattr(loader, "keeps_own_place", False) or (has_own_generator and is_unwrapped)
             if self._rng_is_current:
                 self._restore_generators(self._rng_checkpoint, warn=False)
         if self._read_ahead is not None:

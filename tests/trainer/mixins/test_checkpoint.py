@@ -10,7 +10,7 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-from axo_core import CheckpointMixin, DataPositionMixin, RngLoaderMixin, newest_checkpoint
+from axo_core import CheckpointMixin, DataPositionMixin, HubMixin, RngLoaderMixin, newest_checkpoint
 from tests.checkpoint.runs import (
     USUAL,
     At,
@@ -112,8 +112,12 @@ BEST = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": Tru
 def test_the_best_checkpoint_outlives_rotation_and_an_interruption_keeps_the_newest_too(tmp_path):
     stop = At(4, lambda: signal.raise_signal(signal.SIGTERM))
     trainer = stock_trainer(tmp_path, BestAtTwo, callbacks=[stop], enable_jit_checkpoint=True, **BEST)
-    assert train(trainer).interrupted
+    stopped = train(trainer)
+    assert stopped.interrupted
     assert names(tmp_path) == ["checkpoint-2", "checkpoint-4"]
+    last = AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-4").named_parameters()
+    assert stopped.weights == {name: weight.tolist() for name, weight in last}
+    assert trainer._get_output_dir(None) == str(tmp_path)
     for name in names(tmp_path):
         state = json.loads((tmp_path / name / "trainer_state.json").read_text())
         assert state["best_model_checkpoint"] == str(tmp_path / "checkpoint-2")
@@ -173,6 +177,37 @@ def test_weights_that_a_subclass_saves_first_stay_also_where_a_checkpoint_is_rep
     stock_trainer(copy, Subclass, max_steps=4).train(copy / "checkpoint-2")
     assert [(copy / f"checkpoint-{step}" / "average.safetensors").read_text() for step in (3, 4)] == ["new", "new"]
     assert not (copy / "checkpoint-3" / "rng_state_7.pth").exists()
+
+
+def test_a_resume_checks_then_starts_the_engine_then_restores_what_is_registered(tmp_path):
+    events = []
+
+    class Subclass(Resumable):
+        def _check_resume(self, folder):
+            super()._check_resume(folder)
+            events.append(("check", self.optimizer))
+
+        def _engine_started(self, resumed):
+            super()._engine_started(resumed)
+            events.append(("engine", resumed, bool(self.optimizer.state)))
+
+    class Step:
+        def save(self, folder):
+            (folder / "step.txt").write_text(str(trainer.state.global_step))
+
+        def restore(self, folder):
+            events.append(("restore", (folder / "step.txt").read_text(), bool(trainer.optimizer.state)))
+
+    for resumed in (None, tmp_path / "checkpoint-1"):
+        trainer = stock_trainer(tmp_path, Subclass, max_steps=2)
+        trainer._checkpointer.register("step", Step())
+        trainer.train(resumed)
+    assert events == [("engine", None, False), ("check", None), ("engine", resumed, False), ("restore", "1", True)]
+
+
+@pytest.mark.parametrize("mixin", [CheckpointMixin, RngLoaderMixin, DataPositionMixin, HubMixin])
+def test_each_mixin_is_one_class(mixin):
+    assert mixin.__bases__ == (Trainer,)
 
 
 def trl_trainer(base, mixin, output_dir):

@@ -4,6 +4,7 @@ import shutil
 from collections import Counter
 
 import pytest
+import torch
 from datasets import Dataset
 from torch.utils.data import DataLoader, WeightedRandomSampler
 from transformers import Trainer, TrainerCallback
@@ -230,3 +231,27 @@ def test_on_the_stock_trainer(tmp_path, cls):
     if cls is OwnLoader:
         with pytest.raises(ValueError, match="cannot name its samples"):
             stock_trainer(tmp_path, cls, per_device_train_batch_size=3).train(seventh)
+
+
+class DrawnBatches:
+    """Makes each batch from torch's global generator, so it has no place but that generator's state."""
+
+    keeps_own_place = True
+
+    def __iter__(self):
+        while True:
+            tokens = torch.randint(3, 20, (2, 6))
+            yield {"input_ids": tokens, "labels": tokens}
+
+
+def test_a_loader_that_keeps_its_own_place_gets_no_position_and_its_draws_resume(tmp_path):
+    class Drawing(Resumable, DataPositionMixin):
+        def get_train_dataloader(self):
+            return DrawnBatches()
+
+        def get_resumed_dataloader(self, dataloader, num_batches):
+            return dataloader
+
+    whole = train(stock_trainer(tmp_path, Drawing, max_steps=4))
+    assert not list(tmp_path.glob("*/data_position.*"))
+    assert_continues(train(stock_trainer(tmp_path, Drawing, max_steps=4), tmp_path / "checkpoint-2"), whole, after=2)
