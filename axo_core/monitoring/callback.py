@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from types import MappingProxyType, TracebackType
 from typing import Any, Self
 
+from torch import nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from axo_core.monitoring.logs import is_summary, is_training
+from axo_core.monitoring.logs import Logs, is_summary, is_training
 from axo_core.monitoring.meter import Meter
 
 
@@ -27,18 +28,17 @@ class MonitorCallback(TrainerCallback):
     """
 
     meter: Meter | None = None  # None outside `train()`
-    stopped_by: BaseException | None = None  # what to report at a regular end that a signal brought forward
-    settings: Mapping[str, Any] = MappingProxyType({})  # what describes the run, beside its arguments and its model
+    settings: Mapping[str, object] = MappingProxyType({})  # what describes the run, beside its arguments and its model
     watch_model = True  # whether a meter that this callback makes counts the model's calls
-    _writes = False
+    _writes = False  # whether `begin` has run, and `end` has not
 
-    def begin(self, args: TrainingArguments, state: TrainerState, meter: Meter, model: Any) -> None:
+    def begin(self, args: TrainingArguments, state: TrainerState, meter: Meter, model: nn.Module | None) -> None:
         """Training starts, or resumes."""
 
     def step(self, state: TrainerState, meter: Meter) -> None:
         """An optimizer step has ended."""
 
-    def record(self, args: TrainingArguments, state: TrainerState, logs: dict[str, Any]) -> None:
+    def record(self, args: TrainingArguments, state: TrainerState, logs: Logs) -> None:
         """Something was logged, in `train()` or outside it."""
 
     def end(self, error: BaseException | None) -> None:
@@ -51,10 +51,11 @@ class MonitorCallback(TrainerCallback):
         """End the run that is being watched, if there is one."""
         if self.meter is None:
             return
-        meter, self.meter = self.meter, None
         atexit.unregister(self._abandon)
-        meter.close()
+        self.meter.close()
+        self.meter = None
         if self._writes:
+            self._writes = False
             self.end(error)
 
     def __enter__(self) -> Self:
@@ -66,24 +67,24 @@ class MonitorCallback(TrainerCallback):
     def _abandon(self) -> None:
         self.close(getattr(sys, "last_value", None) or _unfinished())
 
-    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         self.close(_unfinished())
-        meter = Meter.of(state)
-        if meter is None:
-            meter = Meter(args, state)
-            if self.watch_model and kwargs.get("model") is not None:
-                meter.watch(kwargs["model"])
-        self.meter, self.stopped_by, self._writes = meter, None, False
+        model = kwargs.get("model")
+        self.meter = Meter.of(state) or Meter(args, state, watched=model if self.watch_model else None)
         atexit.register(self._abandon)
         if state.is_world_process_zero:
-            self.begin(args, state, meter, kwargs.get("model"))
+            self.begin(args, state, self.meter, model)
             self._writes = True  # only now, so that `end` never meets a `begin` that was cut short
 
-    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+    def on_step_begin(self, *args: object, **kwargs: object) -> None:
         if self.meter is not None:
             self.meter.step_began()
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
         if self.meter is None:
             return
         self.meter.step_ended()
@@ -92,28 +93,27 @@ class MonitorCallback(TrainerCallback):
         if self._writes:
             self.step(state, self.meter)
 
-    def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_epoch_end(self, *args: object, **kwargs: object) -> None:
         if self.meter is not None:
             self.meter.settle()
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         logs = kwargs.get("logs") or {}
-        if self.meter is not None and (added := add_numbers(self.meter, logs)) and state.log_history:
+        added = {} if self.meter is None else add_numbers(self.meter, logs)
+        if state.log_history:
             state.log_history[-1].update(added)  # the Trainer made that copy before it called anyone
         if state.is_world_process_zero:
             self.record(args, state, logs)
 
-    def on_save(self, *args: Any, **kwargs: Any) -> None:
-        self._pause_ended()
-
-    on_evaluate = on_predict = on_save
-
-    def _pause_ended(self) -> None:
+    def on_save(self, *args: object, **kwargs: object) -> None:
         if self.meter is not None:
             self.meter.pause_ended()
 
-    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
-        self.close(self.stopped_by)
+    on_evaluate = on_predict = on_save
+
+    def on_train_end(self, *args: object, **kwargs: object) -> None:
+        was_interrupted = self.meter is not None and self.meter.was_interrupted
+        self.close(Interrupted("a signal stopped the run") if was_interrupted else None)
 
 
 class ThroughputCallback(MonitorCallback):
@@ -124,7 +124,7 @@ class ThroughputCallback(MonitorCallback):
         self.watch_model = watch_model
 
 
-def add_numbers(meter: Meter, logs: dict[str, Any]) -> dict[str, float]:
+def add_numbers(meter: Meter, logs: Logs) -> dict[str, float]:
     """Add the meter's numbers to a log of the loop's own that lacks them, and return those added.
 
     Other logs are left alone: one rank may make them by itself, and must not wait for the rest.

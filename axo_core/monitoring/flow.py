@@ -20,7 +20,9 @@ class FlowCallback(MonitorCallback):
         self.max_epochs = max_epochs
         self._step = self._epoch_began_at = self._evaluated = self._saved = 0
 
-    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         limit = self.max_epochs
         if limit is not None and limit <= (state.epoch or 0) < state.num_train_epochs:
             # The loop asks whether to stop only after it has trained another step.
@@ -36,10 +38,14 @@ class FlowCallback(MonitorCallback):
             steps_left = max(round((limit - (state.epoch or 0)) * steps_an_epoch), 0)
             self.meter.last_step = min(state.max_steps, state.global_step + steps_left)
 
-    def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
+    def on_epoch_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
         self._epoch_began_at = state.global_step
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
         self._step = state.global_step
         is_last = self._is_last(state, state.epoch or 0)
         control.should_log |= is_last and args.logging_strategy != "no"  # now, so that the last checkpoint holds it
@@ -48,16 +54,18 @@ class FlowCallback(MonitorCallback):
             control.should_evaluate = True
         super().on_step_end(args, state, control, **kwargs)
 
-    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
         super().on_evaluate(args, state, control, **kwargs)
         self._evaluated = self._step
 
-    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object) -> None:
         super().on_save(args, state, control, **kwargs)
         self._saved = self._step
 
     def on_epoch_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
         super().on_epoch_end(args, state, control, **kwargs)
         step, epoch = state.global_step, state.epoch or 0
@@ -79,8 +87,8 @@ class FlowCallback(MonitorCallback):
 
 
 def check_max_epochs(max_epochs: object) -> None:
-    whole = isinstance(max_epochs, int | float) and not isinstance(max_epochs, bool) and max_epochs % 1 == 0
-    if max_epochs is not None and not (whole and isinstance(max_epochs, int | float) and max_epochs >= 1):
+    is_whole = isinstance(max_epochs, int | float) and max_epochs >= 1 and max_epochs % 1 == 0
+    if max_epochs is not None and (isinstance(max_epochs, bool) or not is_whole):
         raise ValueError(
             f"max_epochs={max_epochs!r} is not a whole number of at least 1. "
             "For part of an epoch, set num_train_epochs or max_steps."

@@ -1,13 +1,14 @@
-"""Feeds a display and a tracker."""
+"""Passes a run's progress on to the live panel, or to a display and a tracker of the user's."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from torch import nn
 from transformers import TrainerState, TrainingArguments
 
 from axo_core.monitoring import memory
 from axo_core.monitoring.callback import MonitorCallback
-from axo_core.monitoring.logs import evaluation_losses, is_training
+from axo_core.monitoring.logs import Logs, evaluation_losses, is_training
 from axo_core.monitoring.meter import Meter
 from axo_core.monitoring.panel import PanelDisplay
 from axo_core.monitoring.settings import Settings
@@ -45,7 +46,7 @@ class LivePanelCallback(MonitorCallback):
         self._panel: PanelDisplay | None = None
         self._warn = WarnOnce()
 
-    def begin(self, args: TrainingArguments, state: TrainerState, meter: Meter, model: Any) -> None:
+    def begin(self, args: TrainingArguments, state: TrainerState, meter: Meter, model: nn.Module | None) -> None:
         self._total_memory = memory.total_bytes(args.device) / memory.GIB
         self._eval_losses: dict[str, float] = {}
         if self.display is not None:
@@ -54,7 +55,7 @@ class LivePanelCallback(MonitorCallback):
             self._shown = self._panel = PanelDisplay(Settings(args).name, shared=args.world_size > 1)
             self._panel.show(step=state.global_step, epoch=state.epoch)
             for logs in state.log_history:  # a resumed run keeps its trend and its latest evaluation
-                self._detail(self._panel, logs)
+                self._show_details(self._panel, logs)
                 if is_training(logs):
                     self._panel.update(loss=logs["loss"])
         self._guarded(self._shown.start, meter.last_step)
@@ -64,11 +65,11 @@ class LivePanelCallback(MonitorCallback):
             step, total = state.global_step, meter.last_step
             self._panel.show(step=step, total_steps=total, epoch=state.epoch, remaining=meter.remaining)
 
-    def record(self, args: TrainingArguments, state: TrainerState, logs: dict[str, Any]) -> None:
+    def record(self, args: TrainingArguments, state: TrainerState, logs: Logs) -> None:
         if self.meter is None:
             return
         if self._panel is not None:
-            self._detail(self._panel, logs)
+            self._show_details(self._panel, logs)
         if not is_training(logs):
             return
         used = logs.get("memory(GiB)")
@@ -88,15 +89,15 @@ class LivePanelCallback(MonitorCallback):
     def end(self, error: BaseException | None) -> None:
         self._guarded(self._shown.stop)
 
-    def _detail(self, panel: PanelDisplay, logs: dict[str, Any]) -> None:
+    def _show_details(self, panel: PanelDisplay, logs: Logs) -> None:
         if is_training(logs):
             metrics = numbers_in({key: value for key, value in logs.items() if key not in _PLACED})
             panel.show(packing_efficiency=logs.get("packing_efficiency"), metrics=metrics)
-        elif losses := evaluation_losses(numbers_in(logs)):
-            self._eval_losses = self._eval_losses | losses
+        else:
+            self._eval_losses = self._eval_losses | evaluation_losses(numbers_in(logs))
             panel.show(eval_losses=self._eval_losses)
 
-    def _guarded(self, call: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+    def _guarded(self, call: Callable[..., object], /, *args: object, **kwargs: object) -> None:
         try:
             call(*args, **kwargs)
         except Exception as error:  # on the main rank alone, it would leave the others waiting

@@ -6,14 +6,13 @@ import os
 from collections.abc import Iterable, Mapping
 from itertools import count
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-from axo_core.monitoring.logs import is_evaluation, is_summary
+from axo_core.monitoring.logs import Logs, is_evaluation, is_summary
 from axo_core.monitoring.text import as_number, logger
 
 FILE_NAME = "logging.jsonl"
 FORMAT_VERSION = 1
-_ENCODER = json.JSONEncoder(allow_nan=False)
 
 
 def open_to_append(path: Path) -> BinaryIO:
@@ -34,10 +33,10 @@ def start(path: Path) -> None:
         _move_aside(path)
 
 
-def resume(path: Path, step: int, history: Iterable[Mapping[str, Any]], evaluates_again: bool) -> None:
+def resume(path: Path, step: int, history: Iterable[Logs], evaluates_again: bool) -> None:
     """Before a resume at `step`, drop what will be logged again. The checkpoint's `history` fills in missing steps."""
 
-    def stays(record: Mapping[str, Any]) -> bool:
+    def stays(record: Logs) -> bool:
         if record["step"] == step and evaluates_again and is_evaluation(record):
             return False
         return bool(record["step"] <= step) and not is_summary(record)
@@ -55,7 +54,7 @@ def resume(path: Path, step: int, history: Iterable[Mapping[str, Any]], evaluate
     staged.replace(path)
 
 
-def read(path: Path) -> tuple[list[dict[str, Any]], bool]:
+def read(path: Path) -> tuple[list[Logs], bool]:
     """The file's records, and whether it holds anything else. A last line that a kill cut short does not count."""
     try:
         content = path.read_bytes()
@@ -70,7 +69,7 @@ def read(path: Path) -> tuple[list[dict[str, Any]], bool]:
     return [record for record in (*whole, last) if record is not None], foreign
 
 
-def _record(line: str) -> dict[str, Any] | None:
+def _record(line: str) -> Logs | None:
     try:
         record = json.loads(line)
     except ValueError:
@@ -83,25 +82,21 @@ def _move_aside(path: Path) -> Path:
     return path.rename(next(name for name in names if not name.exists()))
 
 
-def line_for(logs: Mapping[str, Any], step: int) -> bytes:
-    record = {"step": step, **logs}
-    record["step"] = step
+def line_for(logs: Mapping[str, object], step: int) -> bytes:
+    record = {"step": step, **logs} | {"step": step}  # it comes first, and a log's own does not replace it
     record.setdefault("format_version", FORMAT_VERSION)
-    try:
-        text = _ENCODER.encode(record)
-    except (TypeError, ValueError):
-        text = _ENCODER.encode(_strict(record))
-    return text.encode() + b"\n"
+    return json.dumps(strict_json(record)).encode() + b"\n"
 
 
-def _strict(value: Any) -> Any:
+def strict_json(value: object) -> object:
     """`value` in JSON's own types. JSON has no NaN or infinity, so they become null."""
     if value is None or isinstance(value, str | bool):
         return value
-    if (number := as_number(value)) is not None:
+    number = as_number(value)
+    if number is not None:
         return number if isinstance(number, int) or math.isfinite(number) else None
     if isinstance(value, Mapping):
-        return {str(key): _strict(item) for key, item in value.items()}
+        return {str(key): strict_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
-    return _strict(value.tolist()) if hasattr(value, "tolist") else str(value)
+        return [strict_json(item) for item in value]
+    return strict_json(value.tolist()) if hasattr(value, "tolist") else str(value)

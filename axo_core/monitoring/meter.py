@@ -4,12 +4,11 @@ Each rank counts its own batches, on the host or in a device scalar that nobody 
 `settle`, which costs one small gather and happens only where the loop logs, saves or evaluates anyway.
 """
 
-import operator
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from weakref import WeakValueDictionary
 
 import torch
@@ -36,31 +35,33 @@ class _Counts(NamedTuple):
     row_tokens: int | torch.Tensor = 0  # in a batch without segments
     samples: int | torch.Tensor = 0
 
-    def plus(self, other: "_Counts") -> "_Counts":
-        return _Counts(*map(operator.add, self, other))
-
 
 class Meter:
     """Measures one call of `train()`. Several callbacks may report the same event; it is counted once."""
 
-    def __init__(self, args: TrainingArguments, state: TrainerState) -> None:
+    def __init__(self, args: TrainingArguments, state: TrainerState, watched: torch.nn.Module | None = None) -> None:
+        """The training calls of a `watched` model are counted. A callback has no other way to see a batch."""
         self._state, self._device, self._ranks = state, args.device, args.world_size
         self._devices = args.world_size * max(args.n_gpu, 1)
-        self._kept = _carried_over(args, state)
+        self._totals = _carried_over(args, state)
+        self.run_id: str = self._totals["run_id"]
         self._first_step = self._step = self._settled_step = state.global_step
-        self._first_tokens = self._kept["tokens"]
+        self._first_tokens = self._totals["tokens"]
         self.last_step = state.max_steps
         self._started = self._steps_started = self._mark = perf_counter()
         self._training_seconds = self._settled_seconds = 0.0
         self._in_step = False
-        self._hook: RemovableHandle | None = None
+        self._hook = None if watched is None else self._watch(watched)
+        self.is_watching = watched is not None
+        self.was_interrupted = False  # whether a signal makes `train()` end early
         self._batches: list[_Counts] = []  # of this step
         self._unsettled = _Counts()
         self._batch_size = args.train_batch_size
         self.samples = 0  # that this `train()` has trained on, over all ranks, as of the last `settle`
         self._has_trees = False
         self._peak_bytes = 0
-        self.copies_of_segments = self.copies_of_rows = 1  # how many ranks count the same tokens
+        # How many ranks count the same tokens.
+        self.copies_of_segments = self.copies_of_rows = getattr(watched, "tp_size", None) or 1
         _METERS[id(state)] = self
 
     @staticmethod
@@ -68,24 +69,13 @@ class Meter:
         """The meter of the `train()` that is running with this state."""
         return _METERS.get(id(state))
 
-    @property
-    def run_id(self) -> str:
-        return str(self._kept["run_id"])
-
-    @property
-    def is_watching(self) -> bool:
-        return self._hook is not None
-
-    def watch(self, model: torch.nn.Module) -> None:
-        """Count the model's training calls. A callback has no other way to see a batch."""
-
+    def _watch(self, model: torch.nn.Module) -> RemovableHandle:
         @torch.compiler.disable  # type: ignore[untyped-decorator]
-        def before_forward(module: torch.nn.Module, positional: tuple[Any, ...], named: dict[str, Any]) -> None:
+        def before_forward(module: torch.nn.Module, args: object, kwargs: dict[str, object]) -> None:
             if self._in_step and module.training and torch.is_grad_enabled():
-                self.count(named)
+                self.count(kwargs)
 
-        self.copies_of_segments = self.copies_of_rows = getattr(model, "tp_size", None) or 1
-        self._hook = model.register_forward_pre_hook(before_forward, with_kwargs=True)
+        return model.register_forward_pre_hook(before_forward, with_kwargs=True)
 
     def close(self) -> None:
         if self._hook is not None:
@@ -110,7 +100,7 @@ class Meter:
         elif isinstance(ids, torch.Tensor):
             self._batches.append(_Counts(row_tokens=ids.numel(), samples=self._unmasked_samples(ids, batch)))
 
-    def _unmasked_samples(self, ids: torch.Tensor, batch: Mapping[str, Any]) -> int | torch.Tensor:
+    def _unmasked_samples(self, ids: torch.Tensor, batch: Mapping[str, object]) -> int | torch.Tensor:
         """A flattening collator puts several samples in a row, and starts each one's positions at 0."""
         positions = batch.get("position_ids")
         if isinstance(positions, torch.Tensor) and positions.shape == ids.shape:
@@ -127,8 +117,7 @@ class Meter:
         now = perf_counter()
         self._training_seconds += now - self._mark
         self._mark = now
-        for counts in self._batches:
-            self._unsettled = self._unsettled.plus(counts)
+        self._unsettled = _Counts(*map(sum, zip(self._unsettled, *self._batches, strict=True)))
         self._batches.clear()
 
     def pause_ended(self) -> None:
@@ -145,11 +134,11 @@ class Meter:
         mine = [*map(int, self._unsettled), memory.peak_bytes(self._device)]
         in_segments, capacity, saved, in_rows, samples, peaks = zip(*self._gather(mine), strict=True)
         packed = sum(in_segments) // self.copies_of_segments
-        self._kept["tokens"] += packed + sum(in_rows) // self.copies_of_rows
-        self._kept["packed_tokens"] += packed
-        self._kept["capacity"] += sum(capacity) // self.copies_of_segments
+        self._totals["tokens"] += packed + sum(in_rows) // self.copies_of_rows
+        self._totals["packed_tokens"] += packed
+        self._totals["capacity"] += sum(capacity) // self.copies_of_segments
         if any(saved):
-            self._kept["saved_tokens"] = self._kept.get("saved_tokens", 0) + sum(saved) // self.copies_of_segments
+            self._totals["saved_tokens"] = self._totals.get("saved_tokens", 0) + sum(saved) // self.copies_of_segments
         self.samples += sum(samples) // self.copies_of_rows  # a share of a row still names all the row's samples
         self._peak_bytes = max(peaks)
         self._unsettled = _Counts()
@@ -180,16 +169,17 @@ class Meter:
     def numbers(self) -> dict[str, float]:
         """The numeric keys of a log, as of the last `settle`. What has not been measured is left out."""
         found: dict[str, float] = {}
-        if tokens := self._kept["tokens"]:
+        tokens, pace = self._totals["tokens"], self.seconds_per_step
+        if tokens:
             found["num_consume_token"] = tokens
             if self._settled_seconds > 0:
                 found["avg_tgs"] = (tokens - self._first_tokens) / self._settled_seconds / self._devices
-        if self._kept["capacity"]:
-            computed = self._kept["packed_tokens"] - self._kept.get("saved_tokens", 0)
-            found["packing_efficiency"] = computed / self._kept["capacity"]
+        if self._totals["capacity"]:
+            computed = self._totals["packed_tokens"] - self._totals.get("saved_tokens", 0)
+            found["packing_efficiency"] = computed / self._totals["capacity"]
             if self._has_trees and computed:
-                found["prefix_sharing"] = self._kept["packed_tokens"] / computed
-        if (pace := self.seconds_per_step) is not None:
+                found["prefix_sharing"] = self._totals["packed_tokens"] / computed
+        if pace is not None:
             found["train_speed(s/it)"] = pace
         if self._peak_bytes:
             found["memory(GiB)"] = self._peak_bytes / memory.GIB
@@ -198,14 +188,20 @@ class Meter:
     def texts(self) -> dict[str, str]:
         """The text keys, which are for people and stay out of numeric trackers."""
         found = {"global_step/max_steps": f"{self._step}/{self.last_step}", "elapsed_time": duration(self.elapsed)}
-        if (remaining := self.remaining) is not None:
+        remaining = self.remaining
+        if remaining is not None:
             found["remaining_time"] = duration(remaining)
         return found
 
 
+def stateful_entries(state: TrainerState) -> dict[str, Any]:
+    """What the state keeps for callbacks, by name. transformers declares it as the list that it is made from."""
+    return cast(dict[str, Any], state.stateful_callbacks)
+
+
 def _carried_over(args: TrainingArguments, state: TrainerState) -> dict[str, Any]:
     """The run's entry in the state: the checkpoint's on a resume, else a new one."""
-    entries: Any = state.stateful_callbacks
+    entries = stateful_entries(state)
     fresh = {"version": STATE_VERSION, "run_id": uuid.uuid4().hex[:16], "tokens": 0, "packed_tokens": 0, "capacity": 0}
     kept: dict[str, Any] = fresh | entries.get(STATE_KEY, {})
     entries[STATE_KEY] = kept

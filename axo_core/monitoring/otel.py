@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
@@ -51,14 +52,16 @@ def configure_from_environment() -> None:
     for name in _NOISY:
         logging.getLogger(name).addHandler(_FirstFailure(warn))
         logging.getLogger(name).propagate = False
-    _shut_down_at_exit([tracers, meters], warn)
+    _shut_down_at_exit([tracers.shutdown, meters.shutdown], warn)
 
 
 def _exporters(signal: str, kind: str) -> list[Any]:
+    """The exporters that the environment asks for. `signal` is TRACES or METRICS, and `kind` Span or Metric."""
     variable = f"OTEL_{signal}_EXPORTER"
     names = [name.strip().lower() for name in (os.environ.get(variable, "").strip() or "otlp").split(",")]
-    if unknown := [name for name in names if name not in _EXPORTERS]:
-        raise ValueError(f"{variable} names {unknown[0]!r}. Choose from {', '.join(_EXPORTERS)}.")
+    for name in names:
+        if name not in _EXPORTERS:
+            raise ValueError(f"{variable} names {name!r}. Choose from {', '.join(_EXPORTERS)}.")
     exporters = []
     if "console" in names:
         module = import_module(f"opentelemetry.sdk.{'trace' if kind == 'Span' else 'metrics'}.export")
@@ -98,13 +101,13 @@ class _FirstFailure(logging.Handler):
         )
 
 
-def _shut_down_at_exit(providers: list[Any], warn: WarnOnce) -> None:
+def _shut_down_at_exit(shutdowns: list[Callable[[], object]], warn: WarnOnce) -> None:
     """Export what is left at exit, but not for the SDK's own half minute."""
     exiting = threading.Event()
 
-    def shut_down(provider: Any) -> None:
+    def at_exit(shutdown: Callable[[], object]) -> None:
         exiting.wait()
-        provider.shutdown()
+        shutdown()
 
     def wait() -> None:
         exiting.set()
@@ -115,7 +118,7 @@ def _shut_down_at_exit(providers: list[Any], warn: WarnOnce) -> None:
             warn("The OpenTelemetry collector does not answer, so the last traces or metrics may be missing.")
 
     # Started now, because Python starts no thread once it is exiting.
-    threads = [threading.Thread(target=shut_down, args=(p,), name="axo-otel-exit", daemon=True) for p in providers]
+    threads = [threading.Thread(target=at_exit, args=(each,), name="axo-otel-exit", daemon=True) for each in shutdowns]
     for thread in threads:
         thread.start()
     atexit.register(wait)

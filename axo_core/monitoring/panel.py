@@ -1,7 +1,7 @@
 """The live panel's look."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rich.console import Group
@@ -34,13 +34,13 @@ class PanelDisplay:
         self._screen = Screen(self.render, self._shared)
         self._screen.start()
 
-    def update(self, *, loss: float | None = None, **values: Any) -> None:
+    def update(self, *, loss: float | None = None, **values: object) -> None:
         """Take a training log."""
         if loss is not None:
             self._losses.append(loss)
         self.show(loss=loss, **values)
 
-    def show(self, **values: Any) -> None:
+    def show(self, **values: object) -> None:
         """Take what changes between logs, and what only this display shows. None keeps the earlier value."""
         self._values = self._values | {key: value for key, value in values.items() if value is not None}
         if self._screen is not None:
@@ -61,20 +61,18 @@ class PanelDisplay:
             Text(f" {100 * step // total:>3}%  {step:,}/{total:,}", "bold"),
         )
         loss = number(values.get("loss"))
-        trend = sparkline(list(self._losses.copy())[-max(inner - 16, 1) :]) if self._is_unicode() else ""
+        is_unicode = self._screen is None or self._screen.is_unicode
+        trend = sparkline(list(self._losses.copy())[-max(inner - 16, 1) :]) if is_unicode else ""
         losses = Text.assemble(("loss".ljust(6), "dim"), (loss.ljust(10), "bold"), (trend, "cyan"), no_wrap=True)
         title = Text(printable(self._title), "bold")
         title.truncate(max(inner - 4, 1), overflow="ellipsis")
         body = Group(progress, losses, _cells(_fields(values), inner))
         return Panel(body, title=title if self._title else None, title_align="left", border_style="blue", width=width)
 
-    def _is_unicode(self) -> bool:
-        return self._screen is None or self._screen.is_unicode
-
 
 def _fields(values: Mapping[str, Any]) -> list[tuple[str, str]]:
-    def shown(key: str, form: Any = number) -> str:
-        return str(form(values[key])) if key in values else ""
+    def shown(key: str, form: Callable[[float], str] = number) -> str:
+        return form(values[key]) if key in values else ""
 
     evaluations = values.get("eval_losses") or {"": None}
     named = [(f"eval {name or 'loss'}", number(loss)) for name, loss in evaluations.items()]

@@ -6,13 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from torch import nn
 from tqdm import tqdm
-from transformers import TrainerState, TrainingArguments
+from transformers import TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import has_length
 
 from axo_core.monitoring import logfile
 from axo_core.monitoring.callback import MonitorCallback
-from axo_core.monitoring.logs import is_evaluation, is_summary, is_training
+from axo_core.monitoring.logs import Logs, is_evaluation, is_summary, is_training
 from axo_core.monitoring.meter import Meter
 from axo_core.monitoring.text import WarnOnce, as_number, duration, number
 from axo_core.names import printable
@@ -32,12 +33,12 @@ class ProgressLogCallback(MonitorCallback):
         if style not in STYLES:
             raise ValueError(f"style={style!r} is not one of {', '.join(STYLES)}.")
         self.style = style
-        self._train_bar: Any = None
-        self._val_bar: Any = None
+        self._train_bar: tqdm | None = None
+        self._val_bar: tqdm | None = None
         self._file: BinaryIO | None = None
         self._warn = WarnOnce()
 
-    def begin(self, args: TrainingArguments, state: TrainerState, meter: Meter, model: Any) -> None:
+    def begin(self, args: TrainingArguments, state: TrainerState, meter: Meter, model: nn.Module | None) -> None:
         try:
             if state.global_step:
                 logfile.resume(_path(args), state.global_step, state.log_history, args.eval_on_start)
@@ -53,7 +54,7 @@ class ProgressLogCallback(MonitorCallback):
             self._train_bar.total = meter.last_step
             self._train_bar.update(state.global_step - self._train_bar.n)
 
-    def record(self, args: TrainingArguments, state: TrainerState, logs: dict[str, Any]) -> None:
+    def record(self, args: TrainingArguments, state: TrainerState, logs: Logs) -> None:
         self._append(args, logfile.line_for(logs | (self.meter.texts() if self.meter else {}), state.global_step))
         if self.style == "none" or (self.style == "brief" and not (is_evaluation(logs) or is_summary(logs))):
             return
@@ -77,7 +78,9 @@ class ProgressLogCallback(MonitorCallback):
     def failed_outside_training(self, args: TrainingArguments, error: BaseException) -> None:
         self._close_val_bar()
 
-    def on_prediction_step(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
+    def on_prediction_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         alone_on_screen = self.style == "brief" and self.meter is None  # no panel is up outside `train()`
         if not state.is_world_process_zero or not (self.style == "bar" or alone_on_screen):
             return
@@ -87,9 +90,11 @@ class ProgressLogCallback(MonitorCallback):
             self._val_bar = tqdm(desc="Val", total=total, leave=self._train_bar is None, dynamic_ncols=True)
         self._val_bar.update()
 
-    def _pause_ended(self) -> None:
-        super()._pause_ended()
+    def on_evaluate(self, *args: object, **kwargs: object) -> None:
+        super().on_evaluate(*args, **kwargs)
         self._close_val_bar()
+
+    on_predict = on_evaluate
 
     def _close_val_bar(self) -> None:
         if self._val_bar is not None:
@@ -115,10 +120,11 @@ class ProgressLogCallback(MonitorCallback):
             with suppress(OSError):
                 file.close()
 
-    def _line(self, state: TrainerState, logs: dict[str, Any]) -> str:
+    def _line(self, state: TrainerState, logs: Logs) -> str:
         kind = "Train" if is_training(logs) else "Val" if is_evaluation(logs) else "End" if is_summary(logs) else "Log"
         parts = [f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {kind:<5}"]
-        if (meter := self.meter) is None:
+        meter = self.meter
+        if meter is None:
             parts.append(f"step {state.global_step}")
         else:
             percent = 100 * state.global_step // max(meter.last_step, 1)
@@ -133,8 +139,9 @@ def _path(args: TrainingArguments) -> Path:
     return Path(args.output_dir or ".", logfile.FILE_NAME)
 
 
-def _shown(value: Any) -> str:
-    if (found := as_number(value)) is not None:
+def _shown(value: object) -> str:
+    found = as_number(value)
+    if found is not None:
         return number(found).replace(",", "")
     text = str(value)
     return printable(text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "...")

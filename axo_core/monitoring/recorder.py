@@ -6,11 +6,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
+from torch import nn
 from transformers import TrainerState, TrainingArguments
 
 from axo_core.monitoring.callback import MonitorCallback, status_after
+from axo_core.monitoring.logs import Logs
 from axo_core.monitoring.meter import Meter
 from axo_core.monitoring.settings import Settings
 from axo_core.monitoring.store import (
@@ -33,34 +34,38 @@ class RunStoreCallback(MonitorCallback):
     `settings` are recorded beside the arguments. `run_id` is the latest run's id.
     """
 
-    def __init__(self, path: str | os.PathLike[str] | None = None, settings: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str] | None = None, settings: Mapping[str, object] | None = None
+    ) -> None:
         self.path = Path(os.path.expanduser(path or default_store_path())).absolute()
         self.settings = dict(settings or {})
         self.run_id: str | None = None
         self._warn = WarnOnce()
 
-    def begin(self, args: TrainingArguments, state: TrainerState, meter: Meter, model: Any) -> None:
+    def begin(self, args: TrainingArguments, state: TrainerState, meter: Meter, model: nn.Module | None) -> None:
         settings = self._settings = Settings(args, model, self.settings)
         run_id = self.run_id = meter.run_id
         step, last_step = state.global_step, meter.last_step
         folder = settings.scrub(Path(args.output_dir or ".").resolve())
         # A checkpoint's history makes up for what a kill kept from the store, and gives a branch its beginning.
         history = [(int(logs["step"]), _metrics(logs)) for logs in state.log_history if "step" in logs]
-        self._progress: tuple[int, str, str | None] = (step, "running", None)
+        self._progress: tuple[int, str, str | None] = (step, "running", None)  # the step, the status and the error
         self._writer = _Writer(self.path, self._warn, lambda store: store.update(run_id, *self._progress))
-        self._writer.put(lambda store: store.begin(run_id, settings.name, folder, step, last_step, settings.values))
-        self._writer.put(lambda store: store.add(run_id, history))
+        self._writer.changes += (
+            lambda store: store.begin(run_id, settings.name, folder, step, last_step, settings.values),
+            lambda store: store.add(run_id, history),
+        )
         self._writer.start()
 
     def step(self, state: TrainerState, meter: Meter) -> None:
         self._progress = (state.global_step, "running", None)
 
-    def record(self, args: TrainingArguments, state: TrainerState, logs: dict[str, Any]) -> None:
-        if (run_id := self.run_id) is None:
+    def record(self, args: TrainingArguments, state: TrainerState, logs: Logs) -> None:
+        run_id, entry = self.run_id, [(state.global_step, _metrics(logs))]
+        if run_id is None:
             return
-        entry = [(state.global_step, _metrics(logs))]
         if self.meter is not None:
-            self._writer.put(lambda store: store.add(run_id, entry))
+            self._writer.changes.append(lambda store: store.add(run_id, entry))
         else:  # `evaluate()` after the run, perhaps of the best checkpoint: it must not overwrite the last step's
             writer = _Writer(self.path, self._warn, lambda store: store.add(run_id, entry, replace=False))
             writer.start()
@@ -72,7 +77,7 @@ class RunStoreCallback(MonitorCallback):
         self._writer.finish()
 
 
-def _metrics(logs: Mapping[str, Any]) -> dict[str, float]:
+def _metrics(logs: Mapping[str, object]) -> dict[str, float]:
     return {key: value for key, value in numbers_in(logs).items() if key != "step"}
 
 
@@ -85,11 +90,8 @@ class _Writer(threading.Thread):
     def __init__(self, path: Path, warn: WarnOnce, conclude: Callable[[RunStore], None]) -> None:
         super().__init__(name="axo-run-store", daemon=True)
         self._path, self._warn, self._conclude = path, warn, conclude
-        self._changes: deque[Callable[[RunStore], None]] = deque()
+        self.changes: deque[Callable[[RunStore], None]] = deque()
         self._finishing = threading.Event()
-
-    def put(self, change: Callable[[RunStore], None]) -> None:
-        self._changes.append(change)
 
     def finish(self) -> None:
         self._finishing.set()
@@ -101,7 +103,7 @@ class _Writer(threading.Thread):
         written = -float("inf")
         while True:
             last = self._finishing.is_set()
-            if last or self._changes or time.monotonic() - written > HEARTBEAT_SECONDS:
+            if last or self.changes or time.monotonic() - written > HEARTBEAT_SECONDS:
                 try:
                     self._flush()
                     written = time.monotonic()
@@ -117,9 +119,9 @@ class _Writer(threading.Thread):
 
     def _flush(self) -> None:
         with open_store(self._path, write=True, timeout=PATIENCE_SECONDS) as store:
-            changes = self._changes.copy()
+            changes = self.changes.copy()
             for change in changes:
                 change(store)
             self._conclude(store)
         for _ in changes:
-            self._changes.popleft()
+            self.changes.popleft()

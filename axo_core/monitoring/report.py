@@ -4,7 +4,6 @@ import json
 import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 from rich.console import Console, RenderableType
 from rich.table import Table
@@ -15,7 +14,7 @@ from axo_core.monitoring.store import Curve, Run
 from axo_core.monitoring.text import duration, number
 from axo_core.names import printable
 
-Latest = Mapping[str, Any]
+Latest = Mapping[str, float | None]  # the last value of each of a run's metrics
 
 _COLOURS = {"running": "cyan", "completed": "green", "failed": "red", "killed": "yellow"}
 _MAIN_SETTINGS = (
@@ -56,7 +55,7 @@ def print_run(run: Run, latest: Latest, curves: Mapping[str, Curve], every_setti
 
 
 def print_comparison(
-    runs: Sequence[Run], latest: Sequence[Latest], differing: Mapping[str, list[Any]], curves: Mapping[str, Curve]
+    runs: Sequence[Run], latest: Sequence[Latest], differing: Mapping[str, list[object]], curves: Mapping[str, Curve]
 ) -> None:
     console = _console()
     table = _table("run", *(run.id[:8] for run in runs))
@@ -113,7 +112,7 @@ def _text(value: str) -> Text:
     return Text(printable(value))
 
 
-def _setting(value: Any) -> str:
+def _setting(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 

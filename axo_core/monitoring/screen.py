@@ -62,9 +62,7 @@ class Screen:
         if not text or self._stopping.is_set() or os.getpid() != self._pid:  # a forked child may inherit a held lock
             return stream.write(text)
         with self._lock:
-            if erase := self._erase():
-                self._out.write(erase)
-                self._out.flush()
+            print(self._erase(), end="", file=self._out, flush=True)
             written = stream.write(text)
             stream.flush()
             self._mid_line = not text.endswith("\n")
@@ -125,11 +123,11 @@ class _Above:
     def writelines(self, lines: Iterable[str]) -> None:
         self.write("".join(lines))
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.stream, name)
 
 
-def is_terminal(stream: Any) -> bool:
+def is_terminal(stream: TextIO) -> bool:
     try:
         return bool(stream.isatty()) and os.environ.get("TERM") != "dumb"
     except (AttributeError, ValueError):

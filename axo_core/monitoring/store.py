@@ -14,7 +14,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import psutil
 from platformdirs import user_data_path
@@ -58,7 +57,7 @@ class Run:
     started: float
     updated: float
     seconds: float  # spent running, without the waits before resumes
-    settings: dict[str, Any]
+    settings: dict[str, object]
 
 
 def default_store_path() -> Path:
@@ -97,7 +96,8 @@ def _has_schema(db: sqlite3.Connection, path: Path) -> bool:
         return False
     if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
         raise StoreError(f"{path} is another program's database, not a run store. Choose another file.")
-    if (version := db.execute("PRAGMA user_version").fetchone()[0]) > SCHEMA_VERSION:
+    version = db.execute("PRAGMA user_version").fetchone()[0]
+    if version > SCHEMA_VERSION:
         raise StoreError(
             f"The run store {path} has schema version {version}, and this axo-core knows only {SCHEMA_VERSION}. "
             "Upgrade axo-core, or choose another file."
@@ -112,7 +112,7 @@ class RunStore:
         self._db = db
 
     def begin(
-        self, run_id: str, name: str, output_dir: str, step: int, max_steps: int, settings: Mapping[str, Any]
+        self, run_id: str, name: str, output_dir: str, step: int, max_steps: int, settings: Mapping[str, object]
     ) -> None:
         """Add a run of this process's. A run that exists is continued from `step`, and loses its later metrics."""
         now = time.time()
@@ -169,11 +169,12 @@ class RunStore:
 
     def keys(self, run_id: str) -> list[str]:
         """The names of the run's metrics. It hops along the index, so that a long run takes no longer."""
-        found: list[str] = []
-        query = "SELECT min(key) FROM metrics WHERE run_id = ? AND key > ?"
-        while (key := self._db.execute(query, (run_id, found[-1] if found else "")).fetchone()[0]) is not None:
-            found.append(key)
-        return found
+        query = """WITH RECURSIVE names(name) AS (
+            SELECT '' UNION ALL
+            SELECT (SELECT min(key) FROM metrics WHERE run_id = ? AND key > name) FROM names WHERE name IS NOT NULL)
+            SELECT name FROM names WHERE name > ''
+        """
+        return [name for (name,) in self._db.execute(query, (run_id,))]
 
     def curve(self, run_id: str, key: str) -> Curve:
         """A metric's (step, value) pairs, in order."""

@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Mapping
 from numbers import Real
-from typing import Any
 
 from axo_core.names import printable
 
@@ -31,20 +30,19 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if isinstance(value, int) or 1000 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
-def as_number(value: Any) -> float | None:
+def as_number(value: object) -> float | None:
     """A Python number for a number, or for a tensor or array of one element; else None."""
-    if type(value) in (int, float):
-        return value  # type: ignore[no-any-return]
     if hasattr(value, "item") and math.prod(getattr(value, "shape", (0,))) == 1:
         value = value.item()
     if isinstance(value, int):
         return int(value)
-    return float(value) if isinstance(value, Real) else None
+    return float(value) if isinstance(value, float | Real) else None
 
 
-def numbers_in(logs: Mapping[str, Any]) -> dict[str, float]:
+def numbers_in(logs: Mapping[str, object]) -> dict[str, float]:
     """The numeric entries of a log."""
-    return {encodable(str(key)): found for key, value in logs.items() if (found := as_number(value)) is not None}
+    numbers = {encodable(str(key)): as_number(value) for key, value in logs.items()}
+    return {key: value for key, value in numbers.items() if value is not None}
 
 
 class WarnOnce:

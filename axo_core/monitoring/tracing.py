@@ -6,22 +6,25 @@ import re
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
-from itertools import islice
 from time import time_ns
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from torch import nn
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from axo_core.extras import require_extra
 from axo_core.monitoring.callback import MonitorCallback, status_after
-from axo_core.monitoring.logs import is_training
+from axo_core.monitoring.logs import Logs, is_training
 from axo_core.monitoring.meter import Meter
 from axo_core.monitoring.settings import Settings
 from axo_core.monitoring.text import numbers_in
 
 if TYPE_CHECKING:
-    from opentelemetry.metrics import MeterProvider
+    from opentelemetry.context import Context
+    from opentelemetry.metrics import MeterProvider, _Gauge
     from opentelemetry.trace import Span, TracerProvider
+
+_Attribute = str | float | list[str]  # what a span can hold
 
 _MOST_ATTRIBUTES = 100  # the SDK keeps 128 on a span or an event, and drops the rest
 _GAUGE_NANOSECONDS = 10**9  # a gauge exports only its last value, so setting it more often than this buys nothing
@@ -38,7 +41,7 @@ class TracingCallback(MonitorCallback):
         self,
         project: str | None = None,
         run_name: str | None = None,
-        tags: Mapping[str, Any] | Iterable[str] | None = None,
+        tags: Mapping[str, object] | Iterable[str] | None = None,
         *,
         step_every: int = 1,
         tracer_provider: "TracerProvider | None" = None,
@@ -54,17 +57,17 @@ class TracingCallback(MonitorCallback):
         self._api = trace
         self._tracer = trace.get_tracer("axo_core", tracer_provider=tracer_provider)
         self._metrics = metrics.get_meter("axo_core", meter_provider=meter_provider)
-        self._gauges: dict[str, Any] = {}
+        self._gauges: dict[str, _Gauge] = {}
         self._readings: dict[str, float] = {}  # not yet on their gauges
         self._gauges_due = 0
-        self._identity: dict[str, Any] = {}
+        self._identity: dict[str, _Attribute] = {}
         self._ended_step: tuple[Span, int] | None = None  # held back, with its end, in case its log follows
         self._open: dict[str, Span] = {}  # by name, outermost first
         # No event announces an evaluation, a save or a step's data loading: each starts where the last thing ended.
         self._idle_since = 0
         self._epoch = self._step = 0
 
-    def begin(self, args: TrainingArguments, state: TrainerState, meter: Meter, model: Any) -> None:
+    def begin(self, args: TrainingArguments, state: TrainerState, meter: Meter, model: nn.Module | None) -> None:
         settings = self._settings = Settings(args, model, {**self.settings, "tags": self.tags or None})
         defaults = {field.name: field.default for field in dataclasses.fields(args)}
         project = self.project or (args.project if args.project != defaults["project"] else "axo")
@@ -80,12 +83,14 @@ class TracingCallback(MonitorCallback):
         self._open.clear()
         self._idle_since = time_ns()
         run = self._start("run", {key: parameters[key] for key in telling} | self._identity)
-        remaining = iter(parameters.items())
-        while chunk := dict(islice(remaining, _MOST_ATTRIBUTES)):
-            run.add_event("parameters", chunk)
+        entries = list(parameters.items())
+        for start in range(0, len(entries), _MOST_ATTRIBUTES):
+            run.add_event("parameters", dict(entries[start : start + _MOST_ATTRIBUTES]))
         self._step = state.global_step
 
-    def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
+    def on_epoch_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
         if "run" in self._open:
             # Not at `on_epoch_end`: the epoch's evaluation and save come after that.
             first = "epoch" not in self._open
@@ -93,7 +98,9 @@ class TracingCallback(MonitorCallback):
             self._epoch = int(state.epoch or 0) if first else self._epoch + 1
             self._start("epoch", {"epoch": self._epoch})
 
-    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
         super().on_step_begin(args, state, control, **kwargs)
         self._release_step()
         step = state.global_step + 1
@@ -102,10 +109,10 @@ class TracingCallback(MonitorCallback):
 
     def step(self, state: TrainerState, meter: Meter) -> None:
         self._step, self._idle_since = state.global_step, time_ns()
-        if (span := self._open.pop("step", None)) is not None:
-            self._ended_step = span, self._idle_since
+        if "step" in self._open:
+            self._ended_step = self._open.pop("step"), self._idle_since
 
-    def record(self, args: TrainingArguments, state: TrainerState, logs: dict[str, Any]) -> None:
+    def record(self, args: TrainingArguments, state: TrainerState, logs: Logs) -> None:
         numbers = {_renamed(key): n if abs(n) < 2**63 else float(n) for key, n in numbers_in(logs).items()}
         numbers["step"] = state.global_step
         training = is_training(logs)
@@ -133,25 +140,29 @@ class TracingCallback(MonitorCallback):
             (span, end), self._ended_step = self._ended_step, None
             span.end(end)
 
-    def on_prediction_step(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
+    def on_prediction_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
         if state.is_world_process_zero and "evaluation" not in self._open:
             if self.meter is None:
                 self._idle_since = time_ns()
             self._start("evaluation", {"step": state.global_step} | self._identity)
 
-    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
         super().on_evaluate(args, state, control, **kwargs)
         self._finish("evaluation")
 
     def on_predict(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, metrics: Any, **kwargs: Any
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, metrics: Logs, **kwargs: object
     ) -> None:
         super().on_predict(args, state, control, metrics, **kwargs)
         if state.is_world_process_zero:
             self.record(args, state, metrics)  # `predict()` logs nothing itself
         self._finish("evaluation")
 
-    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object) -> None:
         super().on_save(args, state, control, **kwargs)
         if "run" in self._open:
             self._start("save", {"step": state.global_step})
@@ -178,19 +189,19 @@ class TracingCallback(MonitorCallback):
                 span.set_status(self._api.StatusCode.ERROR, f"{kind}: {message}".removesuffix(": "))
             self._finish(name)
 
-    def _context(self) -> Any:
+    def _context(self) -> "Context | None":
         """The innermost open span; with none, whatever span the application is in."""
         return self._api.set_span_in_context(next(reversed(self._open.values()))) if self._open else None
 
-    def _start(self, name: str, attributes: Mapping[str, Any]) -> "Span":
+    def _start(self, name: str, attributes: Mapping[str, _Attribute]) -> "Span":
         span = self._tracer.start_span(name, self._context(), attributes=attributes, start_time=self._idle_since)
         self._open[name] = span
         return span
 
     def _finish(self, name: str) -> None:
         self._idle_since = time_ns()
-        if (span := self._open.pop(name, None)) is not None:
-            span.end(self._idle_since)
+        if name in self._open:
+            self._open.pop(name).end(self._idle_since)
 
 
 @lru_cache(maxsize=1024)
@@ -198,7 +209,8 @@ def _renamed(key: str) -> str:
     return re.sub(r"^(eval|test|train)_", r"\1/", key)
 
 
-def _rank(key: str, value: Any, defaults: Mapping[str, Any]) -> int:
+def _rank(key: str, value: object, defaults: Mapping[str, object]) -> int:
+    """How telling a parameter is, from 0: tags and data, changed arguments, the model's own, defaults, the rest."""
     if key in defaults:
         return 3 if value == defaults[key] else 1
     if key.startswith(("model/", "peft/")):
@@ -206,7 +218,7 @@ def _rank(key: str, value: Any, defaults: Mapping[str, Any]) -> int:
     return 0 if key.split("/")[0] in ("tags", "dataset") else 4
 
 
-def _attribute(value: Any) -> Any:
+def _attribute(value: object) -> _Attribute:
     """Backends take scalars and lists of text. Anything else goes as JSON."""
     if isinstance(value, str | float) or (isinstance(value, int) and abs(value) < 2**63):
         return value

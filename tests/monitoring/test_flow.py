@@ -124,9 +124,7 @@ def test_bad_options_are_refused(options, message, tmp_path):
     ("hook", "parameters"),
     [
         ("_track_num_input_tokens", ["inputs"]),
-        ("_save_checkpoint", ["model", "trial"]),
         ("_load_callback_state", []),
-        ("_finalize_training", ["trial", "num_train_samples", "start_time"]),
     ],
 )
 def test_private_hooks_are_as_expected(hook, parameters):

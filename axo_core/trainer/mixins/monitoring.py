@@ -5,18 +5,18 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from transformers import PrinterCallback, Trainer, TrainingArguments
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
-from transformers.trainer_utils import TrainOutput
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from axo_core.extras import require_extra
-from axo_core.monitoring.callback import Interrupted, MonitorCallback, ThroughputCallback, add_numbers
+from axo_core.monitoring.callback import MonitorCallback, ThroughputCallback, add_numbers
 from axo_core.monitoring.flow import FlowCallback, check_max_epochs
 from axo_core.monitoring.live import LivePanelCallback
 from axo_core.monitoring.logs import is_summary
-from axo_core.monitoring.meter import STATE_KEY, Meter
+from axo_core.monitoring.meter import STATE_KEY, Meter, stateful_entries
 from axo_core.monitoring.progress import ProgressLogCallback
 from axo_core.monitoring.recorder import RunStoreCallback
 from axo_core.monitoring.screen import is_terminal
@@ -69,7 +69,7 @@ class MonitoringMixin(Trainer):
         for stock in (PrinterCallback, DEFAULT_PROGRESS_CALLBACK):
             self.remove_callback(stock)
         callbacks = self.callback_handler.callbacks
-        throughput: Any = self.pop_callback(ThroughputCallback) or ThroughputCallback()
+        throughput = cast(ThroughputCallback, self.pop_callback(ThroughputCallback) or ThroughputCallback())
         throughput.watch_model = False
         # First, so that a step's time is taken before another callback can spend any on an evaluation of its own.
         callbacks.insert(0, throughput)
@@ -80,7 +80,7 @@ class MonitoringMixin(Trainer):
     def _monitors(self) -> list[MonitorCallback]:
         return [callback for callback in self.callback_handler.callbacks if isinstance(callback, MonitorCallback)]
 
-    def record_settings(self, settings: Mapping[str, Any]) -> None:
+    def record_settings(self, settings: Mapping[str, object]) -> None:
         """Have the run store and the trace hold these too, such as the dataset's name. Call it before `train()`."""
         for monitor in self._monitors():
             monitor.settings = {**monitor.settings, **settings}
@@ -91,7 +91,7 @@ class MonitoringMixin(Trainer):
                 monitors.enter_context(monitor)
             return super().train(*args, **kwargs)
 
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
         try:
             return super().evaluation_loop(*args, **kwargs)
         except BaseException as error:
@@ -100,41 +100,43 @@ class MonitoringMixin(Trainer):
                     monitor.failed_outside_training(self.args, error)
             raise
 
-    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        if getattr(self, "interrupted", False):
-            for monitor in self._monitors():
-                monitor.stopped_by = Interrupted("a signal stopped the run")
-        return super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
-
     def set_initial_training_values(self, *args: Any, **kwargs: Any) -> tuple[int, int, int, int, int, int | None, int]:
         # With no epoch to enter, resuming a run that has reached `max_epochs` trains nothing.
         values = super().set_initial_training_values(*args, **kwargs)
-        return min(values[0], int(getattr(self.args, "max_epochs", None) or values[0])), *values[1:]
-
-    def _track_num_input_tokens(self, inputs: Any) -> None:
-        super()._track_num_input_tokens(inputs)  # type: ignore[no-untyped-call]
-        if (meter := Meter.of(self.state)) is not None and not meter.is_watching:
-            # Segments describe this rank's share of a row, while a plain batch is whole on each rank that shares it.
-            meter.copies_of_segments = self.get_tp_size()
-            meter.copies_of_rows = meter.copies_of_segments * self.get_cp_size()
-            meter.count(inputs)
+        max_epochs = getattr(self.args, "max_epochs", None) or values[0]
+        return min(values[0], int(max_epochs)), *values[1:]
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if (meter := Meter.of(self.state)) is not None:
+        meter = Meter.of(self.state)
+        if meter is not None:
             add_numbers(meter, logs)  # before any callback, so that every tracker gets them
+            # An interrupted run still logs its summary, just before the callbacks are told that it has ended.
+            meter.was_interrupted = getattr(self, "interrupted", False)
             if is_summary(logs) and meter.samples and logs["train_runtime"]:
                 # The Trainer takes every batch to be full, and every row to be one sample.
                 logs["train_samples_per_second"] = round(meter.samples / logs["train_runtime"], 3)
         super().log(logs, start_time)
 
-    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        if (meter := Meter.of(self.state)) is not None:
+    def store_flos(self) -> None:
+        # Here the ranks add up the Trainer's own count, before each log and each checkpoint.
+        meter = Meter.of(self.state)
+        if meter is not None:
             meter.settle()
-        super()._save_checkpoint(*args, **kwargs)
+        super().store_flos()
+
+    def _track_num_input_tokens(self, inputs: Mapping[str, object]) -> None:
+        # The public hooks that see a micro-batch are those that subclasses replace without calling `super()`.
+        super()._track_num_input_tokens(inputs)  # type: ignore[no-untyped-call]
+        meter = Meter.of(self.state)
+        if meter is not None and not meter.is_watching:
+            # Segments describe this rank's share of a row, while a plain batch is whole on each rank that shares it.
+            meter.copies_of_segments = self.get_tp_size()
+            meter.copies_of_rows = meter.copies_of_segments * self.get_cp_size()
+            meter.count(inputs)
 
     def _load_callback_state(self) -> None:
         # The meter restores its own entry, which the Trainer would report as an unknown callback's.
-        entries: Any = self.state.stateful_callbacks
+        entries = stateful_entries(self.state)
         kept = entries.pop(STATE_KEY, {})
         super()._load_callback_state()
         entries[STATE_KEY] = kept
@@ -150,7 +152,8 @@ def _callbacks_for(args: TrainingArguments) -> Iterator[MonitorCallback]:
         yield LivePanelCallback()
         progress = "brief" if on_terminal else "plain"
     yield ProgressLogCallback(progress)
-    if path := getattr(args, "run_store", None):
-        yield RunStoreCallback(path)
+    run_store = getattr(args, "run_store", None)
+    if run_store:
+        yield RunStoreCallback(run_store)
     if getattr(args, "tracing", False):
         yield TracingCallback()
