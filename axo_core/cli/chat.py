@@ -6,9 +6,10 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import SupportsInt
 
 from axo_core.cli.run_config import read_run_config, trained_model
+from axo_core.options import OptionValues
 
 # What could drive a terminal, or reorder its text. Tabs, line ends and the joiners inside emoji are a reply's own.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -48,14 +49,14 @@ def run(argv: Sequence[str]) -> int:
 
 
 class _Conversation:
-    def __init__(self, flags: argparse.Namespace, source: dict[str, Any]) -> None:
+    def __init__(self, flags: argparse.Namespace, source: OptionValues) -> None:
         # Imported here, so that --help and a wrong path do not wait for torch.
         from transformers import set_seed
 
         from axo_core.loading.inference import load_for_inference
         from axo_core.loading.options import ModelOptions
 
-        base: dict[str, Any] = {"model_name_or_path": flags.model_name_or_path}
+        base: OptionValues = {"model_name_or_path": flags.model_name_or_path}
         self.model, self.tokenizer = load_for_inference(
             ModelOptions(**base | source, trust_remote_code=flags.trust_remote_code)
         )
@@ -63,7 +64,7 @@ class _Conversation:
         self.variables = settings.get("chat_template_kwargs") or {}
         self.messages = [{"role": "system", "content": flags.system}] if flags.system else []
         self.longest = flags.max_new_tokens
-        self.sampling = {name: value for name in _SAMPLING if (value := getattr(flags, name)) is not None}
+        self.sampling = {name: value for name, value in vars(flags).items() if name in _SAMPLING and value is not None}
         if flags.temperature == 0:
             self.sampling |= {"do_sample": False, "temperature": None, "top_p": None, "top_k": None, "min_p": None}
         elif self.sampling.keys() - {"repetition_penalty"}:
@@ -75,6 +76,7 @@ class _Conversation:
         from transformers import TextStreamer
 
         from axo_core.data.chat.template import Template, resolve_template
+        from axo_core.loading.tokenizer import stop_tokens_of
 
         self.messages.append({"role": "user", "content": text})
         prompt = Template(self.tokenizer, resolve_template(self.tokenizer), self.variables).render(
@@ -82,13 +84,14 @@ class _Conversation:
         )
         inputs = self.tokenizer(prompt, add_special_tokens=False, return_token_type_ids=False, return_tensors="pt")
         limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
-        if (room := limit - inputs["input_ids"].shape[1]) < 1:
+        room = limit - inputs["input_ids"].shape[1]
+        if room < 1:
             raise ValueError(f"The conversation has outgrown the model's {limit:,} tokens. Start a new one.")
-        stops, parts = self.model.generation_config.eos_token_id, []
+        stops, parts = stop_tokens_of(self.model.generation_config), []
 
         class Streamer(TextStreamer):
-            def put(self, value: Any) -> None:
-                if self.next_tokens_are_prompt or int(value) not in (stops if isinstance(stops, list) else [stops]):
+            def put(self, value: SupportsInt) -> None:
+                if self.next_tokens_are_prompt or int(value) not in stops:
                     super().put(value)  # type: ignore[no-untyped-call]
 
             def on_finalized_text(self, text: str, stream_end: bool = False) -> None:

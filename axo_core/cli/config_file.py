@@ -145,7 +145,7 @@ def _value(node: yaml.Node, where: str, visited: Iterator[int], depth: int) -> T
         return [_value(item, where, visited, depth + 1) for item in node.value]
     if isinstance(node, yaml.ScalarNode) and node.style:
         try:  # JSON spells an emoji as two escapes, which the YAML scanner leaves apart
-            return node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+            return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16")
         except UnicodeError:
             raise ValueError(f"{origin}: the value holds half of an escaped character.") from None
     if re.fullmatch("[“„‘].*[”“’]", node.value):

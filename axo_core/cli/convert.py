@@ -4,11 +4,11 @@ import argparse
 import re
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 import yaml
 
 from axo_core.cli.config_file import parse_inline, read_config
+from axo_core.cli.conversion.ledger import Ledger
 from axo_core.cli.errors import printable
 from axo_core.cli.foreign_keys import tool_of
 from axo_core.cli.settings import option_types
@@ -51,17 +51,15 @@ def _value(key: str, given: Typed) -> object:
     return infer(Bare(given) if is_number else given)
 
 
-def _converted(given: dict[str, Any], flags: argparse.Namespace) -> Any:
+def _converted(given: dict[str, object], flags: argparse.Namespace) -> Ledger:
     # Imported here, so that --help and a wrong path do not wait for torch.
     from axo_core.cli.conversion import axolotl, trl
-    from axo_core.cli.conversion.ledger import Ledger
-    from axo_core.cli.datasets import DataOptions
-    from axo_core.loading.options import ModelOptions
-    from axo_core.trainer.arguments import AxolotlTrainingArguments
+    from axo_core.cli.job import OPTION_CLASSES
 
-    types, ledger = option_types([DataOptions, ModelOptions, AxolotlTrainingArguments]), Ledger(given)
+    types, ledger = option_types(OPTION_CLASSES), Ledger(given)
     ledger.ignore(*filter(is_credential, given), because="it is a secret; set it in the environment")
-    if (tool := tool_of(given)) is None:
+    tool = tool_of(given)
+    if tool is None:
         raise ValueError(f"{flags.config} has neither Axolotl's base_model nor TRL's dataset_name or datasets.")
     if tool == "Axolotl":
         axolotl.convert(ledger, types)

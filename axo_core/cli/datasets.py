@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from datasets import Dataset
 from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from axo_core.batch.seeding import data_seed
@@ -21,7 +21,9 @@ from axo_core.objectives.base import Objective
 from axo_core.options import option
 from axo_core.parallel.groups import wait_without_limit
 
-Sources = str | list[str | dict[str, Any]]
+Sources = str | list[str | dict[str, object]]
+# The training set; the evaluation set, or several by name; and whether training sees a chat template.
+PreparedData = tuple[Dataset | SourceStream | None, Dataset | dict[str, Dataset] | None, bool]
 
 
 @dataclass
@@ -37,9 +39,9 @@ class DataOptions:
     keep_columns: list[str] | None = option(None, "Columns to pass on to the trainer, for a subclass's loss.")
     ignore_keys: list[str] | None = option(None, "Columns, and keys of turns, to read as if they were absent.")
     chat_template: str | None = option(None, "In place of the model's own: Jinja text, a file, chatml, plain or none.")
-    chat_template_kwargs: dict[str, Any] | None = option(None, "The template's variables, such as enable_thinking.")
+    chat_template_kwargs: dict[str, object] | None = option(None, "The template's variables, such as enable_thinking.")
     encoding: str | None = option(None, "The encoding of text files, where it is not detected.")
-    trl_tokenization: dict[str, Any] | None = option(None, "Train the tokens that TRL would, as in {trainer: sft}.")
+    trl_tokenization: dict[str, object] | None = option(None, "Train the tokens that TRL would, as in {trainer: sft}.")
 
     may_lack_dataset = False
     _started_on = None
@@ -71,13 +73,7 @@ class DataOptions:
         position = None if checkpoint is None or self.trl_tokenization else Position.load(Path(checkpoint))
         self._started_on = None if position is None else position.data.get(DAY)
 
-    def prepare(self, sources: Any, tokenizer: Any, limit: int, strategy: str | None, seed: int) -> Mixture:
-        return prepare_mixture(sources, self._encoder(tokenizer, limit, strategy), self.encoding, seed)
-
-    def stream(self, tokenizer: Any, limit: int, strategy: str | None, seed: int | None) -> SourceStream:
-        return SourceStream(self.dataset, self._encoder(tokenizer, limit, strategy), self.encoding, seed)
-
-    def _encoder(self, tokenizer: Any, limit: int, strategy: str | None) -> Encoder:
+    def encoder(self, tokenizer: PreTrainedTokenizerBase, limit: int, strategy: str | None) -> Encoder:
         options = (self.columns, self.keep_columns or (), self.chat_template, self.chat_template_kwargs)
         encoder = make_encoder(
             tokenizer, limit, self.train_on, strategy, *options, self.ignore_keys or (), self._started_on
@@ -106,35 +102,32 @@ def load_data(
     strategy: str | None,
     objective: Objective,
     has_teacher: bool,
-) -> tuple[Any, Any, bool]:
-    """The training set; the evaluation set, a dict of them, or None; and whether training sees a chat template.
-
-    An unset `strategy` follows the data.
-    """
+) -> PreparedData:
+    """An unset `strategy` follows the data."""
     declared = getattr(args, "excess_length_strategy", "drop")  # a subclass may have its own default
     strategy = strategy or (None if declared == "drop" else declared)
 
     limit, seed = getattr(args, "max_seq_length", 2048), data_seed(args)
 
-    def prepare(key: str, sources: Any) -> Mixture:
-        mixture = data.prepare(sources, tokenizer, limit, strategy, seed)
+    def prepare(key: str, sources: Sources | None) -> Mixture:
+        mixture = prepare_mixture(sources, data.encoder(tokenizer, limit, strategy), data.encoding, seed)
         check_data(objective, key, mixture.dataset[0], has_teacher)
         return mixture
 
-    def prepare_all() -> tuple[Any, Any, bool]:
-        train: Any = None
-        has_chats = False
+    def prepare_all() -> PreparedData:
+        train, has_chats, named = None, False, data.eval_dataset
         if data.eval_fraction:
             mixture = prepare("dataset", data.dataset)
             return *mixture.split(data.eval_fraction), mixture.has_chats
         if data.streaming:
-            train = data.stream(tokenizer, limit, strategy, None if getattr(args, "curriculum_sampling", 0) else seed)
+            shuffle_seed = None if getattr(args, "curriculum_sampling", False) else seed
+            train = SourceStream(data.dataset, data.encoder(tokenizer, limit, strategy), data.encoding, shuffle_seed)
             check_data(objective, "dataset", train.first(), has_teacher)
             has_chats = train.starts_with_chats()
         elif not data.may_lack_dataset:
             mixture = prepare("dataset", data.dataset)
             train, has_chats = mixture.whole(), mixture.has_chats
-        if isinstance(named := data.eval_dataset, dict):
+        if isinstance(named, dict):
             sets = {name: prepare(f"eval_dataset {name}", each).whole() for name, each in named.items()}
             return train, sets, has_chats
         return train, prepare("eval_dataset", named).whole() if named else None, has_chats

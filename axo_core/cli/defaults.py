@@ -15,6 +15,7 @@ from axo_core.extras import MissingExtraError, install_command, require_extra
 from axo_core.loading.precision import default_precision
 from axo_core.monitoring.store import default_store_path
 from axo_core.objectives import objective_of
+from axo_core.options import OptionValues
 
 _POSITIVE = (
     "per_device_train_batch_size",
@@ -28,7 +29,7 @@ _BITSANDBYTES_OPTIMIZER = re.compile(r"paged_|lion|ademamix|adamw_8bit|\w+_bnb")
 _TRACKERS = ("tensorboard", "wandb", "mlflow", "trackio", "comet_ml", "clearml", "dvclive", "swanlab")  # as on PyPI
 
 
-def make_arguments(args_cls: type[TrainingArguments], given: dict[str, Any], data: DataOptions) -> TrainingArguments:
+def make_arguments(args_cls: type[TrainingArguments], given: OptionValues, data: DataOptions) -> TrainingArguments:
     """`args_cls` from the settings `given`. A default that a subclass declares wins over the command's."""
     _check_ranges(given)
     ours = _defaults(given, data, given.get("objective", getattr(args_cls, "objective", None)))
@@ -44,7 +45,7 @@ def make_arguments(args_cls: type[TrainingArguments], given: dict[str, Any], dat
         require_extra("deepspeed", "deepspeed", "The option deepspeed")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "`gradient_checkpointing", FutureWarning)
-        args: TrainingArguments = build(args_cls, settings)
+        args = build(args_cls, settings)
     _check_installed(args)
     if not data.evaluates and (args.eval_strategy != "no" or args.eval_on_start):
         raise ValueError("Evaluation is asked for, but there is no data for it. Set eval_dataset or eval_fraction.")
@@ -54,7 +55,8 @@ def make_arguments(args_cls: type[TrainingArguments], given: dict[str, Any], dat
         raise ValueError(
             "do_train is false, which leaves only evaluation. Set eval_dataset or eval_fraction, and do_eval."
         )
-    if (plugin := getattr(args, "deepspeed_plugin", None)) is not None and plugin.zero_stage == 3:
+    plugin = getattr(args, "deepspeed_plugin", None)
+    if plugin is not None and plugin.zero_stage == 3:
         # Without this, the run would end with shards and no model.
         plugin.deepspeed_config["zero_optimization"].setdefault("stage3_gather_16bit_weights_on_model_save", True)
         if args.use_cpu and torch.distributed.is_initialized():
@@ -64,15 +66,15 @@ def make_arguments(args_cls: type[TrainingArguments], given: dict[str, Any], dat
     return args
 
 
-def _as_arguments(args_cls: type, settings: dict[str, Any]) -> Any:
+def _as_arguments(args_cls: type, settings: OptionValues) -> Any:
     """An unchecked `args_cls`, which sets up no device."""
     args: Any = object.__new__(args_cls)
     vars(args).update(settings)
     return args
 
 
-def _defaults(given: dict[str, Any], data: DataOptions, objective: str | None) -> dict[str, Any]:
-    defaults: dict[str, Any] = {
+def _defaults(given: OptionValues, data: DataOptions, objective: str | None) -> OptionValues:
+    defaults: OptionValues = {
         "enable_jit_checkpoint": True,
         "run_store": str(default_store_path()),
         "logging_steps": 10,
@@ -98,14 +100,15 @@ def _check_installed(args: TrainingArguments) -> None:
     """The trainer would find these missing only once the weights are loaded."""
     if getattr(args, "fp8", False):
         require_extra("torchao", "fp8", "fp8")
-    if _BITSANDBYTES_OPTIMIZER.match(optimizer := getattr(args.optim, "value", args.optim)):
+    optimizer = str(getattr(args.optim, "value", args.optim))
+    if _BITSANDBYTES_OPTIMIZER.match(optimizer):
         require_extra("bitsandbytes", "bitsandbytes", f"optim: {optimizer}")
     for name in args.report_to or ():
         if name in _TRACKERS and name not in get_available_reporting_integrations():
             raise MissingExtraError(f"report_to needs {name}, which is not installed. Run: {install_command(name)}")
 
 
-def _check_ranges(given: dict[str, Any]) -> None:
+def _check_ranges(given: OptionValues) -> None:
     """transformers accepts these, and fails much later or trains nothing."""
     if given.get("max_steps") == 0:
         raise ValueError("max_steps is 0, so nothing would be trained. Remove it to train for num_train_epochs.")

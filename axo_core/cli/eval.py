@@ -4,14 +4,14 @@ import json
 import math
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
 
 from axo_core.cli.errors import printable
 from axo_core.cli.run_config import read_run_config, trained_model
 from axo_core.cli.settings import option_types, read_settings
+from axo_core.options import OptionValues
 
 _HELP = """\
 usage: axo eval CONFIG_OR_RUN [--key value ...] [--json]
@@ -45,27 +45,28 @@ def run(argv: Sequence[str]) -> int:
     target = None if is_config else words.pop(0)
     model = {} if target is None else trained_model(target)
     with redirect_stdout(sys.stderr), tempfile.TemporaryDirectory() as scratch:
-        metrics = _evaluate(words, target and Path(target).expanduser(), model, scratch)
+        metrics = _evaluate(words, Path(target).expanduser() if target else None, model, scratch)
     if metrics is not None and "--json" in argv:
         print(json.dumps({name: value if math.isfinite(value) else None for name, value in metrics.items()}))
     elif metrics is not None:
-        print(*(printable(f"{name}: {value:.6g}") for name, value in metrics.items()), sep="\n")
+        print_metrics(metrics)
     return 0
 
 
-def _evaluate(words: list[str], folder: Any, model: dict[str, str], scratch: str) -> dict[str, float] | None:
+def print_metrics(metrics: Mapping[str, object]) -> None:
+    for name, value in metrics.items():
+        print(printable(f"{name}: {value:.6g}" if isinstance(value, float) else f"{name}: {value}"))
+
+
+def _evaluate(words: list[str], folder: Path | None, model: dict[str, str], scratch: str) -> dict[str, float] | None:
     # Imported here, so that --help and a wrong path do not wait for torch.
     from axo_core.checkpoint.reference import FILE_NAME
-    from axo_core.cli.datasets import DataOptions
-    from axo_core.cli.job import Job
+    from axo_core.cli.job import OPTION_CLASSES, Job
     from axo_core.loading.adapters import read_adapter_config
-    from axo_core.loading.options import ModelOptions
-    from axo_core.trainer.arguments import AxolotlTrainingArguments
 
-    classes = [DataOptions, ModelOptions, AxolotlTrainingArguments]
-    flags, saved = read_settings(words, classes), _saved(folder, option_types(classes)) if folder else {}
-    own = _of_result(saved, flags, "adapter_path" in model)
-    given = own | model | flags
+    flags = read_settings(words, OPTION_CLASSES)
+    saved = _saved(folder, option_types(OPTION_CLASSES)) if folder else {}
+    given = _of_result(saved, flags, "adapter_path" in model) | model | flags
     if not (given.get("dataset") or given.get("eval_dataset")):
         raise ValueError(
             "There are no saved settings that name the data. Give --eval_dataset FILE or, for a run's own held-out "
@@ -80,12 +81,12 @@ def _evaluate(words: list[str], folder: Any, model: dict[str, str], scratch: str
     has_scores = folder and (folder / FILE_NAME).exists() and not flags.keys() & {*_DATA, "max_seq_length"}
     given |= {"do_train": False, "output_dir": scratch, "run_store": "none", "progress": "none"}
     lacks_reference = given.get("objective") == "dpo" and not given.get("ref_model_name_or_path")
-    parts = {}
+    parts: OptionValues = {}
     if lacks_reference and folder and not has_scores:
         if saved.keys() & {"model_name_or_path", "adapter_path"}:
             parts["ref_model"] = _starting_model(given, saved, folder)
-        elif adapter := given.get("adapter_path"):
-            given["ref_model_name_or_path"] = read_adapter_config(adapter).base_model_name_or_path
+        elif given.get("adapter_path"):
+            given["ref_model_name_or_path"] = read_adapter_config(given["adapter_path"]).base_model_name_or_path
         else:
             raise ValueError(_NO_START)
     trainer = Job(given, evaluates_only=True).trainer(**parts)
@@ -96,7 +97,7 @@ def _evaluate(words: list[str], folder: Any, model: dict[str, str], scratch: str
     return metrics if trainer.is_world_process_zero() else None
 
 
-def _starting_model(given: dict[str, Any], saved: dict[str, Any], folder: Path) -> Any:
+def _starting_model(given: OptionValues, saved: OptionValues, folder: Path) -> object:
     """The model as the run set it up: with its added tokens, its quantisation and the adapter that it continued."""
     from axo_core.checkpoint.reference import ReferenceScores, weight_digests
     from axo_core.cli.job import Job
@@ -112,15 +113,16 @@ def _starting_model(given: dict[str, Any], saved: dict[str, Any], folder: Path) 
     return model
 
 
-def _saved(folder: Path, types: dict[str, Any]) -> dict[str, Any]:
-    if (config := read_run_config(folder)) is None:
+def _saved(folder: Path, types: Mapping[str, object]) -> OptionValues:
+    config = read_run_config(folder)
+    if config is None:
         return {}
     if config["has_own_loss"]:
         print("axo: this run had a trainer or an objective of its own. These are the built-in objective's metrics.")
     return {key: value for key, value in config["settings"].items() if key in types}
 
 
-def _of_result(saved: dict[str, Any], flags: dict[str, Any], is_adapter: bool) -> dict[str, Any]:
+def _of_result(saved: OptionValues, flags: OptionValues, is_adapter: bool) -> OptionValues:
     """The run's settings, less those that its result has taken in and those that `flags` replace."""
     dropped = {*_OF_THE_START, *(key for key in saved if key.startswith("lora_"))}
     dropped |= set() if is_adapter else {"model_revision"}

@@ -128,16 +128,12 @@ ADVICE = (
 )
 
 
-def _as_code(name: re.Match[str]) -> str:
-    return f"`{name[0]}`"
-
-
 def table() -> str:
     """The migration page's table. `python -m axo_core.cli.foreign_keys` prints it."""
     keys: dict[str, list[str]] = {}
     for key, text in sorted((ADVICE | {f"{prefix}*": text for prefix, text in _PREFIXED.items()}).items()):
-        keys.setdefault(text, []).append(f"`{key}`")
-    rows = (f"| {', '.join(names)} | {_NAME.sub(_as_code, text)} |\n" for text, names in keys.items())
+        keys.setdefault(_NAME.sub(r"`\g<0>`", text), []).append(f"`{key}`")
+    rows = (f"| {', '.join(names)} | {text} |\n" for text, names in keys.items())
     return "| there | here |\n|---|---|\n" + "".join(rows)
 
 
@@ -160,8 +156,8 @@ def advice(key: str, known: Iterable[str]) -> str:
     for prefix, text in _PREFIXED.items():
         if key.startswith(prefix):
             return text
-    if guesses := get_close_matches(key[:100], [*known, *ADVICE], n=1, cutoff=0.75):
-        guess = guesses[0]
+    guess = next(iter(get_close_matches(key[:100], [*known, *ADVICE], n=1, cutoff=0.75)), None)
+    if guess:
         return f"did you mean {guess}?" if guess not in ADVICE else f"if you meant {guess}, {ADVICE[guess]}"
     return "no option is like it; `axo train --help WORD` searches them"
 

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import TrainingArguments
+from transformers import TrainerCallback, TrainingArguments
 
 from axo_core.cli.datasets import DataOptions, EvaluationData, load_data, rows_in_sight
 from axo_core.cli.defaults import make_arguments
 from axo_core.cli.settings import build
 from axo_core.loading.adapters import adopt_adapter
-from axo_core.loading.frozen import check_frozen_model, load_frozen_model
 from axo_core.loading.fsdp_broadcast import prefer_one_loader
+from axo_core.loading.inference import check_frozen_model, load_frozen_model
 from axo_core.loading.lora_targets import describe_training
 from axo_core.loading.model import load_model, load_model_config
 from axo_core.loading.options import ModelOptions
@@ -25,9 +25,12 @@ from axo_core.loading.untrained_rows import untrained_targets
 from axo_core.objectives import objective_of
 from axo_core.objectives.base import Objective
 from axo_core.objectives.sequence import as_objective
-from axo_core.options import option
+from axo_core.options import OptionValues, option
 from axo_core.trainer.arguments import AxolotlTrainingArguments
 from axo_core.trainer.trainer import AxolotlTrainer
+
+OPTION_CLASSES = (DataOptions, ModelOptions, AxolotlTrainingArguments)
+Callbacks = Sequence[TrainerCallback | type[TrainerCallback]]
 
 
 @dataclass
@@ -40,15 +43,15 @@ class Job:
 
     def __init__(
         self,
-        given: dict[str, Any],
+        given: OptionValues,
         args_cls: type[TrainingArguments] = AxolotlTrainingArguments,
         function: Any = None,
         evaluates_only: bool = False,
     ) -> None:
         self.given, self.function, self.evaluates_only = given, function, evaluates_only
-        self.options: ModelOptions = build(ModelOptions, given)
+        self.options = build(ModelOptions, given)
         self.options.refuse_ineffective(given)
-        self.data: DataOptions = build(EvaluationData if evaluates_only else DataOptions, given)
+        self.data = build(EvaluationData if evaluates_only else DataOptions, given)
         self.data.keep(given.get("keep_together", getattr(args_cls, "keep_together", None)))
         self.args = args = make_arguments(args_cls, given, self.data)
         self.objective = objective_of(args) if function is None else as_objective(function)
@@ -61,7 +64,7 @@ class Job:
             )
 
     def trainer(
-        self, cls: Any = AxolotlTrainer, callbacks: Sequence[Any] = (), checkpoint: str | None = None, **parts: Any
+        self, cls: Any = AxolotlTrainer, callbacks: Callbacks = (), checkpoint: str | None = None, **parts: object
     ) -> Any:
         """`parts` are further keywords of the trainer."""
         options, args, data = self.options, self.args, self.data
@@ -110,8 +113,7 @@ def _frozen_models(options: ModelOptions, objective: Objective) -> dict[str, str
         ("teacher_model", objective.columns, "distill"),
     ):
         setting = f"{key}_name_or_path"
-        if name := getattr(options, setting):
-            if not is_read:
-                raise ValueError(f"{setting} would have no effect without objective: {needs}.")
-            found[key] = name
-    return found
+        found[key] = getattr(options, setting)
+        if found[key] and not is_read:
+            raise ValueError(f"{setting} would have no effect without objective: {needs}.")
+    return {key: name for key, name in found.items() if name}

@@ -7,9 +7,9 @@ import argparse
 import glob
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from axo_core.cli.errors import printable
 from axo_core.cli.run_config import read_run_config
@@ -38,20 +38,22 @@ def run(argv: Sequence[str]) -> int:
     if out.exists() and (not out.is_dir() or set(out.iterdir()) - _left_by_killed_merges(out)):
         raise ValueError(f"{flags.out} exists and is not an empty folder. Name a new one: nothing is overwritten.")
     require_extra("peft", "peft", "axo merge")
-    _write(*_merged(flags), out)
+    _merge(flags, out)
     print(f"The merged model is in {printable(flags.out)}")
     return 0
 
 
-def _merged(flags: argparse.Namespace) -> tuple[Any, Any, Any, bool]:
+def _merge(flags: argparse.Namespace, out: Path) -> None:
     # Imported here, so that --help and a mistake in OUT do not wait for torch.
     import torch
 
-    from axo_core.loading import adapters, base_record
-    from axo_core.loading.model import load_base, load_model_config
+    from axo_core.checkpoint.writes import explaining_failed_write
+    from axo_core.loading import adapters
+    from axo_core.loading.inference import load_fitted_base
+    from axo_core.loading.model import load_model_config
     from axo_core.loading.options import ModelOptions
-    from axo_core.loading.stored import StoredRun
-    from axo_core.loading.tokenizer import fit_embeddings, has_own_turn_end, load_tokenizer, set_stop_tokens
+    from axo_core.loading.tokenizer import has_own_turn_end, save_turn_end
+    from axo_core.loading.towers import copy_processor_files
 
     options = ModelOptions(
         model_name_or_path=flags.model_name_or_path,
@@ -66,14 +68,16 @@ def _merged(flags: argparse.Namespace) -> tuple[Any, Any, Any, bool]:
             f"{options.model_name_or_path} is stored quantised, and merging into it would lose the training. "
             "Name its unquantised original with --model_name_or_path."
         )
-    tokenizer, _ = load_tokenizer(options)
-    model = load_base(options, config, StoredRun.read(adapter), dtype=getattr(torch, flags.dtype))
-    base_record.check_record(Path(adapter), str(options.model_name_or_path), options.model_revision)
-    fit_embeddings(model, tokenizer)
-    set_stop_tokens(model, tokenizer)
+    base, tokenizer = load_fitted_base(options, config, dtype=getattr(torch, flags.dtype))
+    model = adapters.merge_adapter(base, adapter)
     run = read_run_config(Path(adapter))  # before 0.3, only this showed that a run had a template of its own
-    own_turn_end = has_own_turn_end(tokenizer, config, run is not None and bool(run["settings"].get("chat_template")))
-    return adapters.merge_adapter(model, adapter), tokenizer, options, own_turn_end
+    has_own_template = run is not None and bool(run["settings"].get("chat_template"))
+    with _staging_for(out) as staging, explaining_failed_write(out, "Make room, and merge again."):
+        model.save_pretrained(staging)
+        tokenizer.save_pretrained(staging)
+        copy_processor_files(model, options, staging)
+        if has_own_turn_end(tokenizer, config, has_own_template):
+            save_turn_end(tokenizer, staging)
 
 
 def _left_by_killed_merges(out: Path) -> set[Path]:
@@ -86,19 +90,15 @@ def _left_by_killed_merges(out: Path) -> set[Path]:
             pid = staging.name.rpartition("-")[2]
             # In a container, the repeated command may get the number that the killed one had.
             if pid.isdigit() and (int(pid) == os.getpid() or not psutil.pid_exists(int(pid))):
-                moved = (
-                    (staging / _MOVING).read_text(encoding="utf-8").split("\n") if (staging / _MOVING).exists() else []
-                )
+                listing = staging / _MOVING
+                moved = listing.read_text(encoding="utf-8").split("\n") if listing.exists() else []
                 left |= {staging, *(path for path in out.glob("*") if path.name in moved)}
     return left
 
 
-def _write(model: Any, tokenizer: Any, options: Any, own_turn_end: bool, out: Path) -> None:
-    """Stage the files, so that a failure leaves nothing that looks like a model."""
-    from axo_core.checkpoint.writes import explaining_failed_write
-    from axo_core.loading.tokenizer import save_turn_end
-    from axo_core.loading.towers import copy_processor_files
-
+@contextmanager
+def _staging_for(out: Path) -> Iterator[Path]:
+    """A folder whose files move to `out` at the end, so that a failure leaves nothing that looks like a model."""
     for path in sorted(_left_by_killed_merges(out), key=Path.is_dir):  # last goes the folder that lists the files
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     existed = out.exists()
@@ -106,12 +106,7 @@ def _write(model: Any, tokenizer: Any, options: Any, own_turn_end: bool, out: Pa
     staging = (out if existed else out.parent) / f".{out.name}.partial-{os.getpid()}"
     staging.mkdir(parents=True)
     try:
-        with explaining_failed_write(out, "Make room, and merge again."):
-            model.save_pretrained(staging)
-            tokenizer.save_pretrained(staging)
-            copy_processor_files(model, options, staging)
-            if own_turn_end:
-                save_turn_end(tokenizer, staging)
+        yield staging
         if existed:
             files = sorted(staging.iterdir(), key=lambda file: file.name == "config.json")
             (staging / _MOVING).write_text("\n".join(file.name for file in files), encoding="utf-8")

@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 from accelerate.utils import gather_object
 
@@ -12,7 +11,8 @@ from axo_core.checkpoint.folders import checkpoints_in
 from axo_core.checkpoint.lock import check_free
 from axo_core.checkpoint.manifest import has_weights
 from axo_core.checkpoint.nodes import on_each_node as in_turn_on_each_node
-from axo_core.cli.run_config import read_run_config, stored_settings
+from axo_core.cli.run_config import RunConfig, read_run_config, stored_settings
+from axo_core.options import OptionValues
 
 _RESUME = "resume_from_checkpoint"
 
@@ -27,7 +27,7 @@ def claim(output_dir: str) -> None:
     in_turn_on_each_node(lambda: finish_saves(folder))
 
 
-def finished_run(output_dir: str, given: dict[str, Any]) -> dict[str, Any] | None:
+def finished_run(output_dir: str, given: OptionValues) -> RunConfig | None:
     """For a requeued job that left no checkpoint: the record of its run, if that has saved its model.
 
     All ranks must ask together. A run that is to push is never taken for finished, since its push may have failed.
@@ -38,7 +38,7 @@ def finished_run(output_dir: str, given: dict[str, Any]) -> dict[str, Any] | Non
     record = read_run_config(folder) if has_weights(folder) and not checkpoints_in(folder) else None
     if record is not None and record["settings"] | {_RESUME: None} != stored_settings(given) | {_RESUME: None}:
         record = None
-    of_first_rank: dict[str, Any] | None = gather_object([record])[0]
+    of_first_rank: RunConfig | None = gather_object([record])[0]
     return of_first_rank
 
 
@@ -51,7 +51,8 @@ def checkpoint_to_resume(output_dir: str, resume: bool | str | None, on_each_nod
     folder = Path(output_dir)
     checkpoints = checkpoints_in(folder)
     newest_wanted = resume is True or str(resume).lower() == "auto"
-    if newest_wanted and (newest := newest_on_all_ranks(folder, on_each_node)):
+    newest = newest_on_all_ranks(folder, on_each_node) if newest_wanted else None
+    if newest:
         return str(newest)
     if resume is True:
         raise FileNotFoundError(

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import Any
 
 _HELP = """\
 usage: axo pack DATA... --model_name_or_path MODEL [--key value ...]
@@ -31,6 +30,12 @@ class ReportOptions:
     capacities: list[int] | None = None
     ranks: int = 1
 
+    def __post_init__(self) -> None:
+        if self.show < 0:
+            raise ValueError(f"--show is {self.show}, but cannot be negative.")
+        if any(capacity < 2 for capacity in self.capacities or ()):
+            raise ValueError("--capacities takes numbers of tokens, each 2 or more.")
+
 
 def run(argv: Sequence[str]) -> int:
     if {"-h", "--help"} & set(argv):
@@ -42,6 +47,7 @@ def run(argv: Sequence[str]) -> int:
     from axo_core.cli import pack_report
     from axo_core.cli.datasets import DataOptions
     from axo_core.cli.settings import build, read_settings
+    from axo_core.data.prepare import prepare_mixture
     from axo_core.loading.adapters import adopt_adapter
     from axo_core.loading.model import locate
     from axo_core.loading.options import ModelOptions
@@ -56,42 +62,32 @@ def run(argv: Sequence[str]) -> int:
         given["dataset"] = sources
     elif not given.get("dataset"):
         raise ValueError("No data is named. Put it first, as in: axo pack DATA --model_name_or_path MODEL")
-    data: DataOptions = build(DataOptions, given)
+    data = build(DataOptions, given)
     data.keep(given.get("keep_together"))
-    options: ModelOptions = build(ModelOptions, given)
-    report: ReportOptions = build(ReportOptions, given)
+    options = build(ModelOptions, given)
+    report = build(ReportOptions, given)
     # The arguments are not built: that would ask for the devices which the job will have, and this machine may not.
     args = {field.name: field.default for field in dataclasses.fields(AxolotlTrainingArguments)} | given
     steps = pack_report.Steps(args, report.ranks)
-    _check(report)
     if options.adapter_path:
         adopt_adapter(options, given)
     options.model_name_or_path = locate(str(options.model_name_or_path))
     tokenizer, _ = load_tokenizer(options)
 
-    def prepare(limit: int) -> Any:
-        return data.prepare(data.dataset, tokenizer, limit, given.get("excess_length_strategy"), steps.seed)
-
-    whole = (mixture := prepare(_NO_LIMIT)).whole()
+    chosen = given.get("excess_length_strategy")
+    mixture = prepare_mixture(data.dataset, data.encoder(tokenizer, _NO_LIMIT, chosen), data.encoding, steps.seed)
+    whole = mixture.whole()
     lengths = pack_report.Lengths(whole)
     is_text = data.train_on != "all" and all(-100 not in labels[1:] for labels in whole[:64].get("labels", [[0, -100]]))
-    strategy = given.get("excess_length_strategy") or ("split" if is_text else "drop")
+    strategy = chosen or ("split" if is_text else "drop")
     print(pack_report.histogram(lengths), end="\n\n")
     print(pack_report.capacities(lengths, steps, report.capacities, strategy), end="\n\n", flush=True)
 
-    fitted = mixture if lengths.sides.max() <= steps.limit else prepare(steps.limit)
-    dataset = (
-        fitted.split(data.eval_fraction)[0] if data.eval_fraction else whole if fitted is mixture else fitted.whole()
-    )
+    if lengths.sides.max() > steps.limit:
+        mixture = prepare_mixture(data.dataset, data.encoder(tokenizer, steps.limit, chosen), data.encoding, steps.seed)
+    dataset = mixture.split(data.eval_fraction)[0] if data.eval_fraction else mixture.whole()
     print(pack_report.verdict(pack_report.Lengths(dataset), steps))
     print(pack_report.sharing(dataset, steps))
     for index in range(min(report.show, len(dataset))):
         print(f"\n{pack_report.sample(index, dataset[index], tokenizer)}")
     return 0
-
-
-def _check(report: ReportOptions) -> None:
-    if report.show < 0:
-        raise ValueError(f"--show is {report.show}, but cannot be negative.")
-    if any(capacity < 2 for capacity in report.capacities or ()):
-        raise ValueError("--capacities takes numbers of tokens, each 2 or more.")

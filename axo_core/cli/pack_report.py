@@ -2,19 +2,22 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
+from datasets import Dataset
+from transformers import PreTrainedTokenizerBase
 
 from axo_core.batch.dataset import get_dataset_lengths
 from axo_core.batch.samplers import packing_options
 from axo_core.batch.trees import forest_of
 from axo_core.cli.errors import printable
+from axo_core.data.example import Row
 from axo_core.data.layouts import GROUP, layout_of
 from axo_core.labels import IGNORE
+from axo_core.options import OptionValues
 from axo_core.packing import MultipackBatchSampler
 from axo_core.packing.checks import MAX_CAPACITY, checked_effort, whole_number
 from axo_core.packing.compiled import Ints
@@ -26,7 +29,7 @@ _BARS, _BAR_WIDTH = 12, 40
 class Lengths:
     """`total` is what each sample takes in a row; `sides` [sides, samples] is what max_seq_length limits."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Dataset) -> None:
         self.total = get_dataset_lengths(dataset)
         self.sides = layout_of(dataset[0]).dataset_lengths(dataset)
 
@@ -47,7 +50,7 @@ class Lengths:
 class Steps:
     """Counts an epoch's steps, packed and padded, from the training arguments."""
 
-    def __init__(self, args: Mapping[str, Any], ranks: int) -> None:
+    def __init__(self, args: OptionValues, ranks: int) -> None:
         self.args, self.ranks = args, whole_number("--ranks", ranks)
         self.limit = whole_number("max_seq_length", args["max_seq_length"], 2, MAX_CAPACITY)
         self.batch = whole_number("per_device_train_batch_size", args["per_device_train_batch_size"])
@@ -56,12 +59,17 @@ class Steps:
         self.seed: int = args["seed"] if args["data_seed"] is None else args["data_seed"]
         self.keeps_order = args["curriculum_sampling"] or args["train_sampling_strategy"] == "sequential"
 
-    def packed(self, lengths: Ints, limit: int) -> tuple[int, float]:
-        """An epoch's optimizer steps, and its real tokens over the capacity of its rows."""
-        options = packing_options(SimpleNamespace(**{**self.args, "max_seq_length": limit}), self.batch)
+    def sampler(self, lengths: Ints, limit: int, **overrides: object) -> MultipackBatchSampler:
+        """The sampler that training would use at this `max_seq_length`."""
+        args = SimpleNamespace(**self.args | {"max_seq_length": limit})
+        options: OptionValues = {**packing_options(args, self.batch), **overrides}
         lengths = lengths.clip(max=options["batch_max_len"])  # a pair longer than a row has one to itself
         order = range(len(lengths)) if self.keeps_order else None
-        sampler = MultipackBatchSampler(order, lengths=lengths, num_replicas=self.ranks, **options)
+        return MultipackBatchSampler(order, lengths=lengths, num_replicas=self.ranks, **options)
+
+    def packed(self, lengths: Ints, limit: int) -> tuple[int, float]:
+        """An epoch's optimizer steps, and its real tokens over the capacity of its rows."""
+        sampler = self.sampler(lengths, limit)
         try:
             return -(-len(sampler) // self.accumulation), sampler.efficiency()
         except NoBatchError:
@@ -129,12 +137,10 @@ def verdict(lengths: Lengths, steps: Steps) -> str:
     )
 
 
-def sharing(dataset: Any, steps: Steps) -> str:
-    options = packing_options(SimpleNamespace(**steps.args), steps.batch)
-    options.update(drop_last=False, num_replicas=steps.ranks)
+def sharing(dataset: Dataset, steps: Steps) -> str:
+    """What tree packing would save."""
     lengths, forest = get_dataset_lengths(dataset), forest_of(dataset, True, steps.args["keep_together"])
-    fitted, order = lengths.clip(max=options["batch_max_len"]), range(len(lengths)) if steps.keeps_order else None
-    sampler = MultipackBatchSampler(order, lengths=fitted, sequences=forest, **options)
+    sampler = steps.sampler(lengths, steps.limit, sequences=forest, drop_last=False)
     epoch = sampler._current()
     computed = forest.costs(lengths, epoch.indices, epoch.offsets).sum()
     return (
@@ -143,7 +149,7 @@ def sharing(dataset: Any, steps: Steps) -> str:
     )
 
 
-def sample(index: int, row: Mapping[str, Any], tokenizer: Any) -> str:
+def sample(index: int, row: Row, tokenizer: PreTrainedTokenizerBase) -> str:
     """A sample's text, with its trained tokens in colour on a terminal and in double brackets elsewhere."""
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     opening, closing = ("\x1b[1;32m", "\x1b[0m") if coloured else ("[[", "]]")
@@ -156,7 +162,7 @@ def sample(index: int, row: Mapping[str, Any], tokenizer: Any) -> str:
         for is_trained, run in groupby(trained):
             # Decoding from the start keeps the spaces and characters that depend on the token before.
             end += len(list(run))
-            so_far = tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
+            so_far = str(tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False))
             so_far = so_far.rstrip("\ufffd") if end < len(ids) else so_far
             piece, done = printable(so_far[len(done) :]), so_far
             text += f"{opening}{piece}{closing}" if is_trained else piece

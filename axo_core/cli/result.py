@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
@@ -21,7 +21,7 @@ class ResultFiles(TrainerCallback):
 
     job: Job
     has_own_loss: bool
-    data: dict[str, Any]
+    data: dict[str, object]
     base: BaseRecord | None
 
     @classmethod
@@ -31,7 +31,7 @@ class ResultFiles(TrainerCallback):
         base = BaseRecord.of(str(options.model_name_or_path), options.model_revision) if options.use_peft else None
         return cls(job, has_own_loss, fingerprint(trainer.train_dataset), base)
 
-    def on_train_begin(self, args: TrainingArguments, *more: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, args: TrainingArguments, *more: object, **kwargs: object) -> None:
         """By now the run owns its folder, and its checkpoint has been accepted."""
         folder = Path(str(args.output_dir))
         if args.should_save and not has_weights(folder):  # a finished model keeps its own until it is replaced

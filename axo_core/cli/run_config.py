@@ -8,25 +8,28 @@ from typing import Any
 from axo_core.checkpoint.folders import checkpoints_in, file_of_run
 from axo_core.checkpoint.records import read_record, write_record
 from axo_core.checkpoint.writes import whole_file
+from axo_core.options import OptionValues
 from axo_core.redaction import is_secret, without_secrets
+
+RunConfig = dict[str, Any]  # the file's JSON record: `settings`, `has_own_loss` and `data`
 
 FILE_NAME = "run_config.json"
 _PATHS = ("dataset", "eval_dataset", "chat_template", "adapter_path")
 
 
-def save_run_config(folder: Path, given: dict[str, Any], has_own_loss: bool, data: dict[str, Any]) -> None:
+def save_run_config(folder: Path, given: OptionValues, has_own_loss: bool, data: dict[str, object]) -> None:
     """`data` is the training data's fingerprint."""
     with whole_file(folder / FILE_NAME) as path:
         write_record(path, {"settings": stored_settings(given), "has_own_loss": has_own_loss, "data": data})
 
 
-def stored_settings(given: dict[str, Any]) -> dict[str, Any]:
+def stored_settings(given: OptionValues) -> dict[str, object]:
     """Paths are made absolute, and whatever may be a secret is left out."""
     is_path = {key: key in _PATHS or key.endswith("_name_or_path") for key in given}
     return {key: _plain(value, is_path[key]) for key, value in given.items() if not is_secret(key)}
 
 
-def read_run_config(folder: Path) -> dict[str, Any] | None:
+def read_run_config(folder: Path) -> RunConfig | None:
     """Of a run's folder or a checkpoint. A checkpoint without one has that of its run."""
     path = file_of_run(folder.resolve(), FILE_NAME)
     return read_record(path, settings=dict, has_own_loss=bool) if path.exists() else None
@@ -48,7 +51,8 @@ def trained_model(name: str) -> dict[str, str]:
     return {"model_name_or_path": name}
 
 
-def _plain(value: Any, is_path: bool) -> Any:
+def _plain(value: object, is_path: bool) -> object:
+    """`value` in JSON's types."""
     if isinstance(value, dict):
         kept = ((key, item) for key, item in value.items() if not is_secret(str(key)))
         return {key: _plain(item, is_path and key not in ("columns", "train_on")) for key, item in kept}
@@ -58,10 +62,7 @@ def _plain(value: Any, is_path: bool) -> Any:
         return value
     text = str(getattr(value, "value", value))
     local = os.path.expanduser(text)
-    if (
-        is_path
-        and "{" not in text
-        and (os.path.exists(local) or os.path.isdir(local.rpartition("@")[0]) or glob.glob(local))
-    ):
-        return os.path.abspath(local)
-    return without_secrets(text)
+    if not is_path or "{" in text:  # a chat template may be Jinja text
+        return without_secrets(text)
+    is_local = os.path.exists(local) or os.path.isdir(local.rpartition("@")[0]) or glob.glob(local)
+    return os.path.abspath(local) if is_local else without_secrets(text)

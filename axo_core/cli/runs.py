@@ -2,14 +2,13 @@
 
 import argparse
 import json
-import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from axo_core.monitoring import report
 from axo_core.monitoring.charts import save_png
+from axo_core.monitoring.logfile import strict_json
 from axo_core.monitoring.logs import evaluation_losses
 from axo_core.monitoring.store import Curve, Run, RunStore, default_store_path, open_store
 from axo_core.names import printable
@@ -90,7 +89,8 @@ def _compare(path: Path, options: argparse.Namespace) -> None:
         latest = [_latest(store, run, store.keys(run.id)) for run in runs]
         drawn = _drawn(sorted({key for values in latest for key in values}), options.metric)
         metrics = [
-            {key: store.curve(r.id, key) for key in drawn if key in v} for r, v in zip(runs, latest, strict=True)
+            {key: store.curve(run.id, key) for key in drawn if key in recorded}
+            for run, recorded in zip(runs, latest, strict=True)
         ]
     names = dict.fromkeys(name for run in runs for name in run.settings)
     values = {name: [run.settings.get(name) for run in runs] for name in names}
@@ -103,8 +103,8 @@ def _compare(path: Path, options: argparse.Namespace) -> None:
     _plot(curves, options)
     if options.json:
         described = [
-            _described(*row[:2], settings=False) | {"metrics": row[2]}
-            for row in zip(runs, latest, metrics, strict=True)
+            _described(run, values, settings=False) | {"metrics": of_run}
+            for run, values, of_run in zip(runs, latest, metrics, strict=True)
         ]
         _print_json({"runs": described, "differences": differing})
     else:
@@ -128,7 +128,7 @@ def _distinct(store: RunStore, prefixes: list[str]) -> list[Run]:
     return list({found.id: found for found in map(store.find, prefixes)}.values())
 
 
-def _latest(store: RunStore, run: Run, keys: list[str]) -> dict[str, Any]:
+def _latest(store: RunStore, run: Run, keys: list[str]) -> report.Latest:
     return {key: store.latest(run.id, key) for key in keys}
 
 
@@ -156,17 +156,9 @@ def _plot(curves: dict[str, Curve], options: argparse.Namespace) -> None:
         print(f"Wrote {printable(path)}")
 
 
-def _described(run: Run, latest: dict[str, Any], settings: bool = True) -> dict[str, Any]:
+def _described(run: Run, latest: report.Latest, settings: bool = True) -> dict[str, object]:
     return {key: value for key, value in vars(run).items() if settings or key != "settings"} | {"latest": latest}
 
 
-def _print_json(value: Any) -> None:
-    print(json.dumps(_finite(value), allow_nan=False))
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def _print_json(value: object) -> None:
+    print(json.dumps(strict_json(value)))

@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from inspect import get_annotations
 from pathlib import Path
-from typing import Any, NoReturn, cast
+from typing import Any
 
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import Trainer, TrainingArguments
 
 from axo_core.cli import output_folder
 from axo_core.cli.datasets import DataOptions
 from axo_core.cli.errors import exit_status, printable
+from axo_core.cli.eval import print_metrics
 from axo_core.cli.help import asked_about, help_text
-from axo_core.cli.job import CheckOptions, Job
+from axo_core.cli.job import Callbacks, CheckOptions, Job
 from axo_core.cli.result import ResultFiles
+from axo_core.cli.run_config import RunConfig
 from axo_core.cli.settings import read_settings
 from axo_core.loading.base_record import check_record
 from axo_core.loading.options import ModelOptions
@@ -35,7 +37,7 @@ def run(argv: Sequence[str]) -> int:
 def main(
     trainer_cls: type[Trainer] = AxolotlTrainer,
     args_cls: type[TrainingArguments] = AxolotlTrainingArguments,
-    callbacks: Sequence[TrainerCallback | type[TrainerCallback]] | None = None,
+    callbacks: Callbacks | None = None,
     argv: Sequence[str] | None = None,
     objective: Any = None,
 ) -> Trainer:
@@ -62,11 +64,12 @@ def _train(
     argv: Sequence[str],
     trainer_cls: type[Trainer],
     args_cls: type[TrainingArguments],
-    callbacks: Sequence[Any],
+    callbacks: Callbacks,
     function: Any,
 ) -> Trainer:
     groups: dict[str, type] = {"Checks": CheckOptions, "Data": DataOptions, "Model": ModelOptions, "Training": args_cls}
-    if (query := asked_about(argv)) is not None:
+    query = asked_about(argv)
+    if query is not None:
         print(help_text(groups, query))
         raise SystemExit(0)
     if not argv:
@@ -76,42 +79,45 @@ def _train(
     if "<locals>" in args_cls.__qualname__:
         raise ValueError(f"Define {args_cls.__name__} outside any function, or no checkpoint can pickle it.")
     given = read_settings(argv, list(groups.values()))
-    checks = given.get("check_exactness")
-    if checks:  # the loss does not depend on the engine, and the check needs whole weights
+    if given.get("check_exactness"):  # the loss does not depend on the engine, and the check needs whole weights
         given = {key: value for key, value in given.items() if key not in ("deepspeed", "fsdp", "fsdp_config")}
-    job = Job(given, args_cls, function)
-    args, options = job.args, job.options
-    if checks:
-        if not (trainer := job.trainer(trainer_cls, callbacks)).check_exactness():
+        trainer: AxolotlTrainer = Job(given, args_cls, function).trainer(trainer_cls, callbacks)
+        if not trainer.check_exactness():
             raise SystemExit(1)
-        return cast(Trainer, trainer)
-    output = str(args.output_dir)
-    trains, checkpoint, finished = given.get("do_train", True), None, None
+        return trainer
+    return _run_job(Job(given, args_cls, function), trainer_cls, callbacks)
+
+
+def _run_job(job: Job, trainer_cls: type[Trainer], callbacks: Callbacks) -> Trainer:
+    """Train, resume or only evaluate, as the settings and the output folder say."""
+    args, options, output = job.args, job.options, str(job.args.output_dir)
+    trains, checkpoint, finished = job.given.get("do_train", True), None, None
     if trains or args.resume_from_checkpoint:
         output_folder.claim(output)
-        finished = output_folder.finished_run(output, given) if trains else None
+        finished = output_folder.finished_run(output, job.given) if trains else None
         if finished is None:
             checkpoint = output_folder.checkpoint_to_resume(output, args.resume_from_checkpoint, args.save_on_each_node)
     if getattr(args, "tracing", False):
         configure_from_environment()
-    trainer = job.trainer(trainer_cls, callbacks, checkpoint)
+    trainer: Trainer = job.trainer(trainer_cls, callbacks, checkpoint)
     if hasattr(trainer, "record_settings"):
         trainer.record_settings(asdict(job.data) | asdict(options))
     if options.use_peft and checkpoint:
         check_record(Path(checkpoint), str(options.model_name_or_path), options.model_revision)
     if not trains:
         _evaluate(trainer, checkpoint)
-        return cast(Trainer, trainer)
+        return trainer
     files = ResultFiles.of(job, trainer)
     if finished is not None:
         _end_finished_run(trainer, finished, files)
     _train_and_save(trainer, checkpoint, files)
     if trainer.is_world_process_zero():
         _report(trainer, options.use_peft)
-    return cast(Trainer, trainer)
+    return trainer
 
 
-def _end_finished_run(trainer: Trainer, record: dict[str, Any], files: ResultFiles) -> NoReturn:
+def _end_finished_run(trainer: Trainer, record: RunConfig, files: ResultFiles) -> None:
+    """Exit with status 0 if the folder's model was trained on this very data."""
     output = str(trainer.args.output_dir)
     if not files.data or record.get("data") != files.data:  # a stream has no fingerprint
         raise output_folder.holds_a_model(output)
@@ -159,8 +165,7 @@ def _evaluate(trainer: Trainer, checkpoint: str | None) -> None:
         trainer._load_from_checkpoint(checkpoint)
     metrics = trainer.evaluate()
     if trainer.is_world_process_zero():
-        for name, value in metrics.items():
-            print(printable(f"{name}: {value:.6g}" if isinstance(value, float) else f"{name}: {value}"))
+        print_metrics(metrics)
 
 
 def _report(trainer: Trainer, adapter: bool) -> None:

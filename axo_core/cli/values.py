@@ -155,7 +155,7 @@ def _as_number(word: str, kind: object) -> object:
         raise _MismatchError
     # Left alone, pydantic takes `nan` for a learning rate, and refuses YAML's `.inf` and 1e3 as a whole number.
     real = TypeAdapter[float](Annotated[float, Field(gt=-math.inf)]).validate_python(word.replace(".inf", "inf"))
-    return TypeAdapter(kind).validate_python(real)
+    return TypeAdapter(int).validate_python(real) if kind is int else real
 
 
 def _as_sequence(value: Typed, kind: object) -> object:

@@ -1,11 +1,13 @@
 """Puts a new LoRA adapter, or a saved one, on a model. peft is an extra, so each function imports it."""
 
 import logging
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from safetensors import SafetensorError
+from transformers import PreTrainedModel
 
 from axo_core.checkpoint.adapters import is_second_name, keeping_own_keys, saved_adapters
 from axo_core.checkpoint.folders import checkpoints_in
@@ -14,6 +16,10 @@ from axo_core.loading.lora_targets import unsuited_modules, without_dropout_on_e
 from axo_core.loading.options import LORA_KEYS, ModelOptions
 from axo_core.loading.stored import StoredRun
 from axo_core.loading.towers import tower_modules
+from axo_core.options import OptionValues
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 logger = logging.getLogger(__name__)
 _PEFT_NAMES = {
@@ -48,7 +54,7 @@ def read_adapter_config(adapter: str) -> Any:
     return config
 
 
-def adopt_adapter(options: ModelOptions, given: dict[str, Any]) -> None:
+def adopt_adapter(options: ModelOptions, given: OptionValues) -> None:
     """Take the base model from `adapter_path` unless one is named, and refuse LoRA settings that it would override."""
     config = read_adapter_config(str(options.adapter_path))
     if not options.model_name_or_path:
@@ -61,7 +67,7 @@ def adopt_adapter(options: ModelOptions, given: dict[str, Any]) -> None:
         if not given.get(key) or ours == "all-linear":
             continue
         if isinstance(ours, list) and isinstance(theirs, list | set):
-            ours, theirs = (sorted({name.rpartition(".")[2] for name in names}) for names in (ours, theirs))
+            ours, theirs = sorted(last_names(ours)), sorted(last_names(theirs))
             if key == "lora_modules_to_save" and getattr(config, "ensure_weight_tying", False):
                 continue  # peft rewrites the list for tied embeddings
         if ours != theirs:
@@ -72,22 +78,27 @@ def adopt_adapter(options: ModelOptions, given: dict[str, Any]) -> None:
 
 
 def add_adapter(
-    model: Any, options: ModelOptions, token_ids: list[int], *, sharded: bool, stored: StoredRun | None = None
-) -> Any:
+    model: PreTrainedModel,
+    options: ModelOptions,
+    token_ids: list[int],
+    *,
+    sharded: bool,
+    stored: StoredRun | None = None,
+) -> "PeftModel":
     """Wrap `model` in a new LoRA adapter that also trains the embedding rows of `token_ids`. A resume has `stored`."""
     from peft import LoraConfig, get_peft_model
 
-    names = {id(module): name for name, module in model.named_modules()}
+    names = {module: name for name, module in model.named_modules()}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     tied = embedding.weight is head.weight
-    ends = [names[id(embedding)], names[id(head)]]
+    ends = [names[embedding], names[head]]
     targets = options.lora_target_modules or ([] if options.lora_target_parameters else "all-linear")
     whole = list(options.lora_modules_to_save or ())
     listed = [*whole, *(targets if isinstance(targets, list) else ())]
     # peft ignores a misspelt name as long as another one matches.
     for wanted in listed:
         if not any(_matches(name, [wanted]) for name in names.values()):
-            leaves = sorted({name.rpartition(".")[2] for name, _ in model.named_modules() if _is_weighted(model, name)})
+            leaves = sorted(last_names(name for module, name in names.items() if list(module.parameters(False))))
             raise ValueError(f"The model has no module {wanted} for LoRA. Its modules are: {', '.join(leaves)}.")
 
     # Single rows cost next to nothing, where whole embeddings can outweigh the adapter a hundred times.
@@ -99,18 +110,18 @@ def add_adapter(
         rows = {ends[0]: token_ids} if len(rows) == 2 else {}
     if rows and sharded:  # peft's single rows do not support sharded weights
         whole, rows = [*whole, *rows], {}
-    places: dict[str, Any] = {"target_modules": targets, "target_parameters": options.lora_target_parameters}
+    targeting: dict[str, Any] = {"target_modules": targets, "target_parameters": options.lora_target_parameters}
     if targets == "all-linear" and stored:
-        places |= stored.lora_targets()
+        targeting |= stored.lora_targets()
     if isinstance(targets, list) or targets == "all-linear":
         left_out = _in_towers(model, targets) if isinstance(targets, list) else unsuited_modules(model)
-        places["exclude_modules"] = [name for name in left_out if not (stored and stored.trains([name]))] or None
+        targeting["exclude_modules"] = [name for name in left_out if not (stored and stored.trains([name]))] or None
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=options.lora_r,
         lora_alpha=options.lora_alpha,
         lora_dropout=options.lora_dropout,
-        **places,
+        **targeting,
         modules_to_save=whole or None,
         use_rslora=options.use_rslora,
         use_dora=options.use_dora,
@@ -123,11 +134,11 @@ def add_adapter(
     return get_peft_model(model, config, revision=options.model_revision)
 
 
-def _with_gradient(layer: Any, args: Any, output: Any) -> Any:
+def _with_gradient(layer: torch.nn.Module, args: object, output: torch.Tensor) -> torch.Tensor:
     return output.requires_grad_().clone()  # not a leaf, since a model may scale it in place
 
 
-def load_adapter(model: Any, adapter: str, *, trainable: bool) -> Any:
+def load_adapter(model: PreTrainedModel, adapter: str, *, trainable: bool) -> "PeftModel":
     """Wrap `model` in the saved adapter. Unlike peft's own loader, this refuses one that fits only in part."""
     from peft import get_peft_model
 
@@ -135,7 +146,7 @@ def load_adapter(model: Any, adapter: str, *, trainable: bool) -> Any:
     trained_on, config.base_model_name_or_path = config.base_model_name_or_path, None
     config.inference_mode = not trainable
     try:
-        wrapped = get_peft_model(model, config)
+        wrapped: PeftModel = get_peft_model(model, config)
         with keeping_own_keys(wrapped, "default", read_tensors(saved_adapters(Path(adapter))["default"])):
             result = wrapped.load_adapter(
                 adapter, "default", is_trainable=trainable, torch_device="cpu", strict_adapter_check="ignore"
@@ -146,9 +157,10 @@ def load_adapter(model: Any, adapter: str, *, trainable: bool) -> Any:
         cause = next((line.strip() for line in str(error).splitlines() if "mismatch" in line), str(error)[:300])
     else:
         unexpected = [key for key in result.unexpected_keys if not is_second_name(key)]
-        unmatched = [key for key in (*unexpected, *result.missing_keys) if ".lora_" in key]
+        unknown = [*unexpected, *result.missing_keys]
+        unmatched = [key for key in unknown if ".lora_" in key]
         if not unmatched:
-            if unknown := [*unexpected, *result.missing_keys]:
+            if unknown:
                 logger.warning("Only one of the model and %s has each of these: %s", adapter, ", ".join(unknown))
             return wrapped
         cause = f"only one of them has {unmatched[0]}"
@@ -157,34 +169,42 @@ def load_adapter(model: Any, adapter: str, *, trainable: bool) -> Any:
     )
 
 
-def merge_adapter(model: Any, adapter: str) -> Any:
+def merge_adapter(model: PreTrainedModel, adapter: str) -> PreTrainedModel:
     """`model` with the saved adapter added to its weights."""
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    wrapped = load_adapter(model, adapter, trainable=False)
+    wrapped: Any = load_adapter(model, adapter, trainable=False)
     ends = model.get_input_embeddings(), model.get_output_embeddings()
     if head.weight is embedding.weight and any(isinstance(end, BaseTunerLayer) for end in ends):
         # Each end was trained with a change of its own. Added to the shared matrix, it would reach the other end too.
         head.weight = torch.nn.Parameter(head.weight.detach().clone(), requires_grad=False)
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-    return wrapped.merge_and_unload(safe_merge=True)
+    return cast(PreTrainedModel, wrapped.merge_and_unload(safe_merge=True))
 
 
-def check_trained_tokens(model: Any, adapter: str, token_ids: list[int]) -> None:
+def check_trained_tokens(model: "PeftModel", adapter: str, token_ids: list[int]) -> None:
     """Refuse tokens whose embeddings a continued adapter would leave as they are."""
-    if model.get_input_embeddings().weight.requires_grad and not model.active_peft_config.trainable_token_indices:
-        return
-    rows = model.active_peft_config.trainable_token_indices or []
-    trained = {row for ids in rows.values() for row in ids} if isinstance(rows, dict) else set(rows)
-    if not trained.issuperset(token_ids):
+    trained = trained_rows(getattr(model.active_peft_config, "trainable_token_indices", None))
+    trains_all = model.get_input_embeddings().weight.requires_grad and not trained
+    if not trains_all and not trained.issuperset(token_ids):
         raise ValueError(
             f"eos_token, pad_token or added_tokens name tokens that the adapter in {adapter} does not train. "
             "Merge it with `axo merge`, and start a new adapter on the result."
         )
 
 
-def _in_towers(model: Any, wanted: list[str]) -> list[str]:
+def trained_rows(indices: dict[str, list[int]] | list[int] | None) -> set[int]:
+    """The tokens in a peft config's `trainable_token_indices`, which may list them by module."""
+    return set().union(*indices.values()) if isinstance(indices, dict) else set(indices or ())
+
+
+def last_names(modules: Iterable[str] | None) -> set[str]:
+    """`q_proj` for `layers.0.q_proj`. A lone text is a regex, and names no module."""
+    return set() if isinstance(modules, str) else {name.rpartition(".")[2] for name in modules or ()}
+
+
+def _in_towers(model: PreTrainedModel, wanted: list[str]) -> list[str]:
     """A short name such as `q_proj` also matches a tower's layers, which text never reaches."""
     towers = tuple(f"{name}." for name in tower_modules(model))
     return [name for name, _ in model.named_modules() if name.startswith(towers) and _matches(name, wanted)]
@@ -192,7 +212,3 @@ def _in_towers(model: Any, wanted: list[str]) -> list[str]:
 
 def _matches(name: str, wanted: list[str]) -> bool:
     return any(name == part or name.endswith(f".{part}") for part in wanted)
-
-
-def _is_weighted(model: Any, name: str) -> bool:
-    return next(model.get_submodule(name).parameters(recurse=False), None) is not None

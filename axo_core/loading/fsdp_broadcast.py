@@ -1,17 +1,18 @@
 """Under FSDP2 only the first rank reads the weights. accelerate then sends each other rank its shard."""
 
-from typing import Any
-
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
+from transformers import PreTrainedConfig, TrainingArguments
 
 from axo_core.loading.options import ModelOptions
 
 _KEY = "cpu_ram_efficient_loading"
 
 
-def prefer_one_loader(args: Any, options: ModelOptions, config: Any, tokens: list[int]) -> None:
+def prefer_one_loader(
+    args: TrainingArguments, options: ModelOptions, config: PreTrainedConfig, tokens: list[int]
+) -> None:
     """Turn that on, unless `fsdp_config` decides."""
     if args.fsdp_plugin_args is None or _KEY in args.fsdp_config or not _can_broadcast(args, options):
         return
@@ -21,13 +22,13 @@ def prefer_one_loader(args: Any, options: ModelOptions, config: Any, tokens: lis
         args.fsdp_config[_KEY] = args.fsdp_plugin_args[_KEY] = True
 
 
-def loads_weights(args: Any, options: ModelOptions) -> bool:
+def loads_weights(args: TrainingArguments, options: ModelOptions) -> bool:
     """Whether this rank reads the weights."""
     broadcast = args.fsdp_plugin_args and args.fsdp_plugin_args.get(_KEY) and _can_broadcast(args, options)
     return args.process_index == 0 or not broadcast
 
 
-def _can_broadcast(args: Any, options: ModelOptions) -> bool:
+def _can_broadcast(args: TrainingArguments, options: ModelOptions) -> bool:
     if args.fsdp_plugin_args["fsdp_version"] != 2 or options.quantised:
         return False
     # accelerate runs DDP in FSDP's place on some devices, and only its state says which.

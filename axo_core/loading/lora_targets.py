@@ -2,26 +2,29 @@
 
 import logging
 from copy import copy, deepcopy
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
-from axo_core.loading.towers import tower_modules
+from axo_core.loading.towers import tower_modules, tower_weights
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
 
 logger = logging.getLogger(__name__)
 
 
-def unsuited_modules(model: Any) -> list[str]:
+def unsuited_modules(model: PreTrainedModel) -> list[str]:
     """The linear layers that `all-linear` must leave out."""
     towers = tuple(f"{name}." for name in tower_modules(model))
     names = []
     for name, module in model.named_modules():
-        if f"{name}.".startswith(towers):
-            names += [name] if isinstance(module, nn.Linear) else []
-        elif isinstance(module, nn.Linear) and _is_special(module):
+        in_tower = f"{name}.".startswith(towers)
+        if isinstance(module, nn.Linear) and (in_tower or _is_special(module)):
             names.append(name)
-        elif hasattr(module, "A_log") and hasattr(module, "D"):
+        elif not in_tower and hasattr(module, "A_log") and hasattr(module, "D"):
             # A Mamba mixer's kernels read the weights of all but its first projection, and would bypass an adapter.
             names += [f"{name}.{part}" for part, child in module.named_children() if isinstance(child, nn.Linear)][1:]
     return names
@@ -40,11 +43,12 @@ def _is_special(linear: nn.Linear) -> bool:
     return getattr(output, "shape", None) != (2, linear.out_features)
 
 
-def without_dropout_on_experts(config: Any, model: Any, chosen: bool) -> None:
+def without_dropout_on_experts(config: "LoraConfig", model: PreTrainedModel, chosen: bool) -> None:
     """peft adapts fused experts by adding to their weights, where no input can be dropped."""
     from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 
-    convert_peft_config_for_transformers(resolved := deepcopy(config), model, None)
+    resolved = deepcopy(config)
+    convert_peft_config_for_transformers(resolved, model, None)
     if not (resolved.target_parameters and config.lora_dropout):
         return
     if chosen:
@@ -56,19 +60,19 @@ def without_dropout_on_experts(config: Any, model: Any, chosen: bool) -> None:
     config.lora_dropout = 0.0
 
 
-def describe_training(model: Any) -> str:
+def describe_training(model: PreTrainedModel) -> str:
     """The line that says what a run trains."""
-    weights = {name: (getattr(p, "ds_numel", p.numel()), p.requires_grad) for name, p in model.named_parameters()}
-    trained, total = sum(size for size, on in weights.values() if on), sum(size for size, _ in weights.values())
-    adapts = hasattr(model, "get_base_model")
-    notes = [f"Training {trained:,} of {total:,} weights{' with LoRA' if adapts else ''}."]
-    routed = [on for name, (_, on) in weights.items() if ".experts." in name]
-    if adapts and routed:
+    weights = dict(model.named_parameters())
+    sizes = {name: getattr(weight, "ds_numel", weight.numel()) for name, weight in weights.items()}
+    trained = sum(size for name, size in sizes.items() if weights[name].requires_grad)
+    base = getattr(model, "get_base_model", lambda: model)()
+    notes = [f"Training {trained:,} of {sum(sizes.values()):,} weights{'' if base is model else ' with LoRA'}."]
+    experts = [weight.requires_grad for name, weight in weights.items() if ".experts." in name]
+    if base is not model and experts:
         notes.append(
-            "The experts are adapted." if any(routed) else "The experts are not adapted; see lora_target_parameters."
+            "The experts are adapted." if any(experts) else "The experts are not adapted; see lora_target_parameters."
         )
-    base = model.get_base_model() if adapts else model
-    towers = [p.requires_grad for name in tower_modules(base) for p in base.get_submodule(name).parameters()]
+    towers = [weight.requires_grad for weight in tower_weights(base)]
     if towers and not any(towers):
         notes.append("The vision or audio tower is frozen.")
     return " ".join(notes)

@@ -2,25 +2,32 @@
 
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from accelerate import init_empty_weights
 from safetensors import SafetensorError
-from transformers import AutoConfig, BitsAndBytesConfig, TrainingArguments, set_seed
+from transformers import (
+    AutoConfig,
+    BitsAndBytesConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    TrainingArguments,
+    set_seed,
+)
 
 from axo_core.loading import adapters
 from axo_core.loading.base_record import check_record
 from axo_core.loading.fsdp_broadcast import loads_weights
 from axo_core.loading.options import ModelOptions
-from axo_core.loading.precision import has_bfloat16
+from axo_core.loading.precision import COMPUTE_DTYPES, has_bfloat16
 from axo_core.loading.stored import StoredRun
 from axo_core.loading.tokenizer import fit_embeddings, set_stop_tokens
 from axo_core.loading.towers import freeze_towers, model_class, tower_modules
 from axo_core.quantised import keep_trainable
 
 logger = logging.getLogger(__name__)
-_HALF = (torch.bfloat16, torch.float16)
 
 
 def locate(name: str) -> str:
@@ -39,11 +46,11 @@ def locate(name: str) -> str:
     return name
 
 
-def load_model_config(options: ModelOptions) -> Any:
+def load_model_config(options: ModelOptions) -> PreTrainedConfig:
     """The model's config. It is small, so a wrong name shows before anything large is read."""
     name = options.model_name_or_path = locate(str(options.model_name_or_path))
     try:
-        config = AutoConfig.from_pretrained(
+        config: PreTrainedConfig = AutoConfig.from_pretrained(
             name, revision=options.model_revision, trust_remote_code=options.trust_remote_code
         )
     except (OSError, ValueError) as error:
@@ -54,30 +61,34 @@ def load_model_config(options: ModelOptions) -> Any:
     return config
 
 
-def load_base(options: ModelOptions, config: Any, stored: StoredRun | None, **loading: Any) -> Any:
+def load_base(
+    options: ModelOptions, config: PreTrainedConfig, stored: StoredRun | None, **loading: object
+) -> PreTrainedModel:
     """`from_pretrained`, refusing files that would leave some weights random."""
-    name, attention = options.model_name_or_path, _attention(options, config)
+    name = options.model_name_or_path
     try:
-        loaded: Any = model_class(config, stored).from_pretrained(
+        model, report = model_class(config, stored).from_pretrained(
             str(name),
             revision=options.model_revision,
             trust_remote_code=options.trust_remote_code,
-            attn_implementation=attention,
+            attn_implementation=_attention(options, config),
             output_loading_info=True,
             **loading,
         )
     except (OSError, ImportError, SafetensorError) as error:
         raise ValueError(f"Cannot load the model {name}: {error}") from error
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted(report["missing_keys"])
+    if missing:
         raise ValueError(f"{name} lacks {len(missing)} of a causal language model's weights, such as {missing[0]}.")
-    return model
+    return cast(PreTrainedModel, model)
 
 
-def _without_weights(options: ModelOptions, config: Any, stored: StoredRun | None, dtype: torch.dtype) -> Any:
+def _without_weights(
+    options: ModelOptions, config: PreTrainedConfig, stored: StoredRun | None, dtype: torch.dtype
+) -> PreTrainedModel:
     """The model with its parameters on the meta device. Buffers that no file holds are real."""
     with init_empty_weights(include_buffers=False):
-        model = model_class(config, stored).from_config(
+        model: PreTrainedModel = model_class(config, stored).from_config(
             config,
             dtype=dtype,
             trust_remote_code=options.trust_remote_code,
@@ -87,7 +98,7 @@ def _without_weights(options: ModelOptions, config: Any, stored: StoredRun | Non
     return model
 
 
-def _attention(options: ModelOptions, config: Any) -> str | None:
+def _attention(options: ModelOptions, config: PreTrainedConfig) -> str | None:
     if options.attn_implementation is None and getattr(config.get_text_config(), "attn_logit_softcapping", None):
         return "eager"  # sdpa cannot soft-cap
     return options.attn_implementation
@@ -95,21 +106,21 @@ def _attention(options: ModelOptions, config: Any) -> str | None:
 
 def load_model(
     options: ModelOptions,
-    config: Any,
+    config: PreTrainedConfig,
     args: TrainingArguments,
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase,
     tokens: list[int],
     checkpoint: str | None = None,
-) -> Any:
+) -> PreTrainedModel:
     """The model, ready to train or to resume `checkpoint`. `tokens` are the ids whose embeddings must be trained."""
     stored = StoredRun.read(options.adapter_path or checkpoint)
     dtype = weight_dtype(options, config.dtype, args.device.type, mixed=args.mixed_precision != "no")
-    loading: dict[str, Any] = {"dtype": dtype}
+    loading: dict[str, object] = {"dtype": dtype}
     if options.quantised:
         loading["quantization_config"] = _quantisation(options, dtype, args)
         if not _sharded(args):
             loading["device_map"] = {"": "cpu" if args.device.type == "cpu" else args.device}
-    model = (
+    model: Any = (  # peft's wrapper passes on the attributes of the model
         load_base(options, config, stored, **loading)
         if loads_weights(args, options)
         else _without_weights(options, config, stored, dtype)
@@ -127,20 +138,21 @@ def load_model(
     elif stored is None or not stored.trains(tower_modules(model)):
         freeze_towers(model)
     _protect_updates(model, options, args)
-    return model
+    return cast(PreTrainedModel, model)
 
 
-def weight_dtype(options: ModelOptions, stored: torch.dtype | None, device: str, *, mixed: bool) -> torch.dtype:
+def weight_dtype(options: ModelOptions, stored: object, device: str, *, mixed: bool) -> torch.dtype:
     """The type to load in. With `auto`, half precision is kept only where no update is rounded and it is fast."""
     if options.dtype not in (None, "auto"):
-        named: torch.dtype = getattr(torch, str(options.dtype))
-        return named
+        return cast(torch.dtype, getattr(torch, str(options.dtype)))
     # Without autocast, a module trained in float32 cannot sit among half-precision ones.
     frozen = options.use_peft and (mixed or not options.lora_modules_to_save)
     if stored is torch.bfloat16 and device == "cuda" and not has_bfloat16():
         stored = torch.float16
-    safe = _HALF if mixed else (torch.bfloat16,)  # float16 gradients underflow without a loss scale
-    return stored if frozen and device != "cpu" and stored is not None and stored in safe else torch.float32
+    safe = COMPUTE_DTYPES.values() if mixed else (torch.bfloat16,)  # float16 gradients underflow without a loss scale
+    return (
+        stored if frozen and device != "cpu" and isinstance(stored, torch.dtype) and stored in safe else torch.float32
+    )
 
 
 def _has_engine(args: TrainingArguments) -> bool:
@@ -155,7 +167,7 @@ def _sharded(args: TrainingArguments) -> bool:
 def _quantisation(options: ModelOptions, dtype: torch.dtype, args: TrainingArguments) -> BitsAndBytesConfig:
     if options.load_in_8bit:
         return BitsAndBytesConfig(load_in_8bit=True)
-    compute = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision, dtype)
+    compute = COMPUTE_DTYPES.get(args.mixed_precision, dtype)
     # FSDP and ZeRO-3 shard floating-point tensors only, and the engines cast every such tensor to the compute type.
     quantisation = BitsAndBytesConfig(
         load_in_4bit=True,
@@ -173,9 +185,9 @@ def _quantisation(options: ModelOptions, dtype: torch.dtype, args: TrainingArgum
     return quantisation
 
 
-def _protect_updates(model: Any, options: ModelOptions, args: TrainingArguments) -> None:
+def _protect_updates(model: torch.nn.Module, options: ModelOptions, args: TrainingArguments) -> None:
     """An update smaller than the spacing of its weight's type is rounded away: in bfloat16, below about 0.3%."""
-    half = [p for p in model.parameters() if p.requires_grad and p.dtype in _HALF]
+    half = [p for p in model.parameters() if p.requires_grad and p.dtype in COMPUTE_DTYPES.values()]
     mixed = args.mixed_precision != "no"
     way_out = "Leave dtype at auto, and set bf16: true to compute in half precision on float32 weights."
     if options.dtype == "float16" and not mixed:

@@ -3,12 +3,11 @@
 import os
 import re
 from dataclasses import dataclass
-from typing import Any, cast
 
 from trl.trainer.model_config import ModelConfig
 
 from axo_core.extras import require_extra
-from axo_core.options import option
+from axo_core.options import OptionValues, option
 
 LORA_KEYS = (
     "lora_r",
@@ -51,7 +50,7 @@ class ModelOptions(ModelConfig):
     def __post_init__(self) -> None:
         self.lora_target_modules = _split_names(self.lora_target_modules)
         self.lora_modules_to_save = _split_names(self.lora_modules_to_save)
-        cast(Any, super()).__post_init__()
+        super().__post_init__()  # type: ignore[no-untyped-call]
         if self.model_name_or_path:
             self.model_name_or_path = os.path.expanduser(self.model_name_or_path)
         if self.adapter_path:
@@ -76,7 +75,7 @@ class ModelOptions(ModelConfig):
     def quantised(self) -> bool:
         return self.load_in_4bit or self.load_in_8bit
 
-    def refuse_ineffective(self, given: dict[str, Any]) -> None:
+    def refuse_ineffective(self, given: OptionValues) -> None:
         """Refuse settings whose switch was forgotten. One that was turned off on purpose may leave them behind."""
         self.sets_dropout = "lora_dropout" in given
         for switch, keys in (("use_peft", LORA_KEYS), ("load_in_4bit", _FOUR_BIT_KEYS)):

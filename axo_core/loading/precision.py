@@ -1,17 +1,17 @@
 """The mixed precision that `axo train` takes unless it is told otherwise, and how a run states it."""
 
 import os
-from typing import Any
 
 import torch
 from transformers import TrainingArguments
 
-from axo_core.options import as_mapping
+from axo_core.options import OptionValues, as_mapping
 
 _NAMES = {"bf16": "bfloat16", "fp16": "float16"}
+COMPUTE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}  # by the arguments' `mixed_precision`
 
 
-def default_precision(given: dict[str, Any]) -> dict[str, bool]:
+def default_precision(given: OptionValues) -> dict[str, bool]:
     """`{"bf16": True}`, `{"fp16": True}`, or nothing for float32."""
     if given.get("bf16") or given.get("fp16"):
         return {}
@@ -38,11 +38,11 @@ def has_bfloat16() -> bool:
 
 def describe_precision(args: TrainingArguments, model: torch.nn.Module) -> str:
     """The line that starts a run."""
-    types = [
-        f"{' and '.join(sorted(found))} {kind} weights"
-        for kind, trained in (("trained", True), ("frozen", False))
-        if (found := {_type_of(p) for p in model.parameters() if p.requires_grad == trained})
-    ]
+    found = {
+        kind: sorted({_type_of(weight) for weight in model.parameters() if weight.requires_grad == is_trained})
+        for kind, is_trained in (("trained", True), ("frozen", False))
+    }
+    types = [f"{' and '.join(names)} {kind} weights" for kind, names in found.items() if names]
     mixed = "fp8" if getattr(args, "fp8", False) else args.mixed_precision
     compute = "no mixed precision" if mixed == "no" else f"computing in {_NAMES.get(mixed, mixed)}"
     emulated = args.device.type == "cuda" and not has_bfloat16() and "bfloat16" in compute + "".join(types)
@@ -55,10 +55,10 @@ def _type_of(weight: torch.Tensor) -> str:
     return quantised.get(type(weight).__name__, str(weight.dtype).removeprefix("torch."))
 
 
-def _deepspeed_switches(config: Any) -> dict[str, Any]:
-    """Each precision's `enabled`: True, False or "auto". An unreadable config is transformers' to report."""
+def _deepspeed_switches(config: OptionValues | str | None) -> dict[str, object]:
+    """Each precision's `enabled`: True, False, "auto" or None. An unreadable config is transformers' to report."""
     try:
-        config = as_mapping(config)
-        return {name: config[name]["enabled"] for name in _NAMES if "enabled" in config.get(name, ())}
+        sections = as_mapping(config)
+        return {name: sections.get(name, {}).get("enabled") for name in _NAMES}
     except (OSError, ValueError, AttributeError, TypeError):
         return {}

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from safetensors import SafetensorError
 from torch import nn
@@ -20,7 +20,7 @@ class StoredRun:
     """`trained` names the trained tensors. It is empty for a full fine-tune that has no record of its settings."""
 
     trained: list[str]
-    adapter: dict[str, Any]
+    adapter: dict[str, object]
 
     @classmethod
     def read(cls, folder: str | None) -> Self | None:
@@ -37,12 +37,12 @@ class StoredRun:
 
     def fits(self, model: nn.Module) -> bool:
         """Whether the run's decoder layers have the same path in `model`."""
-        paths = {found[1] for name in self.trained if (found := re.match(r"(.*?)\.\d+\.", name))}
+        paths = {path for name in self.trained for path in re.findall(r"^(.*?)\.\d+\.", name)}
         return bool(self.trained) and paths <= {name for name, _ in model.named_modules()}
 
     def trains(self, modules: list[str]) -> bool:
         return not self.trained or any(name.startswith(tuple(f"{each}." for each in modules)) for name in self.trained)
 
-    def lora_targets(self) -> dict[str, Any]:
+    def lora_targets(self) -> dict[str, object]:
         """Keywords for `LoraConfig`. Without a record they are peft's own choice, which such a run was given."""
         return {"target_modules": "all-linear"} | {key: self.adapter[key] for key in _TARGETS if key in self.adapter}

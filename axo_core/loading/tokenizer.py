@@ -5,7 +5,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from transformers import AddedToken, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import AddedToken, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from axo_core.checkpoint.records import read_json, write_json
 from axo_core.data.chat.template import resolve_template, stop_token_ids
@@ -61,7 +61,7 @@ def adopt_template(tokenizer: PreTrainedTokenizerBase, chat_template: str | None
     return [token for token in _turn_ends(tokenizer) if token not in (*earlier, tokenizer.eos_token_id)]
 
 
-def fit_embeddings(model: Any, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+def fit_embeddings(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """Give every token an embedding, and return the ids of the new rows. Spare rows are left in place."""
     rows = model.config.get_text_config().vocab_size
     if len(tokenizer) > rows:
@@ -69,11 +69,10 @@ def fit_embeddings(model: Any, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     return list(range(rows, len(tokenizer)))
 
 
-def set_stop_tokens(model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
+def set_stop_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
     """Make `generate` stop at the token that ends a turn in the tokenizer's template, as well as where it did."""
     config = model.generation_config
-    earlier = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    wanted = [*_turn_ends(tokenizer), tokenizer.eos_token_id, *earlier]
+    wanted = [*_turn_ends(tokenizer), tokenizer.eos_token_id, *stop_tokens_of(config)]
     stops = [token for token in dict.fromkeys(wanted) if token is not None]
     config.eos_token_id = stops[0] if len(stops) == 1 else stops or None
     if tokenizer.pad_token_id is not None:
@@ -83,12 +82,17 @@ def set_stop_tokens(model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
         text_config.eos_token_id = _with_stop(getattr(text_config, "eos_token_id", None), tokenizer.eos_token_id)
 
 
+def stop_tokens_of(config: object) -> list[int | None]:
+    """The `eos_token_id` of a model's config or a generation config, which may be one or several."""
+    declared = getattr(config, "eos_token_id", None)
+    return declared if isinstance(declared, list) else [declared]
+
+
 def has_own_turn_end(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig, has_chats: bool) -> bool:
     """Whether this run or an earlier one teaches an end of turn that the base model's `config` does not stop at."""
     if _EOS_IN_TRAINING in tokenizer.init_kwargs:
         return True
-    declared = [getattr(each, "eos_token_id", None) for each in (config, config.get_text_config())]
-    stops = {token for each in declared for token in (each if isinstance(each, list) else [each])}
+    stops = {*stop_tokens_of(config), *stop_tokens_of(config.get_text_config())}
     return has_chats and not stops.issuperset(_turn_ends(tokenizer)[:1])
 
 

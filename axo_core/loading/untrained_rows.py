@@ -3,21 +3,20 @@
 The rows are read from the model's files, since the choice decides how the model is loaded and sharded.
 """
 
-import json
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Any
 
 from accelerate.utils import broadcast_object_list
 from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, TrainingArguments
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
-from transformers.utils.hub import cached_file
+from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
 from axo_core.checkpoint.adapters import saved_configs
 from axo_core.data.example import Row
 from axo_core.data.summary import announce
 from axo_core.data.untrained_tokens import targets_among, with_twin_rows
+from axo_core.loading.adapters import last_names, trained_rows
 from axo_core.loading.options import ModelOptions
 from axo_core.parallel.groups import wait_without_limit
 
@@ -46,20 +45,14 @@ def untrained_targets(
 def _trained_by(checkpoint: str, options: ModelOptions, added: list[int]) -> list[int]:
     """The tokens whose embeddings the checkpoint's adapter trains although no option names those layers."""
     saved = next(iter(saved_configs(Path(checkpoint)).values()), {})
-    rows = saved.get("trainable_token_indices")
-    if rows:
-        return sorted({row for ids in rows.values() for row in ids} if isinstance(rows, dict) else rows)
-    unnamed = _last_names(saved.get("modules_to_save")) - _last_names(options.lora_modules_to_save)
+    rows = trained_rows(saved.get("trainable_token_indices"))
+    unnamed = last_names(saved.get("modules_to_save")) - last_names(options.lora_modules_to_save)
     if isinstance(options.lora_target_modules, list):
-        unnamed |= _last_names(saved.get("target_modules")) - _last_names(options.lora_target_modules)
-    return added if unnamed else []
+        unnamed |= last_names(saved.get("target_modules")) - last_names(options.lora_target_modules)
+    return added if unnamed and not rows else sorted(rows)
 
 
-def _last_names(modules: Any) -> set[str]:
-    return {name.rpartition(".")[2] for name in modules} if isinstance(modules, list) else set()
-
-
-def _untrained_in_files(tokens: Collection[int], options: ModelOptions, text_config: Any) -> list[int]:
+def _untrained_in_files(tokens: Collection[int], options: ModelOptions, text_config: PreTrainedConfig) -> list[int]:
     """Looks at the input and the output embeddings, which are known by their shape under any name."""
     found: set[int] = set()
     rows, widest = text_config.vocab_size, getattr(text_config, "hidden_size", float("inf"))
@@ -76,11 +69,9 @@ def _untrained_in_files(tokens: Collection[int], options: ModelOptions, text_con
 
 
 def _weight_files(options: ModelOptions) -> list[str]:
-    def fetched(name: str) -> str:
-        return str(cached_file(str(options.model_name_or_path), name, revision=options.model_revision))
-
+    name, revision = str(options.model_name_or_path), options.model_revision
     try:
-        return [fetched(SAFE_WEIGHTS_NAME)]
+        return [str(cached_file(name, SAFE_WEIGHTS_NAME, revision=revision))]
     except OSError:
-        index = json.loads(Path(fetched(SAFE_WEIGHTS_INDEX_NAME)).read_text(encoding="utf-8"))
-        return [fetched(name) for name in sorted(set(index["weight_map"].values()))]
+        index = cached_file(name, SAFE_WEIGHTS_INDEX_NAME, revision=revision)
+        return list(get_checkpoint_shard_files(name, index, revision=revision)[0])

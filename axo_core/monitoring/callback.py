@@ -78,7 +78,7 @@ class MonitorCallback(TrainerCallback):
             self.begin(args, state, self.meter, model)
             self._writes = True  # only now, so that `end` never meets a `begin` that was cut short
 
-    def on_step_begin(self, *args: object, **kwargs: object) -> None:
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         if self.meter is not None:
             self.meter.step_began()
 
@@ -93,7 +93,7 @@ class MonitorCallback(TrainerCallback):
         if self._writes:
             self.step(state, self.meter)
 
-    def on_epoch_end(self, *args: object, **kwargs: object) -> None:
+    def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
         if self.meter is not None:
             self.meter.settle()
 
@@ -105,7 +105,7 @@ class MonitorCallback(TrainerCallback):
         if state.is_world_process_zero:
             self.record(args, state, logs)
 
-    def on_save(self, *args: object, **kwargs: object) -> None:
+    def on_save(self, *args: Any, **kwargs: Any) -> None:
         if self.meter is not None:
             self.meter.pause_ended()
 

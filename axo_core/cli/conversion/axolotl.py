@@ -5,7 +5,7 @@ from collections.abc import Collection
 from axo_core.cli.conversion.axolotl_data import convert_data
 from axo_core.cli.conversion.base_model import BaseModel
 from axo_core.cli.conversion.ledger import Ledger
-from axo_core.cli.conversion.objectives import check_orpo_batch
+from axo_core.cli.conversion.objectives import check_orpo_batch, convert_dpo, convert_simpo, lone
 
 _DEFAULTS = {
     "output_dir": "model-out",
@@ -92,15 +92,9 @@ def _objective(ledger: Ledger) -> None:
     if kind == "orpo":
         out |= {"orpo_alpha": beta, "disable_dropout": True}
     elif kind == "simpo":
-        out |= {"objective": "simpo", "simpo_beta": beta}
-        if ledger.take("cpo_alpha", default=1.0):
-            ledger.lose("cpo_alpha", "SimPO has no NLL term here, and Axolotl's default gives it one unless this is 0")
+        convert_simpo(ledger, beta, "Axolotl")
     elif kind in ("dpo", "ipo", True):
-        out |= {"objective": "dpo", "dpo_beta": beta, "dpo_loss_type": "ipo" if kind == "ipo" else None}
-        out["dpo_nll_weight"] = ledger.take("rpo_alpha")
-        if isinstance(types := ledger.take("dpo_loss_type", default=out["dpo_loss_type"]), list) and len(types) == 1:
-            types = types[0]
-        out["dpo_loss_type"] = types
+        convert_dpo(ledger, beta, lone(ledger.take("dpo_loss_type", default="ipo" if kind == "ipo" else None)))
     else:
         ledger.lose("rl", f"{kind} has no equivalent")
     ledger.ignore("sample_packing", "eval_sample_packing", because="Axolotl does not pack preference pairs")
@@ -114,9 +108,10 @@ def _schedule(ledger: Ledger) -> None:
     if not ledger.left.keys() & {"warmup_steps", "warmup_ratio"}:
         ledger.note("warmup_steps", "Axolotl's default is 3% of the run, but at most 100 steps")
     out["warmup_steps"] = ledger.take("warmup_steps", "warmup_ratio", default=0.03)
-    if (batch := ledger.take("batch_size")) is not None:
-        ledger.left.setdefault("gradient_accumulation_steps", batch // ledger.left.get("micro_batch_size", 1))
-    out["per_device_eval_batch_size"] = ledger.take("eval_batch_size", default=ledger.left.get("micro_batch_size", 1))
+    batch_size, micro_batch_size = ledger.take("batch_size"), ledger.left.get("micro_batch_size", 1)
+    if batch_size is not None:
+        ledger.left.setdefault("gradient_accumulation_steps", batch_size // micro_batch_size)
+    out["per_device_eval_batch_size"] = ledger.take("eval_batch_size", default=micro_batch_size)
     if not (out["eval_fraction"] or out["eval_dataset"]):
         ledger.ignore(
             "evals_per_epoch", "eval_steps", "eval_strategy", "do_eval", because="there is no evaluation data"
@@ -149,8 +144,9 @@ def _trackers(ledger: Ledger) -> None:
     for tracker, switches in _TRACKERS.items():
         is_on = any(map(ledger.left.get, switches)) and ledger.left.get(f"{tracker}_mode") != "disabled"
         ledger.take(switches[0])
-        if name := ledger.take(f"{tracker}_name", f"{tracker}_run_name"):
-            ledger.result.setdefault("run_name", name)
+        run_name = ledger.take(f"{tracker}_name", f"{tracker}_run_name")
+        if run_name:
+            ledger.result.setdefault("run_name", run_name)
         settings = [key for key in ledger.left if key.startswith(f"{tracker}_") and ledger.left[key] != ""]
         if not is_on:
             ledger.ignore(*settings, because=f"{tracker} is off")

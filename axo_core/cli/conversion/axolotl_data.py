@@ -40,7 +40,7 @@ _DPO_TYPES: dict[str | None, dict[str, str]] = {
     "chat_template.argilla_chat": {"chosen": "chosen", "rejected": "rejected"},
 }
 # Each key of a dataset, with the values that mean what is done here anyway.
-_USUAL: dict[str, list[Any]] = {
+_USUAL: dict[str, list[object]] = {
     "train_on_eos": ["turn"],
     "train_on_eot": ["turn"],
     "message_field_role": ["role", "from"],
@@ -59,7 +59,7 @@ class _Source:
     """One entry of `datasets`. `template` is a name or Jinja text, if the entry is rendered with one."""
 
     key: str
-    entries: list[dict[str, Any]]
+    entries: list[dict[str, object]]
     type: str | None
     template: str | None
 
@@ -81,9 +81,8 @@ def convert_data(ledger: Ledger, base: BaseModel) -> None:
         found = [_source(ledger, f"{theirs}[{at}]", entry, default_type, template) for at, entry in numbered]
         out[ours] = as_dataset([entry for source in found for entry in source.entries])
         sources += found
-    if (held_out := ledger.take("val_set_size", default=0)) >= 1:
-        ledger.lose("val_set_size", "a count of rows has no equivalent; set eval_fraction to their share")
-    out["eval_fraction"] = held_out if 0 < held_out < 1 and not out["eval_dataset"] else None
+    held_out = ledger.held_out_share("val_set_size")
+    out["eval_fraction"] = None if out["eval_dataset"] else held_out
     _chat_template(ledger, base, sources, template)
     _trained_tokens(ledger, sources)
     if ledger.take("group_by_length") and not ledger.left.get("sample_packing"):
@@ -110,8 +109,9 @@ def _source(ledger: Ledger, key: str, given: Any, default_type: str | None, defa
     columns = types.get(kind, {}) | {ours: entry.pop(theirs) for theirs, ours in _FIELDS.items() if theirs in entry}
     if method and "messages" in columns:
         columns["prompt"] = columns.pop("messages")  # which may be text as well as turns
-    options: dict[str, Any] = {"columns": columns} if columns else {}
-    if shards := entry.pop("shards", None):
+    options: dict[str, object] = {"columns": columns} if columns else {}
+    shards = entry.pop("shards", None)
+    if shards:
         options["repeat"] = 1 / shards
     template = _template_of(entry.pop("chat_template", None), entry.pop("chat_template_jinja", None))
     for name, value in entry.items():

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import cast
 
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
@@ -17,19 +17,17 @@ class BaseModel:
 
     @cached_property
     def config(self) -> PreTrainedConfig | None:
-        config: PreTrainedConfig | None = self._read(AutoConfig)
-        return config
+        return cast(PreTrainedConfig | None, self._read(AutoConfig))
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
-        tokenizer: PreTrainedTokenizerBase | None = self._read(AutoTokenizer)
-        return tokenizer
+        return cast(PreTrainedTokenizerBase | None, self._read(AutoTokenizer))
 
     def unchecked(self, question: str) -> str:
         """Why a question about the model stays open, and how to close it."""
         return f"{self.name} cannot be read here, so it is not known whether {question}. Convert where it can be read"
 
-    def _read(self, auto_class: Any) -> Any:
+    def _read(self, auto_class: type[AutoConfig | AutoTokenizer]) -> object:
         try:
             return auto_class.from_pretrained(
                 os.path.expanduser(self.name or ""), revision=self.revision, trust_remote_code=False

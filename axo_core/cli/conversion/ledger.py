@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ class Ledger:
         self.notes: list[str] = []
         self.losses: list[str] = []
 
-    def take(self, *keys: str, default: Any = None) -> Any:
+    def take(self, *keys: str, default: object = None) -> Any:
         """The value of the first of these keys that is set. All of them are then dealt with."""
         return [*(self.left.pop(key) for key in keys if key in self.left), default][0]
 
@@ -42,14 +42,15 @@ class Ledger:
             if self.take(key) is not None:
                 self.note(key, f"left out: {because}")
 
-    def require(self, key: str, *usual: Any) -> None:
+    def require(self, key: str, *usual: object) -> None:
         """Only these values of `key` have an equivalent, which is to leave it out."""
-        if (value := self.take(key)) in usual:
+        value = self.take(key)
+        if value in usual:
             self.note(key, "left out: that is how training works here")
         elif value is not None:
             self.lose(key, f"only {' or '.join(map(str, usual))} has an equivalent")
 
-    def finish(self, options: Collection[str], defaults: dict[str, Any]) -> None:
+    def finish(self, options: Collection[str], defaults: dict[str, object]) -> None:
         """Carry over what has the same meaning here, and write out the other tool's `defaults`."""
         for key, value in self.left.items():
             if key in options or key in RENAMED:
@@ -66,7 +67,7 @@ class Ledger:
         if self.unset:
             self.note(", ".join(self.unset), "left out: empty")
 
-    def _carry_over(self, key: str, option: str, value: Any) -> None:
+    def _carry_over(self, key: str, option: str, value: object) -> None:
         if self.result.get(option) is None:
             self.result[option] = value
         elif self.result[option] != value:
@@ -82,6 +83,13 @@ class Ledger:
         self.result["activation_checkpointing"] = bool(chosen) or None
         self.ignore("gradient_checkpointing_kwargs", because="it does not change the result")
         self.ignore("activation_offloading", because="activations stay on the device, which needs more of its memory")
+
+    def held_out_share(self, key: str) -> float | None:
+        """The `eval_fraction` that `key` means. From 1 up, both tools read it as a number of rows."""
+        size: float = self.take(key, default=0)
+        if size >= 1:
+            self.lose(key, "a count of rows has no equivalent; set eval_fraction to their share")
+        return size if 0 < size < 1 else None
 
     def lose_environment(self, key: str, variables: Collection[str]) -> None:
         """Variables say where a tracker sends a run, and who sees it there. Their values may be secrets."""
@@ -111,7 +119,7 @@ class Ledger:
         return [each if os.path.exists(each) else os.path.join(folder, each) for each in files] or [path]
 
 
-def as_dataset(sources: list[dict[str, Any]]) -> Any:
+def as_dataset(sources: Sequence[Mapping[str, object]]) -> object:
     """A source with nothing but a path is written as that path."""
     plain = [each if len(each) > 1 else each["path"] for each in sources]
     return plain[0] if len(plain) == 1 and isinstance(plain[0], str) else plain or None

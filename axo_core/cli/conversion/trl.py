@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Collection
-from typing import Any
 
 from axo_core.cli.conversion.base_model import BaseModel
 from axo_core.cli.conversion.ledger import Ledger, as_dataset
-from axo_core.cli.conversion.objectives import check_orpo_batch
+from axo_core.cli.conversion.objectives import check_orpo_batch, convert_dpo, convert_simpo, lone
 from axo_core.extras import require_extra
 
 _DPO_KEYS = {"precompute_ref_log_probs", "f_divergence_type", "sync_ref_model", "rpo_alpha", "loss_weights"}
@@ -54,7 +53,8 @@ def convert(ledger: Ledger, options: Collection[str], objective: str) -> None:
     out["warmup_steps"] = ledger.take("warmup_steps", "warmup_ratio")
     if ledger.take("group_by_length") and not out.get("sample_packing"):
         out["train_sampling_strategy"] = "group_by_length"
-    if variables := ledger.take("env"):
+    variables = ledger.take("env")
+    if variables:
         ledger.lose_environment("env", list(variables))
         ledger.ignore("report_to", "push_to_hub", because="env may say where the run is sent")
     ledger.require("truncation_mode", "keep_start")
@@ -101,9 +101,7 @@ def _mixture(ledger: Ledger) -> None:
             ledger.lose(f"datasets[{at}].{key}")
     ledger.result["dataset"] = as_dataset(sources)
     ledger.result["streaming"] = ledger.take("streaming") or None
-    if (held_out := ledger.take("test_split_size", default=0)) >= 1:
-        ledger.lose("test_split_size", "a count of rows has no equivalent; set eval_fraction to their share")
-    ledger.result["eval_fraction"] = held_out if 0 < held_out < 1 else None
+    ledger.result["eval_fraction"] = ledger.held_out_share("test_split_size")
     ledger.ignore("dataset_name", "dataset_config", "dataset_streaming", because="TRL reads datasets in its place")
     ledger.require("dataset_train_split", "train")
     ledger.require("dataset_test_split", "test")
@@ -130,21 +128,18 @@ def _labels(ledger: Ledger) -> None:
 def _preferences(ledger: Ledger, objective: str) -> None:
     out, beta = ledger.result, ledger.take("beta", default=0.1)
     out["trl_tokenization"] = {"trainer": "cpo" if objective == "simpo" else objective}
-    loss = ledger.take("loss_type", default="sigmoid")
-    loss = loss[0] if isinstance(loss, list) and len(loss) == 1 else loss
+    loss = lone(ledger.take("loss_type", default="sigmoid"))
     if objective == "orpo":
         out |= {"orpo_alpha": beta, "disable_dropout": ledger.take("disable_dropout", default=True)}
         if loss != "sigmoid":
             ledger.lose("loss_type", f"ORPO has no loss called {loss}")
     elif objective == "simpo":
-        out |= {"objective": "simpo", "simpo_beta": beta}
         ledger.require("label_smoothing", 0)
         if loss != "simpo":
             ledger.lose("loss_type", f"of CPO's losses only simpo has an equivalent, and this is {loss}")
-        if ledger.take("cpo_alpha", default=1.0):
-            ledger.lose("cpo_alpha", "SimPO has no NLL term here, and TRL's default gives it one unless this is 0")
+        convert_simpo(ledger, beta, "TRL")
     else:
-        out |= {"objective": "dpo", "dpo_beta": beta, "dpo_loss_type": loss, "dpo_nll_weight": ledger.take("rpo_alpha")}
+        convert_dpo(ledger, beta, loss)
         ledger.ignore("label_smoothing", because=f"TRL does not read it under loss_type {loss}")
         ledger.require("f_divergence_type", "reverse_kl")
         ledger.require("loss_weights", [1])
@@ -185,7 +180,7 @@ def _check_router_loss(ledger: Ledger, base: BaseModel) -> None:
         ledger.note("router_aux_loss_coef", "left out: the model's config says the same")
 
 
-def _default_lora_targets(ledger: Ledger, base: BaseModel) -> Any:
+def _default_lora_targets(ledger: Ledger, base: BaseModel) -> object:
     """TRL leaves them to peft, which has a list for each family."""
     if base.config is None:
         ledger.lose("lora_target_modules", base.unchecked("peft picks q_proj and v_proj"))
