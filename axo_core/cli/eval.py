@@ -31,7 +31,7 @@ _NOT_FOR_EVALUATION = """
     max_epochs optim optim_args embedding_lr embedding_lr_scale lr_groups loraplus_lr_ratio do_eval
 """
 _NO_START = "DPO needs the model that the run started from. Name it with --ref_model_name_or_path."
-_OF_THE_START = ("adapter_path", "use_peft", "eos_token", "pad_token", "added_tokens", "use_rslora", "use_dora")
+_ONLY_FOR_THE_START = ("adapter_path", "use_peft", "eos_token", "pad_token", "added_tokens", "use_rslora", "use_dora")
 
 
 def run(argv: Sequence[str]) -> int:
@@ -59,6 +59,7 @@ def print_metrics(metrics: Mapping[str, object]) -> None:
 
 
 def _evaluate(words: list[str], folder: Path | None, model: dict[str, str], scratch: str) -> dict[str, float] | None:
+    """The metrics, on the main rank. `model` is the option that loads `folder`, whose run's settings `words` amend."""
     # Imported here, so that --help and a wrong path do not wait for torch.
     from axo_core.checkpoint.reference import FILE_NAME
     from axo_core.cli.job import OPTION_CLASSES, Job
@@ -66,7 +67,7 @@ def _evaluate(words: list[str], folder: Path | None, model: dict[str, str], scra
 
     flags = read_settings(words, OPTION_CLASSES)
     saved = _saved(folder, option_types(OPTION_CLASSES)) if folder else {}
-    given = _of_result(saved, flags, "adapter_path" in model) | model | flags
+    given = _settings_for_result(saved, flags, "adapter_path" in model) | model | flags
     if not (given.get("dataset") or given.get("eval_dataset")):
         raise ValueError(
             "There are no saved settings that name the data. Give --eval_dataset FILE or, for a run's own held-out "
@@ -103,9 +104,9 @@ def _starting_model(given: OptionValues, saved: OptionValues, folder: Path) -> o
     from axo_core.cli.job import Job
     from axo_core.loading.options import ModelOptions
 
-    of_model = option_types([ModelOptions])
-    settings = {key: value for key, value in given.items() if key not in of_model}
-    settings |= {key: value for key, value in saved.items() if key in of_model or key == "seed"}
+    model_options = option_types([ModelOptions])
+    settings = {key: value for key, value in given.items() if key not in model_options}
+    settings |= {key: value for key, value in saved.items() if key in model_options or key == "seed"}
     model = Job(settings, evaluates_only=True).trainer().model
     stored = ReferenceScores.load(folder)
     if stored is not None and not stored.has_weights_of(ReferenceScores("", *weight_digests(model))):
@@ -114,6 +115,7 @@ def _starting_model(given: OptionValues, saved: OptionValues, folder: Path) -> o
 
 
 def _saved(folder: Path, types: Mapping[str, object]) -> OptionValues:
+    """The run's settings, without those that only its subclass had."""
     config = read_run_config(folder)
     if config is None:
         return {}
@@ -122,9 +124,9 @@ def _saved(folder: Path, types: Mapping[str, object]) -> OptionValues:
     return {key: value for key, value in config["settings"].items() if key in types}
 
 
-def _of_result(saved: OptionValues, flags: OptionValues, is_adapter: bool) -> OptionValues:
+def _settings_for_result(saved: OptionValues, flags: OptionValues, is_adapter: bool) -> OptionValues:
     """The run's settings, less those that its result has taken in and those that `flags` replace."""
-    dropped = {*_OF_THE_START, *(key for key in saved if key.startswith("lora_"))}
+    dropped = {*_ONLY_FOR_THE_START, *(key for key in saved if key.startswith("lora_"))}
     dropped |= set() if is_adapter else {"model_revision"}
     if flags.keys() & set(_DATA[:2]):
         dropped |= set(_DATA)

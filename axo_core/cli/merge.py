@@ -85,8 +85,8 @@ def _left_by_killed_merges(out: Path) -> set[Path]:
     import psutil
 
     left: set[Path] = set()
-    for place in filter(Path.is_dir, (out, out.parent)):
-        for staging in place.glob(f".{glob.escape(out.name)}.partial-*"):
+    for parent in filter(Path.is_dir, (out, out.parent)):
+        for staging in parent.glob(f".{glob.escape(out.name)}.partial-*"):
             pid = staging.name.rpartition("-")[2]
             # In a container, the repeated command may get the number that the killed one had.
             if pid.isdigit() and (int(pid) == os.getpid() or not psutil.pid_exists(int(pid))):

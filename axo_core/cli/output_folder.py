@@ -38,8 +38,8 @@ def finished_run(output_dir: str, given: OptionValues) -> RunConfig | None:
     record = read_run_config(folder) if has_weights(folder) and not checkpoints_in(folder) else None
     if record is not None and record["settings"] | {_RESUME: None} != stored_settings(given) | {_RESUME: None}:
         record = None
-    of_first_rank: RunConfig | None = gather_object([record])[0]
-    return of_first_rank
+    records: list[RunConfig | None] = gather_object([record])
+    return records[0]
 
 
 def holds_a_model(output_dir: str) -> ValueError:

@@ -86,6 +86,7 @@ class Steps:
 
 
 def histogram(lengths: Lengths) -> str:
+    """The lengths' percentiles, and a bar for each range."""
     values = lengths.sides.max(axis=0)
     low, median, p90, p99, high = np.percentile(values, [0, 50, 90, 99, 100], method="inverted_cdf").astype(int)
     what = "pairs, by their longer side" if len(lengths.sides) > 1 else "samples"
@@ -106,6 +107,7 @@ def histogram(lengths: Lengths) -> str:
 
 
 def capacities(lengths: Lengths, steps: Steps, limits: Sequence[int] | None, strategy: str) -> str:
+    """A table of what each `max_seq_length` in `limits` cuts, and of the steps that it takes."""
     longest = lengths.sides.max(axis=0)
     strategy = "drop" if strategy == "raise" or (strategy == "split" and len(lengths.sides) > 1) else strategy
     if not limits:
@@ -118,9 +120,9 @@ def capacities(lengths: Lengths, steps: Steps, limits: Sequence[int] | None, str
         total, sides = lengths.limited(limit, strategy)
         over, lost = int((longest > limit).sum()), int(lengths.sides.sum() - sides.sum())
         row = [f"{limit:,}", f"{over:,} ({over / len(longest):.1%})", f"{lost:,} ({lost / lengths.sides.sum():.1%})"]
-        for count, efficiency in (steps.packed(total, limit), steps.padded(sides)) if len(total) else [(0, 0.0)] * 2:
-            row += [f"{count:,}", f"{efficiency:.1%}"]
-        rows.append(row)
+        packed, full = steps.packed(total, limit) if len(total) else (0, 0.0)
+        padded, real = steps.padded(sides) if len(total) else (0, 0.0)
+        rows.append([*row, f"{packed:,}", f"{full:.1%}", f"{padded:,}", f"{real:.1%}"])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     title = (
         f"One epoch with excess_length_strategy={strategy}, batch size {steps.batch}, "
@@ -130,6 +132,7 @@ def capacities(lengths: Lengths, steps: Steps, limits: Sequence[int] | None, str
 
 
 def verdict(lengths: Lengths, steps: Steps) -> str:
+    """Packed against padded, for the samples that training would see."""
     (packed, full), (padded, real) = steps.packed(lengths.total, steps.limit), steps.padded(lengths.sides)
     return (
         f"At max_seq_length={steps.limit}, training has {len(lengths.total):,} samples: "

@@ -43,10 +43,10 @@ def _parser() -> argparse.ArgumentParser:
     for verb in (show, compare):
         verb.add_argument("--metric", help="draw this metric instead of the losses")
         verb.add_argument("--plot", metavar="FILE.png", nargs="?", const="runs.png", help="also write a picture")
-    for place in (parser, listing, show, compare, delete):
+    for command in (parser, listing, show, compare, delete):
         about = f"the run store (default: {default_store_path()})".replace("%", "%%")
-        place.add_argument("--store", "--run_store", metavar="FILE", default=argparse.SUPPRESS, help=about)
-        place.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print JSON")
+        command.add_argument("--store", "--run_store", metavar="FILE", default=argparse.SUPPRESS, help=about)
+        command.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print JSON")
     return parser
 
 
@@ -97,14 +97,14 @@ def _compare(path: Path, options: argparse.Namespace) -> None:
     differing = {name: found for name, found in values.items() if any(value != found[0] for value in found)}
     curves = {
         f"{run.id[:8]} {key} ({run.name})": curve
-        for run, of_run in zip(runs, metrics, strict=True)
-        for key, curve in of_run.items()
+        for run, run_curves in zip(runs, metrics, strict=True)
+        for key, curve in run_curves.items()
     }
     _plot(curves, options)
     if options.json:
         described = [
-            _described(run, values, settings=False) | {"metrics": of_run}
-            for run, values, of_run in zip(runs, latest, metrics, strict=True)
+            _described(run, values, settings=False) | {"metrics": run_curves}
+            for run, values, run_curves in zip(runs, latest, metrics, strict=True)
         ]
         _print_json({"runs": described, "differences": differing})
     else:

@@ -93,8 +93,8 @@ def add_adapter(
     tied = embedding.weight is head.weight
     ends = [names[embedding], names[head]]
     targets = options.lora_target_modules or ([] if options.lora_target_parameters else "all-linear")
-    whole = list(options.lora_modules_to_save or ())
-    listed = [*whole, *(targets if isinstance(targets, list) else ())]
+    trained_whole = list(options.lora_modules_to_save or ())
+    listed = [*trained_whole, *(targets if isinstance(targets, list) else ())]
     # peft ignores a misspelt name as long as another one matches.
     for wanted in listed:
         if not any(_matches(name, [wanted]) for name in names.values()):
@@ -103,13 +103,13 @@ def add_adapter(
 
     # Single rows cost next to nothing, where whole embeddings can outweigh the adapter a hundred times.
     rows = {name: token_ids for name in ends if token_ids and not _matches(name, listed)}
-    if tied and len(rows) == 1 and not any(_matches(name, whole) for name in ends):
+    if tied and len(rows) == 1 and not any(_matches(name, trained_whole) for name in ends):
         # LoRA is on one end of a shared matrix, whose single rows cannot be trained for the other end alone.
         targets = [*targets, *rows]
     if tied:
         rows = {ends[0]: token_ids} if len(rows) == 2 else {}
     if rows and sharded:  # peft's single rows do not support sharded weights
-        whole, rows = [*whole, *rows], {}
+        trained_whole, rows = [*trained_whole, *rows], {}
     targeting: dict[str, Any] = {"target_modules": targets, "target_parameters": options.lora_target_parameters}
     if targets == "all-linear" and stored:
         targeting |= stored.lora_targets()
@@ -122,11 +122,11 @@ def add_adapter(
         lora_alpha=options.lora_alpha,
         lora_dropout=options.lora_dropout,
         **targeting,
-        modules_to_save=whole or None,
+        modules_to_save=trained_whole or None,
         use_rslora=options.use_rslora,
         use_dora=options.use_dora,
         trainable_token_indices=rows or None,
-        ensure_weight_tying=tied and any(_matches(name, whole) for name in ends),
+        ensure_weight_tying=tied and any(_matches(name, trained_whole) for name in ends),
     )
     if not model.supports_gradient_checkpointing:  # reversible layers have no backward pass from a frozen input
         model.get_input_embeddings().register_forward_hook(_with_gradient)
@@ -183,7 +183,7 @@ def merge_adapter(model: PreTrainedModel, adapter: str) -> PreTrainedModel:
     return cast(PreTrainedModel, wrapped.merge_and_unload(safe_merge=True))
 
 
-def check_trained_tokens(model: "PeftModel", adapter: str, token_ids: list[int]) -> None:
+def check_trained_tokens(model: Any, adapter: str, token_ids: list[int]) -> None:
     """Refuse tokens whose embeddings a continued adapter would leave as they are."""
     trained = trained_rows(getattr(model.active_peft_config, "trainable_token_indices", None))
     trains_all = model.get_input_embeddings().weight.requires_grad and not trained

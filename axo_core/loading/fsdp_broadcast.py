@@ -1,5 +1,7 @@
 """Under FSDP2 only the first rank reads the weights. accelerate then sends each other rank its shard."""
 
+from typing import cast
+
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
@@ -14,12 +16,13 @@ def prefer_one_loader(
     args: TrainingArguments, options: ModelOptions, config: PreTrainedConfig, tokens: list[int]
 ) -> None:
     """Turn that on, unless `fsdp_config` decides."""
-    if args.fsdp_plugin_args is None or _KEY in args.fsdp_config or not _can_broadcast(args, options):
+    fsdp_config = cast(dict[str, object], args.fsdp_config)  # the arguments have read a file's name into its content
+    if args.fsdp_plugin_args is None or _KEY in fsdp_config or not _can_broadcast(args, options):
         return
     # accelerate unties all weights on the way, and restores only the ties that transformers knows of.
     adapts_embeddings = options.adapter_path or options.lora_modules_to_save or options.lora_target_modules or tokens
     if not (options.use_peft and adapts_embeddings and getattr(config.get_text_config(), "tie_word_embeddings", True)):
-        args.fsdp_config[_KEY] = args.fsdp_plugin_args[_KEY] = True
+        fsdp_config[_KEY] = args.fsdp_plugin_args[_KEY] = True
 
 
 def loads_weights(args: TrainingArguments, options: ModelOptions) -> bool:

@@ -68,7 +68,8 @@ def freeze_towers(model: PreTrainedModel) -> None:
 def copy_processor_files(model: PreTrainedModel, options: ModelOptions, folder: Path) -> None:
     """They are copied, since loading a processor needs image libraries. The tokenizer and template are the run's."""
     source, revision = str(options.model_name_or_path), options.model_revision
-    for name in _PROCESSOR_FILES if model.config.sub_configs else ():
+    names = _PROCESSOR_FILES if model.config.sub_configs else ()
+    for name in names:
         found = cached_file(source, name, revision=revision, _raise_exceptions_for_missing_entries=False)
         if found:
             shutil.copyfile(found, folder / name)

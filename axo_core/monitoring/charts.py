@@ -47,11 +47,11 @@ def chart(curves: Mapping[str, Points], width: int, height: int = 12, marks: boo
     plotext.terminal.limit(False, False)
     figure.theme("simple").plot_size(max(width, 20), height + 3)
     steps = [step for points in finite.values() for step, _ in points]
-    ticks = sorted({min(steps) + (max(steps) - min(steps)) * at // 4 for at in range(5)})
+    ticks = sorted({min(steps) + (max(steps) - min(steps)) * quarter // 4 for quarter in range(5)})
     figure.ruler("x").ticks(ticks, [number(step) for step in ticks])
     for points, colour, mark in zip(finite.values(), cycle(_COLOURS), cycle(_MARKS)):
-        size = -(-len(points) // (2 * width))
-        means = [map(fmean, zip(*points[at : at + size], strict=True)) for at in range(0, len(points), size)]
+        size = math.ceil(len(points) / (2 * width))  # the points that share a dot, of which a character has two across
+        means = [map(fmean, zip(*points[start : start + size], strict=True)) for start in range(0, len(points), size)]
         marker = plotext.marker(mark if marks else "braille", plotext.pixel(colour))
         figure.draw(figure.signal(*map(list, zip(*means, strict=True)), marker=marker).lines())
     drawn = figure.build().string().rstrip("\n")

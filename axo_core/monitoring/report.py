@@ -36,7 +36,8 @@ def print_list(rows: Sequence[tuple[Run, Latest]], total: int) -> None:
         column.no_wrap = column.header != "name"
     table.columns[1].max_width = 60
     del table.columns[8 if console.width >= 100 else 7 if console.width >= 80 else 5 :]
-    _print(console, table, *([Text(f"{total - len(rows):,} older; --limit shows more", "dim")] * (total > len(rows))))
+    older = total - len(rows)
+    _print(console, table, Text(f"{older:,} older; --limit shows more", "dim") if older > 0 else None)
 
 
 def print_run(run: Run, latest: Latest, curves: Mapping[str, Curve], every_setting: bool) -> None:
@@ -81,11 +82,10 @@ def _console() -> Console:
 
 def _print(console: Console, *parts: RenderableType | None) -> None:
     blocks = []
-    for part in parts:
-        if part is not None:
-            with console.capture() as captured:
-                console.print(part)
-            blocks.append("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    for part in filter(None, parts):
+        with console.capture() as captured:
+            console.print(part)
+        blocks.append("\n".join(line.rstrip() for line in captured.get().splitlines()))
     print("\n\n".join(blocks).encode(console.encoding, "replace").decode(console.encoding))
 
 

@@ -20,7 +20,7 @@ def duration(seconds: float) -> str:
     minutes, second = divmod(round(seconds), 60)
     hours, minute = divmod(minutes, 60)
     day, hour = divmod(hours, 24)
-    return f"{day}d " * (day > 0) + f"{hour}h " * (hours > 0) + f"{minute}m " * (minutes > 0) + f"{second}s"
+    return f"{day}d {hour}h {minute}m {second}s".removeprefix("0d ").removeprefix("0h ").removeprefix("0m ")
 
 
 def number(value: float | None) -> str:

@@ -78,7 +78,7 @@ def convert_data(ledger: Ledger, base: BaseModel) -> None:
     for theirs, ours, default_type in ((train_key, "dataset", untyped), ("test_datasets", "eval_dataset", None)):
         given = ledger.take(theirs, default=[])
         numbered = enumerate(given if isinstance(given, list) else [given])
-        found = [_source(ledger, f"{theirs}[{at}]", entry, default_type, template) for at, entry in numbered]
+        found = [_source(ledger, f"{theirs}[{index}]", entry, default_type, template) for index, entry in numbered]
         out[ours] = as_dataset([entry for source in found for entry in source.entries])
         sources += found
     held_out = ledger.held_out_share("val_set_size")

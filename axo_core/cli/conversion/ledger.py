@@ -21,7 +21,7 @@ class Ledger:
     """`notes` say what is left out or differs harmlessly; `losses`, what would change training or privacy."""
 
     def __init__(self, given: dict[str, Any]) -> None:
-        self.left = {key: value for key, value in given.items() if value is not None}
+        self.left = {key: value for key, value in given.items() if value is not None}  # not yet dealt with
         self.unset = [key for key, value in given.items() if value is None]
         self.result: dict[str, Any] = {}
         self.notes: list[str] = []
@@ -29,7 +29,8 @@ class Ledger:
 
     def take(self, *keys: str, default: object = None) -> Any:
         """The value of the first of these keys that is set. All of them are then dealt with."""
-        return [*(self.left.pop(key) for key in keys if key in self.left), default][0]
+        values = [self.left.pop(key) for key in keys if key in self.left]
+        return values[0] if values else default
 
     def note(self, key: str, text: str) -> None:
         self.notes.append(f"{key}: {text}")

@@ -81,24 +81,26 @@ def _data(ledger: Ledger) -> None:
 
 def _named_dataset(ledger: Ledger, evaluates: bool) -> None:
     named = {"path": ledger.take("dataset_name"), "name": ledger.take("dataset_config")}
-    splits = {"dataset": ledger.take("dataset_train_split")}
-    test_split = ledger.take("dataset_test_split", default="test")
-    splits |= {"eval_dataset": test_split} if evaluates else {}
-    for option, split in splits.items() if named["path"] else ():
-        ledger.result[option] = ledger.sources("dataset_name", dict(named), split)[0]
+    train_split, test_split = ledger.take("dataset_train_split"), ledger.take("dataset_test_split", default="test")
+    if named["path"]:
+        ledger.result["dataset"] = ledger.sources("dataset_name", dict(named), train_split)[0]
+        if evaluates:
+            ledger.result["eval_dataset"] = ledger.sources("dataset_name", dict(named), test_split)[0]
     ledger.result["streaming"] = ledger.take("dataset_streaming") or None
     ledger.ignore("streaming", "test_split_size", because="TRL reads it only with datasets")
 
 
 def _mixture(ledger: Ledger) -> None:
     sources = []
-    for at, given in enumerate(ledger.take("datasets")):
+    for index, given in enumerate(ledger.take("datasets")):
         entry = {key: value for key, value in given.items() if value is not None}
-        sources += [{"path": path} for path in ledger.sources(f"datasets[{at}]", entry, entry.pop("split", None))]
+        sources += [{"path": path} for path in ledger.sources(f"datasets[{index}]", entry, entry.pop("split", None))]
         if entry.pop("fraction", None) is not None:
-            ledger.lose(f"datasets[{at}].fraction", "a share of the mixture has no equivalent; see repeat and max_rows")
+            ledger.lose(
+                f"datasets[{index}].fraction", "a share of the mixture has no equivalent; see repeat and max_rows"
+            )
         for key in entry:
-            ledger.lose(f"datasets[{at}].{key}")
+            ledger.lose(f"datasets[{index}].{key}")
     ledger.result["dataset"] = as_dataset(sources)
     ledger.result["streaming"] = ledger.take("streaming") or None
     ledger.result["eval_fraction"] = ledger.held_out_share("test_split_size")
