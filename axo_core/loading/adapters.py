@@ -173,10 +173,11 @@ def merge_adapter(model: PreTrainedModel, adapter: str) -> PreTrainedModel:
     """`model` with the saved adapter added to its weights."""
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    head = model.get_output_embeddings()
+    tied = head.weight is model.get_input_embeddings().weight
     wrapped: Any = load_adapter(model, adapter, trainable=False)
     ends = model.get_input_embeddings(), model.get_output_embeddings()
-    if head.weight is embedding.weight and any(isinstance(end, BaseTunerLayer) for end in ends):
+    if tied and any(isinstance(end, BaseTunerLayer) for end in ends):
         # Each end was trained with a change of its own. Added to the shared matrix, it would reach the other end too.
         head.weight = torch.nn.Parameter(head.weight.detach().clone(), requires_grad=False)
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False

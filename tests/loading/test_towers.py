@@ -96,7 +96,9 @@ def test_a_chosen_dropout_does_not_give_way(tmp_path, flags, capsys):
 
 
 def test_images_are_refused():
-    with pytest.raises(ValueError, match="row 0: <image> stands for an item of the column 'images'"):
+    with pytest.raises(ValueError, match="row 0: <image> stands for an item of the column 'image_path'"):
+        prepare_dataset([{"prompt": "<image>Who?", "completion": "Me.", "image_path": "a.jpg"}], tiny_tokenizer())
+    with pytest.raises(ValueError, match="row 0: the column 'images' would be left out"):
         prepare_dataset([{"prompt": "<image>Who?", "completion": "Me.", "images": ["a.jpg"]}], tiny_tokenizer())
     assert (
         len(prepare_dataset([{"prompt": "<image>?", "completion": "An SVG tag.", "images": []}], tiny_tokenizer())) == 1
