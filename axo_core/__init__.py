@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from axo_core.batch.batch import Batch, ColumnKind
     from axo_core.batch.collator import PackedCollator
     from axo_core.batch.dataset import PackedDataset, get_dataset_lengths
     from axo_core.checkpoint.folders import newest_checkpoint
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from axo_core.monitoring.progress import ProgressLogCallback
     from axo_core.monitoring.recorder import RunStoreCallback
     from axo_core.monitoring.tracing import TracingCallback
+    from axo_core.objectives.base import Objective, Unit
     from axo_core.objectives.sequence import Responses, sequence_objective
     from axo_core.packing import MultipackBatchSampler, Packing, pack
     from axo_core.trainer.arguments import AxolotlTrainingArguments
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from axo_core.trainer.trainer import AxolotlTrainer
 
 _NAMES = {
+    "batch.batch": "Batch ColumnKind",
     "batch.collator": "PackedCollator",
     "batch.dataset": "get_dataset_lengths PackedDataset",
     "checkpoint.folders": "newest_checkpoint",
@@ -46,6 +49,7 @@ _NAMES = {
     "monitoring.progress": "ProgressLogCallback",
     "monitoring.recorder": "RunStoreCallback",
     "monitoring.tracing": "TracingCallback",
+    "objectives.base": "Objective Unit",
     "objectives.sequence": "Responses sequence_objective",
     "packing": "pack Packing MultipackBatchSampler",
     "trainer.arguments": "AxolotlTrainingArguments",

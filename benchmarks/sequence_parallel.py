@@ -18,8 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from axo_core import PackedCollator, enable_packing
-from axo_core.parallel.groups import sequence_group
-from axo_core.parallel.sharding import shard_batch
+from axo_core.batch.sharding import shard_batch
+from axo_core.parallel.ranks import Ranks
 
 HEADS = {"allgather": (9, 3), "ulysses": (12, 4)}
 
@@ -58,7 +58,12 @@ def run_rank(rank, options, store):
         alone = measure(model, batch) if rank == 0 else None
         for degree in options.degrees:
             ranks = [None] * dist.get_world_size()
-            dist.all_gather_object(ranks, measure(model, shard_batch(batch, sequence_group(degree), scheme)))
+            dist.all_gather_object(
+                ranks,
+                measure(
+                    model, shard_batch(batch, Ranks(dist.get_rank(), dist.get_world_size(), degree, scheme=scheme))
+                ),
+            )
             if alone:
                 memory, work = zip(*ranks, strict=True)
                 print(

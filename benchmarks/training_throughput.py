@@ -147,10 +147,11 @@ def measure(job, name):
     # On CUDA a whole epoch is cheap, and compilation needs it. A CPU needs a full-sized step, to touch its memory.
     if DEVICE == "cpu":
         trainer.add_callback(OneStep)
-    trainer.train()
-    trainer.pop_callback(OneStep)
     positions, loading, scoring = [], [], []
     model.get_input_embeddings().register_forward_hook(lambda _, ids, __: positions.append(ids[0].numel()))
+    trainer.train()
+    trainer.pop_callback(OneStep)
+    positions.clear()
     fetch = trainer.get_batch_samples
 
     def timed_fetch(*args):
@@ -161,7 +162,7 @@ def measure(job, name):
 
     trainer.get_batch_samples = timed_fetch
     if (reference := getattr(trainer, "_axo_reference", None)) is not None:  # it is scored anew, on the clock
-        trainer._axo_reference, score = None, type(reference).before_training
+        trainer._axo_reference, score = None, type(reference).prepare
         Path(job["folder"], "reference_scores.safetensors").unlink()
 
         def timed_scoring(*args, **kwargs):
@@ -169,7 +170,7 @@ def measure(job, name):
             score(*args, **kwargs)
             scoring.append(now() - start)
 
-        type(reference).before_training = timed_scoring
+        type(reference).prepare = timed_scoring
     trainer.train()
     peak = torch.cuda.max_memory_reserved() if DEVICE == "cuda" else resource.getrusage(resource.RUSAGE_SELF)[2] * 1024
     head, body = model.get_output_embeddings().weight.numel(), model.num_parameters(exclude_embeddings=True)

@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import fields, is_dataclass
+from enum import EnumType
 
 import axo_core
 import axo_kernels
@@ -21,8 +22,10 @@ FIELDS = {*dir(axo_core.Responses), *(each.name for each in fields(axo_core.Resp
 
 
 def described(name, thing):
-    if name.endswith("Mixin"):
+    if name.endswith("Mixin") or name in ("Batch", "Objective"):
         return [name]
+    if isinstance(thing, EnumType):
+        return [f"{name}.{member.name}" for member in thing]
     if name == "Responses":  # read, and never made, by a user
         return [f"{name}.{each}" for each in ("logp", "ref_logp", "num_tokens", "score", "mask") if each in FIELDS]
     if is_dataclass(thing) and name != "Packing":

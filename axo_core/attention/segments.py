@@ -3,18 +3,30 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from copy import copy
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
+
+if TYPE_CHECKING:
+    from axo_core.batch.batch import ColumnKind
+    from axo_core.batch.sharding import TreeShard
 
 Span = tuple[int, int]
 # (query, key, value, sinks) -> output. Tensors are [tokens, heads, size]; sinks are [heads] or None.
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
-# Runs an `Attend` on tensors of which each rank holds a part.
-Exchange = Callable[[Attend, Tensor, Tensor, Tensor, Tensor | None], Tensor]
 T = TypeVar("T")
 # With these keys of a batch, a model that knows nothing of segments keeps samples apart.
 VARLEN_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+
+
+class Exchange(Protocol):
+    """Runs an `Attend` on tensors of which each rank of `group` holds the tokens at `indices`."""
+
+    group: ProcessGroup
+    indices: Tensor
+
+    def __call__(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor: ...
 
 
 class Block(NamedTuple):
@@ -50,7 +62,7 @@ class Segments:
         parents: each segment's parent or -1. A parent comes before its children.
         samples: the samples, or preference pairs, in the batch.
         real_tokens: the tokens that are not padding.
-        columns: the batch's further columns, and whether each is laid out as the tokens.
+        columns: the batch's further columns, each with its kind.
         collated_targets: `shift_labels` as collated, to tell later whether they or `labels` were edited.
         scores: for each group, its responses' scores.
     """
@@ -62,7 +74,7 @@ class Segments:
         *,
         samples: int | None = None,
         real_tokens: int | None = None,
-        columns: Mapping[str, bool] | None = None,
+        columns: "Mapping[str, ColumnKind] | None" = None,
         collated_targets: Tensor | None = None,
         scores: Sequence[tuple[float, ...]] = (),
     ) -> None:
@@ -77,7 +89,7 @@ class Segments:
         self.exchange: Exchange | None = None
         self.is_tree = False  # whether its rows fit only with every common prefix computed once
         self.saved_tokens = 0  # the real tokens that this spares
-        self.shared: Any = None  # in a tree's shard: the model's inputs, and each token's place among them
+        self.shared: TreeShard | None = None
         self.columns, self.collated_targets = columns or {}, collated_targets
         self.scores = list(scores)
         self._derived: dict[Hashable, Any] = {}
@@ -96,11 +108,15 @@ class Segments:
                 blocks.append(Block(end - start, paths[-1]))
         return blocks
 
-    def relaid(self, blocks: list[Block], tokens: int, **changes: Any) -> "Segments":
-        """The same samples for a model that is given `tokens` tokens and attends over `blocks`, as one rank is."""
+    def changed(self, **changes: object) -> "Segments":
+        """A copy with other attributes."""
         other = copy(self)
-        vars(other).update(changes, blocks=blocks, tokens=tokens, _derived={})
+        vars(other).update(changes, _derived={})
         return other
+
+    def relaid(self, blocks: list[Block], tokens: int, **changes: object) -> "Segments":
+        """The same samples for a model that is given `tokens` tokens and attends over `blocks`, as one rank is."""
+        return self.changed(blocks=blocks, tokens=tokens, **changes)
 
     def once(self, key: Hashable, derive: Callable[[], T]) -> T:
         """`derive()`, computed by the first layer that asks for `key` and shared with the others."""

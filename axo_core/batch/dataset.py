@@ -1,6 +1,6 @@
 """A dataset indexed by bins, and its samples' lengths."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import datasets
@@ -12,6 +12,9 @@ from axo_core.data.arrow import column_values, list_lengths
 from axo_core.data.example import Row
 from axo_core.data.layouts import layout_of
 
+# What a user may pass as data: a `datasets` or torch dataset, a list, or a stream. They share no type.
+Rows = Any
+
 
 class Bin(list[Row]):
     """The samples that share a row. An empty one carries an `example`, so that its batch has every column."""
@@ -21,16 +24,16 @@ class Bin(list[Row]):
         self.example = example
 
 
-class PackedDataset(torch.utils.data.Dataset[Any]):
+class PackedDataset(torch.utils.data.Dataset[Row | Bin]):
     """Wraps a dataset so that a bin, a list of indices, gives the list of those samples."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Rows) -> None:
         self.dataset = dataset
 
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | Sequence[int]) -> Any:
         if not isinstance(index, list | tuple):
             return self.dataset[index]
         if not index:
@@ -40,11 +43,11 @@ class PackedDataset(torch.utils.data.Dataset[Any]):
         return Bin(self.dataset[i] for i in index)
 
 
-def is_stream(dataset: Any) -> bool:
+def is_stream(dataset: Rows) -> bool:
     return isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__")
 
 
-def get_dataset_lengths(dataset: Any) -> NDArray[np.int64]:
+def get_dataset_lengths(dataset: Rows) -> NDArray[np.int64]:
     """The tokens that each sample takes in a row: its `length`, else the size of its token columns.
 
     For a `datasets.Dataset` this reads Arrow's offsets and leaves the tokens on disk.
@@ -65,7 +68,7 @@ def get_dataset_lengths(dataset: Any) -> NDArray[np.int64]:
     return _whole([_row_length(row) for row in rows] if is_group else list_lengths(dataset, _token_column(names)))
 
 
-def _row_length(row: Row) -> Any:
+def _row_length(row: Row) -> object:
     if "length" in row:
         return row["length"]
     layout = layout_of(row)

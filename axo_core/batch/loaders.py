@@ -1,14 +1,16 @@
 """Loaders for samplers that already know their rank."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from axo_core.batch.dataset import Bin, PackedDataset
+from axo_core.batch.batch import Batch
+from axo_core.batch.dataset import Bin, PackedDataset, Rows
 from axo_core.batch.seeding import OwnGenerators, mixed_seed
+from axo_core.batch.wrappers import Collator
 
 
 class EpochLoader(DataLoader[Any]):
@@ -18,7 +20,7 @@ class EpochLoader(DataLoader[Any]):
     workers' seeds depend on the epoch alone.
     """
 
-    def __init__(self, dataset: Any, *, seed: int = 0, **options: Any) -> None:
+    def __init__(self, dataset: Rows, *, seed: int = 0, **options: Any) -> None:
         super().__init__(dataset, **{"generator": torch.Generator(), **options})
         self.seed, self.epoch = seed, 0
 
@@ -29,7 +31,7 @@ class EpochLoader(DataLoader[Any]):
                 set_epoch(epoch)
                 return
 
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         self.generator.manual_seed(self.seed + self.epoch)
         return super().__iter__()
 
@@ -42,7 +44,7 @@ class BinLoader(EpochLoader):
 
     dataset: "_SeededBins"
 
-    def __init__(self, dataset: Any, collator: Callable[[Any], Any], *, seed: int, **options: Any) -> None:
+    def __init__(self, dataset: Rows, collator: Collator, *, seed: int, **options: Any) -> None:
         bins = _SeededBins(dataset, seed)
         if options.get("persistent_workers"):  # they keep their copy of the dataset from one epoch to the next
             bins.epoch.share_memory_()
@@ -60,7 +62,7 @@ class _Fetched(list[Bin]):
 
 
 class _SeededBins(PackedDataset):
-    def __init__(self, dataset: Any, seed: int) -> None:
+    def __init__(self, dataset: Rows, seed: int) -> None:
         super().__init__(dataset)
         self.seed, self.epoch = seed, torch.tensor(0, device="cpu")
 
@@ -73,10 +75,10 @@ class _SeededBins(PackedDataset):
 
 
 class _SeededCollator:
-    def __init__(self, collator: Callable[[Any], Any]) -> None:
+    def __init__(self, collator: Collator) -> None:
         self.collator = collator
 
-    def __call__(self, bins: Any) -> Any:
+    def __call__(self, bins: Sequence[Bin]) -> Batch:
         if not isinstance(bins, _Fetched):  # a subclass may borrow the loader's `collate_fn`
             return self.collator(bins)
         with bins.generators:

@@ -1,11 +1,13 @@
 """A micro-batch with what its step knows about it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
+
+from axo_core.batch.batch import Batch
 
 
 class MicroBatch(NamedTuple):
@@ -17,7 +19,7 @@ class MicroBatch(NamedTuple):
         shared_sums: what `sample_sums` has returned, which all ranks that share a row hold alike.
     """
 
-    inputs: Mapping[str, Any]
+    inputs: Batch
     items: Tensor | int | None = None
     is_repeat: bool = False
     shared_sums: list[Tensor] | None = None

@@ -7,54 +7,20 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import default_data_collator
 
+from axo_core.batch.batch import Batch
 from axo_core.batch.collator import PackedCollator
 from axo_core.batch.columns import OWN_COLUMNS, follows_tokens, stacked
 from axo_core.batch.groups import padded_sides
 from axo_core.data.example import Row
 from axo_core.data.layouts import GROUP, SAMPLE, layout_of
-from axo_core.labels import IGNORE, shift
-
-
-class PaddedBatch(dict[str, Any]):
-    """Offers a packed batch's `shift_labels`, `sample_ids` and `position_ids` to whoever asks for them.
-
-    Until then it does not hold them, so `model(**batch)` reads `labels`, and code for the stock Trainer may edit those.
-    """
-
-    collated_targets: torch.Tensor | None = None
-
-    def __missing__(self, name: str) -> Any:
-        if name not in ("shift_labels", "sample_ids", "position_ids") or "input_ids" not in self:
-            raise KeyError(name)
-        ids = self["input_ids"]
-        if name == "shift_labels":
-            self.collated_targets = shift(self["labels"])
-            return self.setdefault(name, self.collated_targets.clone())
-        if name == "position_ids":
-            return torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
-        real = self.get("attention_mask", torch.ones_like(ids)) != 0
-        return torch.where(real, torch.arange(len(ids), device=ids.device)[:, None], -1)
-
-    def pop(self, name: str, *default: Any) -> Any:
-        if not default:
-            self[name] = self[name]
-        return super().pop(name, *default)
-
-
-def with_offered_keys(batch: Any) -> Any:
-    """For the padded batch of another's collator."""
-    return batch if isinstance(batch, PaddedBatch) or "segments" in batch else PaddedBatch(batch)
+from axo_core.labels import IGNORE
 
 
 class PaddedCollator:
-    """Pads samples on the right, labels and other per-token columns included.
+    """Pads samples on the right, labels and other per-token columns included, and can add `sample_ids` at once."""
 
-    Args:
-        extras: keys of a packed batch to add at once.
-    """
-
-    def __init__(self, pad_token_id: int = 0, extras: Sequence[str] = ()) -> None:
-        self.pad_token_id, self.extras = pad_token_id, extras
+    def __init__(self, pad_token_id: int = 0, adds_sample_ids: bool = False) -> None:
+        self.pad_token_id, self.adds_sample_ids = pad_token_id, adds_sample_ids
 
     def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
         if layout_of(rows[0]) is GROUP:
@@ -69,15 +35,15 @@ class PaddedCollator:
             SAMPLE.sequences(row)  # names a malformed row
         defaults = [{"labels": _all_labels(row), "attention_mask": [1] * len(row["input_ids"])} for row in rows]
         rows = [{**default, **row} for default, row in zip(defaults, rows, strict=True)]
-        batch = {name: self._column(name, rows) for name in rows[0]}
+        batch = Batch({name: self._column(name, rows) for name in rows[0]})
         if "position_ids" in batch:
             _keep_boundaries(batch)
-        if "sample_ids" in self.extras:
+        if self.adds_sample_ids:
             real = pad_sequence([torch.as_tensor(row["attention_mask"]) for row in rows], True) != 0
             batch["sample_ids"] = torch.where(real, torch.arange(len(rows))[:, None], -1)
-        return PaddedBatch(batch)
+        return batch
 
-    def _column(self, name: str, rows: Sequence[Row]) -> Any:
+    def _column(self, name: str, rows: Sequence[Row]) -> torch.Tensor | list[object]:
         if not all(follows_tokens(row[name], row["input_ids"]) for row in rows):
             return stacked([row[name] for row in rows])
         fill = {"input_ids": self.pad_token_id, "labels": IGNORE, "shift_labels": IGNORE}.get(name, 0)
@@ -90,7 +56,7 @@ def _all_labels(row: Row) -> torch.Tensor:
     return ids.masked_fill(torch.as_tensor(row["attention_mask"]) == 0, IGNORE) if "attention_mask" in row else ids
 
 
-def _keep_boundaries(batch: dict[str, Any]) -> None:
+def _keep_boundaries(batch: Batch) -> None:
     """Rows that arrive packed are isolated by their positions only if there is neither a mask nor a cache."""
     positions, real = batch["position_ids"], batch["attention_mask"] != 0
     restarts = (positions[:, 1:] <= positions[:, :-1]) & real[:, :-1]

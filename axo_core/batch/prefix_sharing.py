@@ -4,13 +4,13 @@ Samples with a common prefix, such as a system prompt, have the same hidden stat
 Tokens after a sample's last target affect no target, and are left out.
 """
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from axo_core.attention.segments import Block, Segments, Span
+from axo_core.batch.batch import Batch
 from axo_core.data.example import Ints
 from axo_core.data.layouts import common_length
 
@@ -20,11 +20,11 @@ _LEAST_SAVING = 0.02
 
 
 class SharedRow(NamedTuple):
-    """`tokens` are the old places of the new row's tokens; `places` are the new places of the needed ones, in order."""
+    """`tokens` are the old indices of the new row's tokens, and `indices` the new ones of those that are needed."""
 
     segments: Segments
     tokens: Ints
-    places: Ints
+    indices: Ints
 
 
 def share_prefixes(segments: Segments, ids: Ints, positions: Ints, needed: NDArray[np.bool_]) -> SharedRow | None:
@@ -40,37 +40,38 @@ def share_prefixes(segments: Segments, ids: Ints, positions: Ints, needed: NDArr
     # In sorted order, a sequence has its longest common prefix with the one before it.
     sequences.sort(key=lambda sequence: content[sequence].tobytes())
 
-    new_place = np.empty(len(ids), dtype=np.int64)
+    new_index = np.empty(len(ids), dtype=np.int64)
     tokens, blocks, count = [], [], 0
-    before = before_places = np.empty(0, dtype=np.int64)
+    before = path = np.empty(0, dtype=np.int64)
     for sequence in sequences:
         shared = common_length(content[before], content[sequence])
         shared = shared if shared >= _SHORTEST_SHARED or segments.is_tree else 0
         fresh = len(sequence) - shared
-        before, before_places = sequence, np.concatenate([before_places[:shared], np.arange(count, count + fresh)])
-        new_place[sequence] = before_places
+        before, path = sequence, np.concatenate([path[:shared], np.arange(count, count + fresh)])
+        new_index[sequence] = path
         if fresh:
             tokens.append(sequence[shared:])
-            blocks.append(Block(fresh, _spans(before_places)))
+            blocks.append(Block(fresh, _spans(path)))
             count += fresh
     if not (segments.is_tree or 2 <= count <= (1 - _LEAST_SAVING) * len(ids)):
         return None
     while count < 2:  # one token would look like a decoding step
         tokens.append(np.zeros(1, np.int64))
-        blocks.append(Block(1, ((count, count := count + 1),)))
-    return SharedRow(segments.relaid(blocks, count), np.concatenate(tokens), new_place[needed])
+        blocks.append(Block(1, ((count, count + 1),)))
+        count += 1
+    return SharedRow(segments.relaid(blocks, count), np.concatenate(tokens), new_index[needed])
 
 
-def share_real_tokens(batch: Mapping[str, Any]) -> SharedRow:
+def share_real_tokens(batch: Batch) -> SharedRow:
     """A tree's distinct prefixes, which are what the sampler counts. The batch is on the host."""
     ids, positions, owners = (
         batch[name].flatten().cpu().numpy() for name in ("input_ids", "position_ids", "sample_ids")
     )
-    shared = share_prefixes(batch["segments"], ids, positions, owners >= 0)
+    shared = share_prefixes(batch.segments, ids, positions, owners >= 0)
     assert shared is not None
     return shared
 
 
-def _spans(places: Ints) -> tuple[Span, ...]:
-    runs = np.split(places, np.flatnonzero(np.diff(places) != 1) + 1)
+def _spans(indices: Ints) -> tuple[Span, ...]:
+    runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
     return tuple((int(run[0]), int(run[-1]) + 1) for run in runs)

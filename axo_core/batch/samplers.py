@@ -1,26 +1,30 @@
 """Turns the order that a sampler hook gives for the whole job into one rank's batches."""
 
 import hashlib
+import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from copy import copy
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
+from transformers import TrainingArguments
 
 from axo_core.batch.seeding import OwnGenerators, data_seed
 from axo_core.packing import MultipackBatchSampler
+from axo_core.parallel.ranks import Ranks
 
-Batch = list[list[int]]
+Bins = list[list[int]]  # one batch's indices
+Order = Iterable[Any]  # what a sampler hook returns: indices, batches of them, or batches of bins
 
 
 class SeededOrder:
     """Draws a sampler from `seed` and the epoch alone, so that all ranks and a resumed run get the same order."""
 
-    def __init__(self, sampler: Iterable[Any], seed: int) -> None:
+    def __init__(self, sampler: Order, seed: int) -> None:
         self.sampler: Any = sampler
         self.seed, self.epoch = seed, 0
         self.batch_size = getattr(sampler, "batch_size", None)  # accelerate reads a batch sampler's
@@ -42,15 +46,15 @@ class SeededOrder:
         return len(self.sampler) if hasattr(self.sampler, "__len__") else sum(1 for _ in self)
 
 
-def is_full_shuffle(sampler: Any, samples: int) -> bool:
+def is_full_shuffle(sampler: object, samples: int) -> bool:
     return type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == samples
 
 
-def is_sharded(sampler: Any) -> bool:
+def is_sharded(sampler: object) -> bool:
     return any(getattr(part, "num_replicas", 1) > 1 for part in (sampler, getattr(sampler, "sampler", None)))
 
 
-def yields_batches(sampler: Any) -> bool:
+def yields_batches(sampler: Order) -> bool:
     """Whether a sampler yields lists of indices, or of bins, and not single indices."""
     if isinstance(sampler, RandomSampler | SequentialSampler | DistributedSampler):
         return False
@@ -58,12 +62,12 @@ def yields_batches(sampler: Any) -> bool:
     return isinstance(next(iter(order), None), list | tuple)
 
 
-def for_whole_job(sampler: Any) -> Any:
+def for_whole_job(sampler: Order) -> Order:
     """A DistributedSampler's order before it is dealt. Packing each rank's share would give them unequal epochs."""
     if isinstance(sampler, DistributedSampler):
         sampler = copy(sampler)
         sampler.num_replicas, sampler.rank = 1, 0
-        sampler.num_samples = sampler.total_size = min(sampler.total_size, len(sampler.dataset))
+        sampler.num_samples = sampler.total_size = min(sampler.total_size, len(cast(Sized, sampler.dataset)))
     elif is_sharded(sampler):
         raise ValueError(
             f"{type(sampler).__name__} is already split over ranks. With packing, pairs or sequence parallelism, "
@@ -72,10 +76,15 @@ def for_whole_job(sampler: Any) -> Any:
     return sampler
 
 
+def makes_trees(sampler: MultipackBatchSampler) -> bool:
+    return sampler._forest is not None and sampler._forest.shares
+
+
 def for_replica(
-    sampler: MultipackBatchSampler, seed: int, replicas: int, rank: int, changes: dict[str, Any]
+    sampler: MultipackBatchSampler, seed: int, ranks: Ranks, changes: Mapping[str, int]
 ) -> MultipackBatchSampler:
     """This replica's share of a packing sampler, which may be a subclass's, with `changes` to its arguments."""
+    replicas, rank = ranks.dp_size, ranks.dp_rank
     if sampler.num_replicas > 1 and (sampler.num_replicas, sampler.rank) != (replicas, rank):
         raise ValueError(
             f"The sampler is for rank {sampler.rank} of {sampler.num_replicas}, but this process is data-parallel "
@@ -83,6 +92,7 @@ def for_replica(
         )
     share = copy(sampler)
     names = ("batch_max_len", "batch_size", "bin_size", "group_size", "sequential", "drop_last", "effort", "seed")
+    settings: dict[str, Any] = {**{name: getattr(sampler, name) for name in names}, **changes}
     MultipackBatchSampler.__init__(
         share,
         None if sampler.sampler is None else SeededOrder(for_whole_job(sampler.sampler), seed),
@@ -90,7 +100,7 @@ def for_replica(
         sequences=sampler._forest,
         num_replicas=replicas,
         rank=rank,
-        **{name: getattr(sampler, name) for name in names} | changes,
+        **settings,
     )
     return share
 
@@ -107,7 +117,7 @@ class ShardedBatchSampler:
         self.num_replicas, self.rank = num_replicas, rank
         self.epoch = self._skip = self._held_steps = 0
         self._excluded: Counter[int] = Counter()
-        self._dealt: list[Batch] | None = None
+        self._dealt: list[Bins] | None = None
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.epoch:
@@ -116,7 +126,7 @@ class ShardedBatchSampler:
     def __len__(self) -> int:
         return len(self._batches()) // self.num_replicas
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Bins]:
         skipped, self._skip = self._skip, 0
         yield from self._batches()[skipped * self.num_replicas + self.rank :: self.num_replicas]
 
@@ -147,12 +157,12 @@ class ShardedBatchSampler:
     def _start_epoch(self, epoch: int) -> None:
         self.epoch, self._skip, self._excluded, self._dealt = epoch, 0, Counter(), None
 
-    def _batches(self) -> list[Batch]:
+    def _batches(self) -> list[Bins]:
         if self._dealt is None:
             self._dealt = self._deal(self.epoch, self._excluded.copy())
         return self._dealt
 
-    def _deal(self, epoch: int, excluded: Counter[int]) -> list[Batch]:
+    def _deal(self, epoch: int, excluded: Counter[int]) -> list[Bins]:
         """All replicas' batches, a step after the other."""
         least = 0 if excluded else self._held_steps
 
@@ -175,7 +185,7 @@ class ShardedBatchSampler:
         steps = max(least, -(-len(batches) // self.num_replicas))
         return batches + [[[]] for _ in range(steps * self.num_replicas - len(batches))]
 
-    def _cut(self, indices: list[int], least_steps: int) -> list[Batch]:
+    def _cut(self, indices: list[int], least_steps: int) -> list[Bins]:
         step = self.batch_size * self.num_replicas
         whole = len(indices) // step * step
         if self.drop_last:
@@ -191,6 +201,31 @@ class ShardedBatchSampler:
             parts = self.num_replicas
         full = [[indices[start : start + self.batch_size]] for start in range(0, whole, self.batch_size)]
         return full + [[part.tolist()] for part in np.array_split(indices[whole:], parts) if len(part)]
+
+
+Dealer = MultipackBatchSampler | ShardedBatchSampler  # they know their rank, and the samples of each batch
+
+
+def fix_epochs(sampler: Dealer, args: TrainingArguments, ranks: Ranks) -> None:
+    """Give all the run's epochs one length, and check that all ranks have dealt alike."""
+    steps = math.ceil(len(sampler) / args.gradient_accumulation_steps)
+    sampler.hold_length(max(1, math.ceil(args.max_steps / steps if args.max_steps > 0 else args.num_train_epochs)))
+    fingerprints = ranks.gather([sampler.fingerprint()]) if ranks.size > 1 else []
+    others = [rank for rank, theirs in enumerate(fingerprints) if theirs != fingerprints[0]]
+    if others:
+        raise ValueError(
+            f"Ranks {others[:8]} planned other batches than rank 0. Every rank needs the same dataset, seed, "
+            "arguments and version of axo-core, and a sampler that draws the same indices."
+        )
+
+
+def first_samples(sampler: Dealer, args: TrainingArguments) -> tuple[str, list[int] | None]:
+    """The sampler's fingerprint and, if the run ends within its first epoch, the samples that it trains on."""
+    steps = math.ceil(len(sampler) / args.gradient_accumulation_steps)
+    taken = args.max_steps if args.max_steps > 0 else math.ceil(steps * args.num_train_epochs)
+    if taken >= steps or args.auto_find_batch_size:
+        return sampler.fingerprint(), None
+    return sampler.fingerprint(), np.unique(sampler.samples_in(taken * args.gradient_accumulation_steps)).tolist()
 
 
 def packing_options(args: Any, size: int, is_eval: bool = False) -> dict[str, Any]:

@@ -24,7 +24,7 @@ class OwnGenerators:
     """
 
     def __init__(self, seed: int) -> None:
-        self._states: tuple[Any, Any, Any] = (
+        self._states: Any = (
             random.Random(seed).getstate(),
             np.random.RandomState(seed % 2**32).get_state(),
             torch.Generator().manual_seed(seed).get_state(),

@@ -5,9 +5,10 @@ replicas end together without a message, and one small state resumes the stream 
 """
 
 import struct
+import sys
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from itertools import islice
 from typing import Any
@@ -15,13 +16,14 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
-from axo_core.batch.dataset import Bin
+from axo_core.batch.dataset import Bin, Rows
 from axo_core.batch.stream_reader import Row, fitted, read_rows, usable_workers
 from axo_core.data.layouts import layout_of
 from axo_core.data.length_limit import check_limit
 from axo_core.data.summary import Summary
 from axo_core.packing.buffer import Buffer
 
+NO_LIMIT = sys.maxsize
 _STATES_KEPT = 1024  # batches by which reading may be ahead of training
 
 
@@ -49,7 +51,7 @@ class _Place:
     workers: int  # their number decides the order
     read: int = 0
     checksum: int = 0  # of the tokens of those samples
-    waiting: Any = field(default_factory=list)
+    waiting: Iterable[int] = field(default_factory=list)
 
 
 class PackedStream(IterableDataset[list[Bin]]):
@@ -62,7 +64,11 @@ class PackedStream(IterableDataset[list[Bin]]):
     """
 
     def __init__(
-        self, source: Any, settings: StreamSettings, compare: Callable[[int], None] | None = None, **loader_options: Any
+        self,
+        source: Rows,
+        settings: StreamSettings,
+        compare: Callable[[int], None] | None = None,
+        **loader_options: object,
     ) -> None:
         check_limit(settings.max_seq_length, settings.strategy)
         self.source, self.settings, self._compare, self.loader_options = source, settings, compare, loader_options
@@ -187,7 +193,7 @@ def _spread(bins: list[list[Row]], replicas: int) -> list[list[Row]]:
     return bins
 
 
-class StreamLoader(DataLoader[Any]):
+class StreamLoader(DataLoader[list[Bin]]):
     """Collates a `PackedStream` in this process. It has a length only if it is given one."""
 
     dataset: PackedStream

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from axo_core.batch.dataset import Rows
 from axo_core.batch.seeding import OwnGenerators, mixed_seed
 from axo_core.data.layouts import GROUP, SAMPLE, layout_of
 from axo_core.data.length_limit import fit_row
@@ -20,12 +21,12 @@ _CHUNK = 64  # rows that a worker sends at once
 _HOPELESS = 10_000  # rows in a row that are all dropped before an endless stream is given up on
 
 
-def usable_workers(source: Any, wanted: int) -> int:
+def usable_workers(source: Rows, wanted: int) -> int:
     """Only a `datasets` stream is known to share its rows out among workers; another might give each of them all."""
     return min(wanted, source.num_shards if isinstance(source, datasets.IterableDataset) else 1)
 
 
-def read_rows(source: Any, epoch: int, seed: int, workers: int, **loader_options: Any) -> Iterator[Any]:
+def read_rows(source: Rows, epoch: int, seed: int, workers: int, **loader_options: Any) -> Iterator[object]:
     """The rows of one pass over `source`, read in this process or by `workers` others."""
     if hasattr(source, "set_epoch"):
         source.set_epoch(epoch)
@@ -38,7 +39,7 @@ def read_rows(source: Any, epoch: int, seed: int, workers: int, **loader_options
     return chain.from_iterable(loader)
 
 
-def fitted(rows: Iterator[Any], max_seq_length: int, strategy: str, summary: Summary, pairs: bool) -> Iterator[Row]:
+def fitted(rows: Iterator[object], max_seq_length: int, strategy: str, summary: Summary, pairs: bool) -> Iterator[Row]:
     """The samples that `strategy` makes of `rows`. `summary` counts what is lost."""
     for number, row in enumerate(rows):
         where = f"row {number} of the stream"
@@ -80,13 +81,13 @@ def _samples(row: Row, max_seq_length: int) -> list[Row]:
     return [row | {name: row[name][start:stop] for name in per_token} for start, stop in pairwise(bounds)]
 
 
-class _Chunks(IterableDataset[list[Any]]):
+class _Chunks(IterableDataset[list[object]]):
     """A source's rows. It draws from global generators of its own, so its shuffle depends on seed and epoch alone."""
 
-    def __init__(self, source: Any, seed: int, epoch: int) -> None:
+    def __init__(self, source: Rows, seed: int, epoch: int) -> None:
         self.source, self.seed, self.epoch = source, seed, epoch
 
-    def __iter__(self) -> Iterator[list[Any]]:
+    def __iter__(self) -> Iterator[list[object]]:
         generators, rows = OwnGenerators(mixed_seed(self.seed, self.epoch)), self._rows()
         while True:
             with generators:
@@ -95,7 +96,7 @@ class _Chunks(IterableDataset[list[Any]]):
                 return
             yield chunk
 
-    def _rows(self) -> Iterator[Any]:
+    def _rows(self) -> Iterator[object]:
         if hasattr(self.source, "__iter__"):
             yield from self.source
         else:

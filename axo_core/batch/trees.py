@@ -1,22 +1,23 @@
 """What tree packing needs of a dataset, and what it would gain on one."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import datasets
 import numpy as np
 
+from axo_core.batch.dataset import Rows
 from axo_core.data.arrow import arrow_parts
-from axo_core.data.example import Example
+from axo_core.data.example import Example, Ints, Row
 from axo_core.data.layouts import SAMPLE, common_length, layout_of
 from axo_core.data.masks import with_masks_applied
 from axo_core.data.vocabulary import is_readable
 from axo_core.packing.forest import Forest
 
+_Sample = tuple[Ints, int]  # its ids, and the tokens that it costs
 _RUNS, _RUN = 8, 256  # an estimate reads runs of neighbours, since related samples usually lie together
 
 
-def forest_of(dataset: Any, shares: bool, column: str | None) -> Forest:
+def forest_of(dataset: Rows, shares: bool, column: str | None) -> Forest:
     """A group's first sequence stands for it. The sampler counts the rest of its length as shared with nothing."""
     is_table = isinstance(dataset, datasets.Dataset) and is_readable(dataset)
     if column is not None and column not in dataset[0]:
@@ -43,11 +44,11 @@ def forest_of(dataset: Any, shares: bool, column: str | None) -> Forest:
     return Forest((_first(dataset[index]).sequences[0].ids for index in range(len(dataset))), ids, len(dataset))
 
 
-def _first(row: Any) -> Example:
+def _first(row: Row) -> Example:
     return layout_of(row).examples(with_masks_applied(row, ["seq_lengths"], boundaries=True))[0]
 
 
-def estimated_gain(dataset: Any, capacity: int) -> float:
+def estimated_gain(dataset: Rows, capacity: int) -> float:
     """The computed tokens of rows filled at random, over those of rows filled in sorted order, on part of the data."""
     starts = np.linspace(0, max(0, len(dataset) - _RUN), _RUNS).astype(int)
     chosen = np.unique(starts[:, None] + np.arange(min(_RUN, len(dataset)))).tolist()
@@ -60,13 +61,13 @@ def estimated_gain(dataset: Any, capacity: int) -> float:
     return at_random / sum(cost for row in _filled(_in_order(samples), capacity) for _, cost in row)
 
 
-def _in_order(samples: list[Any]) -> list[Any]:
+def _in_order(samples: list[_Sample]) -> list[_Sample]:
     return sorted(samples, key=lambda sample: sample[0].tobytes())
 
 
-def _filled(samples: list[Any], capacity: int, shares: bool = True) -> Iterator[list[Any]]:
+def _filled(samples: list[_Sample], capacity: int, shares: bool = True) -> Iterator[list[_Sample]]:
     """Rows of (ids, cost), where a cost leaves out what is shared with the sample before."""
-    row: list[Any] = []
+    row: list[_Sample] = []
     room = capacity
     for ids, length in samples:
         cost = length - (common_length(row[-1][0], ids) if row and shares else 0)

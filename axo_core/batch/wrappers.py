@@ -1,16 +1,16 @@
 """Collators that wrap another one."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
+from axo_core.batch.batch import Batch
 from axo_core.batch.collator import PackedCollator
 from axo_core.batch.dataset import Bin
 from axo_core.batch.prefix_sharing import share_real_tokens
 from axo_core.data.example import Row
 from axo_core.data.layouts import COLUMNS, has_length, layout_of
-from axo_core.data.masks import with_masks_applied
 
-Collator = Callable[[Any], Any]
+Collator = Callable[[Any], Batch]  # of a list of rows or of bins. A user's may return any mapping
 
 
 class RepackingCollator:
@@ -19,17 +19,18 @@ class RepackingCollator:
     def __init__(self, collator: Collator, packer: PackedCollator) -> None:
         self.collator, self.packer = collator, packer
 
-    def __call__(self, bins: Sequence[Sequence[Row]]) -> dict[str, Any]:
+    def __call__(self, bins: Sequence[Sequence[Row]]) -> Batch:
         rows = [row for group in bins for row in group]
         example = getattr(bins[0], "example", None)
         if not rows and example is None:
             return self.packer(bins)
-        batch = self.collator(rows or [example])
-        if "segments" in batch:  # it packs by itself
-            return dict(batch if rows else self.collator(bins))
-        made = iter(_checked_rows(batch, rows or [example]))
+        samples = rows or [cast(Row, example)]
+        batch = Batch.of(self.collator(samples))
+        if batch.is_packed:  # it packs by itself
+            return batch if rows else Batch.of(self.collator(bins))
+        made = iter(_checked_rows(batch, samples))
         packed = self.packer([Bin(next(made) for _ in group) for group in bins] if rows else [Bin(example=next(made))])
-        return {name: value for name, value in batch.items() if _is_single(value)} | packed
+        return Batch({name: value for name, value in batch.items() if _is_single(value)} | packed)
 
 
 def _is_single(value: object) -> bool:
@@ -37,7 +38,7 @@ def _is_single(value: object) -> bool:
     return getattr(value, "ndim", None) == 0 or isinstance(value, bool | int | float | str | None)
 
 
-def _checked_rows(batch: Mapping[str, Any], originals: Sequence[Any]) -> list[Row]:
+def _checked_rows(batch: Batch, originals: Sequence[Row]) -> list[Row]:
     if len(batch.get("input_ids", ())) != len(originals):
         raise ValueError(
             "With packing, pairs or sequence parallelism a data_collator must return one row of `input_ids` a sample. "
@@ -59,53 +60,27 @@ def _checked_rows(batch: Mapping[str, Any], originals: Sequence[Any]) -> list[Ro
     return rows
 
 
-def rows_of(batch: Mapping[str, Any]) -> list[Row]:
+def rows_of(batch: Batch) -> list[Row]:
     """A padded batch, one row a sample."""
     count = len(batch["input_ids"])
     return [{name: values[i] for name, values in batch.items() if has_length(values, count)} for i in range(count)]
 
 
-class _RowEditor:
+class RowMap:
     """Changes each row before a collator gets it, in a list of samples or of bins."""
 
-    collator: Collator
+    def __init__(self, collator: Collator, edit: Callable[[Row], Row]) -> None:
+        self.collator, self.edit = collator, edit
 
-    def __call__(self, items: Sequence[Any]) -> Any:
+    def __call__(self, items: Sequence[object]) -> Batch:
         return self.collator([self._edited(item) for item in items])
 
-    def _edited(self, item: Any) -> Any:
+    def _edited(self, item: object) -> Any:
         if isinstance(item, Mapping):
             return self.edit(item)
         if isinstance(item, list) and all(isinstance(row, Mapping) for row in item):
             return Bin(map(self.edit, item), self._edited(getattr(item, "example", None)))
         return item
-
-    def edit(self, row: Row) -> Row:
-        raise NotImplementedError
-
-
-class ColumnFilter(_RowEditor):
-    def __init__(self, collator: Collator, columns: Sequence[str]) -> None:
-        self.collator, self.columns = collator, frozenset(columns)
-
-    def edit(self, row: Row) -> Row:
-        return {name: value for name, value in row.items() if name in self.columns}
-
-
-class RowMap(_RowEditor):
-    def __init__(self, collator: Collator, function: Callable[[Row], Row]) -> None:
-        self.collator, self.function = collator, function
-
-    def edit(self, row: Row) -> Row:
-        return self.function(row)
-
-
-class MaskReader(_RowEditor):
-    def __init__(self, collator: Collator, columns: Sequence[str], boundaries: bool) -> None:
-        self.collator, self.columns, self.boundaries = collator, columns, boundaries
-
-    def edit(self, row: Row) -> Row:
-        return with_masks_applied(row, self.columns, self.boundaries)
 
 
 class WithCapacity:
@@ -114,10 +89,10 @@ class WithCapacity:
     def __init__(self, collator: Collator, capacity: int, trees: bool = False) -> None:
         self.collator, self.capacity, self.trees = collator, capacity, trees
 
-    def __call__(self, bins: Sequence[Sequence[Row]]) -> Any:
-        batch = self.collator(bins)
-        whole = batch["segments"]
-        batch["segments"] = own = whole.relaid(whole.blocks, whole.tokens, is_tree=self.trees)
-        computed = len(share_real_tokens(batch).tokens) if self.trees else whole.tokens
-        own.capacity, own.saved_tokens = max(self.capacity, computed), max(0, whole.real_tokens - computed)
+    def __call__(self, bins: Sequence[Sequence[Row]]) -> Batch:
+        batch = Batch.of(self.collator(bins))
+        batch["segments"] = segments = batch.segments.changed(is_tree=self.trees)
+        computed = len(share_real_tokens(batch).tokens) if self.trees else segments.tokens
+        segments.capacity = max(self.capacity, computed)
+        segments.saved_tokens = max(0, segments.real_tokens - computed)
         return batch

@@ -92,7 +92,7 @@ def _evaluate(words: list[str], folder: Path | None, model: dict[str, str], scra
             raise ValueError(_NO_START)
     trainer = Job(given, evaluates_only=True).trainer(**parts)
     if lacks_reference and has_scores:
-        trainer._get_reference().identify(folder)
+        trainer._get_reference().identify(trainer._runner, folder)
     metrics: dict[str, float] = trainer.evaluate()
     metrics.pop("epoch", None)  # this trainer's, which is 0, and not the run's
     return metrics if trainer.is_world_process_zero() else None

@@ -110,7 +110,7 @@ def _frozen_models(options: ModelOptions, objective: Objective) -> dict[str, str
     found = {}
     for key, is_read, needs in (
         ("ref_model", objective.reference, "dpo"),
-        ("teacher_model", objective.columns, "distill"),
+        ("teacher_model", objective.teacher, "distill"),
     ):
         setting = f"{key}_name_or_path"
         found[key] = getattr(options, setting)

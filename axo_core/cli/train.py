@@ -160,9 +160,7 @@ def _evaluate(trainer: Trainer, checkpoint: str | None) -> None:
                 "FSDP and DeepSpeed load a checkpoint only to train. To evaluate it, name it as model_name_or_path "
                 "or adapter_path, and leave out resume_from_checkpoint."
             )
-        if reference := getattr(trainer, "_get_reference", lambda: None)():
-            reference.before_loading(Path(checkpoint))
-        trainer._load_from_checkpoint(checkpoint)
+        getattr(trainer, "_load_for_evaluation", trainer._load_from_checkpoint)(checkpoint)
     metrics = trainer.evaluate()
     if trainer.is_world_process_zero():
         print_metrics(metrics)

@@ -29,8 +29,8 @@ def dropout_rates(model: nn.Module, further: tuple[str, ...] = ()) -> Rates:
 @contextmanager
 def zeroed(rates: Rates) -> Iterator[None]:
     before = [(vars(module), name, vars(module)[name]) for module, name in rates if vars(module)[name]]
-    for attributes, name, _ in before:
-        attributes[name] = 0.0
+    for attributes, name, rate in before:
+        attributes[name] = type(rate)(0)
     try:
         yield
     finally:

@@ -1,52 +1,45 @@
 """The objectives, one file each, and the training arguments that choose one."""
 
 from copy import copy
-from dataclasses import fields, make_dataclass, replace
-from pkgutil import resolve_name
+from dataclasses import fields, make_dataclass
 from typing import Any
 
 from axo_core.data.example import Row
 from axo_core.data.layouts import GROUP, layout_of
 from axo_core.objectives.base import Objective
+from axo_core.objectives.distill import Distill
+from axo_core.objectives.dpo import Dpo
+from axo_core.objectives.orpo import Orpo
+from axo_core.objectives.sft import Sft
+from axo_core.objectives.simpo import Simpo
 from axo_core.options import option
 
-_CLASSES = (
-    "sft:Sft",
-    "orpo:Orpo",
-    "dpo:Dpo",
-    "simpo:Simpo",
-    "distill:Distill",
-)
-OBJECTIVES: dict[str, Any] = {path.partition(":")[0]: resolve_name(f"{__name__}.{path}") for path in _CLASSES}
+# Each is a dataclass, whose fields become training arguments.
+OBJECTIVES: dict[str, Any] = {"sft": Sft, "orpo": Orpo, "dpo": Dpo, "simpo": Simpo, "distill": Distill}
+_CHOICE = f"What to train: {', '.join(OBJECTIVES)}. Unset: orpo if orpo_alpha is set, else sft."
 ObjectiveOptions: Any = make_dataclass(
     "ObjectiveOptions",
     [
-        (
-            "objective",
-            str | None,
-            option(None, f"What to train: {', '.join(OBJECTIVES)}. Unset: orpo if orpo_alpha is set, else sft."),
-        ),
+        ("objective", str | None, option(None, _CHOICE)),
         ("disable_dropout", bool | None, option(None, "Train without dropout. Unset: except under sft and orpo.")),
         *((each.name, each.type, copy(each)) for cls in OBJECTIVES.values() for each in fields(cls)),
     ],
+    namespace={"__module__": __name__},
 )
-ObjectiveOptions.__module__ = __name__
 
 
-def objective_of(args: Any) -> Objective:
+def objective_of(args: object) -> Objective:
     """The objective that training arguments choose. An option of another objective is an error."""
-
-    def value(name: str) -> Any:
-        return getattr(args, name, getattr(ObjectiveOptions, name))
-
-    name = value("objective") or ("sft" if value("orpo_alpha") is None else "orpo")
+    given = {each.name: getattr(args, each.name, each.default) for each in fields(ObjectiveOptions)}
+    name = given["objective"] or ("sft" if given["orpo_alpha"] is None else "orpo")
     if name not in OBJECTIVES:
         raise ValueError(f"objective must be one of {', '.join(OBJECTIVES)}; got {name!r}.")
-    for other in (cls for cls in OBJECTIVES.values() if cls is not OBJECTIVES[name]):
-        if idle := [each.name for each in fields(other) if value(each.name) != each.default]:
+    chosen = OBJECTIVES[name]
+    for other in OBJECTIVES.values():
+        idle = [each.name for each in fields(other) if given[each.name] != each.default]
+        if idle and other is not chosen:
             raise ValueError(f"{' and '.join(idle)} would have no effect without {other.setting}.")
-    made = OBJECTIVES[name](**{each.name: value(each.name) for each in fields(OBJECTIVES[name])})
-    objective: Objective = made if isinstance(made, Objective) else replace(made.objective(), setting=made.setting)
+    objective: Objective = chosen(**{each.name: given[each.name] for each in fields(chosen)})
     return objective
 
 
@@ -65,16 +58,8 @@ def check_data(objective: Objective, name: str, row: Row, has_teacher: bool = Fa
             "`rejected_input_ids`), and no `responses` with `scores`. Give it such data, or remove that setting."
         )
     if objective.columns and not has_teacher:
-        _check_stored_teacher(objective, name, row)
-
-
-def _check_stored_teacher(objective: Any, name: str, row: Row) -> None:
-    if not row.keys() >= set(objective.columns):
-        raise ValueError(
-            f"{objective.setting} needs teacher_model (to axo train, teacher_model_name_or_path), or in {name} the "
-            f"columns {' and '.join(objective.columns)}."
-        )
-    if objective.distill_divergence != "forward_kl":
-        raise ValueError(
-            f"distill_divergence={objective.distill_divergence!r} needs a teacher_model, and not its top k."
-        )
+        if not row.keys() >= objective.columns.keys():
+            teacher = "teacher_model (to axo train, teacher_model_name_or_path), or " if objective.teacher else ""
+            columns = " and ".join(objective.columns)
+            raise ValueError(f"{objective.setting} needs {teacher}in {name} the columns {columns}.")
+        objective.check_columns([row], name)

@@ -1,52 +1,104 @@
-"""What an objective is: it says what it counts and which scores it needs, and turns those into a summed loss."""
+"""What an objective is: it declares what it needs, and turns a batch's scores into a summed loss."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable
+from enum import Enum, auto
+from types import MappingProxyType
+from typing import ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
+from transformers.utils.generic import ModelOutput
 
+from axo_core.batch.batch import Batch, Columns
+from axo_core.batch.dataset import Rows
+from axo_core.data.example import Row
+from axo_core.labels import IGNORE
+from axo_core.parallel.ranks import Ranks
 from axo_kernels.soft import Head, Terms
 
-Batch = Mapping[str, Any]
 Metrics = dict[str, Tensor]
 # From log-probabilities, shaped as the targets, to a sum with one term for each sample or group.
 SampleLoss = Callable[[Tensor], Tensor]
 
 
+class Unit(Enum):
+    """What a step's loss is a mean over."""
+
+    TARGET = auto()
+    RESPONSE = auto()
+    GROUP = auto()
+
+
 class Scores(NamedTuple):
-    """A forward pass. `values` are the log-probabilities of `targets` [rows, tokens], or their negated sum."""
+    """What a forward pass gives.
+
+    Attributes:
+        targets: [rows, tokens].
+        values: their log-probabilities, 0 where there is no target. For the plain cross-entropy, the negated sum.
+        correct: how many targets are the argmax.
+        auxiliary: a MoE's load-balancing loss.
+        columns: with weighted `Terms`, their values [rows, tokens, 3 + k]. `values` is then the weighted sum.
+        head: the output layer, if only its input was asked for.
+    """
 
     targets: Tensor
     values: Tensor
-    correct: Tensor  # how many targets are the argmax
-    auxiliary: Tensor | None = None  # a MoE's load-balancing loss
-    outputs: Any = None
-    columns: Tensor | None = None  # with weighted `Terms`, their values [rows, tokens, 3 + k]; `values` is the sum
+    correct: Tensor
+    auxiliary: Tensor | None = None
+    outputs: ModelOutput | None = None
+    columns: Tensor | None = None
+    head: Head | None = None
 
 
 class Objective(ABC):
-    """A subclass is a dataclass, whose fields become training arguments."""
+    """A loss, with its needs. The trainer reads these attributes, and never asks for the class.
 
-    setting: str  # what selects it, for messages
-    counts_groups: ClassVar[bool] = False  # or targets; it then needs each log-probability, and not only their sum
+    Attributes:
+        unit: with any but `TARGET`, rows are groups of responses, and batches are always packed.
+        columns: the further columns that it reads, each with its kind.
+        reference: whether it reads the column `ref_logp`, which the reference model provides.
+        teacher: whether it reads a teacher's output layer. With a teacher, it needs none of its `columns`.
+        pairs: whether a scored group is cut to its best and its worst response.
+        trains_prompt: whether a group's prompt has targets.
+        is_cross_entropy: whether the model's own loss, label smoothing or `compute_loss_func` may stand in for it.
+        has_orpo_hooks: whether it goes through the trainer's `orpo_compute_loss`.
+        setting: what selects it, for messages.
+    """
+
+    unit: ClassVar[Unit] = Unit.TARGET
+    columns: Columns = MappingProxyType({})
+    reference = False
+    teacher = False
+    pairs = False
     trains_prompt = False
-    pairs = False  # whether a scored group is cut to its best and its worst response
-    reference = False  # whether its batches need `ref_logp`
     disables_dropout = True
-    columns: tuple[str, ...] = ()  # the further columns that it reads
-
-    @abstractmethod
-    def count(self, batch: Batch) -> int | Tensor:
-        """The items in a batch, over which the step's loss is a mean."""
+    is_cross_entropy = False
+    has_orpo_hooks = False
+    setting = "objective="
 
     @abstractmethod
     def loss(self, batch: Batch, scores: Scores) -> tuple[Tensor, Metrics]:
         """The loss summed over the batch's items, and metrics that are means over them."""
 
-    def before_sharding(self, batch: Batch) -> Batch:
-        """Whatever needs whole rows. Doing it again must change nothing."""
-        return batch
+    @property
+    def counts_groups(self) -> bool:
+        return self.unit is not Unit.TARGET
+
+    def count(self, batch: Batch) -> int | Tensor:
+        """The items in a batch, in its `unit`."""
+        if self.unit is Unit.TARGET:
+            return (batch.targets != IGNORE).sum()
+        if not batch.is_packed:  # pairs, as `predict` has them
+            return len(batch.input_ids) * (1 if self.unit is Unit.GROUP else 2)
+        return batch.segments.samples if self.unit is Unit.GROUP else sum(map(len, batch.segments.scores))
+
+    def annotate_step(self, batches: list[Batch], logprobs: Callable[[Batch], Tensor], ranks: Ranks) -> list[Batch]:
+        """Add whatever depends on the whole step, such as a baseline, before any of its micro-batches is trained.
+
+        `batches` are this replica's, and `logprobs` scores one of them without a gradient.
+        """
+        return batches
 
     def terms(self, batch: Batch, teacher: Head | None) -> Terms | None:
         """What it needs of each position beyond the target's log-probability."""
@@ -55,3 +107,17 @@ class Objective(ABC):
     def forecast(self, batch: Batch) -> SampleLoss | None:
         """The loss as a function of the log-probabilities. Knowing it saves the fused head a matmul."""
         return None
+
+    def check(self, device: torch.device) -> None:  # noqa: B027 - most have nothing to check
+        """Raise for a mistake of the user's that can be found before any work."""
+
+    def check_columns(self, dataset: Rows, name: str) -> None:  # noqa: B027
+        """Raise for a row whose `columns` cannot be trained."""
+
+    def complete_row(self, row: Row) -> Row:
+        """A row on its way to the collator, if it has `columns`."""
+        return row
+
+    def as_objective(self) -> "Objective":
+        """Tells it from a plain function, which may be callable too."""
+        return self

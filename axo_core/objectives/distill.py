@@ -5,10 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from axo_core.batch.targets import targets_of
+from axo_core.batch.batch import Batch, ColumnKind
+from axo_core.batch.dataset import Rows
+from axo_core.data.example import Row
 from axo_core.data.layouts import TEACHER_COLUMNS
+from axo_core.data.top_k import check_top_k, with_whole_top_k
 from axo_core.labels import IGNORE
-from axo_core.objectives.base import Batch, Metrics, Objective, Scores
+from axo_core.objectives.base import Metrics, Objective, Scores
 from axo_core.options import check_numbers, option
 from axo_kernels.soft import DIVERGENCE, LOGPROB, SELECTED, Head, Terms
 from axo_kernels.soft_rows import DIVERGENCES
@@ -20,7 +23,8 @@ class Distill(Objective):
     distill_temperature: float = option(1.0, "The temperature of both distributions in the divergence.")
     distill_divergence: str = option("forward_kl", "How student and teacher are compared.", choices=list(DIVERGENCES))
     setting = "objective='distill'"
-    columns = TEACHER_COLUMNS
+    teacher = True
+    columns = dict.fromkeys(TEACHER_COLUMNS, ColumnKind.TARGET)
 
     def __post_init__(self) -> None:
         check_numbers(self, "distill_alpha", at_most=1)
@@ -29,19 +33,19 @@ class Distill(Objective):
             choices = ", ".join(DIVERGENCES)
             raise ValueError(f"distill_divergence must be one of {choices}; got {self.distill_divergence!r}.")
 
-    def count(self, batch: Batch) -> Tensor:
-        return (targets_of(batch) != IGNORE).sum()
+    def check_columns(self, dataset: Rows, name: str) -> None:
+        if self.distill_divergence != "forward_kl":
+            raise ValueError(
+                f"distill_divergence={self.distill_divergence!r} needs a teacher_model, and not its top k."
+            )
+        check_top_k(dataset, name)
 
-    def before_sharding(self, batch: Batch) -> Batch:
-        """The stored columns are aligned with `labels`, so they are shifted as those are."""
-        if not batch.keys() >= set(TEACHER_COLUMNS):
-            return batch
-        rest = {name: value for name, value in batch.items() if name not in TEACHER_COLUMNS}
-        return rest | {f"shift_{name}": batch[name].roll(-1, 1) for name in TEACHER_COLUMNS}
+    def complete_row(self, row: Row) -> Row:
+        return with_whole_top_k(row)
 
     def terms(self, batch: Batch, teacher: Head | None) -> Terms:
         alpha, temperature = self.distill_alpha, self.distill_temperature
-        weights = torch.zeros(*targets_of(batch).shape, SELECTED, device=batch["input_ids"].device)
+        weights = torch.zeros(*batch.input_ids.shape, SELECTED, device=batch.input_ids.device)
         weights[..., LOGPROB] = alpha - 1
         if teacher is not None:
             weights[..., DIVERGENCE] = alpha * temperature**2
@@ -55,8 +59,9 @@ class Distill(Objective):
         divergence, count = scores.columns[..., DIVERGENCE].sum(), trained.sum()
         if scores.columns.shape[-1] > SELECTED:  # the stored top k, whose own entropy completes the divergence
             p = torch.where(trained[..., None], self._stored(batch), 0)
-            total = total + self.distill_alpha * self.distill_temperature**2 * (own := torch.xlogy(p, p).sum())
-            divergence = own - (p * scores.columns[..., SELECTED:]).sum()
+            negative_entropy = torch.xlogy(p, p).sum()
+            total = total + self.distill_alpha * self.distill_temperature**2 * negative_entropy
+            divergence = negative_entropy - (p * scores.columns[..., SELECTED:]).sum()
         sums = {"distill_divergence": divergence, "log_perplexity": -scores.columns[..., LOGPROB].sum()}
         return total, {name: x / count for name, x in (sums | {"mean_token_accuracy": scores.correct}).items()}
 

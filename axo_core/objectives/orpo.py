@@ -21,10 +21,13 @@ class Orpo(GroupObjective):
     )
     orpo_nll_on_prompt: bool = option(True, "Whether ORPO's NLL term covers the prompt.")
     setting = "orpo_alpha"
-    pairs, disables_dropout = True, False
+    pairs = True
+    disables_dropout = False
+    has_orpo_hooks = True
 
     def __post_init__(self) -> None:
-        if (alpha := number("orpo_alpha", self.orpo_alpha)) is None:
+        alpha = number("orpo_alpha", self.orpo_alpha)
+        if alpha is None:
             raise ValueError("ORPO needs orpo_alpha, such as 0.1.")
         self.alpha, self.trains_prompt = alpha, self.orpo_nll_on_prompt
 

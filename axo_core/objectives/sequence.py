@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from axo_core.batch.batch import Batch
 from axo_core.batch.sums import response_sums
 from axo_core.devices import forked_rng, to_device
-from axo_core.objectives.base import Batch, Metrics, Objective, SampleLoss, Scores
+from axo_core.objectives.base import Metrics, Objective, SampleLoss, Scores, Unit
 
 
 @dataclass(frozen=True)
@@ -40,27 +41,27 @@ class Responses:
 
 
 class GroupObjective(Objective):
-    counts_groups = True
+    """A loss with one term for each group, made from its responses' summed log-probabilities."""
+
+    unit = Unit.GROUP
 
     @abstractmethod
     def group_losses(self, responses: Responses) -> tuple[Tensor, Metrics]:
         """Each group's loss and metrics: [groups]."""
 
-    def count(self, batch: Batch) -> int:
-        return int(batch["segments"].samples) if "segments" in batch else len(batch["input_ids"])
-
     def loss(self, batch: Batch, scores: Scores) -> tuple[Tensor, Metrics]:
         losses, metrics = self.group_losses(self._reader(batch)(scores.values))
-        return losses[: self.count(batch)].sum(), metrics  # a batch without a group has a filler in its place
+        return losses[: batch.segments.samples].sum(), metrics  # a batch without a group has a filler in its place
 
     def forecast(self, batch: Batch) -> SampleLoss | None:
-        if batch["segments"].exchange is not None:
+        if batch.is_shard:
             return None
         read = self._reader(batch)
         return lambda logprobs: self.group_losses(read(logprobs))[0].sum()
 
     def _reader(self, batch: Batch) -> Callable[[Tensor], Responses]:
-        segments, device = batch["segments"], batch["input_ids"].device
+        """From log-probabilities to `Responses`. What does not depend on them is made once."""
+        segments, device = batch.segments, batch.input_ids.device
         scores = segments.scores or [(1.0, 0.0)]
         width = max(map(len, scores))
         padded = torch.tensor([[*each, *[torch.nan] * (width - len(each))] for each in scores])
@@ -76,14 +77,18 @@ class GroupObjective(Objective):
         return read
 
 
+GroupLoss = Callable[[Responses], Tensor | tuple[Tensor, Metrics]]
+
+
 @dataclass(frozen=True)
 class SequenceObjective(GroupObjective):
-    function: Callable[[Responses], Any]
+    """A function of the user's as an objective. It can still be called as that function."""
+
+    function: GroupLoss
     reference: bool = False
     pairs: bool = False
-    setting: str = "objective="
 
-    def __call__(self, responses: Responses) -> Any:
+    def __call__(self, responses: Responses) -> Tensor | tuple[Tensor, Metrics]:
         return self.function(responses)
 
     def group_losses(self, responses: Responses) -> tuple[Tensor, Metrics]:
@@ -109,9 +114,7 @@ class SequenceObjective(GroupObjective):
             self.group_losses(Responses(logp, ones, score, ones.bool(), logp / 2 if self.reference else None))
 
 
-def sequence_objective(
-    function: Callable[[Responses], Any] | None = None, *, reference: bool = False, pairs: bool = False
-) -> Any:
+def sequence_objective(function: GroupLoss | None = None, *, reference: bool = False, pairs: bool = False) -> Any:
     """Make an objective of a function from `Responses` to [groups] losses, or to those and a dict of such metrics.
 
     Args:
@@ -122,11 +125,16 @@ def sequence_objective(
     return make if function is None else make(function)
 
 
-def as_objective(function: Any) -> SequenceObjective:
-    """A function counts as decorated with the defaults."""
-    if not callable(function):
-        raise ValueError(f"objective= takes a function. Give {function!r} as the training argument `objective`.")
-    return function if isinstance(function, SequenceObjective) else SequenceObjective(function)
+def as_objective(given: Objective | GroupLoss) -> Objective:
+    """A plain function counts as decorated with the defaults."""
+    if hasattr(given, "as_objective") and not isinstance(given, type):
+        return given.as_objective()
+    if not callable(given) or isinstance(given, type):
+        raise ValueError(
+            f"objective= takes a function or an instance of Objective. Give a name, such as {given!r}, as the training "
+            "argument `objective`."
+        )
+    return SequenceObjective(given)
 
 
 def preference_metrics(rewards: Tensor, logps: Tensor) -> Metrics:

@@ -4,18 +4,16 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from axo_core.batch.targets import targets_of
+from axo_core.batch.batch import Batch
 from axo_core.labels import IGNORE
-from axo_core.objectives.base import Batch, Metrics, Objective, Scores
+from axo_core.objectives.base import Metrics, Objective, Scores
 
 
 @dataclass
 class Sft(Objective):
     setting = "objective='sft'"
     disables_dropout = False
-
-    def count(self, batch: Batch) -> Tensor:
-        return (targets_of(batch) != IGNORE).sum()
+    is_cross_entropy = True
 
     def loss(self, batch: Batch, scores: Scores) -> tuple[Tensor, Metrics]:
         nll = -scores.values.sum() if scores.values.ndim else scores.values

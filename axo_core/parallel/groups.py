@@ -5,33 +5,22 @@ from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from itertools import count
-from typing import Any
 
-import torch
 import torch.distributed as dist
 from accelerate.utils import gather_object
-from torch import Tensor
 
 _meetings, _votes = count(), count()
 
 
-def sequence_group(degree: int) -> Any:
+def sequence_group(degree: int) -> dist.ProcessGroup:
     """This rank's group of `degree` consecutive ranks. All ranks must ask together."""
     return _group(degree, dist.group.WORLD)
 
 
 @cache
-def _group(degree: int, world: Any) -> Any:
-    return world if degree == dist.get_world_size() else dist.new_subgroups(degree)[0]
-
-
-def sum_over_ranks(values: Tensor) -> Tensor:
-    """`values` summed over all ranks of the job in float64; unchanged in a single process."""
-    if not dist.is_initialized() or dist.get_world_size() == 1:
-        return values
-    total = values.to(torch.float64, copy=True)
-    dist.all_reduce(total)
-    return total
+def _group(degree: int, world: dist.ProcessGroup) -> dist.ProcessGroup:
+    group: dist.ProcessGroup = world if degree == dist.get_world_size() else dist.new_subgroups(degree)[0]
+    return group
 
 
 @contextmanager

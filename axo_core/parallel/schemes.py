@@ -2,10 +2,10 @@
 
 import math
 from itertools import chain
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from axo_core.attention.segments import Attend, Block, Segments, Span
 from axo_core.devices import to_device
@@ -30,10 +30,10 @@ def choose_scheme(scheme: str, degree: int, heads: int, key_heads: int) -> str:
 class Ulysses:
     """Each rank trades its tokens of all heads for all tokens of its share of the heads, and back."""
 
-    def __init__(self, segments: Segments, group: Any) -> None:
+    def __init__(self, segments: Segments, group: ProcessGroup) -> None:
         self.group, self.degree, self.rank = group, group.size(), group.rank()
         share = segments.tokens // self.degree
-        self.places = torch.arange(self.rank * share, (self.rank + 1) * share)
+        self.indices = torch.arange(self.rank * share, (self.rank + 1) * share)
         self.blocks = segments.blocks
 
     def __call__(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
@@ -50,13 +50,13 @@ class Ulysses:
 class AllGather:
     """Each rank keeps its queries and gathers all keys and values."""
 
-    def __init__(self, segments: Segments, group: Any) -> None:
+    def __init__(self, segments: Segments, group: ProcessGroup) -> None:
         self.group, self.segments = group, segments
         hands = deal_queries(segments.blocks, group.size())
-        places = [torch.cat([torch.arange(*span) for span, _ in hand]) for hand in hands]
-        self.places = places[group.rank()]
+        indices = [torch.cat([torch.arange(*span) for span, _ in hand]) for hand in hands]
+        self.indices = indices[group.rank()]
         self.blocks = [block for _, block in hands[group.rank()]]
-        self._row_order = torch.cat(places).argsort()
+        self._row_order = torch.cat(indices).argsort()
 
     def __call__(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
         order = self.segments.once(("row order", key.device), lambda: to_device(self._row_order, key.device))

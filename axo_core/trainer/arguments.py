@@ -10,18 +10,14 @@ from axo_core.checkpoint.best import is_better_when_lower
 from axo_core.data.length_limit import check_limit
 from axo_core.objectives import ObjectiveOptions, objective_of
 from axo_core.objectives.base import Objective
-from axo_core.objectives.sft import Sft
 from axo_core.parallel.schemes import SCHEMES
 from axo_core.redaction import hide_credentials
-from axo_core.trainer.accelerator import AcceleratorOptions
 from axo_core.trainer.fsdp_options import check_fsdp_options, fsdp_set_up
 from axo_core.trainer.mixins.monitoring import MonitoringOptions
 from axo_core.trainer.mixins.optimizer import OptimizerOptions
 from axo_core.trainer.mixins.scheduler import SchedulerOptions
 from axo_core.trainer.mixins.sequence_parallel import SequenceParallelOptions
-from axo_core.trainer.non_finite import NonFiniteOptions
-from axo_core.trainer.samplers import PackingOptions
-from axo_core.trainer.scorers import LossOptions
+from axo_core.trainer.options import AcceleratorOptions, LossOptions, NonFiniteOptions, PackingOptions
 
 _COUNTS = ("sequence_parallel_degree", "sample_packing_group_size", "sample_packing_bin_size", "max_non_finite_steps")
 _NEED_PACKING = (
@@ -56,8 +52,14 @@ class AxolotlTrainingArguments(
             self.greater_is_better = False
         with fsdp_set_up(self):
             super().__post_init__()
+        self._complete()
+
+    def _complete(self) -> None:
         self._check_values()
         self._check_combinations()
+        if self.max_non_finite_steps is not None:
+            # The filter would log a running mean in place of a NaN, at two host syncs a micro-batch.
+            self.logging_nan_inf_filter = False
 
     def to_dict(self) -> dict[str, Any]:
         """What trackers record. transformers hides only the names that end in `_token`."""
@@ -128,7 +130,7 @@ class AxolotlTrainingArguments(
             yield "fp8", "fp16", "what is not float8 runs in bfloat16"
         if groups and self.pretraining:
             yield setting, "pretraining", "it trains on preference pairs"
-        if not isinstance(objective, Sft) and self.label_smoothing_factor:
+        if not objective.is_cross_entropy and self.label_smoothing_factor:
             yield setting, "label_smoothing_factor", "it has its own loss"
         if groups and self.excess_length_strategy == "split":
             yield setting, "excess_length_strategy='split'", "a pair cannot be split"
@@ -162,6 +164,5 @@ def with_all_options(args: TrainingArguments | None) -> AxolotlTrainingArguments
     vars(complete).update(vars(args))
     if is_better_when_lower(args.metric_for_best_model):  # stock arguments have already guessed otherwise
         complete.greater_is_better = False
-    complete._check_values()
-    complete._check_combinations()
+    complete._complete()
     return cast(AxolotlTrainingArguments, complete)

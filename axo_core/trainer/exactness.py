@@ -1,47 +1,59 @@
 """`check_exactness`: the gradient of the trainer's own loss on a few samples, in layouts that must agree."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy, deepcopy
 from itertools import islice
-from typing import Any
+from types import MethodType
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from accelerate import PartialState
 from accelerate.utils import DistributedType
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from axo_core.batch.batch import Batch
 from axo_core.batch.dataset import Bin, is_stream
 from axo_core.batch.seeding import OwnGenerators
+from axo_core.batch.sources import BatchSource
 from axo_core.batch.stream_reader import fitted
 from axo_core.batch.wrappers import WithCapacity
-from axo_core.checkpoint.generators import host_states, restore_host_states
+from axo_core.checkpoint.generators import Generator, host_states, restore_host_states
+from axo_core.data.example import Row
 from axo_core.data.layouts import SAMPLE, layout_of
 from axo_core.data.summary import Summary
 from axo_core.data.tokenised import first_label
+from axo_core.loss.metrics import MetricBuffers
 from axo_core.model.dropout import dropout_rates, zeroed
 from axo_core.model.moe import balances_experts
 from axo_core.overrides import shadowed
 from axo_core.trainer import diagnosis
 from axo_core.trainer.diagnosis import Comparison, ExactnessReport
 
+if TYPE_CHECKING:
+    from axo_core.trainer.trainer import AxolotlTrainer
+
 _LOOKED_AT, _SAMPLES, _MOST_TARGETS = 64, 4, 96
 _KEPT = 2**16  # evenly spaced values of each weight's gradient, so that a comparison needs no second copy of them all
 _TOLERANCES = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.1}
-Sets = list[list[Any]]  # samples, in sets that stay together
+Sets = list[list[Row]]  # samples, in sets that stay together
 
 
-def check_exactness(trainer: Any) -> ExactnessReport:
+def check_exactness(trainer: "AxolotlTrainer") -> ExactnessReport:
     if trainer.train_dataset is None:
         raise ValueError("check_exactness needs a train_dataset.")
     weights = list(trainer.model.parameters())
     if trainer.is_fsdp_enabled or any(isinstance(p, DTensor) or p.is_meta or hasattr(p, "ds_id") for p in weights):
         raise ValueError("check_exactness needs each rank to hold whole weights. Run it without fsdp and ZeRO 3.")
-    with _leaving_no_trace(trainer), trainer.accelerator.autocast():
-        sets = _sets(trainer)
-        comparisons = list(_Check(trainer, sets).comparisons())
+    if isinstance(trainer.train_dataset, BatchSource):
+        raise ValueError("check_exactness needs a train_dataset of rows, which it can lay out in several ways.")
+    with _leaving_no_trace(trainer.model, trainer._generators, trainer.args.device), trainer.accelerator.autocast():
+        trial = _copy_of(trainer)
+        sets = _sets(trial)
+        comparisons = list(_Check(trial, sets).comparisons())
     report = ExactnessReport(sum(map(len, sets)), comparisons)
     if trainer.is_world_process_zero():
         print(report)
@@ -49,10 +61,10 @@ def check_exactness(trainer: Any) -> ExactnessReport:
 
 
 class _Check:
-    def __init__(self, trainer: Any, sets: Sets) -> None:
+    def __init__(self, trainer: "AxolotlTrainer", sets: Sets) -> None:
         self.trainer, self.sets, args = trainer, sets, trainer.args
         self.is_packed = trainer._trains_on_segments
-        self.padder = trainer._kept_columns(None, trainer._padded_collator(trainer._collator(is_eval=False)))[1]
+        self.padder = trainer._feeding.padded(None, trainer._collator(is_eval=False), is_eval=True)[1]
         self.packer = (
             WithCapacity(trainer._bin_collator(is_eval=False), 0, args.tree_packing) if self.is_packed else None
         )
@@ -66,6 +78,7 @@ class _Check:
 
     def comparisons(self) -> Iterator[Comparison]:
         sets, args = self.sets, self.trainer.args
+        ranks, degree = args.world_size, args.sequence_parallel_degree
         whole = self._alone([self._batch(sets)])[0]
         if not whole.any() or not whole.isfinite().all():
             raise ValueError(
@@ -81,14 +94,13 @@ class _Check:
             whole,
             lambda: diagnosis.of_accumulation(whole, first, both, self.tolerance),
         )
-        if (ranks := args.world_size) > 1:
-            with shadowed(args, sequence_parallel_degree=1):
-                found = self._on_ranks(ranks, args.process_index)
+        if ranks > 1:
+            found = self._on_ranks(ranks, args.process_index, degree=1)
             yield self._compared(
                 f"{ranks} ranks against one", found, whole, whole, lambda: diagnosis.of_ranks(whole, found, ranks)
             )
-        if (degree := args.sequence_parallel_degree) > 1:
-            split = self._on_ranks(ranks // degree, args.process_index // degree)
+        if degree > 1:
+            split = self._on_ranks(ranks // degree, args.process_index // degree, degree)
             yield self._compared(
                 "sequence parallelism against one rank",
                 split,
@@ -100,7 +112,8 @@ class _Check:
     def _compared(
         self, name: str, found: Tensor, expected: Tensor, whole: Tensor, cause: Callable[[], str]
     ) -> Comparison:
-        if (error := diagnosis.distance(found, expected)) <= self.tolerance:
+        error = diagnosis.distance(found, expected)
+        if error <= self.tolerance:
             return Comparison(name, error, self.tolerance)
         is_random = diagnosis.distance(self._alone([self._batch(self.sets)], seed=1)[0], whole) > self.tolerance
         return Comparison(name, error, self.tolerance, diagnosis.RANDOM if is_random else cause())
@@ -117,42 +130,39 @@ class _Check:
                 pass
         return "packed against a row for each", self._alone([self.packer.collator([Bin(each) for each in sets])])[0]
 
-    def _batch(self, sets: Sets) -> Any:
+    def _batch(self, sets: Sets) -> Batch:
         rows = [deepcopy(row) for each in sets for row in each]
         with OwnGenerators(0):
             return self.padder(rows) if self.packer is None else self.packer([Bin(rows, self.sets[0][0])])
 
-    def _alone(self, batches: list[Any], seed: int = 0) -> list[Tensor]:
+    def _alone(self, batches: list[Batch], seed: int = 0) -> list[Tensor]:
         """As a job of one process."""
         alone = {"num_processes": 1, "process_index": 0, "distributed_type": DistributedType.NO}
-        with (
-            shadowed(PartialState(), **alone),
-            shadowed(self.trainer.accelerator.state, **alone),
-            shadowed(self.trainer.args, sequence_parallel_degree=1),
-        ):
-            return self._gradients(batches, seed)
+        with ExitStack() as stack:
+            for state in (PartialState(), self.trainer.accelerator.state):  # all of the process shares these two
+                stack.enter_context(shadowed(state, **alone))
+            return self._gradients(batches, seed, degree=1)
 
-    def _on_ranks(self, replicas: int, replica: int) -> Tensor:
-        (gradient,) = self._gradients([self._batch(self.sets[replica::replicas])], 0)
+    def _on_ranks(self, replicas: int, replica: int, degree: int) -> Tensor:
+        (gradient,) = self._gradients([self._batch(self.sets[replica::replicas])], 0, degree)
         dist.all_reduce(gradient)
         return gradient / dist.get_world_size()  # every engine averages
 
-    def _gradients(self, batches: list[Any], seed: int) -> list[Tensor]:
+    def _gradients(self, batches: list[Batch], seed: int, degree: int) -> list[Tensor]:
         """One optimizer step's gradient, after each of its micro-batches."""
-        trainer, model, found = self.trainer, self.trainer.model, []
+        trainer, model, device = self.trainer, self.trainer.model, self.trainer.args.device
+        trainer.args.sequence_parallel_degree = degree
+        trainer.args.gradient_accumulation_steps = trainer.current_gradient_accumulation_steps = len(batches)
+        trainer.accelerator.backward = lambda loss, **_: (loss * self.scale).backward()
         model.zero_grad()
-        with (
-            shadowed(trainer.args, gradient_accumulation_steps=len(batches)),
-            shadowed(trainer, current_gradient_accumulation_steps=len(batches)),
-            shadowed(trainer.accelerator, backward=lambda loss, **_: (loss * self.scale).backward()),
-        ):
-            torch.manual_seed(seed)
-            batches, items = trainer.get_batch_samples(iter(batches), len(batches), trainer.args.device)
-            for batch in batches:
-                trainer.training_step(model, batch, items)
-                found.append(
-                    torch.cat([_spaced(p).to(trainer.args.device) for p in model.parameters() if p.requires_grad])
-                )
+        torch.manual_seed(seed)
+        prepared, items = trainer.get_batch_samples(iter(batches), len(batches), device)
+        found = []
+        for batch in prepared:
+            trainer.training_step(model, batch, items)
+            found.append(
+                torch.cat([_spaced(weight).to(device) for weight in model.parameters() if weight.requires_grad])
+            )
         return found
 
 
@@ -163,7 +173,7 @@ def _spaced(weight: Tensor) -> Tensor:
     return spaced
 
 
-def _sets(trainer: Any) -> Sets:
+def _sets(trainer: "AxolotlTrainer") -> Sets:
     """Short ones among the first samples. The first has fewer targets than the rest, which shows a mean of means."""
     dataset, args, column = (
         trainer._fitted(trainer.train_dataset, is_eval=False),
@@ -176,7 +186,7 @@ def _sets(trainer: Any) -> Sets:
         rows = list(islice(stream, _LOOKED_AT + count))
     else:
         rows = [dataset[index] for index in range(min(len(dataset), _LOOKED_AT + count))]
-    sets: dict[Any, list[Any]] = {}
+    sets: dict[object, list[Row]] = {}
     for index, row in enumerate(rows):
         if "input_ids" in row and layout_of(row) is SAMPLE and "seq_lengths" not in row:
             row = SAMPLE.cut(row, 0, first_label(row.get("labels", [0])) + _MOST_TARGETS)
@@ -187,32 +197,36 @@ def _sets(trainer: Any) -> Sets:
     return by_size[:: max(1, len(by_size) // (2 * count))][:count]
 
 
+def _copy_of(trainer: "AxolotlTrainer") -> "AxolotlTrainer":
+    """A trainer on the same model, whose arguments and state the check may change."""
+    trial = copy(trainer)
+    trial.args, trial.accelerator, trial.control = copy(trainer.args), copy(trainer.accelerator), copy(trainer.control)
+    trial.state, trial._metric_buffers = deepcopy(trainer.state), MetricBuffers()
+    for name in ("training_step", "get_batch_samples"):  # a wrapper on the instance would step the original
+        vars(trial).pop(name, None)
+    if inspect.ismethod(trial.compute_loss) and "compute_loss" in vars(trial):
+        vars(trial)["compute_loss"] = MethodType(trial.compute_loss.__func__, trial)
+    trial.is_in_train = trial._watches_count = False
+    if trainer._axo_reference is not None:
+        trial._axo_reference = copy(trainer._axo_reference)
+        trial._axo_reference.stored = deepcopy(trainer._axo_reference.stored)
+    return trial
+
+
 @contextmanager
-def _leaving_no_trace(trainer: Any) -> Iterator[None]:
+def _leaving_no_trace(model: Any, generators: dict[str, Generator], device: torch.device) -> Iterator[None]:
     """Without dropout and a MoE's load-balancing loss, which depend on the layout by design."""
-    model: nn.Module = trainer.model
-    device, attributes = trainer.args.device, dict(vars(trainer))
-    states, gradients = host_states(trainer._generators), [(p, p.grad) for p in model.parameters()]
-    buffers, modes = [(b, b.clone()) for b in model.buffers()], [(m, m.training) for m in model.modules()]
-    vars(trainer).pop("_metric_buffers", None)
-    trainer.state, trainer.control = deepcopy(trainer.state), copy(trainer.control)
-    if (reference := trainer._axo_reference) is not None:
-        trainer._axo_reference = copy(reference)
-        trainer._axo_reference.stored = deepcopy(reference.stored)
-    trainer._watches_count = False
-    with ExitStack() as stack:
-        stack.enter_context(
-            torch.random.fork_rng([] if device.type == "cpu" else range(torch.accelerator.device_count()))
-        )
-        stack.enter_context(zeroed(dropout_rates(model, ("jitter_noise",))))
-        if balances_experts(model):
-            stack.enter_context(shadowed(trainer.model.config.get_text_config(), output_router_logits=False))
+    states, gradients = host_states(generators), [(weight, weight.grad) for weight in model.parameters()]
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    modes = [(module, module.training) for module in model.modules()]
+    noise = dropout_rates(model, ("jitter_noise",))
+    if balances_experts(model):
+        noise.append((model.config.get_text_config(), "output_router_logits"))
+    with torch.random.fork_rng([] if device.type == "cpu" else range(torch.accelerator.device_count())), zeroed(noise):
         try:
             yield
         finally:
-            vars(trainer).clear()
-            vars(trainer).update(attributes)
-            restore_host_states(trainer._generators, states)
+            restore_host_states(generators, states)
             for weight, gradient in gradients:
                 weight.grad = gradient
             for buffer, value in buffers:

@@ -1,16 +1,52 @@
-"""AxolotlTrainer: Hugging Face's Trainer with every mixin."""
+"""AxolotlTrainer: the adapter between Hugging Face's loop and our parts, in the order of a run."""
 
+import inspect
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
-from axo_core.model.structure import is_causal, model_name, routes_across_tokens
-from axo_core.objectives.sft import Sft
-from axo_core.trainer.accelerator import AcceleratorSetup
-from axo_core.trainer.arguments import AxolotlTrainingArguments, with_all_options
-from axo_core.trainer.dataloaders import Dataloaders
+import torch
+from accelerate.utils import gather_object, recursively_apply
+from torch import Tensor, nn
+from transformers import DataCollatorWithPadding, TrainingArguments, default_data_collator
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput, default_compute_objective
+
+from axo_core.batch import repeats, samplers
+from axo_core.batch.batch import Batch
+from axo_core.batch.dataset import is_stream
+from axo_core.batch.host import remember_host_copies
+from axo_core.batch.micro_batch import MicroBatch, current_micro_batch, in_micro_batch
+from axo_core.batch.sources import BatchSource, SavedSource, reading_together
+from axo_core.batch.stream import PackedStream
+from axo_core.batch.wrappers import Collator
+from axo_core.checkpoint.tensors import listed, non_finite_weights
+from axo_core.devices import to_device
+from axo_core.loss.metrics import MetricBuffer, MetricBuffers
+from axo_core.loss.prescoring import Prescoring, ScoringSet, ScoringStopped
+from axo_core.loss.runner import Probed
+from axo_core.model.dropout import zeroed
+from axo_core.model.frozen import frozen
+from axo_core.model.gradient_checkpointing import use_non_reentrant_checkpointing
+from axo_core.model.patches.compile import compile_layers
+from axo_core.model.patches.neftune import add_noise
+from axo_core.model.patches.right_padding import allow_right_padding
+from axo_core.model.structure import is_causal
+from axo_core.model.trained_weights import frozen_additions, upcast_trained_weights
+from axo_core.objectives.base import Objective
+from axo_core.objectives.sequence import GroupLoss, as_objective
+from axo_core.packing import MultipackBatchSampler
+from axo_core.quantised import keep_trainable
+from axo_core.trainer import accelerator, setup_checks
+from axo_core.trainer.arguments import with_all_options
+from axo_core.trainer.datasets import by_name
 from axo_core.trainer.diagnosis import ExactnessReport
 from axo_core.trainer.exactness import check_exactness
-from axo_core.trainer.metrics import Metrics
+from axo_core.trainer.known_dropout import KnownDropout
+from axo_core.trainer.loader_hooks import Loader, LoaderHooks
+from axo_core.trainer.loss_hooks import LossHooks
 from axo_core.trainer.mixins.checkpoint import CheckpointMixin
 from axo_core.trainer.mixins.hub import HubMixin
 from axo_core.trainer.mixins.monitoring import MonitoringMixin
@@ -19,16 +55,11 @@ from axo_core.trainer.mixins.position import DataPositionMixin
 from axo_core.trainer.mixins.rng import RngLoaderMixin
 from axo_core.trainer.mixins.scheduler import SchedulerMixin
 from axo_core.trainer.non_finite import NonFiniteGuard
-from axo_core.trainer.objective_setup import ObjectiveSetup
-from axo_core.trainer.orpo_compat import OrpoHooks
+
+_NO_SCORE = ("model_preparation_time", "num_input_tokens_seen")
 
 
 class AxolotlTrainer(
-    NonFiniteGuard,
-    # The loss half. Whatever adds keys to a log comes before MonitoringMixin, which writes the log out.
-    OrpoHooks,
-    ObjectiveSetup,
-    Metrics,
     SchedulerMixin,
     OptimizerMixin,
     MonitoringMixin,
@@ -36,8 +67,8 @@ class AxolotlTrainer(
     RngLoaderMixin,
     DataPositionMixin,
     HubMixin,
-    AcceleratorSetup,
-    Dataloaders,  # the loader half
+    LossHooks,
+    LoaderHooks,
 ):
     """A Trainer that packs samples, fuses the loss and trains several objectives, exactly in any layout.
 
@@ -45,18 +76,93 @@ class AxolotlTrainer(
     `eval_data_collator`, `bench_data_collator` and `dataset_tags`. docs/subclassing.md lists the hooks.
     """
 
-    args: AxolotlTrainingArguments
+    model: Any
+    _guard: NonFiniteGuard | None = None
+    _is_identified = False  # whether this `train()` has told the reference what model it starts from
+    _resumed_from: Path | None = None
+    _has_suggested_trees = False
+    _stored_eval_keys: frozenset[str] = frozenset()
 
-    def __init__(self, model: Any = None, args: Any = None, *rest: Any, **kwargs: Any) -> None:
-        super().__init__(model, with_all_options(args), *rest, **kwargs)
+    # Construction
+
+    def __init__(
+        self,
+        model: Any = None,
+        args: TrainingArguments | None = None,
+        data_collator: Any = None,
+        *rest: Any,
+        objective: Objective | GroupLoss | None = None,
+        eval_data_collator: Collator | None = None,
+        bench_data_collator: Collator | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._axo_objective = None if objective is None else as_objective(objective)
+        self._probed, self._metric_buffers, self._eval_loss = Probed(), MetricBuffers(), MetricBuffer()
+        self._dropout, self._evaluations = KnownDropout(), {}
+        ref_model, teacher = (self._own_keyword(kwargs, name) for name in ("ref_model", "teacher_model"))
+        super().__init__(model, with_all_options(args), data_collator, *rest, **kwargs)
+        self._model_takes_count = self.model_accepts_loss_kwargs
+        keep_trainable(self.model)
+        allow_right_padding(self.model)
+
+        self.eval_data_collator = eval_data_collator or self.eval_data_collator
+        self.bench_data_collator = bench_data_collator or self.bench_data_collator
+        is_stock = self.data_collator is default_data_collator or type(self.data_collator) is DataCollatorWithPadding
+        if data_collator is None and is_stock and is_causal(self.model):
+            self.data_collator = self._feeding.packer() if self._trains_on_segments else self._feeding.padder()
+
+        chosen, device = self._get_objective(), self.args.device
+        self.args._check_objective(chosen)
+        chosen.check(device)
+        setup_checks.check_second_models(chosen, ref_model, teacher)
+        self._axo_ref_model = None if ref_model is None else frozen(ref_model, self.model, device, "ref_model")
+        self._axo_teacher = None if teacher is None else frozen(teacher, self.model, device, "teacher_model")
         self._check_setup()
+
+    def _own_keyword(self, kwargs: dict[str, Any], name: str) -> Any:
+        """A trainer that is mixed in behind this one may have its own use for the name."""
+        behind: Any = type(self).__mro__[type(self).__mro__.index(AxolotlTrainer) + 1 :]
+        return (
+            None
+            if any(name in inspect.signature(cls.__init__).parameters for cls in behind)
+            else kwargs.pop(name, None)
+        )
+
+    def _check_setup(self) -> None:
+        runner, parallelism = self._runner, self.accelerator.parallelism_config
+        sharing = max(self.get_tp_size(), getattr(parallelism, "non_data_parallel_size", 1))
+        setup_checks.check_setup(runner, self.args.n_gpu, sharing)
+        if runner.objective.has_orpo_hooks and self.get_cp_size() > 1 and self._overrides_orpo_helpers:
+            raise ValueError(
+                "This trainer overrides one of ORPO's helpers for padded logits, which need whole rows, so it cannot "
+                "go with sequence_parallel_degree. Override orpo_compute_loss instead."
+            )
         # Sharded weights run only once their engine has started, and flash-attention only on its device and under
         # mixed precision. Those models are probed at the first step.
         attention = getattr(getattr(self.model, "config", None), "_attn_implementation", None)
-        if not (self.is_deepspeed_enabled or self.is_fsdp_enabled or "flash" in str(attention)):
+        if not runner.has_engine and "flash" not in str(attention):
             # Weights of mixed types run only under autocast, which accelerate adds to the model when training starts.
-            with self.accelerator.autocast() if len({p.dtype for p in self.model.parameters()}) > 1 else nullcontext():
-                self._check_model(self.model)
+            is_mixed = len({weight.dtype for weight in self.model.parameters()}) > 1
+            with runner.autocast() if is_mixed else nullcontext():
+                runner.refresh()
+
+    def additional_accelerator_args(self, fp8: bool | None = None, **kwargs: object) -> accelerator.Keywords:
+        """Keywords for `Accelerator`. A handler in `kwargs_handlers` replaces only the Trainer's of its type."""
+        return accelerator.float8_keywords(lambda: self.model.get_output_embeddings()) if fp8 else {}
+
+    def _build_accelerator_args(self, **kwargs: Any) -> accelerator.Keywords:
+        stock = super()._build_accelerator_args(**kwargs)
+        further = self.additional_accelerator_args(fp8=self.args.fp8) or {}
+        by_layer = accelerator.compiles_by_layer(self.args, self.model, self._trains_on_segments)
+        return accelerator.merged_keywords(stock, further, self.args, by_layer)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        accelerator.check_engine(self.accelerator, self.args)
+        if self.is_fsdp_enabled:
+            # Without a reduction after each micro-batch, every rank holds the whole model's gradients until the step.
+            asked = getattr(self.args.accelerator_config, "gradient_accumulation_kwargs", None) or {}
+            self.accelerator.gradient_state.plugin_kwargs["sync_each_batch"] = asked.get("sync_each_batch", True)
 
     def check_exactness(self) -> ExactnessReport:
         """Compare this trainer's gradient on a few of its samples in layouts that must agree, and print the result.
@@ -65,34 +171,297 @@ class AxolotlTrainer(
         """
         return check_exactness(self)
 
-    def _check_setup(self) -> None:
+    # The start of a run
+
+    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        self._is_identified, self._resumed_from = False, None
+        if self.model_init is None:
+            self._prepare_weights(self.model)
+        try:
+            output: TrainOutput = super().train(*args, **kwargs)
+        except ScoringStopped:
+            self.interrupted = True
+            return TrainOutput(self.state.global_step, math.nan, {})
+        finally:  # what a failed run stored is no part of the next
+            self.is_in_train = False
+            self._metric_buffers.clear()
+        stream = getattr(self.callback_handler.train_dataloader, "dataset", None)
+        if isinstance(stream, PackedStream):
+            stream.report()
+        return output._replace(training_loss=output.metrics.get("train_loss", output.training_loss))
+
+    def call_model_init(self, trial: Any = None) -> nn.Module:
+        model = super().call_model_init(trial)
+        self._axo_reference, self._probed = None, Probed()  # each run has a new model, and the old one should be freed
+        if getattr(self, "is_in_train", False):
+            self._prepare_weights(model)
+        return model
+
+    def _prepare_weights(self, model: nn.Module) -> None:
+        allow_right_padding(model)
+        if not self.args.keep_half_precision_weights:
+            upcast_trained_weights(model, self._runner.is_half, self._runner.has_engine)
+        added = frozen_additions(model)
+        if added:
+            warnings.warn(
+                f"{', '.join(added)} will not be trained: get_peft_model has frozen it. Add it to the model after that "
+                "call, name it in the adapter's modules_to_save, or call requires_grad_(True) on it.",
+                stacklevel=3,
+            )
+
+    def _check_resume(self, folder: Path) -> None:
+        super()._check_resume(folder)
+        self._resumed_from = folder
+        if self._runs_before_loading:
+            self._identify_reference()
+            self._prepare_reference()
+
+    @property
+    def _runs_before_loading(self) -> bool:
+        """An engine must start before its model can run, and loads a checkpoint's weights only after that."""
+        return not (self._runner.has_engine or self.model_init)
+
+    def set_initial_training_values(self, args: TrainingArguments, dataloader: Loader) -> Any:
+        """Fix the epochs' length before the Trainer reads it, once, and check that all ranks dealt alike."""
+        sampler = getattr(dataloader, "batch_sampler", None)
+        if isinstance(sampler, MultipackBatchSampler) and self._ranks.is_first and not self._has_suggested_trees:
+            self._has_suggested_trees = True
+            setup_checks.suggest_trees(self._runner, sampler, self.train_dataset)
+        if isinstance(sampler, samplers.Dealer):
+            samplers.fix_epochs(sampler, args, self._ranks)
+        return super().set_initial_training_values(args, dataloader)
+
+    def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Loader = None) -> nn.Module:
+        """For training, this is the last call before an engine takes the model."""
+        if training and self.is_in_train:
+            use_non_reentrant_checkpointing(self.model)
+            if self.neftune_noise_alpha is not None and is_causal(self.model):
+                self.neftune_hook_handle.remove()
+                self.neftune_hook_handle = self.model.get_input_embeddings().register_forward_hook(add_noise)
+            self._identify_reference()
+        return super()._wrap_model(model, training, dataloader)
+
+    def _engine_started(self, resumed: Path | None) -> None:
+        super()._engine_started(resumed)
         args = self.args
-        stays_whole = any(getattr(self.model, f"is_loaded_in_{bits}bit", False) for bits in (4, 8))
-        if self._uses_segments and args.n_gpu > 1 and not stays_whole:
+        self._metric_buffers.clear()  # of an attempt that ran out of memory
+        if resumed is None or not self._runs_before_loading:
+            self._prepare_reference()
+        if accelerator.compiles_by_layer(args, self.model, self._trains_on_segments):
+            compile_layers(self.model, backend=args.torch_compile_backend, mode=args.torch_compile_mode)
+        if isinstance(self.train_dataset, BatchSource):
+            self._checkpointer.register("source", SavedSource(self.train_dataset))
+        self.pop_callback(NonFiniteGuard)
+        self._guard = None
+        if args.max_non_finite_steps is not None:
+            run_dir, limit = Path(self._get_output_dir(self._trial)), args.max_non_finite_steps
+            self._guard = NonFiniteGuard(limit, self.accelerator, self.optimizer, lambda: self._tr_loss, run_dir)
+            self.callback_handler.callbacks.insert(0, self._guard)
+            self._checkpointer.register("non_finite", self._guard)
+
+    def _identify_reference(self) -> None:
+        reference = self._get_reference()
+        if reference is not None and not self._is_identified:
+            self._is_identified = True
+            reference.identify(self._runner, self._resumed_from)
+            self._checkpointer.register("reference", reference)
+
+    def _prepare_reference(self, trains: bool = True) -> None:
+        reference, args = self._get_reference(), self.args
+        if reference is None:
+            return
+        sets, given = [], list(by_name(self.eval_dataset).values())
+        trains_on_stream = trains and is_stream(self.train_dataset)
+        if trains and not trains_on_stream:
+            sampler = getattr(self.get_train_dataloader(), "batch_sampler", None)
+            plan, met = samplers.first_samples(sampler, args) if isinstance(sampler, samplers.Dealer) else (None, None)
+            sets.append(ScoringSet(self.train_dataset, self._bin_collator(is_eval=False), plan, met))
+        for dataset in (each for each in given if not is_stream(each)):
+            sets.append(ScoringSet(self._fitted(dataset, is_eval=True), self._bin_collator(is_eval=True)))
+        work = Prescoring(
+            sets,
+            has_stream=trains_on_stream or any(map(is_stream, given)),
+            trains_on_stream=trains_on_stream,
+            groups_a_bin=args.per_device_train_batch_size,
+            tokens_a_group=args.max_seq_length if args.sample_packing else None,
+            folder=Path(str(args.output_dir)),
+            saves=trains and args.should_save,
+            shows_progress=args.progress != "none",
+            stop=self._stop_request,
+            ranks=self._ranks,
+        )
+        reference.prepare(self._runner, work, resumes=self._resumed_from is not None)
+
+    def _load_for_evaluation(self, checkpoint: str) -> None:
+        """Load a checkpoint's weights, once the model has served as its reference."""
+        self._is_identified, self._resumed_from = False, Path(checkpoint)
+        self._identify_reference()
+        self._prepare_reference(trains=False)
+        self._load_from_checkpoint(checkpoint)
+
+    # A step
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
+    ) -> tuple[list[Any], Tensor | int | None]:
+        engine = self._loss_engine
+        if self._axo_reference is not None and self.is_in_train:
+            self._axo_reference.before_step(engine.runner)
+        with reading_together():
+            batches, items = super().get_batch_samples(map(self._counted_once, epoch_iterator), num_batches, device)
+        if self.args.sequence_parallel_degree > 1 and any("segments" not in batch for batch in batches):
             raise ValueError(
-                f"Packed batches cannot be split by DataParallel, which plain `python` uses on {args.n_gpu} GPUs. "
-                f"Launch with `torchrun --nproc-per-node {args.n_gpu} your_script.py` (or `torchrun --nproc-per-node "
-                f"{args.n_gpu} -m axo_core train config.yaml`), or choose one GPU with CUDA_VISIBLE_DEVICES=0."
+                "sequence_parallel_degree needs packed batches. Build the loader with _prepare_dataloader."
             )
-        # With such a model only the stock loader and loss keep the ranks that share a row in step.
-        sharing = max(self.get_tp_size(), getattr(self.accelerator.parallelism_config, "non_data_parallel_size", 1))
-        if sharing > 1 and (self._uses_segments or not isinstance(self._get_objective(), Sft)):
-            raise ValueError(
-                f"{model_name(self.model)} is split between {sharing} ranks by tensor or context parallelism, which "
-                "goes only with supervised fine-tuning on padded batches. For packing, sequence_parallel_degree or "
-                "another objective, load it without tp_plan or tp_size, and shard it with FSDP2 or ZeRO 3."
+        if self._vocabulary_of_batches is not None:
+            for batch in (each for each in batches if isinstance(each, Mapping)):
+                self._vocabulary_of_batches.check_batch(batch, f"A sample of step {self.state.global_step + 1}")
+        if all(map(self._counts, batches)) and (self._uses_segments or not engine.objective.is_cross_entropy):
+            batches = engine.prepare([Batch.of(batch) for batch in batches])
+        return batches, items
+
+    def _counted_once(self, inputs: Any) -> Any:
+        if self.args.world_size == 1 or not self._counts(inputs):
+            return inputs
+        batch = Batch.of(inputs)
+        return inputs if batch.is_packed or not batch.has_targets else repeats.without_repeats(batch, self._ranks)
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Tensor | int | None:
+        if not batch_samples or not self._counts(batch_samples[0]):
+            return super()._get_num_items_in_batch(batch_samples, device)
+        evaluated = current_micro_batch()
+        if evaluated is not None:  # it is divided by its own count, on each rank alone
+            return evaluated.items
+        if self._returns_mean and not self.model_accepts_loss_kwargs:
+            return None
+        items = (self.count_items(Batch.of(batch)) for batch in batch_samples)
+        return self._loss_engine.count(items, over_ranks=self.args.average_tokens_across_devices)
+
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Tensor | int | None = None) -> Tensor:
+        args, runner = self.args, self._runner
+        if self._axo_reference is not None:
+            self._axo_reference.before_pass(runner)
+        runner.refresh(packed=isinstance(inputs, Mapping) and "segments" in inputs)
+        is_scaled = num_items_in_batch is not None and self._counts(inputs) and not self._returns_mean
+        # Engines average gradients over ranks, where we want their sum.
+        factor = args.world_size if is_scaled and args.average_tokens_across_devices else 1
+        disables_dropout = runner.objective.disables_dropout if args.disable_dropout is None else args.disable_dropout
+        with (
+            zeroed(self._dropout.rates(self.model) if disables_dropout else []),
+            self._around_compute_loss(MicroBatch(Batch(), num_items_in_batch if is_scaled else None), factor),
+        ):
+            return super().training_step(model, inputs, num_items_in_batch)
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        if not isinstance(inputs, Mapping):
+            return super()._prepare_inputs(inputs)
+        moved: Any = inputs
+        if "segments" in inputs:  # the stock Trainer's copies would each be a host sync
+            moved = Batch(
+                {name: to_device(x, self.args.device) if torch.is_tensor(x) else x for name, x in inputs.items()}
             )
-        if (self._uses_segments or self._fuses) and not is_causal(self.model):
-            raise ValueError(
-                "sample_packing, orpo_alpha, objective, fused_loss and sequence_parallel_degree need a causal "
-                f"language model, and {model_name(self.model)} is not one."
+        prepared = super()._prepare_inputs(moved)
+        remember_host_copies(inputs, prepared)
+        return prepared
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | float | None = None) -> Tensor | float | None:
+        grad_norm = super()._get_grad_norm(model, grad_norm)  # type: ignore[no-untyped-call]
+        if self._guard is not None:
+            self._guard.judge(self.state.global_step + 1, grad_norm)
+        return grad_norm
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        guard, step = self._guard if self.is_in_train else None, self.state.global_step
+        if guard is not None and "train_runtime" in logs:
+            names = gather_object(non_finite_weights(self.model))
+            if names:
+                self._refuse_non_finite(listed(dict.fromkeys(names)), None)
+        if guard is not None:
+            guard.mark(logs, step - self._initial_global_step)
+        # Draining communicates, so a log of neither kind, which one rank may make alone, must not do it.
+        if "loss" in logs or "train_loss" in logs:
+            logs.update(self._metric_buffers.drain("train"))
+        elif "eval_loss" in logs:
+            logs.update(self._metric_buffers.drain("eval", "eval_"))
+        super().log(logs, start_time)
+        if guard is not None and "loss" in logs:
+            guard.check(step)
+
+    def _refuse_non_finite(self, names: str, trial: Any) -> None:
+        """A finite gradient can still give an update that overflows."""
+        if self._guard is not None:
+            raise self._guard.error(f"After step {self.state.global_step} these weights are not finite: {names}")
+        super()._refuse_non_finite(names, trial)
+
+    # Evaluation, whose loss weights every target, or group, alike, whatever the batch size and the ranks
+
+    def evaluation_loop(
+        self,
+        dataloader: Loader,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        self._eval_loss, prefix = MetricBuffer(), f"{metric_key_prefix}_"
+        if self._axo_reference is not None:
+            self._axo_reference.before_evaluation()
+        with reading_together():
+            output: EvalLoopOutput = super().evaluation_loop(
+                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
-        if routes_across_tokens(self.model):
-            raise ValueError(
-                f"{model_name(self.model)} cannot learn the next token: its router picks a token's experts from later "
-                "tokens and from other rows of the batch. Choose a Doge checkpoint without experts."
-            )
-        objective = self._get_objective()
-        if self.compute_loss_func is not None and (args.fused_loss or not isinstance(objective, Sft)):
-            option = "fused_loss" if isinstance(objective, Sft) else objective.setting
-            raise ValueError(f"compute_loss_func cannot go with {option}, which computes the loss in its own way.")
+        assert output.metrics is not None
+        output.metrics.update({prefix + name: mean for name, mean in self._eval_loss.drain().items()})
+        stored = self._metric_buffers.drain("eval", prefix)
+        output.metrics.update(stored)
+        self._stored_eval_keys |= stored.keys()
+        return output
+
+    def prediction_step(
+        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        engine = self._loss_engine
+        engine.runner.refresh(packed=isinstance(inputs, Mapping) and "segments" in inputs)
+        if not self._counts(inputs):
+            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+        batch = Batch.of(inputs)
+        rows = repeats.count_rows(batch)
+        fresh = repeats.fresh_rows(batch, self.callback_handler.eval_dataloader, self._ranks)
+        if fresh < rows:
+            batch = repeats.first_rows(batch, fresh)
+        count = torch.as_tensor(self.count_items(batch), device=self.args.device)
+        evaluated = MicroBatch(Batch(), torch.where(count == 0, 1, count), is_repeat=not fresh)
+        returns_mean, degree, logits, labels = self._returns_mean, 1, None, None
+        loss: Tensor | None
+        with (
+            in_micro_batch(evaluated),
+            self._around_compute_loss(evaluated._replace(items=None) if returns_mean else evaluated),
+        ):
+            if prediction_loss_only:  # the stock step always asks for logits; this one does not, so the loss is fused
+                (batch,) = engine.prepare([batch])
+                degree = self.get_cp_size() if batch.is_shard else 1  # each of these ranks holds a part of the sum
+                with torch.no_grad(), self.compute_loss_context_manager():
+                    loss = self.compute_loss(
+                        model, self._prepare_inputs(batch), num_items_in_batch=evaluated.items
+                    ).mean()
+            else:
+                loss, logits, labels = super().prediction_step(model, batch, False, ignore_keys)
+        if loss is not None and fresh:
+            self._eval_loss.add({"loss": loss if returns_mean else loss * degree}, count / degree)
+        if fresh < rows and not prediction_loss_only:
+            logits, labels = recursively_apply(repeats.filled, (logits, labels), rows)
+        return loss, logits, labels
+
+    def hyperparameter_search(
+        self,
+        hp_space: Any = None,
+        compute_objective: Callable[[dict[str, float]], float] | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """As `Trainer.hyperparameter_search`. Its default objective sums all metrics, so stored ones are left out."""
+        return super().hyperparameter_search(hp_space, compute_objective or self._default_objective, *args, **kwargs)
+
+    def _default_objective(self, metrics: dict[str, float]) -> float:
+        kept = {name: value for name, value in metrics.items() if name not in self._stored_eval_keys}
+        return default_compute_objective({name: value for name, value in kept.items() if not name.endswith(_NO_SCORE)})

@@ -243,7 +243,7 @@ def test_the_fused_loss_gives_an_adapter_the_gradients_of_plain_logits(flags, tm
     tolerance = 2e-2 if "8bit" in task else 1e-4  # 8-bit layers round their inputs
     for name, expected in plain.gradients.items():
         assert (fused.gradients[name] - expected).norm() <= tolerance * expected.norm(), name
-    assert fused._scorer(fused.model).can_fuse()
+    assert fused._runner.scorer(fused.model).can_fuse()
     assert getattr(fused.model, "is_quantized", False) == ("load_in" in task)
 
 

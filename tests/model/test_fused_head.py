@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from axo_core import PackedCollator
-from axo_core.model.forward import Scorer
+from axo_core.model.forward import Scorer, ScoreRequest
 from tests import reference
 from tests.tiny import tiny_model, token_rows
 from tests.training import make_trainer, one_step, with_lora
@@ -87,7 +87,7 @@ def test_a_shared_start_goes_through_the_model_once():
     assert scorer.refusal(branches=True) is None
     assert scorer.can_fuse()
     model.get_input_embeddings().register_forward_hook(lambda _, ids, __: sizes.append(ids[0].numel()))
-    fused, plain = (scorer.score(model, batch, reduce=False, fuse=fuse) for fuse in (True, False))
+    fused, plain = (scorer.score(model, batch, ScoreRequest(fuse)) for fuse in (True, False))
     assert sizes == [62 - 2 * 12 - 3, 62]
     assert torch.allclose(fused.values, plain.values, atol=1e-5)
     assert (fused.values[batch["shift_labels"] == -100] == 0).all()
@@ -121,7 +121,10 @@ def test_a_scaled_float16_loss_has_the_scaled_gradient():
     scorer, batch = Scorer(model), PackedCollator()([ROWS])
     assert scorer.refusal(branches=True) is None
     with torch.autocast("cpu", torch.float16):
-        loss = scorer.score(model, batch, reduce=True, fuse=True).values / (batch["shift_labels"] != -100).sum()
+        loss = (
+            scorer.score(model, batch, ScoreRequest(fuse=True, reduce=True)).values
+            / (batch["shift_labels"] != -100).sum()
+        )
     assert scorer.can_fuse()
     assert reference.relative_error(reference.gradients(model, loss * 1024), expected) < 5e-3
 
@@ -149,4 +152,4 @@ def test_a_model_with_ligers_forward_is_fused(tmp_path):
     trainer = make_trainer(tmp_path, model, ROWS, **PACKED)
     expected = reference.gradients(alone, reference.token_loss(alone, ROWS))
     assert reference.relative_error(one_step(trainer)[0], expected) < 1e-5
-    assert trainer._scorer(model).can_fuse()
+    assert trainer._runner.scorer(model).can_fuse()

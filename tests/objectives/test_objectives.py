@@ -71,4 +71,4 @@ def test_a_field_that_a_subclass_declares_again_takes_effect():
 
     assert objective_of(Distilling(use_cpu=True)) == Distill()
     for given, expected in (({}, 0.2), ({"dpo_beta": 0.3}, 0.3)):
-        assert objective_of(Preferring(use_cpu=True, objective="dpo", **given)).function.__self__.dpo_beta == expected
+        assert objective_of(Preferring(use_cpu=True, objective="dpo", **given)).dpo_beta == expected

@@ -12,7 +12,8 @@ from transformers import AutoModelForCausalLM
 
 from axo_core import AxolotlTrainer, newest_checkpoint
 from axo_core.checkpoint.reference import FILE_NAME, ReferenceScores
-from axo_core.trainer import reference as scoring
+from axo_core.loss import prescoring
+from axo_core.loss import reference as scoring
 from tests import reference
 from tests.checkpoint.jobs import attempt, fork
 from tests.checkpoint.runs import At, Stream, assert_continues, train
@@ -40,13 +41,13 @@ def losses(trainer):
 @pytest.fixture
 def scored(monkeypatch):
     """The keys of the groups that the reference has run on."""
-    keys, original = [], scoring.Reference._scores_of
+    keys, original = [], scoring.Reference._score
 
-    def counted(self, batch):
+    def counted(self, batch, runner):
         keys.extend(scoring.group_keys(batch))
-        return original(self, batch)
+        return original(self, batch, runner)
 
-    monkeypatch.setattr(scoring.Reference, "_scores_of", counted)
+    monkeypatch.setattr(scoring.Reference, "_score", counted)
     return keys
 
 
@@ -95,8 +96,10 @@ def test_a_short_run_scores_only_what_it_meets(tmp_path, scored):
 
 
 def groups_scored_here(folder):
-    keys, original = [], scoring.Reference._scores_of
-    scoring.Reference._scores_of = lambda self, batch: keys.extend(scoring.group_keys(batch)) or original(self, batch)
+    keys, original = [], scoring.Reference._score
+    scoring.Reference._score = lambda self, batch, runner: (
+        keys.extend(scoring.group_keys(batch)) or original(self, batch, runner)
+    )
     dpo(folder, per_device_train_batch_size=1).train()
     return keys
 
@@ -110,15 +113,15 @@ def test_ranks_share_the_scoring(tmp_path):
 def job(folder, name="ddp", dies=None):
     with engine(name) as options:
         trainer = dpo(folder, per_device_train_batch_size=1, max_steps=5, **SAVED, **options)
-        calls, original = [], scoring.Reference._scores_of
+        calls, original = [], scoring.Reference._score
 
-        def counted(self, batch):
+        def counted(self, batch, runner):
             if dies == "scoring" and len(calls) == 2:
                 os.kill(os.getpid(), signal.SIGKILL)
             calls.append(len(scoring.group_keys(batch)))
-            return original(self, batch)
+            return original(self, batch, runner)
 
-        scoring.Reference._scores_of, scoring._SAVE_SECONDS = counted, 0
+        scoring.Reference._score, prescoring._SAVE_SECONDS = counted, 0
         if dies == "training":
             trainer.add_callback(At(3, lambda: os.kill(os.getpid(), signal.SIGKILL)))
         return train(trainer, newest_checkpoint(folder) is not None), calls

@@ -11,7 +11,7 @@ from peft import LoraConfig
 
 from axo_core.checkpoint import reference as stored_scores
 from axo_core.checkpoint.reference import FILE_NAME, ReferenceScores
-from axo_core.trainer import reference as scoring
+from axo_core.loss import reference as scoring
 from tests.checkpoint.runs import At, Stream
 from tests.objectives.test_reference import PAIRS, SAVED, UNSEEN, dpo, losses
 from tests.tiny import tiny_model, token_rows
@@ -132,14 +132,14 @@ def test_dropout_is_back_when_a_step_ends(tmp_path):
 
 
 def test_a_signal_during_scoring_stops_it_and_keeps_the_scores(tmp_path, monkeypatch):
-    calls, original = [], scoring.Reference._scores_of
+    calls, original = [], scoring.Reference._score
 
-    def signalling(self, batch):
+    def signalling(self, batch, runner):
         calls.append(batch)
         os.kill(os.getpid(), signal.SIGTERM)
-        return original(self, batch)
+        return original(self, batch, runner)
 
-    monkeypatch.setattr(scoring.Reference, "_scores_of", signalling)
+    monkeypatch.setattr(scoring.Reference, "_score", signalling)
     trainer = dpo(tmp_path, enable_jit_checkpoint=True)
     trainer.train()
     assert (trainer.interrupted, trainer.state.global_step, len(calls)) == (True, 0, 1)

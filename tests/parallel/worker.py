@@ -76,7 +76,7 @@ def behaviours(folder):
     facts["eight rows"] = train(numbered([6] * 8), sequence_parallel_degree=2, include_num_input_tokens_seen="all")
 
     class Drawn(Recording):
-        def _get_train_sampler(self):
+        def _get_train_sampler(self, dataset):
             import torch
 
             torch.manual_seed(dist.get_rank())  # as dropout would, this puts the ranks' generators out of step

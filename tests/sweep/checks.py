@@ -129,7 +129,7 @@ def fused(family, folder):
         trainer = make_trainer(folder, model, ROWS, sample_packing=True, max_seq_length=36, **layout)
     except PackingError:
         trainer = make_trainer(folder, model, ROWS, per_device_train_batch_size=3, **layout)
-    result, able = _compared(trainer, family, family_model), trainer._scorer(model).capabilities
+    result, able = _compared(trainer, family, family_model), trainer._runner.scorer(model).capabilities
     reason = able.fused_layers.reason
     if result.status != EXACT or reason is None:
         return result

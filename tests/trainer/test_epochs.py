@@ -146,7 +146,7 @@ def test_data_that_cannot_be_trained_names_the_cause(tmp_path, rows, options, me
 )
 def test_a_subclass_sampler_gives_the_epoch(tmp_path, options, sampler):
     class Custom(Recording):
-        def _get_train_sampler(self):
+        def _get_train_sampler(self, dataset):
             return sampler(self.train_dataset)
 
     trainer, again = (train(tmp_path, cls=Custom, **options, num_train_epochs=3) for _ in range(2))

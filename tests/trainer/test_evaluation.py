@@ -31,6 +31,8 @@ def test_the_loss_is_token_weighted_at_any_batch_size(tmp_path, family, layout, 
 def test_a_loss_alone_builds_no_logits(tmp_path, layout):
     trainer, shapes = make_trainer(tmp_path, tiny_model(), **LAYOUTS[layout]), []
     trainer.model.register_forward_hook(lambda _, __, output: shapes.append(output["logits"].ndim))
+    trainer.evaluate(DATA)  # the new hook has the model probed again
+    shapes.clear()
     metrics = trainer.evaluate(DATA)
     assert set(shapes) == {0}
     assert metrics["eval_perplexity"] == pytest.approx(np.exp(metrics["eval_loss"]), rel=1e-5)

@@ -123,9 +123,11 @@ def test_a_run_with_a_check_is_the_run_without(tmp_path, options, when):
             trainer.check_exactness()
         elif checks:
             trainer.add_callback(At(2, trainer.check_exactness))
-        record = train(trainer)
-        record.batches.pop(2)  # it has the check's too
-        return record, [log.get("perplexity") for log in trainer.state.log_history], torch.get_rng_state().tolist()
+        return (
+            train(trainer),
+            [log.get("perplexity") for log in trainer.state.log_history],
+            torch.get_rng_state().tolist(),
+        )
 
     assert run("checked", True) == run("plain", False)
 

@@ -61,8 +61,10 @@ def test_other_models_and_options(tmp_path, model, options):
 
 
 def test_each_prompt_goes_through_the_model_once(tmp_path):
-    trainer, sizes = make_trainer(tmp_path, tiny_model(), pair_rows([(40, 5, 7)]), orpo_alpha=ALPHA), []
-    trainer.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: sizes.append(ids[0].numel()))
+    model, sizes = tiny_model(), []
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, __: sizes.append(ids[0].numel()))
+    trainer = make_trainer(tmp_path, model, pair_rows([(40, 5, 7)]), orpo_alpha=ALPHA)
+    sizes.clear()  # of the probes
     trainer.train()
     assert sizes == [40 + 4 + 6]
 

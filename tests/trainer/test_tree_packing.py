@@ -94,8 +94,10 @@ def test_two_ranks_and_sequence_parallelism(tmp_path):
 def computed_and_logged(folder, **options):
     sequences, counts = random_forest(5), []
     rows = [{"input_ids": ids, "labels": ids} for ids in sequences]
-    trainer = make_trainer(folder, model := tiny_model(), rows, **TREES | {"max_seq_length": 400}, **options)
+    model = tiny_model()
     model.get_input_embeddings().register_forward_hook(lambda _, ids, __: counts.append(ids[0].numel()))
+    trainer = make_trainer(folder, model, rows, **TREES | {"max_seq_length": 400}, **options)
+    counts.clear()  # of the probes
     trainer.train()
     log, nodes = trainer.state.log_history[0], distinct_prefixes(sequences)
     assert log["prefix_sharing"] == pytest.approx(sum(map(len, sequences)) / nodes)

@@ -1,7 +1,8 @@
 """Watches a subclass's `compute_loss`: makes it exact where that is certain, and says what to write elsewhere."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -10,18 +11,35 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
-from axo_core.batch.micro_batch import current_micro_batch
+from axo_core.batch.micro_batch import MicroBatch, current_micro_batch, in_micro_batch
 from axo_core.batch.targets import has_targets, targets_of
 from axo_core.labels import IGNORE
 from axo_core.model.patches.direct_calls import watch_calls
 from axo_core.model.probes.isolation import install_segment_attention
 from axo_core.model.structure import is_causal, unwrapped
 
-UNREAD_COUNT = (
+_UNREAD_COUNT = (
     "compute_loss does not read num_items_in_batch, so each micro-batch and rank adds its whole loss to the step, and "
     "the gradient is too large by their number. Return `losses.sum() / num_items_in_batch`. For a mean of means, as in "
     "the stock Trainer, set `loss_is_scaled_for_ga = False` on the class. trainer.check_exactness() shows the error."
 )
+
+
+def guarded_loss(
+    compute_loss: Callable[[Tensor | int | None], Tensor], model: nn.Module, step: MicroBatch, watches_count: bool
+) -> Tensor:
+    """Call a subclass's `compute_loss` with the step's count, and warn if that is watched and never read."""
+    watch = CountWatch(model, step.items) if watches_count and isinstance(step.items, Tensor) else None
+    count = step.items if watch is None else watch.count
+    guard = OtherModels(model) if step.inputs.is_packed else OwnLosses(model)
+    with in_micro_batch(step._replace(items=count)), watch or nullcontext(), guard:
+        loss = compute_loss(count)
+    total = guard.as_sum(loss) if isinstance(guard, OwnLosses) else None
+    if total is not None and step.items is not None:
+        return total / step.items
+    if watch is not None and not watch.is_used_by(loss):
+        warnings.warn(_UNREAD_COUNT, stacklevel=2)
+    return loss
 
 
 class WatchedCount(Tensor):
@@ -30,7 +48,9 @@ class WatchedCount(Tensor):
     was_read = False
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         def plain(count: WatchedCount) -> Tensor:
             count.was_read = True
             return count.as_subclass(Tensor)
@@ -45,14 +65,14 @@ class CountWatch(ExitStack):
 
     def __init__(self, model: nn.Module, count: Tensor) -> None:
         super().__init__()
-        self.count, self._own_losses, self._was_read = count.as_subclass(WatchedCount), set[Any](), False
+        self.count, self._own_losses, self._was_read = count.as_subclass(WatchedCount), set[object](), False
         self.enter_context(model.register_forward_pre_hook(self._before))
         self.enter_context(model.register_forward_hook(self._after))
 
-    def _before(self, *_: Any) -> None:
+    def _before(self, *_: object) -> None:
         self._was_read = self.count.was_read
 
-    def _after(self, model: nn.Module, args: Any, outputs: Any) -> None:
+    def _after(self, model: nn.Module, args: object, outputs: object) -> None:
         if self.count.was_read and isinstance(outputs, Mapping) and isinstance(outputs.get("loss"), Tensor):
             self._own_losses.add(outputs["loss"].grad_fn)
             self.count.was_read = self._was_read
@@ -71,15 +91,15 @@ class OwnLosses(ExitStack):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self._means: list[tuple[Any, Tensor]] = []
+        self._means: list[tuple[object, Tensor]] = []
         self.enter_context(model.register_forward_hook(self._note, with_kwargs=True))
 
-    def _note(self, model: nn.Module, args: Any, kwargs: dict[str, Any], outputs: Any) -> None:
+    def _note(self, model: nn.Module, args: object, kwargs: dict[str, object], outputs: Any) -> None:
         if kwargs.get("num_items_in_batch") is None and has_targets(kwargs):
             loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs[0]
             self._means.append((loss, (targets_of(kwargs) != IGNORE).sum()))
 
-    def as_sum(self, loss: Any) -> Tensor | None:
+    def as_sum(self, loss: Tensor) -> Tensor | None:
         """If `loss` is one of those means, the sum that it stands for."""
         return next((torch.where(count > 0, loss * count, 0.0) for mean, count in self._means if mean is loss), None)
 
@@ -97,12 +117,12 @@ class OtherModels(ExitStack):
         self.enter_context(self._own[1].register_forward_hook(self._resume))
         self.callback(lambda: self._handle.remove())
 
-    def _resume(self, *_: Any) -> None:
+    def _resume(self, *_: object) -> None:
         self._handle.remove()
         self._handle = register_module_forward_pre_hook(self._look)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _look(self, module: Any, args: Any) -> None:
+    def _look(self, module: nn.Module, args: object) -> None:
         if module in self._own:
             self._handle.remove()
         elif isinstance(module, PreTrainedModel) and current_micro_batch() is not None:
@@ -120,12 +140,12 @@ class OtherModels(ExitStack):
 def _call_again(model: nn.Module) -> None:
     """torch has listed this call's pre-hooks already, and there is no inner model to complete it."""
 
-    def again(model: nn.Module, args: Any, kwargs: dict[str, Any], _: Any) -> Any:
+    def again(model: nn.Module, args: tuple[object, ...], kwargs: dict[str, object], _: object) -> object:
         handle.remove()
         return model(*args, **kwargs)
 
     handle = model.register_forward_hook(again, with_kwargs=True)
 
 
-def _is_decoder(model: Any) -> bool:
+def _is_decoder(model: nn.Module) -> bool:
     return is_causal(model) or any(getattr(each, "is_causal", False) is True for each in model.modules())

@@ -1,0 +1,137 @@
+"""A micro-batch: the mapping that the manual documents, with typed access to it and a kind for each column."""
+
+from collections.abc import Collection, Mapping
+from enum import Enum, auto
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from axo_core.attention.segments import Segments
+from axo_core.batch.targets import has_targets, targets_of
+from axo_core.labels import shift
+
+_OFFERED = ("shift_labels", "sample_ids", "position_ids")
+
+
+class ColumnKind(Enum):
+    """What a column has one value for. That decides how it is collated, shifted and split between ranks."""
+
+    TOKEN = auto()  # [rows, tokens, ...], laid out as `input_ids`
+    TARGET = auto()  # given as `labels` is, and in a batch as `shift_<name>`, laid out as `shift_labels`
+    RESPONSE = auto()  # [groups, k], with 0 where a group has fewer responses
+    SAMPLE = auto()  # [samples, ...], in the order of `sample_ids`
+    MEDIA = auto()  # none of these, such as an image's patches
+
+
+Columns = Mapping[str, ColumnKind]
+
+
+class Batch(dict[str, Any]):
+    """Rows of tokens: packed, and then described by `segments`, or padded with one sample a row.
+
+    A padded batch offers a packed one's `shift_labels`, `sample_ids` and `position_ids` to whoever asks for them. Until
+    then it does not hold them, so `model(**batch)` reads `labels`, and code for the stock Trainer may edit those.
+    """
+
+    collated_targets: Tensor | None = None  # a padded batch's `shift_labels` as first made, to tell edits of `labels`
+
+    @classmethod
+    def of(cls, inputs: Mapping[str, Any]) -> Self:
+        """`inputs` itself if it is a batch. A packed one is known by its values, so a copy loses nothing."""
+        return inputs if isinstance(inputs, cls) else cls(inputs)
+
+    @property
+    def is_packed(self) -> bool:
+        return "segments" in self
+
+    @property
+    def is_shard(self) -> bool:
+        """Whether other ranks hold the rest of its rows, under sequence parallelism."""
+        return self.is_packed and self.segments.exchange is not None
+
+    @property
+    def is_tree(self) -> bool:
+        return self.is_packed and self.segments.is_tree
+
+    @property
+    def has_groups(self) -> bool:
+        """Whether it is a packed batch of prompts, each with its responses."""
+        return "pair_roles" in self
+
+    @property
+    def has_targets(self) -> bool:
+        return has_targets(self)
+
+    @property
+    def segments(self) -> Segments:
+        segments: Segments = self["segments"]
+        return segments
+
+    @property
+    def input_ids(self) -> Tensor:
+        ids: Tensor = self["input_ids"]
+        return ids
+
+    @property
+    def targets(self) -> Tensor:
+        """Each position's target, or -100: [rows, tokens]."""
+        return targets_of(self)
+
+    def kind_of(self, name: str) -> ColumnKind:
+        """As declared or collated. A key that a collator's subclass has added is known by its shape alone."""
+        if self.is_packed and name in self.segments.columns:
+            return self.segments.columns[name]
+        like = next(
+            self[key] for key in ("input_ids", "inputs_embeds", "position_ids", name) if self.get(key) is not None
+        )
+        tokens = getattr(like, "shape", ())[:2]
+        return ColumnKind.TOKEN if getattr(self[name], "shape", ())[:2] == tokens else ColumnKind.MEDIA
+
+    def with_column(self, name: str, values: object, kind: ColumnKind) -> "Batch":
+        batch = Batch(self, **{name: values})
+        if self.is_packed:
+            batch["segments"] = self.segments.changed(columns={**self.segments.columns, name: kind})
+        return batch
+
+    def without(self, names: Collection[str]) -> "Batch":
+        batch = Batch({name: values for name, values in self.items() if name not in names})
+        batch.collated_targets = self.collated_targets
+        return batch
+
+    def with_declared(self, columns: Columns) -> "Batch":
+        """These columns in the form of their kinds. The rows must be whole, and doing it again changes nothing."""
+        batch = self
+        for name in columns.keys() & self.keys():
+            kind, values = columns[name], self[name]
+            follows_tokens = kind in (ColumnKind.TOKEN, ColumnKind.TARGET)
+            if (self.is_packed or follows_tokens) and follows_tokens != (self.kind_of(name) is ColumnKind.TOKEN):
+                raise ValueError(
+                    f"The objective declares a value for each {kind.name.lower()} in the column {name!r}, but the "
+                    "batch has it otherwise. Check its lengths. A PackedCollator of your own needs `columns`."
+                )
+            if kind is ColumnKind.TARGET:
+                batch = batch.without([name]).with_column(f"shift_{name}", values.roll(-1, 1), kind)
+            elif kind is ColumnKind.RESPONSE and isinstance(values, list):
+                padded = pad_sequence([torch.as_tensor(each) for each in values], batch_first=True)
+                batch = batch.with_column(name, padded.to(self.input_ids.device), kind)
+        return batch
+
+    def __missing__(self, name: str) -> Tensor:
+        if name not in _OFFERED or self.is_packed or "input_ids" not in self:
+            raise KeyError(name)
+        ids = self.input_ids
+        if name == "shift_labels":
+            self.collated_targets = shift(self["labels"])
+            self[name] = targets = self.collated_targets.clone()
+            return targets
+        if name == "position_ids":
+            return torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+        real = self.get("attention_mask", torch.ones_like(ids)) != 0
+        return torch.where(real, torch.arange(len(ids), device=ids.device)[:, None], -1)
+
+    def pop(self, name: str, *default: object) -> Any:
+        if not default:
+            self[name] = self[name]
+        return super().pop(name, *default)

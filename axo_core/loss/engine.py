@@ -1,0 +1,143 @@
+"""Every loss is a local sum over the step's global count, so the layout of a step never changes its gradient."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from accelerate.utils import send_to_device
+from torch import Tensor, nn
+from transformers.utils.generic import ModelOutput
+
+from axo_core.batch.batch import Batch
+from axo_core.batch.collator import PackedCollator
+from axo_core.batch.micro_batch import MicroBatch
+from axo_core.batch.sharding import shard_batch
+from axo_core.batch.wrappers import rows_of
+from axo_core.devices import to_device
+from axo_core.loss.metrics import MetricBuffers
+from axo_core.loss.providers import ScoreProvider
+from axo_core.loss.runner import Runner
+from axo_core.model.forward import ScoreRequest
+from axo_core.model.structure import unwrapped
+from axo_core.objectives.base import Metrics, Objective
+from axo_kernels.soft import ENTROPY, LOGPROB, SELECTED, Terms
+
+
+class TokenScores(NamedTuple):
+    """Each is laid out as `shift_labels`, is 0 where there is no target, and is None unless it was asked for."""
+
+    logprobs: Tensor
+    entropy: Tensor | None
+    selected: Tensor | None
+    hidden_states: Tensor | None
+
+
+@dataclass(frozen=True)
+class LossEngine:
+    """From a step's batches to its loss: `count` them, `prepare` them, and take the `loss` of each."""
+
+    runner: Runner
+    providers: Sequence[ScoreProvider] = ()
+    metrics: MetricBuffers = field(default_factory=MetricBuffers)
+
+    @property
+    def objective(self) -> Objective:
+        return self.runner.objective
+
+    def count(self, items: Iterable[float | Tensor], over_ranks: bool = True) -> Tensor:
+        """What a step's summed losses are divided by, from the items of each of this replica's micro-batches."""
+        total = to_device(torch.as_tensor(sum(items)), self.runner.device)
+        if over_ranks and self.runner.ranks.size > 1:
+            total = self.runner.ranks.sum(total).float()
+        return torch.where(total == 0, 1, total)
+
+    def prepare(self, batches: list[Batch]) -> list[Batch]:
+        """A step's batches with all that needs whole rows, and then cut to this rank's share."""
+        runner = self.runner
+
+        def logprobs(batch: Batch) -> Tensor:
+            return runner.read(runner.model, self._for_model(batch))[0]
+
+        whole = self.objective.annotate_step([self._annotated(batch) for batch in batches], logprobs, runner.ranks)
+        return [shard_batch(batch, runner.ranks) for batch in whole]
+
+    def loss(
+        self, model: nn.Module, micro_batch: MicroBatch, logits: bool = False
+    ) -> tuple[Tensor, ModelOutput | None]:
+        """The objective's sum over the step's count. With `logits`, also the model's outputs, laid out as the batch."""
+        objective, runner, batch = self.objective, self.runner, micro_batch.inputs
+        scorer = runner.scorer(model, batch.is_packed)
+        has_padded_pairs = objective.counts_groups and not batch.is_packed  # as `predict` has them
+        if has_padded_pairs:
+            rows = rows_of(send_to_device(batch, "cpu"))
+            batch = send_to_device(PackedCollator(columns=objective.columns)(rows), runner.device)
+        batch = self._annotated(batch)  # if it has not come through `prepare`
+        inputs, items = self._for_model(batch), objective.count(batch)
+        heads = (provider.head(inputs, runner) for provider in self.providers)
+        request = ScoreRequest(
+            fuse=runner.fuses and not logits,
+            reduce=objective.is_cross_entropy,
+            loss=objective.forecast(batch),
+            terms=objective.terms(batch, next(filter(None, heads), None)),
+            logits=logits,
+            padded=has_padded_pairs,
+        )
+        scores = scorer.score(model, inputs, request)
+        total, metrics = objective.loss(batch, scores)
+        self.record(model, metrics, items)
+        if scores.auxiliary is not None:
+            total = total + scores.auxiliary * items
+        if objective.counts_groups and batch.is_shard:
+            total = total / runner.ranks.sequence_degree  # every rank that shares the row holds the same sum
+        loss = total / micro_batch.divisor(items)
+        if not logits or scores.outputs is None:
+            return loss, None
+        outputs = {**scores.outputs, "loss": loss}
+        if has_padded_pairs:
+            outputs["logits"] = outputs["logits"][: batch.segments.samples]
+        return loss, type(scores.outputs)(**outputs)
+
+    def token_logprobs(self, model: nn.Module, batch: Batch) -> Tensor:
+        return self._values(model, batch)
+
+    def token_scores(self, model: nn.Module, batch: Batch, terms: Terms, hidden_states: bool) -> TokenScores:
+        ids, targets = terms.token_ids, batch.targets
+        if ids is not None and (ids.ndim != 3 or ids.shape[:2] != targets.shape):
+            shapes = f"{tuple(ids.shape)}, but must be [rows, tokens, k] for {tuple(targets.shape)}"
+            raise ValueError(f"token_ids is {shapes}.")
+        values = self._values(model, batch, terms, hidden_states)
+        end = SELECTED + (0 if ids is None else ids.shape[2])
+        return TokenScores(
+            logprobs=values[..., LOGPROB],
+            entropy=values[..., ENTROPY] if terms.entropy else None,
+            selected=None if ids is None else values[..., SELECTED:end],
+            hidden_states=values[..., end:] if hidden_states else None,
+        )
+
+    def record(self, model: nn.Module, metrics: Metrics, items: Tensor | int) -> None:
+        if unwrapped(model) is self.runner.model:  # and not a subclass's teacher
+            self.metrics.store(metrics, "train" if self.runner.model.training else "eval", items)
+
+    def _values(
+        self, model: nn.Module, batch: Batch, terms: Terms | None = None, hidden_states: bool = False
+    ) -> Tensor:
+        """For a subclass's own loss, which gets the cross-entropy's metrics logged beside it."""
+        request = ScoreRequest(self.runner.demands.fused_loss is not False, terms=terms, hidden_states=hidden_states)
+        scores = self.runner.scorer(model, batch.is_packed).score(model, self._for_model(batch), request)
+        if self.objective.is_cross_entropy:
+            logprobs = scores.values if terms is None else scores.values[..., LOGPROB]
+            _, metrics = self.objective.loss(batch, scores._replace(values=logprobs))
+            self.record(model, metrics, self.objective.count(batch))
+        return scores.values
+
+    def _annotated(self, batch: Batch) -> Batch:
+        if batch.is_shard:
+            return batch
+        batch = batch.with_declared(self.objective.columns)
+        for provider in self.providers:
+            batch = provider.annotate(batch, self.runner)
+        return batch
+
+    def _for_model(self, batch: Batch) -> Batch:
+        return batch.without([prefix + name for name in self.objective.columns for prefix in ("", "shift_")])

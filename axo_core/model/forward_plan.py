@@ -1,0 +1,61 @@
+"""Which tokens of a batch the model is given, and where among them each target is predicted."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from axo_core.batch.batch import Batch
+from axo_core.batch.host import on_host
+from axo_core.batch.prefix_sharing import share_prefixes
+from axo_core.data.example import Ints
+from axo_core.devices import to_device
+from axo_core.labels import IGNORE
+
+
+class ForwardPlan(NamedTuple):
+    """It is made on the host. The arrays and tensors have one value for each target.
+
+    Attributes:
+        in_batch, in_model: its flat index in the batch, and among the tokens that the model is given.
+        tokens: how many those are.
+        shorter_row: the inputs that replace the batch's own, if prefixes are shared.
+        labels, owners: the target itself, and in a packed batch its sample.
+    """
+
+    in_batch: Tensor
+    in_model: Tensor
+    tokens: int
+    shorter_row: dict[str, Any]
+    labels: Ints
+    owners: Ints | None
+
+
+def plan_forward(batch: Batch, shares: bool) -> ForwardPlan:
+    """With `shares`, each common prefix is computed once, and tokens that no target needs are left out."""
+    host = on_host(batch if batch.is_packed else {"shift_labels": batch.targets})
+    labels = host.targets.numpy().ravel()
+    is_target = labels != IGNORE
+    in_batch = in_model = np.flatnonzero(is_target)
+    inputs, segments = {}, None
+    if shares and batch.segments.shared is not None:  # a tree's shard, which was laid out before it was cut
+        inputs, in_model = batch.segments.shared.inputs, batch.segments.shared.indices.numpy()[in_batch]
+        segments = batch.segments.changed(shared=None)
+    elif shares:
+        whole = {name: host[name].numpy().ravel() for name in ("input_ids", "position_ids")}
+        row = share_prefixes(batch.segments, whole["input_ids"], whole["position_ids"], is_target)
+        if row is not None:
+            inputs = {name: torch.from_numpy(values[None, row.tokens]) for name, values in whole.items()}
+            segments, in_model = row.segments, row.indices
+
+    device = batch.targets.device
+    shorter_row = {name: to_device(values, device) for name, values in inputs.items()}
+    return ForwardPlan(
+        in_batch=to_device(in_batch, device),
+        in_model=to_device(in_model, device),
+        tokens=len(labels) if segments is None else segments.tokens,
+        shorter_row={} if segments is None else {**shorter_row, "segments": segments},
+        labels=labels[in_batch],
+        owners=host["sample_ids"].numpy().ravel()[in_batch] if "sample_ids" in host else None,
+    )

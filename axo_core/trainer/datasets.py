@@ -1,0 +1,94 @@
+"""What happens to a dataset before it is loaded: it is checked, and fitted to the objective and the length limit."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import datasets
+from torch import nn
+from torch.utils.data import Subset
+
+from axo_core.batch.dataset import Rows, get_dataset_lengths
+from axo_core.data.example import Ints
+from axo_core.data.layouts import GROUP, layout_of
+from axo_core.data.length_limit import fit_dataset
+from axo_core.data.pairs import as_pairs
+from axo_core.data.vocabulary import Vocabulary
+from axo_core.labels import IGNORE
+from axo_core.model.structure import is_causal
+from axo_core.objectives.base import Objective
+
+_INDEX = "_axo_index"
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A dataset that packed batches can be made of, with its `lengths` if they were measured on the way."""
+
+    dataset: Rows
+    lengths: Ints | None = None
+
+
+def fit(dataset: Rows, name: str, objective: Objective, limit: int | None, strategy: str, measures: bool) -> Fitted:
+    """Scored groups are cut to pairs if the objective needs that, and `strategy` is applied to what is over `limit`."""
+    if objective.pairs and layout_of(dataset[0]) is GROUP:
+        dataset = as_pairs(_as_table(dataset), name)
+    fitted = Fitted(dataset, get_dataset_lengths(dataset) if measures else None)
+    if limit is not None and fitted.lengths is not None and fitted.lengths.max() > limit:
+        within = _within_limit(dataset, limit, strategy)
+        fitted = fitted if within is dataset else Fitted(within)
+    rows = (fitted.dataset[index] for index in range(len(fitted.dataset)))
+    if not any((layout_of(row).sequences(row)[0].labels[1:] != IGNORE).any() for row in rows):
+        raise ValueError(
+            f"{name} has no trainable token: in every sample, all labels after the first token are -100. "
+            "Check the labels, or the `train_on` option of prepare_dataset."
+        )
+    return fitted
+
+
+def _within_limit(dataset: Rows, limit: int, strategy: str) -> Rows:
+    """A dataset with code of its own may draw anew in each epoch. If rows are only left out, it stays their source."""
+    table = _as_table(dataset)
+    may_stay = strategy == "drop" and not isinstance(dataset, datasets.Dataset | list | tuple)
+    if may_stay:
+        table = table.add_column(_INDEX, range(len(table)))
+    fitted = fit_dataset(table, limit, strategy)
+    if fitted is table:
+        return dataset
+    if not may_stay:
+        return fitted
+    has_masks = {"attention_mask", "rejected_attention_mask"} & {*fitted.column_names}
+    lost_padding = has_masks and fitted._indices is None
+    return fitted.remove_columns(_INDEX) if lost_padding else Subset(dataset, list(fitted[_INDEX]))
+
+
+def _as_table(dataset: Rows) -> datasets.Dataset:
+    if isinstance(dataset, datasets.Dataset):
+        return dataset
+    return datasets.Dataset.from_list([dict(dataset[index]) for index in range(len(dataset))])
+
+
+def vocabulary_of(model: Any, others: dict[str, Any], allows_marks: bool) -> Vocabulary | None:
+    """The ids that a transformers `model`, and the `others` that read the same batches, can embed.
+
+    None where a `forward` of the user's may give an id another meaning. With `allows_marks`, labels may be below 0.
+    """
+    if not is_causal(model) or not type(model).forward.__module__.startswith("transformers."):
+        return None
+    sizes = [each.num_embeddings for each in model.get_input_embeddings().modules() if isinstance(each, nn.Embedding)]
+    if not sizes:
+        return None
+    # An image's placeholder may lie past the embeddings.
+    named = (value for name, value in vars(model.config).items() if name.endswith(("_token_id", "_token_index")))
+    placeholders = [value for value in named if isinstance(value, int) and model.config.sub_configs]
+    vocabulary = Vocabulary(max(sizes), -float("inf") if allows_marks else 0, placeholders)
+    for name, other in others.items():
+        size = None if other is None else other.config.get_text_config().vocab_size
+        if size is not None and size < model.config.get_text_config().vocab_size:
+            vocabulary = replace(vocabulary, size=size, second_model=name)
+    return vocabulary
+
+
+def by_name(eval_dataset: Rows) -> dict[str, Rows]:
+    """A trainer's evaluation sets, each under its name for messages."""
+    named = eval_dataset if isinstance(eval_dataset, dict) else {"": eval_dataset}
+    return {f"eval_dataset {name}".strip(): dataset for name, dataset in named.items() if dataset is not None}

@@ -1,0 +1,117 @@
+"""From a dataset and a collator to what a loader is given: fitted rows, and a function that collates them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from axo_core.batch.collator import PackedCollator
+from axo_core.batch.dataset import Rows, is_stream
+from axo_core.batch.padded import PaddedCollator
+from axo_core.batch.wrappers import Collator, RepackingCollator, RowMap
+from axo_core.data.layouts import COLUMNS, GROUP, GROUP_COLUMNS, layout_of
+from axo_core.data.masks import MASK_COLUMNS
+from axo_core.data.unread_columns import checked_row
+from axo_core.data.vocabulary import is_readable
+from axo_core.model.structure import is_causal
+from axo_core.objectives import check_data
+from axo_core.objectives.base import Objective
+from axo_core.trainer import columns
+from axo_core.trainer.arguments import AxolotlTrainingArguments
+from axo_core.trainer.columns import Loadable
+from axo_core.trainer.datasets import Fitted, fit
+
+
+@dataclass(frozen=True)
+class Feeding:
+    """What decides that for one trainer.
+
+    Attributes:
+        signature_columns: those that the Trainer keeps under `remove_unused_columns`.
+        remove_as_stock: removes the others as the stock Trainer does.
+        adds_sample_ids: whether padded batches hold them at once.
+        checks_rows: whether training rows that could not be read ahead are checked on their way to the collator.
+    """
+
+    args: AxolotlTrainingArguments
+    model: nn.Module
+    objective: Objective
+    signature_columns: Callable[[], list[str]]
+    remove_as_stock: Callable[[Rows, Collator], Loadable]
+    pad_token_id: int = 0
+    has_teacher: bool = False
+    has_own_loss: bool = False
+    adds_sample_ids: bool = False
+    checks_rows: bool = False
+
+    @property
+    def uses_segments(self) -> bool:
+        return self.objective.counts_groups or self.args.uses_segments
+
+    @property
+    def needed_columns(self) -> list[str]:
+        return [] if self.has_teacher else list(self.objective.columns)
+
+    def packer(self) -> PackedCollator:
+        on_prompt = self.objective.trains_prompt or not self.objective.counts_groups
+        return PackedCollator(self.pad_token_id, orpo_nll_on_prompt=on_prompt, columns=self.objective.columns)
+
+    def padder(self, collator: Any = None) -> Any:
+        """`collator`, unless it packs."""
+        is_usable = collator is not None and not isinstance(collator, PackedCollator)
+        return collator if is_usable else PaddedCollator(self.pad_token_id, self.adds_sample_ids)
+
+    def fitted(self, dataset: Rows, collator: object, is_eval: bool) -> Fitted:
+        """`dataset` checked, and with `excess_length_strategy` applied to packed samples and to groups."""
+        args, objective, name = self.args, self.objective, "eval_dataset" if is_eval else "train_dataset"
+        if is_stream(dataset):
+            return Fitted(dataset)
+        if len(dataset) == 0:
+            raise ValueError(f"{name} is empty.")
+        is_plain = type(collator) is PaddedCollator and is_readable(dataset)
+        if self.uses_segments or objective.columns or (is_plain and layout_of(dataset[0]) is GROUP):
+            check_data(objective, name, dataset[0], self.has_teacher)
+        if self.needed_columns:
+            objective.check_columns(dataset, name)
+        if not self.uses_segments:
+            return Fitted(dataset)
+        is_limited = args.sample_packing or objective.counts_groups or (is_eval and args.eval_sample_packing)
+        measures = is_eval or not args.pretraining  # that is read as a stream, which limits each sample of a packed row
+        limit = args.max_seq_length if is_limited else None
+        return fit(dataset, name, objective, limit, args.excess_length_strategy, measures)
+
+    def padded(self, dataset: Rows, collator: object, is_eval: bool) -> Loadable:
+        dataset, collate = self.kept_columns(dataset, self.padder(collator))
+        return dataset, self._with_row_checks(collate, is_eval)
+
+    def packed(self, collator: Any, is_eval: bool) -> Collator:
+        """A function from a list of bins to a packed batch, by way of the user's collator if there is one."""
+        if type(collator) is PaddedCollator:
+            collator = self.packer()
+        elif not isinstance(collator, PackedCollator):
+            collator = RepackingCollator(collator, self.packer())
+        elif self.objective.trains_prompt > collator.orpo_nll_on_prompt:
+            raise ValueError(
+                "orpo_nll_on_prompt is on in the arguments but off in the PackedCollator. Make them agree."
+            )
+        return self._with_row_checks(self.kept_columns(None, collator)[1], is_eval)
+
+    def kept_columns(self, dataset: Rows, collator: Collator) -> Loadable:
+        """The dataset and the collator as `remove_unused_columns` leaves them, but for masks that are to be applied."""
+        given = dataset, collator
+        if not self.args.remove_unused_columns:
+            filtered, seen = given, list(MASK_COLUMNS)
+        elif self.uses_segments or self.objective.columns or isinstance(collator, PackedCollator):
+            seen = self.signature_columns()
+            ours = [*COLUMNS, "position_ids", "shift_labels", *self.needed_columns, self.args.keep_together or "labels"]
+            of_groups = GROUP_COLUMNS if self.objective.counts_groups else ()
+            filtered = columns.keeping({*seen, *ours, *of_groups}, dataset, collator)
+        else:
+            filtered, seen = self.remove_as_stock(dataset, collator), self.signature_columns()
+        return columns.applying_masks(given, filtered, seen, self.has_own_loss) if is_causal(self.model) else filtered
+
+    def _with_row_checks(self, collator: Collator, is_eval: bool) -> Collator:
+        if self.needed_columns:
+            collator = RowMap(collator, self.objective.complete_row)
+        return RowMap(collator, checked_row) if self.checks_rows and not is_eval else collator

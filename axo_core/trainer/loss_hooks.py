@@ -1,0 +1,225 @@
+"""The documented hooks around the loss, as adapters to the `LossEngine`."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.utils.generic import ModelOutput
+
+from axo_core.batch.batch import Batch
+from axo_core.batch.micro_batch import MicroBatch, current_micro_batch, in_micro_batch
+from axo_core.batch.sums import response_sums, sample_sums
+from axo_core.labels import IGNORE
+from axo_core.loss import models_own, orpo_on_logits
+from axo_core.loss.engine import TokenScores
+from axo_core.loss.subclass_guard import guarded_loss
+from axo_core.model.structure import is_causal, unwrapped
+from axo_core.options import number
+from axo_core.overrides import shadowed
+from axo_core.parallel.collectives import shared_sum
+from axo_core.trainer.parts import TrainerParts
+from axo_kernels.soft import Terms
+
+Inputs = Mapping[str, Any]  # a batch as a subclass passes it on
+
+
+class LossHooks(TrainerParts):
+    """docs/subclassing.md describes the public methods."""
+
+    _watches_count = True  # until the first micro-batch that is only part of its step
+    _model_takes_count = False  # as the Trainer found it, before a subclass could say otherwise
+    current_gradient_accumulation_steps = 1
+
+    def count_items(self, batch: Inputs) -> int | float | Tensor:
+        """What a micro-batch adds to `num_items_in_batch`: its targets, or its groups. It never sees a shard."""
+        return self._get_objective().count(Batch.of(batch))
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> Any:
+        """The micro-batch's summed loss over `num_items_in_batch`. Outside a step, None gives its mean."""
+        engine = self._loss_engine
+        if engine.objective.has_orpo_hooks:
+            return self.orpo_compute_loss(
+                model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
+            )
+        if not self._counts(inputs) or not Batch.of(inputs).has_targets:
+            if isinstance(inputs, Mapping) and "sample_ids" in inputs:
+                inputs = models_own.for_stock_trainer(Batch.of(inputs))
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+        micro_batch = _micro_batch(inputs, num_items_in_batch)
+        ranks_by_ours = (self.args.metric_for_best_model or "").endswith(("perplexity", "mean_token_accuracy"))
+        wants_metrics = ranks_by_ours and not self.model.training
+        if not engine.objective.is_cross_entropy or not models_own.needs_own_loss(
+            engine.runner, model, micro_batch.inputs, wants_metrics
+        ):
+            loss, outputs = engine.loss(model, micro_batch, logits=return_outputs)
+        elif self.label_smoother is not None and self.compute_loss_func is None:
+            loss, outputs = models_own.smoothed_loss(model, micro_batch, self.label_smoother)
+        else:
+            loss, outputs = self._models_own_loss(model, micro_batch)
+        return (loss, outputs) if return_outputs else loss
+
+    def token_logprobs(self, model: nn.Module, inputs: Inputs) -> Tensor:
+        """Each target's log-probability, shaped as `shift_labels` and 0 at -100, without building logits."""
+        return self._loss_engine.token_logprobs(model, Batch.of(inputs))
+
+    def token_scores(
+        self,
+        model: nn.Module,
+        inputs: Inputs,
+        temperature: float = 1.0,
+        entropy: bool = False,
+        token_ids: Tensor | None = None,
+        hidden_states: bool = False,
+    ) -> TokenScores:
+        """More of each target than `token_logprobs` gives, at this temperature, from one fused, differentiable pass."""
+        number("temperature", temperature, positive=True)
+        terms = Terms(temperature, entropy, None if token_ids is None else token_ids.long(), tempers_all=True)
+        return self._loss_engine.token_scores(model, Batch.of(inputs), terms, hidden_states)
+
+    def sample_sums(self, values: Tensor, inputs: Inputs, by: str = "sample") -> Tensor:
+        """Each sample's sum of `values`, [samples]; or each response's, [groups, k]. A sum covers the whole sample."""
+        batch = Batch.of(inputs)
+        if values.shape != batch.input_ids.shape:
+            raise ValueError(f"sample_sums takes a tensor shaped as `shift_labels`, but got {tuple(values.shape)}.")
+        if by not in ("sample", "response") or (by == "response" and not batch.has_groups):
+            raise ValueError(f'by is "sample", or "response" for a packed batch of groups; got {by!r}.')
+        values = values if values.is_floating_point() else values.float()
+        if by == "sample":
+            sums = sample_sums(values, batch, shared_sum)
+        else:
+            sums = response_sums(values, batch, shared_sum)[: batch.segments.samples, 1:]
+        step = current_micro_batch()
+        if batch.is_shard and step is not None and step.shared_sums is not None:
+            step.shared_sums.append(sums.detach())
+        return sums
+
+    def store_metrics(
+        self,
+        metrics: Mapping[str, object],
+        train_eval: str = "train",
+        weight: float | Tensor | str = 1,
+        reduction: str = "mean",
+    ) -> None:
+        """Buffer numbers or tensors. The next log of that kind gets each key's reduction over batches and ranks.
+
+        A mean is weighted. A value may be `(value, reduction)`, and as in Axolotl the reduction may come third.
+        """
+        if isinstance(weight, str):
+            self._metric_buffers.store(metrics, train_eval, reduction=weight)
+        else:
+            self._metric_buffers.store(metrics, train_eval, weight, reduction)
+
+    def orpo_compute_loss(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> Any:
+        """The sum of the pairs' losses over `num_items_in_batch`, or their mean if that is None."""
+        micro_batch, engine = _micro_batch(inputs, num_items_in_batch), self._loss_engine
+        if not micro_batch.inputs.has_groups and "rejected_input_ids" not in inputs:
+            raise ValueError("orpo_alpha is set, but the batch holds no preference pairs (`rejected_input_ids`).")
+        if micro_batch.inputs.is_packed and not self._overrides_orpo_helpers:
+            loss, outputs = engine.loss(model, micro_batch, logits=return_outputs)
+        else:
+            pad_token = getattr(self.processing_class, "pad_token_id", None) or 0
+            both = self.orpo_concatenate_inputs(
+                inputs, label_pad_token=IGNORE, pad_token=pad_token, device=self.args.device
+            )
+            helpers = self.orpo_compute_logps, self.orpo_compute_custom_loss
+            loss, outputs = orpo_on_logits.orpo_loss(engine, model, micro_batch, both, *helpers)
+        return (loss, outputs) if return_outputs else loss
+
+    # Axolotl's three helpers. A subclass that overrides one gets the padded logits that they expect.
+    orpo_concatenate_inputs = staticmethod(orpo_on_logits.concatenate_inputs)
+
+    def orpo_compute_custom_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Each row's mean NLL. `logits` is [rows, tokens, vocab_size]; `labels` is unshifted."""
+        return -orpo_on_logits.mean_logprob(logits, labels)
+
+    def orpo_compute_logps(
+        self, prompt_attention_mask: Tensor, chosen_inputs: Tensor, chosen_attention_mask: Tensor, logits: Tensor
+    ) -> Tensor:
+        """Each row's mean log-probability over the tokens that are attended to and not in the prompt."""
+        response = (chosen_attention_mask != 0) & (prompt_attention_mask == 0)
+        return orpo_on_logits.mean_logprob(logits, chosen_inputs.where(response, IGNORE))
+
+    @property
+    def _overrides_orpo_helpers(self) -> bool:
+        return self._is_users("orpo_concatenate_inputs", "orpo_compute_custom_loss", "orpo_compute_logps")
+
+    def _models_own_loss(self, model: nn.Module, micro_batch: MicroBatch) -> tuple[Tensor, ModelOutput]:
+        takes_count = self.model_accepts_loss_kwargs or self.compute_loss_func is not None
+        compute_loss = super().compute_loss
+
+        def without_factor_for_ranks(inputs: dict[str, Any], count: Tensor | int) -> tuple[Tensor, ModelOutput]:
+            loss, outputs = compute_loss(model, inputs, True, count)
+            has_factor = takes_count and self.args.average_tokens_across_devices
+            factor = self.accelerator.num_processes // self.get_tp_size() if has_factor else 1
+            return loss if factor == 1 else loss / factor, outputs
+
+        is_models = self.compute_loss_func is None
+        return models_own.own_loss(model, micro_batch, without_factor_for_ranks, takes_count, is_models)
+
+    def _around_compute_loss(self, micro_batch: MicroBatch, factor: int = 1) -> AbstractContextManager[None]:
+        """The stock step has no hook before or after `compute_loss`, and an override must not lose the factor."""
+        compute_loss, is_users = self.compute_loss, self._has_own_loss
+
+        def wrapped(model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            # These inputs are on the device. They are copied, since a subclass may pop keys.
+            step = micro_batch._replace(inputs=Batch(inputs if isinstance(inputs, Mapping) else {}), shared_sums=[])
+
+            def with_count(count: Tensor | int | None) -> Any:
+                watched: dict[str, Any] = {} if count is step.items else {"num_items_in_batch": count}
+                return compute_loss(model, Batch.of(inputs), *args, **kwargs | watched)
+
+            if is_users and self._counts(inputs):
+                loss = guarded_loss(with_count, model, step, self._starts_watching_count(step))
+            else:
+                with in_micro_batch(step):
+                    loss = compute_loss(model, inputs, *args, **kwargs)
+            if step.shared_sums:  # each rank has the gradient of its own tokens, but the value of the whole row
+                loss = loss - loss.detach() * (1 - 1 / self._ranks.sequence_degree)
+            return loss if factor == 1 else loss * factor
+
+        is_scaled = {} if micro_batch.items is None else {"loss_is_scaled_for_ga": True}
+        return shadowed(self, compute_loss=wrapped, **is_scaled)
+
+    def _starts_watching_count(self, step: MicroBatch) -> bool:
+        is_part = self.model.training and (self.args.world_size > 1 or self.current_gradient_accumulation_steps > 1)
+        counts_itself = self._is_users("training_step", "get_batch_samples", "_get_num_items_in_batch")
+        watches = self._watches_count and is_part and isinstance(step.items, Tensor) and not counts_itself
+        self._watches_count &= not watches
+        return bool(watches)
+
+    @property
+    def _returns_mean(self) -> bool:
+        """Whether a subclass says, in either of the stock Trainer's two ways, that its loss is a plain mean."""
+        if self.loss_is_scaled_for_ga is not None:
+            return not self.loss_is_scaled_for_ga
+        return bool(self._model_takes_count and not self.model_accepts_loss_kwargs and not self.compute_loss_func)
+
+    def _counts(self, inputs: object) -> bool:
+        """Whether this batch falls under the sum-over-count contract. Any other is the stock Trainer's business."""
+        if not isinstance(inputs, Mapping):
+            return False
+        batch = Batch.of(inputs)
+        stock_parallel = getattr(self.accelerator.parallelism_config, "non_data_parallel_size", 1) > 1
+        countable = batch.has_targets or self._is_users("count_items")
+        is_ours = countable and self.args.n_gpu <= 1 and not stock_parallel and is_causal(unwrapped(self.model))
+        return batch.is_packed or is_ours
+
+
+def _micro_batch(inputs: Inputs, count: Tensor | int | None) -> MicroBatch:
+    """An override that does not pass the count on still gets a loss that is scaled for its step."""
+    step = current_micro_batch()
+    return MicroBatch(Batch.of(inputs), step.items if count is None and step else count)

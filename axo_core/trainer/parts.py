@@ -1,0 +1,102 @@
+"""The parts that an AxolotlTrainer owns. Those without a state are made from the arguments when they are asked for."""
+
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from axo_core.batch.dataset import Rows
+from axo_core.loss.engine import LossEngine
+from axo_core.loss.metrics import MetricBuffers
+from axo_core.loss.providers import Teacher
+from axo_core.loss.reference import Reference
+from axo_core.loss.runner import Demands, Probed, Runner
+from axo_core.model.structure import unwrapped
+from axo_core.objectives import objective_of
+from axo_core.objectives.base import Objective
+from axo_core.trainer.mixins.sequence_parallel import SequenceParallelMixin
+
+if TYPE_CHECKING:
+    from axo_core.trainer.arguments import AxolotlTrainingArguments
+
+_OURS = ("axo_core.", "transformers.")
+
+
+class TrainerParts(SequenceParallelMixin):
+    """A callback may change the arguments during a run, so nothing that is derived from them is kept."""
+
+    args: "AxolotlTrainingArguments"
+    model: Any
+    train_dataset: Rows
+    eval_dataset: Rows
+    # Named as ours: a subclass may use `objective`, `teacher_model` and the like for its own ends.
+    _axo_objective: Objective | None = None
+    _axo_teacher: nn.Module | None = None
+    _axo_ref_model: nn.Module | None = None
+    _axo_reference: Reference | None = None
+    _probed: Probed
+    _metric_buffers: MetricBuffers
+
+    def _get_objective(self) -> Objective:
+        return self._axo_objective or objective_of(self.args)
+
+    def _get_reference(self) -> Reference | None:
+        if self._axo_reference is None and self._get_objective().reference:
+            self._axo_reference = Reference(self._axo_ref_model)
+        return self._axo_reference
+
+    @property
+    def _runner(self) -> Runner:
+        args = self.args
+        smoothing = "label_smoothing_factor" if self.label_smoother else None
+        demands = Demands(
+            packed=self._uses_segments,
+            sample_packing=args.sample_packing,
+            tree_packing=args.tree_packing,
+            fused_loss=args.fused_loss,
+            fused_layers=args.fused_layers,
+            needs_logits="compute_loss_func" if self.compute_loss_func else smoothing,
+            compiled=args.torch_compile or args.fp8,
+        )
+        return Runner(
+            model=unwrapped(self.model),
+            objective=self._get_objective(),
+            demands=demands,
+            ranks=self._ranks,
+            device=args.device,
+            wrapped=self.model_wrapped,
+            read_only=tuple(model for model in (self._axo_teacher, self._axo_ref_model) if model is not None),
+            autocast=self.accelerator.autocast,
+            is_half=self.accelerator.mixed_precision != "no",
+            has_engine=self.is_fsdp_enabled or self.is_deepspeed_enabled,
+            probed=self._probed,
+        )
+
+    @property
+    def _loss_engine(self) -> LossEngine:
+        teacher = None if self._axo_teacher is None else Teacher(self._axo_teacher)
+        providers = [provider for provider in (self._get_reference(), teacher) if provider is not None]
+        return LossEngine(self._runner, providers, self._metric_buffers)
+
+    @property
+    def _counts_groups(self) -> bool:
+        return self._get_objective().counts_groups
+
+    @property
+    def _trains_on_segments(self) -> bool:
+        return self._counts_groups or self.args.trains_on_segments
+
+    @property
+    def _uses_segments(self) -> bool:
+        return self._counts_groups or self.args.uses_segments
+
+    @property
+    def _has_own_loss(self) -> bool:
+        subclasses = (cls for cls in type(self).__mro__ if not cls.__module__.startswith(_OURS))
+        return any("compute_loss" in vars(cls) for cls in subclasses) or self._is_users(
+            "compute_loss", "orpo_compute_loss"
+        )
+
+    def _is_users(self, *methods: str) -> bool:
+        """Whether a subclass or the instance has replaced one of these methods."""
+        owners = (getattr(getattr(self, name), "__module__", None) or "" for name in methods)
+        return not all(owner.startswith(_OURS) for owner in owners)
