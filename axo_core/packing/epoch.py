@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from axo_core.packing.balance import balance
-from axo_core.packing.compiled import Indices, Integers, Ints, Lengths
+from axo_core.packing.compiled import Indices, Ints, Lengths
 from axo_core.packing.deal import deal, derive_seed, histogram, next_fit
 from axo_core.packing.plan import Plan, Problem
 from axo_core.packing.planner import make_plan
@@ -151,7 +153,7 @@ class Epoch:
         return self._tokens() / (rows * self.settings.batch_max_len) if rows else 0.0
 
 
-def split_bins(offsets: Integers, wanted: int, width: int) -> Indices:
+def split_bins(offsets: NDArray[Any], wanted: int, width: int) -> Indices:
     """Halve bins until there are `wanted`. A shortfall within the last step is made up as near the end as can be."""
     bins = len(offsets) - 1
     if bins >= wanted:

@@ -5,6 +5,7 @@ hand. Per-position values do not know their weights until the backward pass. The
 the others again, unless the head is frozen or the caller forecasts the loss.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -71,6 +72,12 @@ def chunked_logprobs(
 
 
 class _ChunkedHead(torch.autograd.Function):
+    """The forward pass leaves on `ctx` whatever spares the backward pass a matmul.
+
+    `formed` are gradients that only need scaling, `expected` is the forecast of `grad_output` that they were formed
+    under, and `logits` is the chunk that was kept where no gradient could be formed yet.
+    """
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -160,4 +167,4 @@ def _best_rows(weight: Tensor, plan: Plan) -> int:
 def chunk_rows(count: int, weight: Tensor, plan: Plan) -> int:
     """Rows in a chunk that is not kept. On a CPU the chunks are equal."""
     count, rows = max(count, 1), _best_rows(weight, plan)
-    return -(-count // -(-count // rows)) if weight.is_cpu else min(count, rows)
+    return math.ceil(count / math.ceil(count / rows)) if weight.is_cpu else min(count, rows)

@@ -204,22 +204,25 @@ def _ignores_first_sample(run: Callable[..., Output], hidden: Tensor, first: int
             torch.clear_autocast_cache()  # its casts of the weights have no gradient
 
 
-def _gathered(value: Any, like: Tensor, rows: Tensor) -> object:
+def _gathered(value: object, like: Tensor, rows: Tensor) -> object:
     """An argument of the packed call, for the call on `rows`."""
     if isinstance(value, MaskSpec):
         return value.mask(len(rows), rows.shape[1], like)
-    if type(value) in (tuple, list):
+    if type(value) is tuple or type(value) is list:
         return type(value)(_gathered(each, like, rows) for each in value)
     if type(value) is dict:
         return {key: _gathered(each, like, rows) for key, each in value.items()}
-    if isinstance(value, Tensor) and value.shape == (len(like), like.shape[1] + 1):  # sparse attention's token counts
-        return value[:1, : rows.shape[1] + 1].expand(len(rows), -1).contiguous()
-    if isinstance(value, Tensor) and value.shape == (like.shape[1],) * 2 != like.shape[:2]:  # distances between tokens
-        return value[: rows.shape[1], : rows.shape[1]]
-    if isinstance(value, Tensor) and value.shape[:2] in (like.shape[:2], (1, like.shape[1])):
-        flat = value.expand(len(like), *value.shape[1:]).flatten(0, 1)
-        return flat.index_select(0, rows.flatten().to(flat.device)).unflatten(0, rows.shape)
-    return None if isinstance(value, Cache) else value  # one call's state must not start the next
+    if not isinstance(value, Tensor):
+        return None if isinstance(value, Cache) else value  # one call's state must not start the next
+    (batch_rows, tokens), (sequences, width) = like.shape[:2], rows.shape
+    if value.shape == (batch_rows, tokens + 1):  # sparse attention's running count of tokens
+        return value[:1, : width + 1].expand(sequences, -1).contiguous()
+    if value.shape == (tokens, tokens) and batch_rows != tokens:  # distances between tokens
+        return value[:width, :width]
+    if value.shape[:2] not in ((batch_rows, tokens), (1, tokens)):
+        return value
+    flat = value.expand(batch_rows, *value.shape[1:]).flatten(0, 1)
+    return flat.index_select(0, rows.flatten().to(flat.device)).unflatten(0, rows.shape)
 
 
 def _scattered(parts: Sequence[Any], buckets: Buckets, like: Tensor) -> Tensor:

@@ -186,12 +186,14 @@ def _compare_with_alone(model: nn.Module) -> str | None:
         ids = torch.tensor([prompt + response], device=device_of(model))
         return _per_token(model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **more))
 
+    # The second pair ends the row. The rejected response repeats the prompt's last token, which predicts its first.
+    packed_chosen, packed_rejected = packed[-13:-6], packed[-6:]
     allowed, expected = tolerance(model, packed), alone(chosen)
-    if relative_error(packed[-13:-6], expected) > allowed:
+    if relative_error(packed_chosen, expected) > allowed:
         from_zero = alone(chosen, position_ids=torch.arange(7, device=device_of(model))[None])
         counts_from_zero = relative_error(from_zero, expected) <= allowed
         raise PackingError(_BY_PLACE if counts_from_zero else "it does not count a sample's positions from 0")
-    return _BY_PLACE if relative_error(packed[-6:], alone(rejected)[2:]) > allowed else None
+    return _BY_PLACE if relative_error(packed_rejected, alone(rejected)[2:]) > allowed else None
 
 
 def _packed_outputs(model: nn.Module, rows: list[dict[str, list[int]]], slack: int | None = None) -> Tensor:
