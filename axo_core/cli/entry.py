@@ -8,6 +8,7 @@ from importlib import import_module
 
 from axo_core.cli.errors import exit_status
 from axo_core.cli.import_notices import without_import_notices
+from axo_core.cli.overview import OVERVIEW, asked_about
 
 VERBS = {
     "train": "fine-tune a model from a YAML config and flags",
@@ -47,12 +48,9 @@ def _dispatch(words: list[str]) -> int:
     if first not in VERBS:
         guess = "".join(f" Did you mean {verb!r}?" for verb in get_close_matches(first, VERBS, n=1))
         raise ValueError(f"{first!r} is not a command.{guess} The commands are {', '.join(VERBS)}.")
-    if first == "train":
-        from axo_core.cli.help import OVERVIEW, asked_about
-
-        if asked_about(rest) == "":  # the verb's own module imports torch
-            print(OVERVIEW)
-            return 0
+    if first == "train" and asked_about(rest) == "":  # the verb's own module imports torch
+        print(OVERVIEW)
+        return 0
     status: int = import_module(f"axo_core.cli.{first}").run(rest)
     return status
 

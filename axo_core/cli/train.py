@@ -13,8 +13,9 @@ from axo_core.cli import output_folder
 from axo_core.cli.datasets import DataOptions
 from axo_core.cli.errors import exit_status, printable
 from axo_core.cli.eval import print_metrics
-from axo_core.cli.help import asked_about, help_text
+from axo_core.cli.help import help_text
 from axo_core.cli.job import Callbacks, CheckOptions, Job
+from axo_core.cli.overview import asked_about
 from axo_core.cli.result import ResultFiles
 from axo_core.cli.run_config import RunConfig
 from axo_core.cli.settings import read_settings

@@ -136,6 +136,8 @@ def _as(value: Typed, kind: object) -> object:
     word = value.strip().lower()
     if choices:
         return _as_choice(word, choices)
+    if len(word) == 1 and word.isalpha():  # pydantic takes `n` or `f` for false, although it may name a folder
+        raise _MismatchError
     return TypeAdapter(bool).validate_python(word) if kind is bool else _as_number(word, kind)
 
 

@@ -20,6 +20,7 @@ def test_help_lists_the_verbs_without_loading_torch():
     output = launch(1, "-X", "importtime", "-m", "axo_core", "--help").stdout
     assert all(f"\n  {verb} " in output for verb in VERBS)
     assert "torch" not in output
+    assert "pydantic" not in output
 
 
 @pytest.mark.parametrize("verb", VERBS)

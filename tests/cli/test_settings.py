@@ -116,6 +116,7 @@ def test_a_config_as_people_type_it_means_the_same(read, content):
         ("fsdp: true", True),
         ("fsdp: [full_shard]", ["full_shard"]),
         ("resume_from_checkpoint: auto", "auto"),
+        ("resume_from_checkpoint: n", "n"),
         ("lr_scheduler_type: Cosine", "cosine"),
         ("keep_columns: weight", ["weight"]),
         ("columns: {answer: no, question: 1}", {"answer": "no", "question": "1"}),

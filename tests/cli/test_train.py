@@ -17,8 +17,8 @@ from axo_core.cli import foreign_keys
 from axo_core.cli.datasets import DataOptions
 from axo_core.cli.defaults import _BITSANDBYTES_OPTIMIZER, _defaults, make_arguments
 from axo_core.cli.entry import run
-from axo_core.cli.help import OVERVIEW
 from axo_core.cli.job import CheckOptions
+from axo_core.cli.overview import OVERVIEW
 from axo_core.cli.settings import option_types
 from axo_core.cli.values import convert
 from axo_core.loading.options import ModelOptions
