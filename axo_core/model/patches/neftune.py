@@ -35,6 +35,6 @@ def sample_lengths(batch: Mapping[str, Any]) -> Tensor | None:
         return mask.count_nonzero(1)[:, None].clamp(min=1).expand_as(mask)
     blocks = Segments(segments.lengths, segments.parents).blocks
     lengths = torch.from_numpy(np.repeat([b.key_count for b in blocks], [b.queries for b in blocks]))
-    if (places := getattr(segments.exchange, "indices", None)) is not None:  # this rank's share of the rows
-        lengths = lengths[places.cpu()]
+    if segments.exchange is not None:  # this rank's share of the rows
+        lengths = lengths[segments.exchange.indices.cpu()]
     return lengths.view(batch["input_ids"].shape)
