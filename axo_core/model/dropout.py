@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 from torch import nn
 
+from axo_core.model.watch import Snapshot
+
 Rates = list[tuple[nn.Module, str]]  # each a module, and the name of its attribute
 _ENDINGS = ("dropout", "dropout_p", "dropout_prob")
 
@@ -24,6 +26,17 @@ def dropout_rates(model: nn.Module, further: tuple[str, ...] = ()) -> Rates:
         for name in vars(module)
         if _is_rate(module, name) or name.endswith(further)
     ]
+
+
+class KnownDropout:
+    """A model's rates, without a search of all its modules at each step."""
+
+    _known: tuple[nn.Module, Snapshot, Rates] | None = None
+
+    def rates(self, model: nn.Module) -> Rates:
+        if self._known is None or self._known[0] is not model or not self._known[1].is_current():
+            self._known = model, Snapshot(model.modules()), dropout_rates(model)
+        return self._known[2]
 
 
 @contextmanager

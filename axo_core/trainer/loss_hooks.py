@@ -1,18 +1,25 @@
-"""The documented hooks around the loss, as adapters to the `LossEngine`."""
+"""The documented hooks around the loss and evaluation, as adapters to the `LossEngine`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
+from accelerate.utils import recursively_apply
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from transformers.trainer_utils import EvalLoopOutput, default_compute_objective
 from transformers.utils.generic import ModelOutput
 
+from axo_core.batch import repeats
 from axo_core.batch.batch import Batch
 from axo_core.batch.micro_batch import MicroBatch, current_micro_batch, in_micro_batch
+from axo_core.batch.sources import reading_together
 from axo_core.batch.sums import response_sums, sample_sums
 from axo_core.labels import IGNORE
 from axo_core.loss import models_own, orpo_on_logits
 from axo_core.loss.engine import TokenScores
+from axo_core.loss.metrics import MetricBuffer
 from axo_core.loss.subclass_guard import guarded_loss
 from axo_core.model.structure import is_causal, unwrapped
 from axo_core.options import number
@@ -22,6 +29,7 @@ from axo_core.trainer.parts import TrainerParts
 from axo_kernels.soft import Terms
 
 Inputs = Mapping[str, Any]  # a batch as a subclass passes it on
+_NO_SCORE = ("model_preparation_time", "num_input_tokens_seen")
 
 
 class LossHooks(TrainerParts):
@@ -30,6 +38,8 @@ class LossHooks(TrainerParts):
     _watches_count = True  # until the first micro-batch that is only part of its step
     _model_takes_count = False  # as the Trainer found it, before a subclass could say otherwise
     current_gradient_accumulation_steps = 1
+    _eval_loss: MetricBuffer
+    _stored_eval_keys: frozenset[str] = frozenset()
 
     def count_items(self, batch: Inputs) -> int | float | Tensor:
         """What a micro-batch adds to `num_items_in_batch`: its targets, or its groups. It never sees a shard."""
@@ -152,6 +162,78 @@ class LossHooks(TrainerParts):
         """Each row's mean log-probability over the tokens that are attended to and not in the prompt."""
         response = (chosen_attention_mask != 0) & (prompt_attention_mask == 0)
         return orpo_on_logits.mean_logprob(logits, chosen_inputs.where(response, IGNORE))
+
+    def evaluation_loop(
+        self,
+        dataloader: DataLoader[Batch],
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        """Its loss weights every target, or group, alike, whatever the batch size and the ranks."""
+        self._eval_loss, prefix = MetricBuffer(), f"{metric_key_prefix}_"
+        if self._axo_reference is not None:
+            self._axo_reference.before_evaluation()
+        with reading_together():
+            output: EvalLoopOutput = super().evaluation_loop(
+                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+            )
+        assert output.metrics is not None
+        output.metrics.update({prefix + name: mean for name, mean in self._eval_loss.drain().items()})
+        stored = self._metric_buffers.drain("eval", prefix)
+        output.metrics.update(stored)
+        self._stored_eval_keys |= stored.keys()
+        return output
+
+    def prediction_step(
+        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        engine = self._loss_engine
+        engine.runner.refresh(packed=isinstance(inputs, Mapping) and "segments" in inputs)
+        if not self._counts(inputs):
+            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+        batch = Batch.of(inputs)
+        rows = repeats.count_rows(batch)
+        fresh = repeats.fresh_rows(batch, self.callback_handler.eval_dataloader, self._ranks)
+        if fresh < rows:
+            batch = repeats.first_rows(batch, fresh)
+        count = torch.as_tensor(self.count_items(batch), device=self.args.device)
+        evaluated = MicroBatch(Batch(), torch.where(count == 0, 1, count), is_repeat=not fresh)
+        returns_mean, degree, logits, labels = self._returns_mean, 1, None, None
+        loss: Tensor | None
+        with (
+            in_micro_batch(evaluated),
+            self._around_compute_loss(evaluated._replace(items=None) if returns_mean else evaluated),
+        ):
+            if prediction_loss_only:  # the stock step always asks for logits; this one does not, so the loss is fused
+                (batch,) = engine.prepare([batch])
+                degree = self.get_cp_size() if batch.is_shard else 1  # each of these ranks holds a part of the sum
+                with torch.no_grad(), self.compute_loss_context_manager():
+                    loss = self.compute_loss(
+                        model, self._prepare_inputs(batch), num_items_in_batch=evaluated.items
+                    ).mean()
+            else:
+                loss, logits, labels = super().prediction_step(model, batch, False, ignore_keys)
+        if loss is not None and fresh:
+            self._eval_loss.add({"loss": loss if returns_mean else loss * degree}, count / degree)
+        if fresh < rows and not prediction_loss_only:
+            logits, labels = recursively_apply(repeats.filled, (logits, labels), rows)
+        return loss, logits, labels
+
+    def hyperparameter_search(
+        self,
+        hp_space: Any = None,
+        compute_objective: Callable[[dict[str, float]], float] | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """As `Trainer.hyperparameter_search`. Its default objective sums all metrics, so stored ones are left out."""
+        return super().hyperparameter_search(hp_space, compute_objective or self._default_objective, *args, **kwargs)
+
+    def _default_objective(self, metrics: dict[str, float]) -> float:
+        kept = {name: value for name, value in metrics.items() if name not in self._stored_eval_keys}
+        return default_compute_objective({name: value for name, value in kept.items() if not name.endswith(_NO_SCORE)})
 
     @property
     def _overrides_orpo_helpers(self) -> bool:

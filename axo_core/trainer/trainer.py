@@ -3,22 +3,22 @@
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object, recursively_apply
+from accelerate.utils import gather_object
 from torch import Tensor, nn
 from transformers import DataCollatorWithPadding, TrainingArguments, default_data_collator
-from transformers.trainer_utils import EvalLoopOutput, TrainOutput, default_compute_objective
+from transformers.trainer_utils import TrainOutput
 
 from axo_core.batch import repeats, samplers
 from axo_core.batch.batch import Batch
 from axo_core.batch.dataset import is_stream
 from axo_core.batch.host import remember_host_copies
-from axo_core.batch.micro_batch import MicroBatch, current_micro_batch, in_micro_batch
+from axo_core.batch.micro_batch import MicroBatch, current_micro_batch
 from axo_core.batch.sources import BatchSource, SavedSource, reading_together
 from axo_core.batch.stream import PackedStream
 from axo_core.batch.wrappers import Collator
@@ -27,7 +27,7 @@ from axo_core.devices import to_device
 from axo_core.loss.metrics import MetricBuffer, MetricBuffers
 from axo_core.loss.prescoring import Prescoring, ScoringSet, ScoringStopped
 from axo_core.loss.runner import Probed
-from axo_core.model.dropout import zeroed
+from axo_core.model.dropout import KnownDropout, zeroed
 from axo_core.model.frozen import frozen
 from axo_core.model.gradient_checkpointing import use_non_reentrant_checkpointing
 from axo_core.model.patches.compile import compile_layers
@@ -44,7 +44,6 @@ from axo_core.trainer.arguments import with_all_options
 from axo_core.trainer.datasets import by_name
 from axo_core.trainer.diagnosis import ExactnessReport
 from axo_core.trainer.exactness import check_exactness
-from axo_core.trainer.known_dropout import KnownDropout
 from axo_core.trainer.loader_hooks import Loader, LoaderHooks
 from axo_core.trainer.loss_hooks import LossHooks
 from axo_core.trainer.mixins.checkpoint import CheckpointMixin
@@ -55,8 +54,6 @@ from axo_core.trainer.mixins.position import DataPositionMixin
 from axo_core.trainer.mixins.rng import RngLoaderMixin
 from axo_core.trainer.mixins.scheduler import SchedulerMixin
 from axo_core.trainer.non_finite import NonFiniteGuard
-
-_NO_SCORE = ("model_preparation_time", "num_input_tokens_seen")
 
 
 class AxolotlTrainer(
@@ -81,7 +78,6 @@ class AxolotlTrainer(
     _is_identified = False  # whether this `train()` has told the reference what model it starts from
     _resumed_from: Path | None = None
     _has_suggested_trees = False
-    _stored_eval_keys: frozenset[str] = frozenset()
 
     # Construction
 
@@ -392,76 +388,3 @@ class AxolotlTrainer(
         if self._guard is not None:
             raise self._guard.error(f"After step {self.state.global_step} these weights are not finite: {names}")
         super()._refuse_non_finite(names, trial)
-
-    # Evaluation, whose loss weights every target, or group, alike, whatever the batch size and the ranks
-
-    def evaluation_loop(
-        self,
-        dataloader: Loader,
-        description: str,
-        prediction_loss_only: bool | None = None,
-        ignore_keys: list[str] | None = None,
-        metric_key_prefix: str = "eval",
-    ) -> EvalLoopOutput:
-        self._eval_loss, prefix = MetricBuffer(), f"{metric_key_prefix}_"
-        if self._axo_reference is not None:
-            self._axo_reference.before_evaluation()
-        with reading_together():
-            output: EvalLoopOutput = super().evaluation_loop(
-                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
-            )
-        assert output.metrics is not None
-        output.metrics.update({prefix + name: mean for name, mean in self._eval_loss.drain().items()})
-        stored = self._metric_buffers.drain("eval", prefix)
-        output.metrics.update(stored)
-        self._stored_eval_keys |= stored.keys()
-        return output
-
-    def prediction_step(
-        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None = None
-    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        engine = self._loss_engine
-        engine.runner.refresh(packed=isinstance(inputs, Mapping) and "segments" in inputs)
-        if not self._counts(inputs):
-            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
-        batch = Batch.of(inputs)
-        rows = repeats.count_rows(batch)
-        fresh = repeats.fresh_rows(batch, self.callback_handler.eval_dataloader, self._ranks)
-        if fresh < rows:
-            batch = repeats.first_rows(batch, fresh)
-        count = torch.as_tensor(self.count_items(batch), device=self.args.device)
-        evaluated = MicroBatch(Batch(), torch.where(count == 0, 1, count), is_repeat=not fresh)
-        returns_mean, degree, logits, labels = self._returns_mean, 1, None, None
-        loss: Tensor | None
-        with (
-            in_micro_batch(evaluated),
-            self._around_compute_loss(evaluated._replace(items=None) if returns_mean else evaluated),
-        ):
-            if prediction_loss_only:  # the stock step always asks for logits; this one does not, so the loss is fused
-                (batch,) = engine.prepare([batch])
-                degree = self.get_cp_size() if batch.is_shard else 1  # each of these ranks holds a part of the sum
-                with torch.no_grad(), self.compute_loss_context_manager():
-                    loss = self.compute_loss(
-                        model, self._prepare_inputs(batch), num_items_in_batch=evaluated.items
-                    ).mean()
-            else:
-                loss, logits, labels = super().prediction_step(model, batch, False, ignore_keys)
-        if loss is not None and fresh:
-            self._eval_loss.add({"loss": loss if returns_mean else loss * degree}, count / degree)
-        if fresh < rows and not prediction_loss_only:
-            logits, labels = recursively_apply(repeats.filled, (logits, labels), rows)
-        return loss, logits, labels
-
-    def hyperparameter_search(
-        self,
-        hp_space: Any = None,
-        compute_objective: Callable[[dict[str, float]], float] | None = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        """As `Trainer.hyperparameter_search`. Its default objective sums all metrics, so stored ones are left out."""
-        return super().hyperparameter_search(hp_space, compute_objective or self._default_objective, *args, **kwargs)
-
-    def _default_objective(self, metrics: dict[str, float]) -> float:
-        kept = {name: value for name, value in metrics.items() if name not in self._stored_eval_keys}
-        return default_compute_objective({name: value for name, value in kept.items() if not name.endswith(_NO_SCORE)})
