@@ -1,26 +1,29 @@
 """From a dataset and a collator to what a loader is given: fitted rows, and a function that collates them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import partial
 from dataclasses import dataclass
 from typing import Any
 
+import datasets
 from torch import nn
 
 from axo_core.batch.collator import PackedCollator
 from axo_core.batch.dataset import Rows, is_stream
 from axo_core.batch.padded import PaddedCollator
 from axo_core.batch.wrappers import Collator, RepackingCollator, RowMap
+from axo_core.data.example import Row
 from axo_core.data.layouts import COLUMNS, GROUP, GROUP_COLUMNS, layout_of
-from axo_core.data.masks import MASK_COLUMNS
+from axo_core.data.masks import MASK_COLUMNS, with_masks_applied
 from axo_core.data.unread_columns import checked_row
 from axo_core.data.vocabulary import is_readable
 from axo_core.model.structure import is_causal
 from axo_core.objectives import check_data
 from axo_core.objectives.base import Objective
-from axo_core.trainer import columns
 from axo_core.trainer.arguments import AxolotlTrainingArguments
-from axo_core.trainer.columns import Loadable
 from axo_core.trainer.datasets import Fitted, fit
+
+Loadable = tuple[Rows, Collator]
 
 
 @dataclass(frozen=True)
@@ -106,12 +109,45 @@ class Feeding:
             seen = self.signature_columns()
             ours = [*COLUMNS, "position_ids", "shift_labels", *self.needed_columns, self.args.keep_together or "labels"]
             of_groups = GROUP_COLUMNS if self.objective.counts_groups else ()
-            filtered = columns.keeping({*seen, *ours, *of_groups}, dataset, collator)
+            filtered = _keeping({*seen, *ours, *of_groups}, dataset, collator)
         else:
             filtered, seen = self.remove_as_stock(dataset, collator), self.signature_columns()
-        return columns.applying_masks(given, filtered, seen, self.has_own_loss) if is_causal(self.model) else filtered
+        return _applying_masks(given, filtered, seen, self.has_own_loss) if is_causal(self.model) else filtered
 
     def _with_row_checks(self, collator: Collator, is_eval: bool) -> Collator:
         if self.needed_columns:
             collator = RowMap(collator, self.objective.complete_row)
         return RowMap(collator, checked_row) if self.checks_rows and not is_eval else collator
+
+
+def _keeping(names: Collection[str], dataset: Rows, collator: Collator) -> Loadable:
+    """A dataset with a transform keeps all its columns, from which that may make the named ones."""
+    if isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom":
+        dataset = dataset.remove_columns([name for name in dataset.column_names if name not in names])
+    return dataset, RowMap(collator, partial(_only, frozenset(names)))
+
+
+def _applying_masks(given: Loadable, filtered: Loadable, seen: Collection[str], has_own_loss: bool) -> Loadable:
+    """`filtered` is `given` without its unused columns, which must not lose masks such as `completion_mask`.
+
+    A mask that a loss or a collator of the user's has `seen` is left for that to apply.
+    """
+    (dataset, collator), (kept, filtering) = given, filtered
+    has_own_use = has_own_loss or type(collator) not in (PackedCollator, PaddedCollator)
+    masks = [name for name in MASK_COLUMNS if not (has_own_use and name in seen)]
+    present = [name for name in getattr(dataset, "column_names", None) or () if name in masks]
+    if isinstance(kept, datasets.Dataset) and not {*present} <= {*kept.column_names}:
+        filtering = RowMap(filtering, partial(_only, {*kept.column_names, "labels", "position_ids"}))
+        kept = dataset.select_columns([name for name in dataset.column_names if name in {*kept.column_names, *masks}])
+    is_ours = isinstance(collator, PackedCollator | PaddedCollator | RepackingCollator)
+    if is_ours or present:
+        filtering = RowMap(filtering, partial(_masked, masks, is_ours))
+    return kept, filtering
+
+
+def _only(names: Collection[str], row: Row) -> Row:
+    return {name: value for name, value in row.items() if name in names}
+
+
+def _masked(masks: list[str], boundaries: bool, row: Row) -> Row:
+    return with_masks_applied(row, masks, boundaries)

@@ -23,9 +23,8 @@ from axo_core.data.vocabulary import Vocabulary, is_readable
 from axo_core.model.structure import base_model, is_causal
 from axo_core.packing import MultipackBatchSampler
 from axo_core.trainer import loading_plans
-from axo_core.trainer.columns import Loadable
 from axo_core.trainer.datasets import Fitted, by_name, vocabulary_of
-from axo_core.trainer.feeding import Feeding
+from axo_core.trainer.feeding import Feeding, Loadable
 from axo_core.trainer.frozen_targets import warn_of_unlearnable_targets
 from axo_core.trainer.loading_plans import Purpose, current_purpose, loading_for
 from axo_core.trainer.parts import TrainerParts
