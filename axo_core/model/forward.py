@@ -124,7 +124,9 @@ class Scorer:
         plan = plan_forward(batch, wants_sharing and self._may_share_prefixes(batch, inputs))
         run = self._fused if fuses else self._on_logits
         scores = run(wrapped, inputs | plan.shorter_row, batch.targets, request, plan)
-        return scores if request.head_only else scores._replace(auxiliary=auxiliary_loss(self.model, scores.outputs))
+        if scores.outputs is None:  # only the head's input was asked for
+            return scores
+        return scores._replace(auxiliary=auxiliary_loss(self.model, scores.outputs))
 
     def head_for(self, batch: Batch, fuse: bool) -> Head:
         """This model as a teacher: what its output layer reads, laid out as the batch, and that layer."""

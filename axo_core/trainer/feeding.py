@@ -1,8 +1,8 @@
 """From a dataset and a collator to what a loader is given: fitted rows, and a function that collates them."""
 
 from collections.abc import Callable, Collection
-from functools import partial
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import datasets

@@ -51,11 +51,7 @@ class DataPositionMixin(Trainer):
             return values
         epochs, steps_per_epoch, max_steps = values[0], values[1], values[-1]
         cursor = cursor_for(dataloader, f"batches of {self._train_batch_size} on {args.world_size} rank(s)")
-        counts_groups = (
-            getattr(self, "_counts_groups", False)
-            or getattr(args, "trains_on_groups", False)
-            or getattr(self, "_axo_objective", None) is not None
-        )
+        counts_groups = getattr(self, "_counts_groups", False)
         self._data_progress = DataProgress(cursor, args, max_steps, counts_groups)
         if self._resuming is not None:
             epochs, max_steps = self._data_progress.resume(Path(self._resuming), epochs, steps_per_epoch)
