@@ -12,8 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from axo_core.batch.dataset import Rows
 from axo_core.batch.seeding import OwnGenerators, mixed_seed
 from axo_core.data.layouts import GROUP, SAMPLE, layout_of
-from axo_core.data.length_limit import fit_row
-from axo_core.data.pairs import best_and_worst
+from axo_core.data.length_limit import best_and_worst, fit_row
 from axo_core.data.summary import Summary
 
 Row = dict[str, Any]

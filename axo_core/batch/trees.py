@@ -9,7 +9,7 @@ from axo_core.batch.dataset import Rows
 from axo_core.data.arrow import arrow_parts
 from axo_core.data.example import Example, Ints, Row
 from axo_core.data.layouts import SAMPLE, common_length, layout_of
-from axo_core.data.masks import with_masks_applied
+from axo_core.data.tokenised import with_masks_applied
 from axo_core.data.vocabulary import is_readable
 from axo_core.packing.forest import Forest
 

@@ -13,7 +13,7 @@ from transformers.trainer_utils import has_length
 from axo_core.checkpoint.records import Record
 from axo_core.data.arrow import arrow_parts
 from axo_core.data.chat.corrections import MASKED, PRESENT_RULES, day_of, description_of, uncorrected_rows
-from axo_core.data.chat.dates import TODAY
+from axo_core.data.chat.template import TODAY
 from axo_core.data.example import Row
 from axo_core.data.layouts import GROUP, GROUP_COLUMNS, TOKEN_COLUMNS, layout_of
 

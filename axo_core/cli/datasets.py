@@ -15,7 +15,7 @@ from axo_core.data.example import Row
 from axo_core.data.mixture import TRAIN_ON, Mixture
 from axo_core.data.prepare import make_encoder, prepare_mixture
 from axo_core.data.streamed import SourceStream
-from axo_core.data.trl_tokens import TrlTokenization, TrlTokenizer
+from axo_core.data.trl_tokens import TrlTokenizer
 from axo_core.objectives import check_data
 from axo_core.objectives.base import Objective
 from axo_core.options import option
@@ -79,8 +79,7 @@ class DataOptions:
             tokenizer, limit, self.train_on, strategy, *options, self.ignore_keys or (), self._started_on
         )
         if self.trl_tokenization is not None:
-            followed = TrlTokenization.from_mapping(self.trl_tokenization)
-            encoder.trl = TrlTokenizer(followed, tokenizer, encoder.chat_template)
+            encoder.trl = TrlTokenizer(self.trl_tokenization, tokenizer, encoder.chat_template)
         return encoder
 
 
@@ -122,7 +121,7 @@ def load_data(
         if data.streaming:
             shuffle_seed = None if getattr(args, "curriculum_sampling", False) else seed
             train = SourceStream(data.dataset, data.encoder(tokenizer, limit, strategy), data.encoding, shuffle_seed)
-            check_data(objective, "dataset", train.first(), has_teacher)
+            check_data(objective, "dataset", next(train.openings()), has_teacher)
             has_chats = train.starts_with_chats()
         elif not data.may_lack_dataset:
             mixture = prepare("dataset", data.dataset)

@@ -1,7 +1,6 @@
 """Reads a dataset's columns as Arrow stores them, without making Python objects of their values."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -21,12 +20,6 @@ def has_transform(dataset: Dataset) -> bool:
 def as_python(value: object) -> object:
     """An array or a tensor as lists, and anything else as it is."""
     return value.tolist() if hasattr(value, "tolist") else value
-
-
-def batched_rows(dataset: Dataset) -> Iterator[list[tuple[int, dict[str, Any]]]]:
-    """Each row with its index, a few at a time: as plain Python, or as the dataset's transform gives them."""
-    rows = enumerate(dataset if has_transform(dataset) else dataset.with_format(None))
-    return iter(lambda: list(islice(rows, 256)), [])
 
 
 def arrow_parts(dataset: Dataset, columns: Sequence[str]) -> Iterator[pa.Table]:

@@ -1,38 +1,49 @@
 """Writes rows to an Arrow file a batch at a time, once a machine, and maps that file into memory.
 
 The key covers the code of this package as well as the caller's inputs. An entry is therefore read only by the code that
-wrote it, and the cache has no format to keep.
+wrote it, and the cache has no format to keep. Each digest that goes into a key changes with its thing's content, and is
+new each time if in doubt.
 """
 
 import atexit
 import hashlib
+import inspect
+import json
 import os
+import pickle
 import shutil
+import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from importlib.metadata import version
 from itertools import groupby
-from json import dumps, loads
 from pathlib import Path
 
 import datasets
 import numpy as np
 import pyarrow as pa
+import xxhash
+from datasets.fingerprint import Hasher
 from filelock import FileLock
+from transformers import PreTrainedTokenizerBase
 
-from axo_core.data.arrow import as_python
+from axo_core.data.arrow import arrow_parts, as_python, has_transform
+from axo_core.data.chat.template import start_ids
 from axo_core.data.example import NewRow
 from axo_core.data.readers.tables import is_numeric_cell
 from axo_core.data.summary import Summary
 
 
 def cached_dataset(
-    inputs: Sequence[object], batches: Callable[[], Iterable[list[NewRow] | pa.Table]], summary: Summary
+    inputs: Sequence[object], batches: Iterator[list[NewRow] | pa.Table], summary: Summary, title: str
 ) -> tuple[datasets.Dataset, Summary, bool]:
-    """The rows of `batches()`, the `summary` that making them filled in, and whether both came from the cache."""
-    key = hashlib.sha256(dumps([_CODE_DIGEST, *inputs], default=repr).encode()).hexdigest()[:32]
+    """The rows of `batches`, the `summary` that making them filled in, and whether both came from the cache.
+
+    `batches` is read only if they did not. `title` names the data, in the error that no row is left.
+    """
+    key = hashlib.sha256(json.dumps([_CODE_DIGEST, *inputs], default=repr).encode()).hexdigest()[:32]
     entry = _folder() / key
     # The other ranks wait here and then find the entry. The system frees the lock if its holder is killed.
     with FileLock(entry.with_suffix(".lock")):
@@ -44,8 +55,8 @@ def cached_dataset(
             shutil.rmtree(leftover, ignore_errors=True)
         staging.mkdir()
         try:
-            count = _write(batches(), staging)
-            (staging / "summary.json").write_text(dumps([count, vars(summary)]), encoding="utf-8")
+            count = _write(batches, staging, summary, title)
+            (staging / "summary.json").write_text(json.dumps([count, vars(summary)]), encoding="utf-8")
             staging.rename(entry)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
@@ -55,7 +66,7 @@ def cached_dataset(
 def _load(entry: Path) -> tuple[datasets.Dataset, Summary] | None:
     """None if the entry is missing or damaged."""
     try:
-        count, stored = loads((entry / "summary.json").read_text(encoding="utf-8"))
+        count, stored = json.loads((entry / "summary.json").read_text(encoding="utf-8"))
         rows = datasets.Dataset.from_file(str(entry / "rows.arrow"))
     except (OSError, ValueError):
         return None
@@ -91,7 +102,7 @@ def _folder() -> Path:
     return Path(temporary)
 
 
-def _write(batches: Iterable[list[NewRow] | pa.Table], folder: Path) -> int:
+def _write(batches: Iterable[list[NewRow] | pa.Table], folder: Path, summary: Summary, title: str) -> int:
     """A kept column's type is known only at the end (whole numbers, then a 0.5), so each change starts a new part."""
     textual: set[str] = set()
     tables = (_table(rows, textual) for rows in batches if len(rows))
@@ -104,6 +115,7 @@ def _write(batches: Iterable[list[NewRow] | pa.Table], folder: Path) -> int:
             for table in alike:
                 writer.write_table(table)
                 count += len(table)
+    summary.require_samples(title)
     try:
         unified = pa.unify_schemas(list(schemas.values()), promote_options="permissive")
         _join(list(schemas), unified, textual, folder / "rows.arrow")
@@ -160,3 +172,71 @@ def _array(name: str, values: list[object]) -> pa.Array:
         return pa.array([as_python(value) for value in values])
     except (pa.ArrowException, OverflowError, UnicodeError) as error:
         raise ValueError(f"The kept column {name!r} cannot be stored ({error}). Give it one type.") from None
+
+
+def dataset_digest(dataset: datasets.Dataset) -> str:
+    """Of the rows themselves. The dataset's own fingerprint can be set by hand, and misses what a transform reads."""
+    if has_transform(dataset):
+        return records_digest(dataset)
+    digest = xxhash.xxh3_128(repr(dataset.features).encode())
+    for part in arrow_parts(dataset, dataset.column_names):
+        for batch in part.to_batches():
+            digest.update(batch.serialize())
+            for column in batch.columns:  # a category is stored as its number, and the names apart
+                digest.update(repr(column.dictionary.to_pylist()).encode() if hasattr(column, "dictionary") else b"")
+    return digest.hexdigest()
+
+
+def records_digest(records: Iterable[object]) -> str:
+    digest = xxhash.xxh3_128()
+    for record in records:
+        try:
+            # torch pickles a tensor with its address, which would make equal rows differ.
+            plain = [(key, as_python(x)) for key, x in record.items()] if isinstance(record, Mapping) else record
+            digest.update(pickle.dumps(plain))
+        except (pickle.PicklingError, TypeError, AttributeError, RecursionError):
+            return _unique()
+    return digest.hexdigest()
+
+
+def variables_digest(variables: Mapping[str, object]) -> str:
+    """A variable that is not plain data may change while its repr stays the same."""
+    try:
+        return json.dumps(variables)
+    except (TypeError, ValueError):
+        return _unique()
+
+
+def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> list[object]:
+    """Everything that decides a text's ids and offsets, and nothing that a call changes (truncation and padding)."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    try:
+        if backend is None:
+            rules = Hasher.hash(tokenizer).encode()
+        else:
+            parts = (backend.normalizer, backend.pre_tokenizer, backend.model, backend.post_processor)
+            rules = b"\0".join(b"" if part is None else part.__getstate__() for part in parts)
+        rules += _own_code(tokenizer)
+    except Exception:  # a component written in Python cannot be serialised
+        rules = _unique().encode()
+    return [
+        type(tokenizer).__name__,
+        xxhash.xxh3_128_hexdigest(rules),
+        sorted(tokenizer.added_tokens_decoder.items()),
+        [tokenizer.special_tokens_map, tokenizer.split_special_tokens, start_ids(tokenizer)],
+        getattr(tokenizer, "sanitize_control_tokens", False),
+    ]
+
+
+def _own_code(tokenizer: PreTrainedTokenizerBase) -> bytes:
+    """The code and the state of a tokenizer that is a subclass of the user's or a model's, or has a method replaced."""
+    modules = {cls.__module__ for cls in type(tokenizer).__mro__}
+    foreign = sorted(name for name in modules if name.partition(".")[0] not in ("transformers", "builtins", "abc"))
+    if not foreign and not any(map(inspect.isroutine, vars(tokenizer).values())):
+        return b""
+    files = (getattr(sys.modules[name], "__file__", None) for name in foreign)
+    return str(Hasher.hash(tokenizer)).encode() + b"".join(Path(file).read_bytes() for file in files if file)
+
+
+def _unique() -> str:
+    return os.urandom(16).hex()

@@ -8,7 +8,7 @@ from functools import lru_cache
 from unicodedata import normalize
 
 from axo_core.data.layouts import TEACHER_COLUMNS
-from axo_core.data.readers.text import excerpt
+from axo_core.data.summary import excerpt
 
 _TOKEN_FIELDS = (
     "input_ids",

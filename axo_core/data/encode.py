@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from axo_core.data.chat.corrections import MASKED
 from axo_core.data.chat.gaps import for_training_on, is_masked
 from axo_core.data.chat.label_cache import Labeller
-from axo_core.data.chat.messages import as_structure, without_keys
+from axo_core.data.chat.messages import Chat, as_structure, without_keys
 from axo_core.data.chat.template import Template, any_of, resolve_template, start_ids
 from axo_core.data.chat.trained_text import Rendered
 from axo_core.data.columns import Columns, Layout, plain_name
@@ -22,9 +22,8 @@ from axo_core.data.layouts import layout_of
 from axo_core.data.length_limit import fit_row
 from axo_core.data.marks import check_record, has_prompt, is_bad_answer
 from axo_core.data.readers.jsonfile import check_limits
-from axo_core.data.readers.text import excerpt
-from axo_core.data.shapes import Chat, Side, each_turn, is_scored, read_sides
-from axo_core.data.summary import Summary, UnusableRow
+from axo_core.data.shapes import Side, each_turn, is_scored, read_sides
+from axo_core.data.summary import Summary, UnusableRow, excerpt
 from axo_core.data.token_labels import Tokenised, TokenLabeller
 from axo_core.data.tokenised import read_group, read_tokens
 from axo_core.data.trl_tokens import TrlTokenizer
@@ -144,7 +143,7 @@ class Encoder:
             raise UnusableRow("the record is empty")
         check_limits(record)
         if self.trl is not None:
-            if self.trl.options.trainer == "sft" and "text" not in record:
+            if self.trl.options["trainer"] == "sft" and "text" not in record:
                 named = {*map(plain_name, self.columns.keep), *self.columns.ignore}
                 unnamed = [column for column in record if plain_name(column) not in named]
                 _refuse_bad_answer(record, unnamed, "input_ids" not in record or has_prompt(record))
@@ -261,7 +260,6 @@ class Encoder:
             piece[OPENS_RECORD] = not draft.is_turn or draft.where is not self._last_place
             self._last_place = draft.where
             self.summary.shapes[draft.shape] += 1
-            self.summary.samples += 1
             self.summary.tokens += piece["length"]
             self.summary.trained_tokens += piece[TARGETS]
         return rows

@@ -15,6 +15,8 @@ from axo_core.labels import IGNORE
 TOKEN_COLUMNS = ("input_ids", "labels", "rejected_input_ids", "rejected_labels")
 COLUMNS = (*TOKEN_COLUMNS, "attention_mask", "rejected_attention_mask", "prompt_attention_mask")
 GROUP_COLUMNS = ("prompt_ids", "response_ids", "scores")
+LOSS_MASKS = ("completion_mask", "assistant_masks")
+MASK_COLUMNS = (*LOSS_MASKS, "seq_lengths")
 TEACHER_COLUMNS = ("teacher_token_ids", "teacher_logprobs")
 
 

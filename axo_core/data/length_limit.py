@@ -1,7 +1,7 @@
-"""What happens to a sample that is longer than the limit."""
+"""Fits tokenised rows to a run: samples to its length limit, and scored groups to the pairs that it compares."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from itertools import islice
 from numbers import Integral
 
 import numpy as np
@@ -9,16 +9,16 @@ import pyarrow as pa
 from datasets import Dataset
 from numpy.typing import NDArray
 
-from axo_core.data.arrow import arrow_parts, batched_rows, has_transform
-from axo_core.data.cache import cached_dataset
-from axo_core.data.digests import dataset_digest
-from axo_core.data.example import NewRow
-from axo_core.data.layouts import layout_of
+from axo_core.data.arrow import arrow_parts, has_transform
+from axo_core.data.cache import cached_dataset, dataset_digest
+from axo_core.data.example import NewRow, Row
+from axo_core.data.layouts import GROUP, layout_of
 from axo_core.data.summary import Summary
 
 STRATEGIES = ("drop", "truncate", "split", "raise")
 _MASKS = ("attention_mask", "rejected_attention_mask")
 _TITLE = "the dataset"
+_BATCH_ROWS = 256
 
 
 def check_limit(max_seq_length: int, strategy: str) -> None:
@@ -40,14 +40,20 @@ def fit_dataset(dataset: Dataset, max_seq_length: int, strategy: str) -> Dataset
         first = too_long[0]
         raise ValueError(f"sample {first} {_refusal(lengths[:, first].max(), max_seq_length, len(too_long))}")
     summary = Summary(read=len(dataset))
+
+    def pieces(index: int, row: NewRow) -> list[NewRow]:
+        return fit_row(row, max_seq_length, strategy, summary, f"sample {index}")
+
     if strategy == "drop" and not padded:
         for index in too_long:
             summary.drop(_reason(max_seq_length), f"sample {index}", int(lengths[:, index].sum()))
         summary.require_samples(_TITLE)
         fitted = dataset.select(np.delete(np.arange(len(dataset)), too_long), keep_in_memory=True)
     else:
-        batches = partial(_fitted_batches, dataset, too_long, max_seq_length, strategy, summary)
-        fitted, summary, _ = cached_dataset([dataset_digest(dataset), max_seq_length, strategy], batches, summary)
+        batches = _remade(dataset, pieces) if has_transform(dataset) else _with_rows_replaced(dataset, too_long, pieces)
+        fitted, summary, _ = cached_dataset(
+            [dataset_digest(dataset), max_seq_length, strategy], batches, summary, _TITLE
+        )
         fitted.info.description = dataset.info.description
         if not has_transform(dataset):
             fitted.set_format(**{key: dataset.format[key] for key in ("type", "columns", "output_all_columns")})
@@ -55,17 +61,11 @@ def fit_dataset(dataset: Dataset, max_seq_length: int, strategy: str) -> Dataset
     return fitted
 
 
-def _fitted_batches(
-    dataset: Dataset, too_long: NDArray[np.intp], max_seq_length: int, strategy: str, summary: Summary
-) -> Iterator[list[NewRow] | pa.Table]:
-    def pieces(index: int, row: NewRow) -> list[NewRow]:
-        return fit_row(row, max_seq_length, strategy, summary, f"sample {index}")
-
-    if has_transform(dataset):
-        yield from ([piece for index, row in batch for piece in pieces(index, row)] for batch in batched_rows(dataset))
-    else:
-        yield from _with_rows_replaced(dataset, too_long, pieces)
-    summary.require_samples(_TITLE)
+def _remade(dataset: Dataset, pieces: Callable[[int, NewRow], list[NewRow]]) -> Iterator[list[NewRow]]:
+    """Batches of what `pieces` makes of every row, which it gets as plain Python or as a transform gives it."""
+    rows = enumerate(dataset if has_transform(dataset) else dataset.with_format(None))
+    for batch in iter(lambda: list(islice(rows, _BATCH_ROWS)), []):
+        yield [piece for index, row in batch for piece in pieces(index, row)]
 
 
 def _with_rows_replaced(
@@ -138,3 +138,24 @@ def _refusal(size: int, max_seq_length: int, count: int = 1) -> str:
         f"has {size:,} tokens, more than max_seq_length={max_seq_length}{others}. "
         'Raise max_seq_length, or set excess_length_strategy to "truncate", "split" or "drop".'
     )
+
+
+def best_and_worst(row: Row, summary: Summary, where: str) -> list[NewRow]:
+    """The pair, or nothing. `summary` counts a group that is dropped."""
+    try:
+        pair = GROUP.as_pair(row)
+    except ValueError as error:
+        raise ValueError(f"{where}: {error}") from None
+    if pair is None:
+        summary.drop("all its scores are equal", where)
+    return [] if pair is None else [pair]
+
+
+def as_pairs(dataset: Dataset, name: str) -> Dataset:
+    """A dataset of scored groups as one of pairs, from the cache if it is there."""
+    summary = Summary(read=len(dataset))
+
+    batches = _remade(dataset, lambda index, row: best_and_worst(row, summary, f"group {index} of {name}"))
+    pairs, summary, _ = cached_dataset([dataset_digest(dataset), "pairs", name], batches, summary, name)
+    summary.report(f"Cut {name} to its best and worst responses")
+    return pairs

@@ -3,19 +3,20 @@
 Any other key is metadata, and is passed over.
 """
 
+import logging
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+import datasets
 import numpy as np
 from numpy.typing import ArrayLike
 
 from axo_core.data.columns import plain_name
 from axo_core.data.example import Row
-from axo_core.data.layouts import is_list
-from axo_core.data.readers.text import excerpt
-from axo_core.data.summary import UnusableRow
+from axo_core.data.layouts import MASK_COLUMNS, is_list, layout_of
+from axo_core.data.summary import UnusableRow, excerpt
 from axo_core.labels import IGNORE
 
 Span = tuple[int, int]
@@ -39,6 +40,7 @@ _UNREAD_IN_A_TURN = re.compile(
 _VERDICTS = ("label", "kto_tag")
 _BAD = ("false", "undesirable", "rejected", "bad")
 _NUMBERS = {"true": 1.0, "false": 0.0}
+logger = logging.getLogger(__name__)
 
 
 def is_trained(fields: Row) -> bool | None:
@@ -50,11 +52,11 @@ def is_trained(fields: Row) -> bool | None:
             if _number(value) not in (0, 1):
                 raise ValueError(
                     f"the {key} must be 0 or 1, but is {excerpt(value)}. The loss weighs all trained tokens alike. "
-                    + advice(key)
+                    + _advice(key)
                 )
             answers.append(_number(value) == (plain_name(key) not in _INVERTED))
         elif kind == "not followed" and not _is_blank(value):
-            raise ValueError(f"{key}={excerpt(value)} would not be applied. Write train: true or false. {advice(key)}")
+            raise ValueError(f"{key}={excerpt(value)} would not be applied. Write train: true or false. {_advice(key)}")
     return all(answers) if answers else None
 
 
@@ -62,7 +64,7 @@ def check_nothing_is_unread(fields: Row) -> None:
     """Refuse a turn that holds content under a key that does not reach the template."""
     for key, value in fields.items():
         if _UNREAD_IN_A_TURN.fullmatch(plain_name(key)) and not _is_blank(value):
-            raise ValueError(f"what is under {key!r} would be left out of the conversation. {advice(key)}")
+            raise ValueError(f"what is under {key!r} would be left out of the conversation. {_advice(key)}")
 
 
 def untrained_by_detail(fields: Row, text: str) -> list[Span] | None:
@@ -100,19 +102,19 @@ def check_record(record: Row, unused: Collection[str], is_chat: bool) -> None:
         value = record[column]
         if is_chat and _MEDIA.fullmatch(plain_name(column)) and not _is_blank(value):
             raise ValueError(
-                f"the column {column!r} would be left out, since only text can be trained. {advice(column)}"
+                f"the column {column!r} would be left out, since only text can be trained. {_advice(column)}"
             )
-        if not changes_loss(column, value) or repeats_labels(record, value):
+        if not _changes_loss(column, value) or _repeats_labels(record, value):
             continue
         if _kind(column) == "switch" and _number(value) in (0, 1):
             raise UnusableRow(f"its {column} marks it as not to be trained")
         way_out = "For a loss of your own, name it in keep_columns."
         if "input_ids" in record and isinstance(value, list | np.ndarray):
             way_out += f' If it is 1 on each trained token, pass columns={{"completion_mask": "{column}"}}.'
-        raise ValueError(f"{column}={excerpt(value)} would not be applied. {way_out} {advice(column)}")
+        raise ValueError(f"{column}={excerpt(value)} would not be applied. {way_out} {_advice(column)}")
 
 
-def changes_loss(column: str, value: object) -> bool:
+def _changes_loss(column: str, value: object) -> bool:
     """Whether a record's column asks for anything but training that record in the usual way."""
     name, kind = plain_name(column), _kind(column)
     if kind is None or _is_blank(value):
@@ -124,15 +126,10 @@ def changes_loss(column: str, value: object) -> bool:
     return kind != "switch" or _number(value) != (name not in _INVERTED)
 
 
-def repeats_labels(row: Row, mask: ArrayLike) -> bool:
+def _repeats_labels(row: Row, mask: ArrayLike) -> bool:
     """Whether `mask` is 1 on just the tokens that the row's labels train, so that it has been applied already."""
     labels = row.get("labels")
     return labels is not None and np.array_equal(mask, np.asarray(labels) != IGNORE)
-
-
-def is_mark(column: str) -> bool:
-    """Whether a column of this name can weigh a record or judge its answer."""
-    return _kind(column) is not None or plain_name(column) in _VERDICTS
 
 
 def is_bad_answer(column: str, value: object, has_prompt: bool) -> bool:
@@ -154,7 +151,7 @@ def has_prompt(row: Row) -> bool:
     return len(labels) > padding and bool(labels[padding] == IGNORE)
 
 
-def advice(key: str) -> str:
+def _advice(key: str) -> str:
     return f"To train without it, name {key!r} in ignore_keys."
 
 
@@ -189,3 +186,49 @@ def is_missing(value: object) -> bool:
     if isinstance(value, float | np.floating):
         return bool(np.isnan(value))
     return value is None or type(value).__name__ in ("NAType", "NaTType")
+
+
+def check_unread_columns(dataset: datasets.Dataset | Sequence[Row], name: str) -> None:
+    """Refuse tokenised rows that ask for what the built-in losses do not do. Reading them must run no user's code."""
+    rows: Iterable[Row] = dataset
+    if isinstance(dataset, datasets.Dataset):
+        if not _marks(dataset.column_names):
+            return
+        dataset = dataset.with_format(None)
+        rows = dataset.with_format(None, columns=_marks(dataset.column_names))  # tokens are slow to read
+    has_weights = False
+    for index, row in enumerate(rows):
+        if any(_is_suspect(column, row[column]) for column in _marks(row)):
+            checked_row(dataset[index], f"Sample {index:,} of {name}")
+        has_weights = has_weights or _changes_loss("weight", row.get("weight"))
+    if has_weights:  # no tool applies a column of this name by itself, and a baseline often runs on the same data
+        logger.warning(
+            "%s has a column `weight`, which the built-in loss does not read: all samples count alike.", name
+        )
+
+
+def checked_row(row: Row, where: str = "A sample") -> Row:
+    """`row`, unless it marks a bad answer or asks for another loss."""
+    for column in _marks(row):
+        value = row[column]
+        if not layout_of(row).is_group and is_bad_answer(column, value, has_prompt(row)):
+            raise ValueError(
+                f"{where} has {column}={value}, which marks its answer as a bad one, and the built-in loss would "
+                "learn that answer. Remove such samples, or read the column in a loss of your own. If it means "
+                "something else, remove the column, or in `axo train` name it in ignore_keys and not in keep_columns."
+            )
+        if column != "weight" and _changes_loss(column, value) and not _repeats_labels(row, value):
+            raise ValueError(
+                f"{where} has {column}={excerpt(value)}, which the built-in loss would not apply. Set the labels of "
+                "untrained tokens to -100 and remove the column, or read it in a loss of your own."
+            )
+    return row
+
+
+def _is_suspect(column: str, value: object) -> bool:
+    return is_bad_answer(column, value, has_prompt=True) or (column != "weight" and _changes_loss(column, value))
+
+
+def _marks(columns: Iterable[str]) -> list[str]:
+    """The columns whose names can weigh a record or judge its answer, and that the trainer does not apply."""
+    return [name for name in columns if (_kind(name) or plain_name(name) in _VERDICTS) and name not in MASK_COLUMNS]

@@ -15,8 +15,7 @@ from axo_core.data.encode import BOOKKEEPING, OPENS_RECORD, TARGETS
 from axo_core.data.example import Row
 from axo_core.data.readers.files import Records
 from axo_core.data.readers.sources import Source, find_sources
-from axo_core.data.readers.text import excerpt
-from axo_core.data.summary import Summary, announce
+from axo_core.data.summary import Summary, announce, excerpt
 
 TRAIN_ON = ("auto", "assistant", "last", "all", "each_turn")
 _MOST_REPEATS = 10_000

@@ -2,19 +2,16 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import datasets
 from torch.utils.data import IterableDataset as TorchStream
 from transformers import PreTrainedTokenizerBase
 
-from axo_core.data.cache import cached_dataset
+from axo_core.data.cache import cached_dataset, tokenizer_digest, variables_digest
 from axo_core.data.chat.corrections import described
-from axo_core.data.chat.dates import TODAY, with_a_day
-from axo_core.data.chat.template import checked_variables, resolve_template
+from axo_core.data.chat.template import TODAY, checked_variables, resolve_template
 from axo_core.data.columns import Columns
-from axo_core.data.digests import tokenizer_digest, variables_digest
 from axo_core.data.encode import Encoder
 from axo_core.data.example import NewRow
 from axo_core.data.length_limit import check_limit
@@ -96,7 +93,7 @@ def make_encoder(
         raise ValueError(f"keep_columns names {clashes.pop()!r}, which prepare_dataset makes itself. Leave it out.")
     template = None if chat_template is None else resolve_template(tokenizer, chat_template)
     source = str(template or tokenizer.chat_template)
-    checked = with_a_day(checked_variables(variables, source), source, started_on)
+    checked = checked_variables(variables, source, started_on)
     return Encoder(tokenizer, layouts, template, checked, train_on, max_seq_length, strategy)
 
 
@@ -114,16 +111,14 @@ def prepare_mixture(source: object, encoder: Encoder, encoding: str | None, seed
         [encoder.max_seq_length, encoder.strategy, encoder.columns.keep, encoder.columns.ignore, encoding],
         encoder.trl and encoder.trl.cache_key(),
     ]
-    batches = partial(_batches, parts, encoder, title, encoding, seed)
-    dataset, summary, cached = cached_dataset(inputs, batches, encoder.summary)
+    batches = _batches(parts, encoder, encoding, seed)
+    dataset, summary, cached = cached_dataset(inputs, batches, encoder.summary, title)
     summary.report(f"Prepared {title}{' (cached)' if cached else ''}")
     dataset.info.description = described(summary, encoder.template_variables.get(TODAY))
     return Mixture(dataset, parts, summary, seed)
 
 
-def _batches(
-    parts: list[Part], encoder: Encoder, title: str, encoding: str | None, seed: int
-) -> Iterator[list[NewRow]]:
+def _batches(parts: list[Part], encoder: Encoder, encoding: str | None, seed: int) -> Iterator[list[NewRow]]:
     summary = encoder.summary
     sizes = [None if part.options.max_rows else file.rows for part in parts for file in part.files]
     total = None if None in sizes else sum(filter(None, sizes))
@@ -140,5 +135,4 @@ def _batches(
                     progress.update(summary.read - progress.n)
                 if summary.read == before and not part.options.max_rows:
                     summary.remark(f"{file.name} has no rows")
-            summary.source_ends.append(summary.samples)
-    summary.require_samples(title)
+            summary.source_ends.append(summary.shapes.total())

@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
 
 from axo_core.data.chat.gaps import has_gaps
 from axo_core.data.chat.messages import (
     UNTRAINED,
+    Chat,
     Message,
     as_structure,
     as_text,
@@ -20,25 +19,10 @@ from axo_core.data.chat.messages import (
 )
 from axo_core.data.example import Row
 from axo_core.data.layouts import checked_scores
-from axo_core.data.readers.text import excerpt
-from axo_core.data.summary import UnusableRow
-
-IDENTICAL = "the chosen and the rejected response are identical"
-EMPTY_PROMPT = "the prompt is empty"
-EMPTY_RESPONSE = "a response is empty"
-_SPEAKER = re.compile(r"[#\s]*\w+:")
-
-
-@dataclass
-class Chat:
-    """A conversation, as a chat template takes it."""
-
-    messages: list[Message]
-    tools: list[Any] | None = None
-    prompt_turns: int = 0  # turns that are context only, even the assistant's
-
+from axo_core.data.summary import EMPTY_PROMPT, EMPTY_RESPONSE, IDENTICAL, UnusableRow, excerpt
 
 Side = Chat | str
+_SPEAKER = re.compile(r"[#\s]*\w+:")
 
 
 def read_sides(shape: str, fields: Row) -> tuple[Side, ...]:

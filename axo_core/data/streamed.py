@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset as TorchStream
 
 from axo_core.data.arrow import as_python
 from axo_core.data.chat.corrections import described
-from axo_core.data.chat.dates import TODAY
+from axo_core.data.chat.template import TODAY
 from axo_core.data.encode import BOOKKEEPING, Encoder
 from axo_core.data.example import NewRow, Row
 from axo_core.data.mixture import Part, find_parts
@@ -37,9 +37,6 @@ class SourceStream(TorchStream[Row]):
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
-
-    def first(self) -> Row:
-        return next(self._samples(self.parts[0], None))
 
     def starts_with_chats(self) -> bool:
         """Whether a chat template applies to the first records of any source."""

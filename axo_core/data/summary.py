@@ -1,4 +1,4 @@
-"""What became of every row that was read."""
+"""What became of every row that was read, and how messages show the data."""
 
 import os
 import sys
@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 
 from axo_core.names import printable
 
+IDENTICAL = "the chosen and the rejected response are identical"
+EMPTY_PROMPT = "the prompt is empty"
+EMPTY_RESPONSE = "a response is empty"
 _MOST_LINES = 20  # of each kind: a folder of a thousand files can have a note for each
 
 
@@ -19,11 +22,10 @@ class Summary:
     """Counts by reason. `first` says where each reason was first met."""
 
     read: int = 0
-    samples: int = 0
     tokens: int = 0
     trained_tokens: int = 0
     has_chats: bool = False  # whether a chat template was applied
-    shapes: Counter[str] = field(default_factory=Counter)
+    shapes: Counter[str] = field(default_factory=Counter)  # the samples of each
     cuts: Counter[str] = field(default_factory=Counter)
     drops: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)
@@ -67,9 +69,8 @@ class Summary:
         ]
         if self.tokens:
             shapes = ", ".join(f"{n:,} {name}" if len(self.shapes) > 1 else name for name, n in self.shapes.items())
-            lines.append(
-                f"{_count(self.samples, 'sample')} ({shapes}), {self.tokens:,} tokens, {self.trained_tokens:,} trained"
-            )
+            samples = _count(self.shapes.total(), "sample")
+            lines.append(f"{samples} ({shapes}), {self.tokens:,} tokens, {self.trained_tokens:,} trained")
         for verb, counts in (("cut", self.cuts), ("dropped", self.drops), ("note on", self.notes)):
             for reason, count in counts.most_common(_MOST_LINES):
                 lost = f"{self.lost_tokens[reason]:,} tokens lost; " if self.lost_tokens[reason] else ""
@@ -107,6 +108,12 @@ def announce(*lines: str) -> None:
     """Print to standard error, on the first rank alone."""
     if os.environ.get("RANK", "0") in ("0", "-1"):
         print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)
+
+
+def excerpt(value: object, limit: int = 60) -> str:
+    """The start of a value, for a message."""
+    text = repr(value[: limit + 1] if isinstance(value, str | list) else value)
+    return text if len(text) <= limit else text[:limit] + "..."
 
 
 def _count(count: int, noun: str = "row") -> str:

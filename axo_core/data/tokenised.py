@@ -1,17 +1,14 @@
-"""Checks rows that arrive tokenised, and brings their masks to labels."""
+"""Checks rows that arrive tokenised, and applies their masks, in `prepare_dataset` and where they bypass it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from axo_core.data.chat.messages import as_structure
-from axo_core.data.example import NewRow, Row, Tokens
-from axo_core.data.layouts import checked_scores, common_length
-from axo_core.data.masks import LOSS_MASKS, masked_labels, per_token, restarting_positions
-from axo_core.data.readers.text import excerpt
-from axo_core.data.shapes import EMPTY_PROMPT, EMPTY_RESPONSE, IDENTICAL
-from axo_core.data.summary import UnusableRow
+from axo_core.data.example import Ints, NewRow, Row, Tokens
+from axo_core.data.layouts import LOSS_MASKS, MASK_COLUMNS, checked_scores, common_length
+from axo_core.data.summary import EMPTY_PROMPT, EMPTY_RESPONSE, IDENTICAL, UnusableRow, excerpt
 from axo_core.labels import IGNORE
 
 
@@ -31,9 +28,9 @@ def read_tokens(fields: Row, train_all: bool) -> tuple[NewRow, NDArray[np.bool_]
         return pair_row(ids, labels, other_ids, other_labels, prompt), real
     row = {"input_ids": ids, "labels": labels}
     if "position_ids" in given:
-        row["position_ids"] = per_token(given, "position_ids", len(real))[real]
+        row["position_ids"] = _per_token(given, "position_ids", len(real))[real]
     elif "seq_lengths" in given:
-        row["position_ids"] = restarting_positions(given["seq_lengths"], len(ids)).astype(np.int32)
+        row["position_ids"] = _restarting_positions(given["seq_lengths"], len(ids)).astype(np.int32)
     return row, real
 
 
@@ -82,7 +79,7 @@ def _side(given: Mapping[str, Tokens], side: str, train_all: bool) -> tuple[Toke
         raise ValueError(f"{side}input_ids has the negative id {ids.min()}. Only labels use -100.")
     labels = ids if train_all else _labels(given, side)
     mask = f"{side}attention_mask"
-    attention = per_token(given, mask, len(ids)) if mask in given else np.ones_like(ids)
+    attention = _per_token(given, mask, len(ids)) if mask in given else np.ones_like(ids)
     if attention.max(initial=0) > 1:
         raise ValueError("attention_mask numbers packed samples. Give position_ids that restart in each instead.")
     real = attention != 0
@@ -93,12 +90,12 @@ def _labels(given: Mapping[str, Tokens], side: str) -> Tokens:
     """Unshifted, and under the masks. A row without labels trains all its tokens."""
     ids = labels = given[f"{side}input_ids"]
     if f"{side}labels" in given:
-        labels = per_token(given, f"{side}labels", len(ids))
+        labels = _per_token(given, f"{side}labels", len(ids))
         _check_labels(ids, labels, side)
     elif not side and "shift_labels" in given:
-        labels = np.append(np.int32(IGNORE), per_token(given, "shift_labels", len(ids))[:-1])
+        labels = np.append(np.int32(IGNORE), _per_token(given, "shift_labels", len(ids))[:-1])
         _check_labels(ids, labels, "shift_")
-    return masked_labels(labels, given, [side + mask for mask in LOSS_MASKS if side + mask in given])
+    return _masked_labels(labels, given, [side + mask for mask in LOSS_MASKS if side + mask in given])
 
 
 def _check_labels(ids: Tokens, labels: Tokens, side: str) -> None:
@@ -122,3 +119,46 @@ def _integers(value: object, name: str) -> Tokens:
     if array.ndim != 1 or array.dtype.kind not in "iubf" or not ((array % 1 == 0) & (abs(array) < 2**31)).all():
         raise ValueError(f"{name} must be a flat list of whole numbers, but is {excerpt(value)}.")
     return array.astype(np.int32)
+
+
+def with_masks_applied(row: Row, columns: Collection[str], boundaries: bool) -> Row:
+    """`labels` under the masks among `columns`. With `boundaries`, `position_ids` that restart in each sample."""
+    if row.get("input_ids") is None:
+        return row
+    given = [name for name in MASK_COLUMNS if name in columns and row.get(name) is not None]
+    masks = [name for name in given if name in LOSS_MASKS]
+    attention = np.asarray(1 if row.get("attention_mask") is None else row["attention_mask"])
+    if masks:
+        labels = row["input_ids"] if row.get("labels") is None else row["labels"]
+        row = {**row, "labels": np.where(attention != 0, _masked_labels(labels, row, masks), IGNORE).tolist()}
+    if boundaries and attention.max(initial=0) > 1:  # it numbers the samples of a packed row
+        starts = np.flatnonzero(np.diff(attention, prepend=-1))
+        positions = _restarting_positions(np.diff(starts, append=len(attention)), len(attention))
+        return {"position_ids": positions.tolist(), **row, "attention_mask": (attention != 0).astype(int).tolist()}
+    if boundaries and "seq_lengths" in given:
+        return {"position_ids": _restarting_positions(row["seq_lengths"], len(row["input_ids"])).tolist(), **row}
+    return row
+
+
+def _masked_labels(labels: ArrayLike, row: Row, masks: Collection[str]) -> Tokens:
+    """`labels` of only the tokens that each of these columns of `row` marks."""
+    masked = np.asarray(labels)
+    for name in masks:
+        masked = np.where(_per_token(row, name, len(masked)) != 0, masked, IGNORE)
+    return masked
+
+
+def _restarting_positions(seq_lengths: ArrayLike, tokens: int) -> Ints:
+    """Each token's position in its own sample, for samples of these lengths laid end to end."""
+    lengths = np.asarray(seq_lengths)
+    if lengths.sum() != tokens or lengths.min(initial=0) < 0:
+        raise ValueError(f"seq_lengths adds up to {lengths.sum():,}, but there are {tokens:,} tokens.")
+    starts: Ints = np.repeat(lengths.cumsum() - lengths, lengths)
+    return np.arange(tokens, dtype=np.int64) - starts
+
+
+def _per_token(row: Row, name: str, tokens: int) -> Tokens:
+    """A column that must have one value for each token."""
+    if len(row[name]) != tokens:
+        raise ValueError(f"{name} has {len(row[name]):,} values, but there are {tokens:,} tokens.")
+    return np.asarray(row[name])

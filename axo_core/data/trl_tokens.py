@@ -7,7 +7,6 @@ them. For example, it trains the line break after a response's last turn, and OR
 import json
 from collections.abc import Iterable
 from copy import copy, deepcopy
-from dataclasses import dataclass, fields
 from importlib.metadata import version
 from typing import Any
 
@@ -16,48 +15,35 @@ from transformers import PreTrainedTokenizerBase
 
 from axo_core.data.example import NewRow, Row
 from axo_core.data.layouts import common_length
-from axo_core.data.readers.text import excerpt
-from axo_core.data.summary import UnusableRow
+from axo_core.data.summary import UnusableRow, excerpt
 from axo_core.data.tokenised import read_tokens
 from axo_core.labels import IGNORE
 
 _TRAINERS = ("sft", "dpo", "orpo", "cpo")
+# The trainer to follow, and the options of `SFTConfig` that decide its tokens.
+_DEFAULTS = {"trainer": "", "dataset_text_field": "text", "completion_only_loss": None, "assistant_only_loss": False}
 
 
-@dataclass(frozen=True)
-class TrlTokenization:
-    """The trainer to follow, and the options of `SFTConfig` that decide its tokens."""
+class TrlTokenizer:
+    """Follows the options `given` as `trl_tokenization`. `template` replaces the tokenizer's own."""
 
-    trainer: str = ""
-    dataset_text_field: str = "text"
-    completion_only_loss: bool | None = None
-    assistant_only_loss: bool = False
-
-    @classmethod
-    def from_mapping(cls, given: Row) -> "TrlTokenization":
-        known = [field.name for field in fields(cls)]
-        if given.get("trainer") not in _TRAINERS or given.keys() - known:
+    def __init__(self, given: Row, tokenizer: PreTrainedTokenizerBase, template: str | None) -> None:
+        if given.get("trainer") not in _TRAINERS or given.keys() - _DEFAULTS:
             raise ValueError(
                 f"trl_tokenization is {excerpt(dict(given), 200)}. It needs a trainer ({', '.join(_TRAINERS)}), and "
-                f"takes no keys but {', '.join(known)}."
+                f"takes no keys but {', '.join(_DEFAULTS)}."
             )
         if given["trainer"] != "sft" and len(given) > 1:
             raise ValueError(f"trl_tokenization takes no further keys with trainer: {given['trainer']}. Remove them.")
         for key in ("completion_only_loss", "assistant_only_loss"):
             if not isinstance(given.get(key), bool | None):
                 raise ValueError(f"{key} in trl_tokenization must be true or false, but is {excerpt(given[key])}.")
-        return cls(**given)
-
-
-class TrlTokenizer:
-    """Follows `options` with this tokenizer. `template` replaces the tokenizer's own."""
-
-    def __init__(self, options: TrlTokenization, tokenizer: PreTrainedTokenizerBase, template: str | None) -> None:
         from trl.chat_template_utils import get_training_chat_template
 
-        self.options, self.tokenizer = options, copy(tokenizer)
+        self.options: Row = {**_DEFAULTS, **given}
+        self.tokenizer = copy(tokenizer)
         self.tokenizer.chat_template = template or tokenizer.chat_template
-        if options.assistant_only_loss:
+        if self.options["assistant_only_loss"]:
             marked = get_training_chat_template(self.tokenizer, require_prefix_preservation=False)
             self.tokenizer.chat_template = marked or self.tokenizer.chat_template
 
@@ -68,7 +54,7 @@ class TrlTokenizer:
     def tokenize(self, record: Row, keep: Iterable[str]) -> NewRow:
         """`input_ids` and `labels`, for a pair the rejected side's too, and the columns to `keep`."""
         present = deepcopy({key: value for key, value in record.items() if value is not None})
-        trainer, tokenizer = self.options.trainer, self.tokenizer
+        trainer, tokenizer = self.options["trainer"], self.tokenizer
         try:
             kept = {name: record[name] for name in keep}
             if trainer == "sft":
@@ -88,7 +74,7 @@ class TrlTokenizer:
         sample = {"input_ids": tokens["input_ids"], "seq_lengths": tokens.get("seq_lengths")}
         if "labels" in record:
             return sample | {"labels": record["labels"]}
-        completion_only = self.options.completion_only_loss
+        completion_only = self.options["completion_only_loss"]
         if completion_only is None:
             completion_only = "prompt" in record and "completion" in record
         mask_names = ("completion_mask", "assistant_masks") if completion_only else ("assistant_masks",)
@@ -102,17 +88,17 @@ class TrlTokenizer:
         if is_conversational_from_value(record):
             record = maybe_convert_to_chatml(record)
         is_chat = is_conversational(record)
-        if options.assistant_only_loss and not is_chat:
+        if options["assistant_only_loss"] and not is_chat:
             raise ValueError("assistant_only_loss needs turns, and this is text")
         if not is_chat:
-            ended = options.dataset_text_field if options.dataset_text_field in record else "completion"
+            ended = options["dataset_text_field"] if options["dataset_text_field"] in record else "completion"
             if ended in record:
                 record[ended] = _with_eos(record[ended], tokenizer)
         if "prompt" not in record:
-            whole = record["messages" if is_chat else options.dataset_text_field]
-            return _encode(whole, record, tokenizer, return_assistant_tokens_mask=options.assistant_only_loss)
+            whole = record["messages" if is_chat else options["dataset_text_field"]]
+            return _encode(whole, record, tokenizer, return_assistant_tokens_mask=options["assistant_only_loss"])
         whole = record["prompt"] + record["completion"]
-        tokens = _encode(whole, record, tokenizer, return_assistant_tokens_mask=options.assistant_only_loss)
+        tokens = _encode(whole, record, tokenizer, return_assistant_tokens_mask=options["assistant_only_loss"])
         prompt_ids = _encode(record["prompt"], record, tokenizer, add_generation_prompt=True)["input_ids"]
         prompt_length = common_length(prompt_ids, tokens["input_ids"])
         return tokens | {"completion_mask": [at >= prompt_length for at in range(len(tokens["input_ids"]))]}

@@ -10,8 +10,7 @@ from torch.utils.data import Subset
 from axo_core.batch.dataset import Rows, get_dataset_lengths
 from axo_core.data.example import Ints
 from axo_core.data.layouts import GROUP, layout_of
-from axo_core.data.length_limit import fit_dataset
-from axo_core.data.pairs import as_pairs
+from axo_core.data.length_limit import as_pairs, fit_dataset
 from axo_core.data.vocabulary import Vocabulary
 from axo_core.labels import IGNORE
 from axo_core.model.structure import is_causal

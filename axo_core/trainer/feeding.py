@@ -13,9 +13,9 @@ from axo_core.batch.dataset import Rows, is_stream
 from axo_core.batch.padded import PaddedCollator
 from axo_core.batch.wrappers import Collator, RepackingCollator, RowMap
 from axo_core.data.example import Row
-from axo_core.data.layouts import COLUMNS, GROUP, GROUP_COLUMNS, layout_of
-from axo_core.data.masks import MASK_COLUMNS, with_masks_applied
-from axo_core.data.unread_columns import checked_row
+from axo_core.data.layouts import COLUMNS, GROUP, GROUP_COLUMNS, MASK_COLUMNS, layout_of
+from axo_core.data.marks import checked_row
+from axo_core.data.tokenised import with_masks_applied
 from axo_core.data.vocabulary import is_readable
 from axo_core.model.structure import is_causal
 from axo_core.objectives import check_data

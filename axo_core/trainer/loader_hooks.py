@@ -18,7 +18,7 @@ from axo_core.batch.seeding import data_seed
 from axo_core.batch.sources import BatchSource, LoaderPlan, PackedSource, PaddedSource, SourceLoader, StreamSource
 from axo_core.batch.trees import forest_of
 from axo_core.batch.wrappers import Collator
-from axo_core.data.unread_columns import check_unread_columns
+from axo_core.data.marks import check_unread_columns
 from axo_core.data.vocabulary import Vocabulary, is_readable
 from axo_core.model.structure import base_model, is_causal
 from axo_core.packing import MultipackBatchSampler

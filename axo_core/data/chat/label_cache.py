@@ -10,10 +10,10 @@ from bisect import bisect_right
 from dataclasses import replace
 from itertools import accumulate
 
-from axo_core.data.chat.doubled_tokens import without_doubled_tokens
+from axo_core.data.chat.messages import UNTRAINED_TEXT, Chat, Message, is_empty
 from axo_core.data.chat.template import Template
 from axo_core.data.chat.trained_text import Rendered, render_chat
-from axo_core.data.shapes import Chat
+from axo_core.data.summary import EMPTY_RESPONSE, UnusableRow
 
 _MOST_SKELETONS = 256
 _SLOT = re.compile(r"zq9slot(\d+)z")
@@ -27,7 +27,7 @@ class Labeller:
         self._skeletons: dict[tuple[tuple[str, ...], int], _Skeleton | None] = {}
 
     def render(self, chat: Chat) -> Rendered:
-        chat = replace(chat, messages=without_doubled_tokens(chat.messages, self.template))
+        chat = replace(chat, messages=_without_doubled_tokens(chat.messages, self.template))
         text = self.template.render(chat.messages, chat.tools)
         contents = [message["content"] for message in chat.messages]
         simple = all(len(message) == 2 and message["content"].strip() for message in chat.messages)
@@ -64,3 +64,29 @@ class _Skeleton:
             return None
         growth = list(accumulate((len(contents[turn]) - size for turn, size in self.slots), initial=0))
         return self.blank.moved(text, lambda at: at + growth[bisect_right(self.ends, at)])
+
+
+def _without_doubled_tokens(messages: list[Message], template: Template) -> list[Message]:
+    """Takes out the start and stop tokens that the template is about to write too."""
+    messages = list(messages)
+    if template.start_token and messages[0]["content"].startswith(template.start_token):
+        messages[0] = _with_new_start(messages[0], messages[0]["content"].removeprefix(template.start_token))
+    for turn, message in enumerate(messages):
+        text = message["content"].rstrip()
+        if message["role"] != "assistant" or not text.endswith(template.stop_tokens):
+            continue
+        stop = next(token for token in template.stop_tokens if text.endswith(token))
+        messages[turn] = {**message, "content": text.removesuffix(stop)}
+        if is_empty(messages[turn]):
+            raise UnusableRow(EMPTY_RESPONSE)
+        if template.joins_turns_directly and turn + 1 < len(messages):  # so the data's own white space parts them
+            space, following = message["content"][len(text) :], messages[turn + 1]
+            messages[turn + 1] = _with_new_start(following, space + following["content"])
+    return messages
+
+
+def _with_new_start(message: Message, content: str) -> Message:
+    changed, shift = {**message, "content": content}, len(content) - len(message["content"])
+    if UNTRAINED_TEXT in message:
+        changed[UNTRAINED_TEXT] = [(start + shift, end + shift) for start, end in message[UNTRAINED_TEXT]]
+    return changed

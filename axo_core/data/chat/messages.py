@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -14,10 +15,9 @@ from axo_core.data.arrow import as_python
 from axo_core.data.columns import plain_name
 from axo_core.data.layouts import is_list
 from axo_core.data.marks import Span, check_nothing_is_unread, is_missing, is_trained, untrained_by_detail, without
-from axo_core.data.readers.features import ClassIndex
 from axo_core.data.readers.jsonfile import TypedNumber, parse_json
 from axo_core.data.readers.tables import Cell
-from axo_core.data.readers.text import excerpt
+from axo_core.data.summary import excerpt
 
 Message = dict[str, Any]  # a turn, as JSON
 Tool = dict[str, Any]  # a tool's definition, as JSON
@@ -41,19 +41,28 @@ _TURNS_AS_TEXT = re.compile(r"""\s*+\[?\s*+\{\s*["'](role|from|content|value)["'
 _PRINTED_ARRAY = re.compile(r"\s*\[\{'.*?(\}\s+\{'|': array\()", re.DOTALL)
 
 
+@dataclass
+class Chat:
+    """A conversation, as a chat template takes it."""
+
+    messages: list[Message]
+    tools: list[Tool] | None = None
+    prompt_turns: int = 0  # turns that are context only, even the assistant's
+
+
 def as_text(value: object, what: str) -> str:
     """A value as it was typed. A missing one is empty."""
     if isinstance(value, str):
         return str(value)
     if is_missing(value):
         return ""
-    if isinstance(value, TypedNumber | ClassIndex):
+    if isinstance(value, TypedNumber):
         return value.spelling
     if isinstance(value, bool):
         return json.dumps(value)
     if isinstance(value, Mapping | bytes) or is_list(value):
         raise ValueError(f"the {what} must be text, but is {excerpt(value)}.")
-    return str(value)
+    return str(value)  # of a ClassIndex, its name
 
 
 def as_structure(value: object, what: str) -> Any:

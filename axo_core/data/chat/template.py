@@ -5,14 +5,15 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping
+from datetime import date
 from functools import cached_property, partial
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from axo_core.data.chat.dates import TODAY, on_day
 from axo_core.data.chat.messages import Message, unmarked
-from axo_core.data.readers.text import excerpt, read_text
+from axo_core.data.readers.text import read_text
+from axo_core.data.summary import excerpt
 
 ADVICE = 'Choose another with the chat_template option: Jinja text, a file, "chatml" or "plain".'
 _TOOL_LIST = "{% for tool in tools %}{{ '\\n' + tool | tojson }}{% endfor %}"
@@ -40,6 +41,8 @@ _BUILT_IN = {
     "none": "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' }}{% endfor %}",
 }
 _QUESTION, _ANSWER, _FOLLOW_UP = "zq9question", "zq9answer", "zq9again"
+TODAY = "strftime_now"  # the function that templates call, and the variable that names the day in its place
+_CALL = re.compile(rf"""{TODAY}\(\s*(["'])([^"'\\]*)\1\s*\)""")
 
 
 def resolve_template(
@@ -73,8 +76,14 @@ def resolve_template(
     return read_text(os.path.expanduser(choice))
 
 
-def checked_variables(variables: Mapping[str, object] | None, template: str) -> dict[str, object]:
-    """`chat_template_kwargs`, each of which `template` must read."""
+def checked_variables(
+    variables: Mapping[str, object] | None, template: str, started_on: str | None
+) -> dict[str, object]:
+    """`chat_template_kwargs`, each of which `template` must read.
+
+    A template that writes today's date is held to one day, so that a run's tokens are the same when it is resumed: the
+    one given, the one that the run `started_on`, or today.
+    """
     if not isinstance(variables, Mapping | None):
         raise ValueError(f"chat_template_kwargs must map names to values; got {excerpt(variables)}.")
     ours = {"messages", *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters} - {"documents"}
@@ -83,7 +92,19 @@ def checked_variables(variables: Mapping[str, object] | None, template: str) -> 
             raise ValueError(f"chat_template_kwargs cannot set {name!r}, which comes from the data or another option.")
         if not re.search(rf"\b{re.escape(str(name))}\b", template):
             raise ValueError(f"chat_template_kwargs sets {name!r}, which this chat template does not read. Remove it.")
-    return dict(variables or {})
+    checked = dict(variables or {})
+    if TODAY in template:
+        day = checked.get(TODAY) or started_on or date.today()
+        try:
+            checked[TODAY] = date.fromisoformat(str(day)).isoformat()
+        except ValueError:
+            raise ValueError(f"chat_template_kwargs sets {TODAY} to {day!r}. Give a day, such as 2026-01-31.") from None
+    return checked
+
+
+def _on_day(template: str, day: str) -> str:
+    """transformers passes no function to a template, so each call is replaced by its result."""
+    return _CALL.sub(lambda call: json.dumps(date.fromisoformat(day).strftime(call[2]), ensure_ascii=False), template)
 
 
 def stop_token_ids(tokenizer: PreTrainedTokenizerBase, template: str) -> list[int]:
@@ -124,7 +145,7 @@ class Template:
     """A chat template, and what rendering a few made-up conversations shows about it."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, text: str, variables: Mapping[str, Any] = {}) -> None:
-        self.tokenizer, self.text = tokenizer, on_day(text, variables[TODAY]) if TODAY in variables else text
+        self.tokenizer, self.text = tokenizer, _on_day(text, variables[TODAY]) if TODAY in variables else text
         self.variables = {name: value for name, value in variables.items() if name != TODAY}
         self.added = any_of(token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip())
         self._user = {"role": "user", "content": _QUESTION}

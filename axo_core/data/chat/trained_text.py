@@ -9,10 +9,9 @@ from typing import cast
 
 from axo_core.data.chat.gaps import find_gaps, has_gaps, is_masked
 from axo_core.data.chat.locate_content import TOOLS, Located, Marked
-from axo_core.data.chat.messages import UNTRAINED, Message
+from axo_core.data.chat.messages import UNTRAINED, Chat, Message
 from axo_core.data.chat.template import ADVICE, Template, any_of, common_prefix
 from axo_core.data.marks import Span
-from axo_core.data.shapes import Chat
 
 _OPEN_TAG = re.compile(r"<[^<>\s]*\Z")
 _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")

@@ -4,7 +4,7 @@ import glob
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
@@ -15,12 +15,11 @@ from torch.utils.data import Dataset as TorchDataset
 from torch.utils.data import IterableDataset as TorchStream
 
 from axo_core.data.arrow import has_transform
+from axo_core.data.cache import dataset_digest, records_digest
 from axo_core.data.columns import Columns
-from axo_core.data.digests import dataset_digest, records_digest
 from axo_core.data.readers.features import frame_records, restored_row
 from axo_core.data.readers.files import DATA_SUFFIXES, Records, file_records, suffix_of
-from axo_core.data.readers.text import excerpt
-from axo_core.data.summary import Summary
+from axo_core.data.summary import Summary, excerpt
 
 _HUB_NAME = re.compile(r"(?P<path>\w[\w.-]*/\w[\w.-]*)(:(?P<name>[^@/]+))?(@(?P<split>.+))?")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|notice|changelog|dataset_infos?)(\..*)?", re.IGNORECASE)
@@ -57,15 +56,8 @@ def find_sources(source: object, streaming: bool = False) -> list[Source]:
         raise ValueError(f"The data must be a path, a Hub name, a Dataset or a list of records; got {excerpt(source)}.")
     items = list(source)
     if not items or any(isinstance(item, Mapping) and not isinstance(item, datasets.DatasetDict) for item in items):
-        return [Source("the list", partial(records_digest, items), partial(_list_records, items), len(items))]
+        return [Source("the list", partial(records_digest, items), lambda *_: _numbered("row", items), len(items))]
     return [found for item in items for found in find_sources(item, streaming)]
-
-
-def _dataset_records(dataset: datasets.Dataset, name: str, *_: object) -> Records:
-    """The rows of a Dataset as plain Python, or as its transform gives them."""
-    restored = map(partial(restored_row, features=dataset.features), dataset.with_format(None))
-    rows = dataset if has_transform(dataset) else restored
-    return ((f"{name}, row {index}", row) for index, row in enumerate(rows))
 
 
 def _named(text: str, streaming: bool = False) -> list[Source]:
@@ -88,13 +80,11 @@ def _named(text: str, streaming: bool = False) -> list[Source]:
         if not matches:
             raise FileNotFoundError(f"No file matches {excerpt(text, 200)} (from {Path.cwd()}).")
         return [_file(file) for file in files] or [found for match in matches for found in _named(match)]
-    hint = _nearby(path) or ("" if path.suffix else " A dataset on the Hub is named as owner/name.")
+    neighbours = os.listdir(path.parent) if os.path.isdir(path.parent) else []
+    hint = "" if path.suffix else " A dataset on the Hub is named as owner/name."
+    for name in get_close_matches(path.name, neighbours, n=1):
+        hint = f" Did you mean {str(path.parent / name)!r}?"
     raise FileNotFoundError(f"The data file {excerpt(text, 200)} does not exist (from {Path.cwd()}).{hint}")
-
-
-def _nearby(path: Path) -> str:
-    names = os.listdir(path.parent) if os.path.isdir(path.parent) else []
-    return "".join(f" Did you mean {str(path.parent / name)!r}?" for name in get_close_matches(path.name, names, n=1))
 
 
 def _from_hub(
@@ -175,17 +165,20 @@ def _version(path: Path) -> tuple[int, ...]:
 
 
 def _dataset(dataset: datasets.Dataset, name: str) -> Source:
-    records = partial(_dataset_records, dataset, name)
+    def records(*_: object) -> Records:
+        restored = map(partial(restored_row, features=dataset.features), dataset.with_format(None))
+        return _numbered(f"{name}, row", dataset if has_transform(dataset) else restored)
+
     return Source(name, partial(dataset_digest, dataset), records, len(dataset), has_transform(dataset))
 
 
 def _shards(stream: datasets.IterableDataset, name: str) -> list[Source]:
     def records(number: int, *_: object) -> Records:
-        rows = enumerate(stream.shard(stream.num_shards, number))
-        return ((f"{name}, shard {number}, row {at}", restored_row(row, stream.features or {})) for at, row in rows)
+        rows = (restored_row(row, stream.features or {}) for row in stream.shard(stream.num_shards, number))
+        return _numbered(f"{name}, shard {number}, row", rows)
 
     return [Source(name, str, partial(records, number)) for number in range(stream.num_shards)]
 
 
-def _list_records(items: Sequence[object], *_: object) -> Records:
-    return ((f"row {index}", item) for index, item in enumerate(items))
+def _numbered(place: str, rows: Iterable[object]) -> Records:
+    return ((f"{place} {index}", row) for index, row in enumerate(rows))

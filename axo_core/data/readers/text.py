@@ -49,12 +49,6 @@ def open_text(path: Path, encoding: str | None = None, limit: float = float("inf
         yield io.TextIOWrapper(raw, encoding=encoding)
 
 
-def excerpt(value: object, limit: int = 60) -> str:
-    """The start of a value, for a message."""
-    text = repr(value[: limit + 1] if isinstance(value, str | list) else value)
-    return text if len(text) <= limit else text[:limit] + "..."
-
-
 def known_encoding(name: str) -> str:
     """Python's own name for the encoding that the user gave."""
     try:

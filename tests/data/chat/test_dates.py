@@ -8,7 +8,7 @@ import torch
 from transformers.utils import chat_template_utils
 
 from axo_core import main, prepare_dataset
-from axo_core.data.chat import dates
+from axo_core.data.chat import template as template_module
 from tests.checkpoint.runs import axolotl_trainer
 from tests.cli.conftest import save_model
 from tests.tiny import CHATML, tiny_tokenizer
@@ -21,7 +21,7 @@ RECORDS = [{"question": f"{n}?", "answer": "ok"} for n in range(8)]
 def set_day(monkeypatch):
     def set_day(day):
         today = date(2026, 3, day)
-        monkeypatch.setattr(dates, "date", type("Date", (date,), {"today": lambda: today}))
+        monkeypatch.setattr(template_module, "date", type("Date", (date,), {"today": lambda: today}))
         clock = type("Clock", (datetime,), {"now": lambda: datetime(2026, 3, day, 12)})
         monkeypatch.setattr(chat_template_utils, "datetime", clock)
 
