@@ -51,9 +51,8 @@ def fit_dataset(dataset: Dataset, max_seq_length: int, strategy: str) -> Dataset
         fitted = dataset.select(np.delete(np.arange(len(dataset)), too_long), keep_in_memory=True)
     else:
         batches = _remade(dataset, pieces) if has_transform(dataset) else _with_rows_replaced(dataset, too_long, pieces)
-        fitted, summary, _ = cached_dataset(
-            [dataset_digest(dataset), max_seq_length, strategy], batches, summary, _TITLE
-        )
+        inputs = [dataset_digest(dataset), max_seq_length, strategy]
+        fitted, summary, _ = cached_dataset(inputs, batches, summary, _TITLE)
         fitted.info.description = dataset.info.description
         if not has_transform(dataset):
             fitted.set_format(**{key: dataset.format[key] for key in ("type", "columns", "output_all_columns")})

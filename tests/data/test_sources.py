@@ -16,6 +16,8 @@ from axo_core.cli.datasets import DataOptions
 from axo_core.cli.entry import run
 from axo_core.cli.settings import read_settings
 from axo_core.data.length_limit import fit_dataset
+from axo_core.data.prepare import prepare_mixture
+from axo_core.data.streamed import SourceStream
 from tests.checkpoint.jobs import fork
 from tests.cli.conftest import save_model
 from tests.data.chats import trained, turns
@@ -74,7 +76,8 @@ def test_held_out_conversations_are_whole_and_never_repeated(tmp_path):
     path = saved(tmp_path / "a.jsonl", [{"messages": turns("q", f"{n}a", "q", f"{n}b")} for n in range(10)])
     (config := tmp_path / "a.yaml").write_text(f"dataset:\n  - path: {path}\n    repeat: 2.5\ntrain_on: each_turn")
     data = DataOptions(**read_settings([str(config)], [DataOptions]))
-    train, held_out = map(answers, data.prepare(data.dataset, TOKENIZER, 99, None, 0).split(0.2))
+    mixture = prepare_mixture(data.dataset, data.encoder(TOKENIZER, 99, None), data.encoding, 0)
+    train, held_out = map(answers, mixture.split(0.2))
     assert (len(train), len(held_out)) == (40, 4)
     assert not {answer[0] for answer in train} & {answer[0] for answer in held_out}
     assert all(train.count(answer[0] + "a") == train.count(answer[0] + "b") for answer in train)
@@ -82,7 +85,7 @@ def test_held_out_conversations_are_whole_and_never_repeated(tmp_path):
 
 def test_a_stream_of_sources_has_each_row_once_in_a_new_order_each_epoch(two):
     other = {"path": two[1], "max_rows": 3, "columns": {"prompt": "q", "completion": "r"}}
-    stream = DataOptions([two[0], other], streaming=True).stream(TOKENIZER, 99, None, 0)
+    stream = SourceStream([two[0], other], DataOptions("unused").encoder(TOKENIZER, 99, None), None, 0)
     first, again = answers(stream), answers(stream)
     stream.set_epoch(1)
     assert first == again != answers(stream)

@@ -4,6 +4,7 @@ import pytest
 
 from axo_core import prepare_dataset
 from axo_core.cli.datasets import DataOptions
+from axo_core.data.prepare import prepare_mixture
 from tests.data.chats import BARE, REASONING, merging_tokenizer, trained, turns
 from tests.tiny import tiny_tokenizer
 
@@ -57,6 +58,6 @@ def test_reasoning_that_the_template_drops_from_earlier_turns_is_trained_by_defa
     assert len(rows) == 3
     assert len(prepare_dataset(records, tokenizer, train_on="assistant")) == 2
     for seed in range(4):  # a conversation's turns are held out together
-        sides = DataOptions("unused").prepare(records, tokenizer, 512, None, seed).split(0.5)
+        sides = prepare_mixture(records, DataOptions("unused").encoder(tokenizer, 512, None), None, seed).split(0.5)
         numbers = [{trained(tokenizer, row)[0][4] for row in side} for side in sides]
         assert numbers in ([{"0"}, {"1"}], [{"1"}, {"0"}])

@@ -46,7 +46,7 @@ class Chat:
     """A conversation, as a chat template takes it."""
 
     messages: list[Message]
-    tools: list[Tool] | None = None
+    tools: list[Any] | None = None
     prompt_turns: int = 0  # turns that are context only, even the assistant's
 
 
