@@ -47,7 +47,9 @@ def check_record(adapter: Path, model: str, revision: str | None) -> None:
         record = read_record(path, model=str, digests=list)
     except ValueError as error:
         reason = str(error).removesuffix(".")
-        raise ValueError(f"{reason}. Delete the file to go on without checking the base.") from None
+        raise ValueError(
+            f"Cannot read the base model's record: {reason}. Delete the file to go on without checking the base."
+        ) from None
     wanted, name = set(map(str, record["digests"])), record["model"]
     found = set(_digests(model, revision))
     if found and not wanted <= found:
