@@ -1,16 +1,18 @@
 """A micro-batch: the mapping that the manual documents, with typed access to it and a kind for each column."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from enum import Enum, auto
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from axo_core.attention.segments import Segments
-from axo_core.batch.targets import has_targets, targets_of
-from axo_core.labels import shift
+from axo_core.devices import to_device
+from axo_core.labels import IGNORE, shift
 
 _OFFERED = ("shift_labels", "sample_ids", "position_ids")
 
@@ -135,3 +137,67 @@ class Batch(dict[str, Any]):
         if not default:
             self[name] = self[name]
         return super().pop(name, *default)
+
+
+def has_targets(batch: Mapping[str, Any]) -> bool:
+    return isinstance(batch.get("shift_labels", batch.get("labels")), Tensor)
+
+
+def targets_of(batch: Mapping[str, Any]) -> Tensor:
+    """Each position's target. An edit to either `labels` or `shift_labels` counts."""
+    labels, collated = batch.get("labels"), getattr(batch.get("segments", batch), "collated_targets", None)
+    targets: Tensor = batch["shift_labels"] if "shift_labels" in batch else shift(batch["labels"])
+    if "shift_labels" not in batch or labels is None or collated is None or labels.shape != collated.shape:
+        return targets
+    edits, positions = shift(labels), batch["position_ids"]
+    edited = torch.where(edits != to_device(collated, labels.device), edits, targets)
+    # No sample is trained to predict the next one's first token, whatever its label.
+    return torch.where(shift(positions) > positions, edited, IGNORE)
+
+
+def target_logprobs(logits: Tensor, targets: Tensor) -> Tensor:
+    """Each target's log-probability in at least float32, and 0 at -100. `logits` is [*targets.shape, vocab_size]."""
+    wide = logits.to(torch.promote_types(logits.dtype, torch.float32)).flatten(0, -2)
+    flat = targets.flatten().to(logits.device)
+    return -torch.nn.functional.cross_entropy(wide, flat, reduction="none").view(targets.shape)
+
+
+def labels_are_tokens(batch: Mapping[str, Any]) -> bool:
+    """Whether each label is its own position's token, and not one that the user has shifted or masked."""
+    if "segments" in batch or "labels" not in batch:
+        return True
+    labels, ids = batch["labels"], batch.get("input_ids")
+    return ids is not None and labels.shape == ids.shape and bool(((labels == ids) | (labels == IGNORE)).all())
+
+
+class MicroBatch(NamedTuple):
+    """The batch that `compute_loss` is given, and its step's count.
+
+    Attributes:
+        items: what a summed loss is divided by: the items of all the step's micro-batches and ranks. None: a mean.
+        is_repeat: it only fills up a rank's last evaluation step, so its metrics are not recorded.
+        shared_sums: what `sample_sums` has returned, which all ranks that share a row hold alike.
+    """
+
+    inputs: Batch
+    items: Tensor | int | None = None
+    is_repeat: bool = False
+    shared_sums: list[Tensor] | None = None
+
+    def divisor(self, own_items: Tensor | int) -> Tensor | int:
+        return own_items + (own_items == 0) if self.items is None else self.items
+
+
+# The package passes a MicroBatch as an argument. This bridges a subclass's own code, which has no such argument.
+_current: ContextVar[MicroBatch | None] = ContextVar("micro_batch", default=None)
+current_micro_batch = _current.get
+
+
+@contextmanager
+def in_micro_batch(micro_batch: MicroBatch | None) -> Iterator[None]:
+    """None is for calls that have nothing to do with the batch in hand, such as a probe's."""
+    token = _current.set(micro_batch)
+    try:
+        yield
+    finally:
+        _current.reset(token)

@@ -8,8 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import default_data_collator
 
 from axo_core.batch.batch import Batch
-from axo_core.batch.collator import PackedCollator
-from axo_core.batch.columns import OWN_COLUMNS, follows_tokens, stacked
+from axo_core.batch.collator import OWN_COLUMNS, PackedCollator, follows_tokens, stacked
 from axo_core.batch.groups import padded_sides
 from axo_core.data.example import Row
 from axo_core.data.layouts import GROUP, SAMPLE, layout_of

@@ -1,20 +1,25 @@
 """Checkpoints that appear whole or not at all, and that hold whatever has been registered."""
 
+import logging
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
 from accelerate import PartialState
+from accelerate.utils import gather_object
+from filelock import FileLock, Timeout
 
 from axo_core.checkpoint import folders, nodes
-from axo_core.checkpoint.choice import newest_on_all_ranks, verify_on_all_ranks
 from axo_core.checkpoint.final_save import finish_saves
-from axo_core.checkpoint.lock import owning
-from axo_core.checkpoint.manifest import MANIFEST, seal
+from axo_core.checkpoint.manifest import MANIFEST, check_contents, check_sizes, seal
 from axo_core.checkpoint.records import DamagedCheckpointError
 from axo_core.checkpoint.writes import FailedWriteError, explaining_failed_write
+from axo_core.parallel.ranks import failing_together
+
+logger = logging.getLogger(__name__)
+LOCK = "_lock"
 
 
 class Stateful(Protocol):
@@ -161,3 +166,80 @@ def _way_out_of_a_full_disk(run_dir: Path) -> str:
     previous = next(folders.whole_checkpoints(run_dir, warn=False), None)
     way_out = f"resume from {previous[1]}, which is intact" if previous else "start again"
     return f"Make room, counting one checkpoint more than save_total_limit, and {way_out}."
+
+
+def newest_on_all_ranks(run_dir: Path, on_each_node: bool) -> Path | None:
+    """The newest whole checkpoint. With `save_on_each_node`, a kill can leave one on some nodes only."""
+    warn, below = PartialState().is_local_main_process, float("inf")
+    while True:
+        step, folder = next(folders.whole_checkpoints(run_dir, below, warn), (-1, run_dir))
+        steps = gather_object([step])
+        if max(steps) < 0:
+            return None
+        if min(steps) < 0:
+            raise ValueError(
+                f"There is no whole checkpoint in {run_dir} on every node (without a shared disk, set "
+                "save_on_each_node). Leave out resume_from_checkpoint to start anew."
+            )
+        if min(steps) < max(steps):
+            if step > min(steps) and warn:
+                logger.warning("Skipping %s: it is not whole on every node.", folder.name)
+            below = min(steps) + 1
+            continue
+        try:
+            verify_on_all_ranks(folder, on_each_node)
+        except DamagedCheckpointError as damage:
+            if warn:
+                logger.warning("Skipping the damaged %s: %s.", folder.name, damage)
+            below = step
+        else:
+            return folder
+
+
+def verify_on_all_ranks(folder: Path, on_each_node: bool, needed: Callable[[str], bool] = bool) -> None:
+    """Raise on every rank unless the `needed` files are whole. Each is read by one rank of those that share a disk."""
+    state = PartialState()
+    # Every rank gathers, since `on_each_node` is false on a node that leaves saving to another.
+    ranks_on_node = max(gather_object([state.local_process_index])) + 1
+    reader = state.local_process_index if on_each_node else state.process_index
+    readers = ranks_on_node if on_each_node else state.num_processes
+    with failing_together():
+        if not folder.is_dir():
+            raise FileNotFoundError(f"There is no checkpoint folder at {folder}.")
+        check_sizes(folder, needed)
+        check_contents(folder, needed, reader, readers)
+
+
+@contextmanager
+def owning(run_dir: Path, saves_here: bool) -> Iterator[None]:
+    """Hold `run_dir` on the ranks that save, or raise on all.
+
+    The operating system holds the lock, so a killed run leaves none. filelock keeps forked workers from holding it.
+    """
+    first = PartialState().is_main_process
+    with ExitStack() as held:
+        with failing_together():
+            if first:
+                held.callback(_acquire(run_dir).release)
+        if saves_here and not first:
+            with suppress(ValueError):  # this node shares its disk with the one that has the lock
+                held.callback(_acquire(run_dir).release)
+        yield
+
+
+def check_free(run_dir: Path) -> None:
+    """Raise now what `owning` would raise later."""
+    with failing_together():
+        if PartialState().is_main_process and (run_dir / LOCK).exists():
+            _acquire(run_dir).release()
+
+
+def _acquire(run_dir: Path) -> FileLock:
+    lock = FileLock(run_dir / LOCK, timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise ValueError(
+            f"Another run is training in {run_dir}. Wait for it to end, or choose another output_dir."
+        ) from None
+    return lock

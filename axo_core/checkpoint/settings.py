@@ -12,14 +12,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerState, TrainingArguments
 
-from axo_core.checkpoint.adapter_base import base_digests, check_base
-from axo_core.checkpoint.adapters import adapter_configs, saved_configs, under_own_names
-from axo_core.checkpoint.best import is_better_when_lower
+from axo_core.checkpoint.adapters import adapter_configs, base_digests, check_base, saved_configs, under_own_names
 from axo_core.checkpoint.hyperparameters import apply_changes, group_settings
 from axo_core.checkpoint.manifest import has_optimizer
 from axo_core.checkpoint.records import Record, read_record, write_record
 from axo_core.checkpoint.tensors import trained_parameters
-from axo_core.checkpoint.trainer_state import rank_again
+from axo_core.checkpoint.trainer_state import is_better_when_lower, rank_again
 from axo_core.checkpoint.weights import mismatch
 
 logger = logging.getLogger(__name__)

@@ -12,6 +12,22 @@ from transformers.trainer_callback import ExportableState
 from axo_core.checkpoint.folders import checkpoint_of
 from axo_core.checkpoint.records import Record
 
+# How such metrics' names end. transformers takes every metric but a loss to be better when it is greater.
+_BETTER_WHEN_LOWER = (
+    "perplexity",
+    "divergence",
+    "rewards/rejected",
+    "logps/rejected",
+    "rejected_geometric_mean",
+    "runtime",
+    "preparation_time",
+)
+
+
+def is_better_when_lower(metric: str | None) -> bool:
+    """Whether this is one of the logged metrics whose direction transformers gets wrong."""
+    return metric is not None and metric.endswith(_BETTER_WHEN_LOWER)
+
 
 def locate_best(state: TrainerState, checkpoint: Path) -> None:
     """Look for the best checkpoint beside this one, which is being saved or resumed."""

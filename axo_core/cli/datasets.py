@@ -19,7 +19,7 @@ from axo_core.data.trl_tokens import TrlTokenizer
 from axo_core.objectives import check_data
 from axo_core.objectives.base import Objective
 from axo_core.options import option
-from axo_core.parallel.groups import wait_without_limit
+from axo_core.parallel.ranks import wait_without_limit
 
 Sources = str | list[str | dict[str, object]]
 # The training set; the evaluation set, or several by name; and whether training sees a chat template.

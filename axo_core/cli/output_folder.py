@@ -5,10 +5,9 @@ from pathlib import Path
 
 from accelerate.utils import gather_object
 
-from axo_core.checkpoint.choice import newest_on_all_ranks, verify_on_all_ranks
+from axo_core.checkpoint.checkpointer import check_free, newest_on_all_ranks, verify_on_all_ranks
 from axo_core.checkpoint.final_save import finish_saves
 from axo_core.checkpoint.folders import checkpoints_in
-from axo_core.checkpoint.lock import check_free
 from axo_core.checkpoint.manifest import has_weights
 from axo_core.checkpoint.nodes import on_each_node as in_turn_on_each_node
 from axo_core.cli.run_config import RunConfig, read_run_config, stored_settings

@@ -22,7 +22,7 @@ from axo_core.cli.settings import read_settings
 from axo_core.loading.base_record import check_record
 from axo_core.loading.options import ModelOptions
 from axo_core.monitoring.otel import configure_from_environment
-from axo_core.parallel.groups import wait_without_limit
+from axo_core.parallel.ranks import wait_without_limit
 from axo_core.trainer.arguments import AxolotlTrainingArguments
 from axo_core.trainer.mixins.checkpoint import CheckpointMixin
 from axo_core.trainer.trainer import AxolotlTrainer

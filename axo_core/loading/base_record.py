@@ -14,7 +14,7 @@ from typing import Self
 from safetensors import safe_open
 from transformers.utils.hub import cached_file
 
-from axo_core.checkpoint.adapter_base import DIGESTED_ROWS, bfloat16_bytes
+from axo_core.checkpoint.adapters import DIGESTED_ROWS, bfloat16_bytes
 from axo_core.checkpoint.folders import file_of_run
 from axo_core.checkpoint.records import read_record, write_record
 from axo_core.checkpoint.writes import whole_file

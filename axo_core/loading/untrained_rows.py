@@ -18,7 +18,7 @@ from axo_core.data.summary import announce
 from axo_core.data.untrained_tokens import targets_among, with_twin_rows
 from axo_core.loading.adapters import last_names, trained_rows
 from axo_core.loading.options import ModelOptions
-from axo_core.parallel.groups import wait_without_limit
+from axo_core.parallel.ranks import wait_without_limit
 
 
 def untrained_targets(

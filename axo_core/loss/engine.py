@@ -9,9 +9,8 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from transformers.utils.generic import ModelOutput
 
-from axo_core.batch.batch import Batch
+from axo_core.batch.batch import Batch, MicroBatch
 from axo_core.batch.collator import PackedCollator
-from axo_core.batch.micro_batch import MicroBatch
 from axo_core.batch.sharding import shard_batch
 from axo_core.batch.wrappers import rows_of
 from axo_core.devices import to_device

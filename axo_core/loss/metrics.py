@@ -9,7 +9,7 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 
-from axo_core.batch.micro_batch import current_micro_batch
+from axo_core.batch.batch import current_micro_batch
 
 REDUCTIONS = ("mean", "sum", "min", "max")
 

@@ -8,9 +8,7 @@ from torch import Tensor, nn
 from transformers.trainer_pt_utils import LabelSmoother
 from transformers.utils.generic import ModelOutput
 
-from axo_core.batch.batch import Batch
-from axo_core.batch.micro_batch import MicroBatch, in_micro_batch
-from axo_core.batch.targets import labels_are_tokens
+from axo_core.batch.batch import Batch, MicroBatch, in_micro_batch, labels_are_tokens
 from axo_core.labels import IGNORE
 from axo_core.loss.runner import Runner
 from axo_core.model.moe import auxiliary_loss

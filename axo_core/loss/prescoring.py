@@ -20,11 +20,10 @@ from axo_core.batch.wrappers import Collator
 from axo_core.checkpoint.reference import FILE_NAME, ReferenceScores
 from axo_core.checkpoint.signals import StopRequest
 from axo_core.checkpoint.writes import explaining_failed_write
-from axo_core.loss.witness import SAME
 from axo_core.packing import pack
-from axo_core.parallel.groups import failing_together, wait_without_limit
-from axo_core.parallel.ranks import Ranks
+from axo_core.parallel.ranks import Ranks, failing_together, wait_without_limit
 
+SAME = 1e-5  # the relative difference up to which a score is reused. A larger one only costs scoring anew.
 _SAVE_SECONDS = 30.0
 GroupScores = dict[int, NDArray[np.float32]]  # by a group's key, each response's summed log-probability
 Score = Callable[[Batch], GroupScores]

@@ -7,22 +7,26 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import nn
 
 from axo_core.batch.batch import Batch, ColumnKind
+from axo_core.batch.collator import PackedCollator
 from axo_core.batch.groups import group_keys
 from axo_core.batch.sums import response_sums
 from axo_core.checkpoint.adapters import adapter_configs
 from axo_core.checkpoint.records import DamagedCheckpointError
 from axo_core.checkpoint.reference import ReferenceScores, weight_digests
 from axo_core.devices import to_device
-from axo_core.loss import witness
-from axo_core.loss.prescoring import GroupScores, Prescoring
+from axo_core.loss.prescoring import SAME, GroupScores, Prescoring
 from axo_core.loss.providers import ScoreProvider
 from axo_core.loss.runner import Runner
+from axo_core.model.probes.tools import random_tokens
 from axo_core.model.starting_weights import StartingWeights, Unchanged
 
 _WAY_OUT = "Pass the starting model as ref_model (to axo train, ref_model_name_or_path)."
+_ROUNDING_IN_HALF, _ROUNDING_IN_TF32, _ROUNDING = 0.05, 0.01, 1e-4
 
 
 class Reference(ScoreProvider):
@@ -186,11 +190,31 @@ class Reference(ScoreProvider):
         return runner.ranks.any(flag) if takes_all else flag
 
     def _take_witness(self, runner: Runner) -> None:
-        self.stored.witness, self.stored.rounding = witness.score_witness(self._model(runner), runner)
+        self.stored.witness, self.stored.rounding = _score_witness(self._model(runner), runner)
         self._seen = Unchanged(self._model(runner), None)
 
     def _gives_witness(self, runner: Runner, strict: bool) -> bool:
-        if self._agreed(witness.differs(self._model(runner), runner, self.stored, strict), runner):
+        if self._agreed(_witness_differs(self._model(runner), runner, self.stored, strict), runner):
             return False
         self._seen = Unchanged(self._model(runner), None if self._is_in_hand else self._start)
         return True
+
+
+def _score_witness(model: nn.Module, runner: Runner) -> tuple[NDArray[np.float32], float]:
+    """The log-probabilities of a made-up pair, which identify a model, and how far rounding may move their mean."""
+    tokens = random_tokens(model, 32)
+    prompt, chosen, rejected = tokens[:8], tokens[8:20], tokens[20:]
+    pair = {"input_ids": prompt + chosen, "rejected_input_ids": prompt + rejected, "prompt_attention_mask": [1] * 8}
+    values, _ = runner.read(model, PackedCollator()([pair]))
+    rounding = _ROUNDING if values.is_cpu else _ROUNDING_IN_TF32
+    if runner.is_half or any(weight.dtype not in (torch.float32, torch.float64) for weight in model.parameters()):
+        rounding = _ROUNDING_IN_HALF
+    return values.flatten().float().cpu().numpy(), rounding
+
+
+def _witness_differs(model: nn.Module, runner: Runner, stored: ReferenceScores, strict: bool) -> bool:
+    """Unless `strict`, another precision or device makes no difference."""
+    assert stored.witness is not None
+    found, rounding = _score_witness(model, runner)
+    allowed = SAME * np.abs(stored.witness).mean() if strict else max(rounding, stored.rounding)
+    return bool(np.abs(found - stored.witness).mean() > allowed)

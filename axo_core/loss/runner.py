@@ -11,8 +11,7 @@ import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
-from axo_core.batch.batch import Batch
-from axo_core.batch.micro_batch import current_micro_batch
+from axo_core.batch.batch import Batch, current_micro_batch
 from axo_core.model.capabilities import NOT_ASKED
 from axo_core.model.forward import Scorer, ScoreRequest
 from axo_core.model.probes.tools import untouched

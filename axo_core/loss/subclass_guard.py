@@ -11,8 +11,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
-from axo_core.batch.micro_batch import MicroBatch, current_micro_batch, in_micro_batch
-from axo_core.batch.targets import has_targets, targets_of
+from axo_core.batch.batch import MicroBatch, current_micro_batch, has_targets, in_micro_batch, targets_of
 from axo_core.labels import IGNORE
 from axo_core.model.patches.direct_calls import watch_calls
 from axo_core.model.probes.isolation import install_segment_attention

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy, deepcopy
+from dataclasses import dataclass
 from itertools import islice
 from types import MethodType
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,7 @@ from axo_core.batch.batch import Batch
 from axo_core.batch.dataset import Bin, is_stream
 from axo_core.batch.seeding import OwnGenerators
 from axo_core.batch.sources import BatchSource
-from axo_core.batch.stream_reader import fitted
+from axo_core.batch.stream import fitted
 from axo_core.batch.wrappers import WithCapacity
 from axo_core.checkpoint.generators import Generator, host_states, restore_host_states
 from axo_core.data.example import Row
@@ -30,16 +31,92 @@ from axo_core.loss.metrics import MetricBuffers
 from axo_core.model.dropout import dropout_rates, zeroed
 from axo_core.model.moe import balances_experts
 from axo_core.overrides import shadowed
-from axo_core.trainer import diagnosis
-from axo_core.trainer.diagnosis import Comparison, ExactnessReport
 
 if TYPE_CHECKING:
     from axo_core.trainer.trainer import AxolotlTrainer
 
+_SUM = "Return `losses.sum() / num_items_in_batch`, and override count_items if the items are not targets."
+_NEIGHBOURS = (
+    "a term mixes neighbouring samples, or counts padding. In a packed row the next position may be another sample's: "
+    'keep such a term to `inputs["sample_ids"][:, 1:] == inputs["sample_ids"][:, :-1]`, and to ids of 0 or more.'
+)
+_RANDOM = "the loss draws random numbers, so no two layouts can agree. Turn that part off for the check."
 _LOOKED_AT, _SAMPLES, _MOST_TARGETS = 64, 4, 96
 _KEPT = 2**16  # evenly spaced values of each weight's gradient, so that a comparison needs no second copy of them all
 _TOLERANCES = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.1}
 Sets = list[list[Row]]  # samples, in sets that stay together
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`error` is the gradient's relative error. `cause` is the likely one, if that is over the tolerance."""
+
+    name: str
+    error: float
+    tolerance: float
+    cause: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.cause is None
+
+
+@dataclass(frozen=True)
+class ExactnessReport:
+    samples: int
+    comparisons: list[Comparison]
+
+    @property
+    def passed(self) -> bool:
+        return all(each.passed for each in self.comparisons)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        lines = [f"The gradient on {self.samples} samples is {'exact' if self else 'NOT exact'}:"]
+        for each in self.comparisons:
+            verdict = "ok" if each.passed else f"MISMATCH\n    Likely cause: {each.cause}"
+            lines.append(f"  {each.name}: relative error {each.error:.1e} (tolerance {each.tolerance:g}), {verdict}")
+        return "\n".join(lines)
+
+
+def _distance(found: Tensor, expected: Tensor) -> float:
+    return float(((found - expected).double().norm() / expected.double().norm()).nan_to_num(torch.inf))
+
+
+def _cause_in_accumulation(whole: Tensor, first: Tensor, both: Tensor, tolerance: float) -> str:
+    """If only the scaling is wrong, `whole` is a weighted sum of the two micro-batches' gradients."""
+    parts = torch.stack([first, both - first], 1).double().cpu().nan_to_num()
+    weights = torch.linalg.lstsq(parts, whole.double().cpu()[:, None]).solution[:, 0]
+    if _is_multiple(both, whole, 0.5):
+        return f"a division by the accumulation steps. num_items_in_batch covers them already: remove it. {_SUM}"
+    if _distance(parts @ weights, whole.cpu()) <= tolerance:
+        return f"a mean of means: each micro-batch is divided by its own count, and not by the step's. {_SUM}"
+    return (
+        "a term depends on which samples share a micro-batch: a mean of means in one part of the loss, or a term that "
+        f"mixes neighbouring samples. Divide every term's sum by num_items_in_batch. {_SUM} Samples that belong "
+        "together need keep_together."
+    )
+
+
+def _cause_in_ranks(whole: Tensor, found: Tensor, ranks: int) -> str:
+    if _is_multiple(found, whole, ranks) or _is_multiple(found, whole, 1 / ranks):
+        return "a factor for ranks. The trainer applies it: remove `loss *= num_processes`, or the division by it."
+    return f"a mean of means over ranks, or a term that depends on which samples share a rank. {_SUM}"
+
+
+def _cause_in_shards(whole: Tensor, found: Tensor, ranks: int) -> str:
+    if _is_multiple(found, whole, ranks):
+        return _cause_in_ranks(whole, found, ranks)
+    return (
+        "a per-sample term is summed on one rank, which under sequence parallelism holds only part of each sample. "
+        "Write `self.sample_sums(values, inputs)`, which sums over the whole sample."
+    )
+
+
+def _is_multiple(found: Tensor, expected: Tensor, factor: float) -> bool:
+    return _distance(found, expected * factor) < 0.1
 
 
 def check_exactness(trainer: "AxolotlTrainer") -> ExactnessReport:
@@ -85,19 +162,19 @@ class _Check:
                 "The loss has no finite gradient other than 0 on these samples, so nothing can be compared."
             )
         name, plain = self._plainest()
-        yield self._compared(name, whole, plain, whole, lambda: diagnosis.NEIGHBOURS)
+        yield self._compared(name, whole, plain, whole, lambda: _NEIGHBOURS)
         first, both = self._alone([self._batch(sets[:1]), self._batch(sets[1:])])
         yield self._compared(
             "two micro-batches against one",
             both,
             whole,
             whole,
-            lambda: diagnosis.of_accumulation(whole, first, both, self.tolerance),
+            lambda: _cause_in_accumulation(whole, first, both, self.tolerance),
         )
         if ranks > 1:
             found = self._on_ranks(ranks, args.process_index, degree=1)
             yield self._compared(
-                f"{ranks} ranks against one", found, whole, whole, lambda: diagnosis.of_ranks(whole, found, ranks)
+                f"{ranks} ranks against one", found, whole, whole, lambda: _cause_in_ranks(whole, found, ranks)
             )
         if degree > 1:
             split = self._on_ranks(ranks // degree, args.process_index // degree, degree)
@@ -106,17 +183,17 @@ class _Check:
                 split,
                 whole,
                 whole,
-                lambda: diagnosis.of_shards(whole, split, ranks),
+                lambda: _cause_in_shards(whole, split, ranks),
             )
 
     def _compared(
         self, name: str, found: Tensor, expected: Tensor, whole: Tensor, cause: Callable[[], str]
     ) -> Comparison:
-        error = diagnosis.distance(found, expected)
+        error = _distance(found, expected)
         if error <= self.tolerance:
             return Comparison(name, error, self.tolerance)
-        is_random = diagnosis.distance(self._alone([self._batch(self.sets)], seed=1)[0], whole) > self.tolerance
-        return Comparison(name, error, self.tolerance, diagnosis.RANDOM if is_random else cause())
+        is_random = _distance(self._alone([self._batch(self.sets)], seed=1)[0], whole) > self.tolerance
+        return Comparison(name, error, self.tolerance, _RANDOM if is_random else cause())
 
     def _plainest(self) -> tuple[str, Tensor]:
         """One micro-batch with a row for each sample, and in another order, so that each has other neighbours."""

@@ -22,11 +22,18 @@ from axo_core.data.marks import check_unread_columns
 from axo_core.data.vocabulary import Vocabulary, is_readable
 from axo_core.model.structure import base_model, is_causal
 from axo_core.packing import MultipackBatchSampler
-from axo_core.trainer import loading_plans
-from axo_core.trainer.datasets import Fitted, by_name, vocabulary_of
-from axo_core.trainer.feeding import Feeding, Loadable
-from axo_core.trainer.frozen_targets import warn_of_unlearnable_targets
-from axo_core.trainer.loading_plans import Purpose, current_purpose, loading_for
+from axo_core.trainer.datasets import Fitted, by_name, vocabulary_of, warn_of_unlearnable_targets
+from axo_core.trainer.feeding import (
+    Feeding,
+    Loadable,
+    Purpose,
+    current_purpose,
+    is_segmented,
+    loading_for,
+    packs,
+    resized,
+    stream_settings,
+)
 from axo_core.trainer.parts import TrainerParts
 
 _BENCH = "Benchmark"
@@ -110,7 +117,7 @@ class LoaderHooks(TrainerParts):
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         if is_stream(dataset):
             return None
-        if not loading_plans.packs(self.args, is_eval=True):
+        if not packs(self.args, is_eval=True):
             return super()._get_eval_sampler(dataset) or SequentialSampler(dataset)
         with loading_for(Purpose.EVALUATION):
             return self._create_multipack_sampler(SequentialSampler(dataset), dataset)
@@ -188,12 +195,12 @@ class LoaderHooks(TrainerParts):
         if is_stream(dataset):
             return self._source_loader(dataset, is_eval, custom_batch_size)
         order = SequentialSampler(dataset) if order is None else order
-        is_dealt = isinstance(order, MultipackBatchSampler) or not loading_plans.packs(self.args, is_eval)
+        is_dealt = isinstance(order, MultipackBatchSampler) or not packs(self.args, is_eval)
         if not is_dealt and not samplers.yields_batches(order):
             with loading_for(Purpose.EVALUATION if is_eval else Purpose.TRAINING):
                 order = self._create_multipack_sampler(order, dataset)
         kept, _ = feeding.kept_columns(dataset, self._collator(is_eval))
-        packed = PackedSource(kept, order, loading_plans.resized(self.args, custom_batch_size))
+        packed = PackedSource(kept, order, resized(self.args, custom_batch_size))
         return packed.loader(replace(plan, collate=feeding.packed(plan.collate, is_eval)))
 
     def _source_loader(self, dataset: Rows, is_eval: bool, batch_size: int | None) -> Loader:
@@ -202,7 +209,7 @@ class LoaderHooks(TrainerParts):
         plan = replace(plan, collate=self._feeding.packed(plan.collate, is_eval))
         if isinstance(dataset, BatchSource):
             return SourceLoader(dataset, plan)
-        settings = loading_plans.stream_settings(args, self._get_objective(), plan.ranks, is_eval, plan.batch_size)
+        settings = stream_settings(args, self._get_objective(), plan.ranks, is_eval, plan.batch_size)
         return StreamSource(dataset, settings, counts=not is_eval and args.max_steps <= 0).loader(plan)
 
     def _loader(
@@ -252,7 +259,7 @@ class LoaderHooks(TrainerParts):
 
     def _fitted(self, dataset: Rows, is_eval: bool) -> Rows:
         fitted = self._feeding.fitted(dataset, self._collator(is_eval), is_eval)
-        if loading_plans.packs(self.args, is_eval):
+        if packs(self.args, is_eval):
             self._measured = fitted
         return fitted.dataset
 
@@ -297,4 +304,4 @@ class LoaderHooks(TrainerParts):
         return self.args.eval_batch_size if is_eval else self._train_batch_size
 
     def _is_segmented(self, is_eval: bool) -> bool:
-        return loading_plans.is_segmented(self.args, self._get_objective(), is_eval)
+        return is_segmented(self.args, self._get_objective(), is_eval)

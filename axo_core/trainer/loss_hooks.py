@@ -12,8 +12,7 @@ from transformers.trainer_utils import EvalLoopOutput, default_compute_objective
 from transformers.utils.generic import ModelOutput
 
 from axo_core.batch import repeats
-from axo_core.batch.batch import Batch
-from axo_core.batch.micro_batch import MicroBatch, current_micro_batch, in_micro_batch
+from axo_core.batch.batch import Batch, MicroBatch, current_micro_batch, in_micro_batch
 from axo_core.batch.sources import reading_together
 from axo_core.batch.sums import response_sums, sample_sums
 from axo_core.labels import IGNORE

@@ -15,10 +15,9 @@ from transformers import DataCollatorWithPadding, TrainingArguments, default_dat
 from transformers.trainer_utils import TrainOutput
 
 from axo_core.batch import repeats, samplers
-from axo_core.batch.batch import Batch
+from axo_core.batch.batch import Batch, MicroBatch, current_micro_batch
 from axo_core.batch.dataset import is_stream
 from axo_core.batch.host import remember_host_copies
-from axo_core.batch.micro_batch import MicroBatch, current_micro_batch
 from axo_core.batch.sources import BatchSource, SavedSource, reading_together
 from axo_core.batch.stream import PackedStream
 from axo_core.batch.wrappers import Collator
@@ -42,8 +41,7 @@ from axo_core.quantised import keep_trainable
 from axo_core.trainer import accelerator, setup_checks
 from axo_core.trainer.arguments import with_all_options
 from axo_core.trainer.datasets import by_name
-from axo_core.trainer.diagnosis import ExactnessReport
-from axo_core.trainer.exactness import check_exactness
+from axo_core.trainer.exactness import ExactnessReport, check_exactness
 from axo_core.trainer.loader_hooks import Loader, LoaderHooks
 from axo_core.trainer.loss_hooks import LossHooks
 from axo_core.trainer.mixins.checkpoint import CheckpointMixin

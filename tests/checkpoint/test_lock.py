@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from axo_core.checkpoint.lock import owning
+from axo_core.checkpoint.checkpointer import owning
 from tests.checkpoint.jobs import attempt, fork
 from tests.checkpoint.runs import At, axolotl_trainer, train
 

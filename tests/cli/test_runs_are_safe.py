@@ -4,7 +4,7 @@ import pytest
 from transformers import TrainerCallback
 
 from axo_core import main
-from axo_core.checkpoint.lock import owning
+from axo_core.checkpoint.checkpointer import owning
 from axo_core.cli.entry import run
 from tests.checkpoint.test_checksums import zero_the_end
 from tests.cli.conftest import eval_losses, files_of

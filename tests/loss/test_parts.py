@@ -10,7 +10,7 @@ from accelerate import PartialState
 from torch.utils.data import SequentialSampler
 
 from axo_core import MultipackBatchSampler, PackedCollator
-from axo_core.batch.micro_batch import MicroBatch
+from axo_core.batch.batch import MicroBatch
 from axo_core.batch.sources import LoaderPlan, PackedSource, StreamSource
 from axo_core.batch.stream import StreamSettings
 from axo_core.loss.engine import LossEngine

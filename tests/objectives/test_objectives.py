@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from axo_core import AxolotlTrainingArguments, PackedCollator
-from axo_core.batch.targets import target_logprobs
+from axo_core.batch.batch import target_logprobs
 from axo_core.objectives import objective_of
 from axo_core.objectives.base import Scores
 from axo_core.objectives.distill import Distill

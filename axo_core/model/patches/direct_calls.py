@@ -10,9 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from axo_core.attention.segments import Segments
-from axo_core.batch.batch import Batch, ColumnKind
-from axo_core.batch.micro_batch import current_micro_batch
-from axo_core.batch.targets import has_targets, targets_of
+from axo_core.batch.batch import Batch, ColumnKind, current_micro_batch, has_targets, targets_of
 from axo_core.labels import IGNORE
 from axo_core.model.moe import auxiliary_loss
 from axo_core.model.patches.attention_function import PackingError

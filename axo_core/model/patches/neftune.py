@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from axo_core.attention.segments import Segments
-from axo_core.batch.micro_batch import current_micro_batch
+from axo_core.batch.batch import current_micro_batch
 from axo_core.devices import to_device
 
 

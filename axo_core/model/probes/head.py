@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from axo_core.batch.targets import target_logprobs
+from axo_core.batch.batch import target_logprobs
 from axo_core.labels import IGNORE, shift
 from axo_core.model.hooks import Keywords
 from axo_core.model.moe import auxiliary_loss

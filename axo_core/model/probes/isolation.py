@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from axo_core.batch.batch import current_micro_batch
 from axo_core.batch.collator import PackedCollator
-from axo_core.batch.micro_batch import current_micro_batch
 from axo_core.model.hooks import Keywords
 from axo_core.model.patches.attention_function import MaskSpec, NeedsOwnAttention, PackingError
 from axo_core.model.patches.attention_hooks import Args, AttentionHooks, segments_from_positions

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from axo_core.batch.micro_batch import in_micro_batch
+from axo_core.batch.batch import in_micro_batch
 from axo_core.devices import forked_rng
 from axo_core.model.structure import device_of, text_config
 from axo_core.quantised import keep_trainable

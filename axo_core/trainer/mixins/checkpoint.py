@@ -19,8 +19,7 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from axo_core.checkpoint import model_files, nodes, trained_parts, trainer_state
 from axo_core.checkpoint.adapters import saved_adapters
-from axo_core.checkpoint.checkpointer import Checkpointer
-from axo_core.checkpoint.choice import verify_on_all_ranks
+from axo_core.checkpoint.checkpointer import Checkpointer, verify_on_all_ranks
 from axo_core.checkpoint.final_save import staged_model
 from axo_core.checkpoint.folders import STAGING
 from axo_core.checkpoint.manifest import TRAINER_STATE, has_optimizer, is_training_state

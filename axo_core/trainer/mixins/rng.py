@@ -14,8 +14,15 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback
 
-from axo_core.checkpoint.generators import Generator, States, check_generator, load_generators, restore, save_generators
-from axo_core.checkpoint.read_ahead import ReadAhead
+from axo_core.checkpoint.generators import (
+    Generator,
+    ReadAhead,
+    States,
+    check_generator,
+    load_generators,
+    restore,
+    save_generators,
+)
 from axo_core.checkpoint.records import DamagedCheckpointError, Record
 
 logger = logging.getLogger(__name__)

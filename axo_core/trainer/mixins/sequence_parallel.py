@@ -6,8 +6,7 @@ from typing import Any
 from transformers import Trainer
 
 from axo_core.options import option
-from axo_core.parallel.groups import sequence_group
-from axo_core.parallel.ranks import Ranks
+from axo_core.parallel.ranks import Ranks, sequence_group
 from axo_core.parallel.schemes import choose_scheme
 
 
