@@ -74,6 +74,7 @@ class AxolotlTrainer(
     model: Any
     _guard: NonFiniteGuard | None = None
     _is_identified = False  # whether this `train()` has told the reference what model it starts from
+    _has_started = False  # whether it has made an attempt, as `auto_find_batch_size` makes several
     _resumed_from: Path | None = None
     _has_suggested_trees = False
 
@@ -168,7 +169,7 @@ class AxolotlTrainer(
     # The start of a run
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
-        self._is_identified, self._resumed_from = False, None
+        self._is_identified, self._has_started, self._resumed_from = False, False, None
         if self.model_init is None:
             self._prepare_weights(self.model)
         try:
@@ -238,7 +239,9 @@ class AxolotlTrainer(
     def _engine_started(self, resumed: Path | None) -> None:
         super()._engine_started(resumed)
         args = self.args
-        self._metric_buffers.clear()  # of an attempt that ran out of memory
+        if self._has_started:
+            self._metric_buffers.clear()  # of an attempt that ran out of memory
+        self._has_started = True
         if resumed is None or not self._runs_before_loading:
             self._prepare_reference()
         if accelerator.compiles_by_layer(args, self.model, self._trains_on_segments):

@@ -1,7 +1,9 @@
 """Stored scores, and the copy of the starting weights, serve only for as long as they are the reference's."""
 
 import errno
+import json
 import os
+import shutil
 import signal
 
 import pytest
@@ -14,6 +16,7 @@ from axo_core.checkpoint.reference import FILE_NAME, ReferenceScores
 from axo_core.loss import reference as scoring
 from tests.checkpoint.runs import At, Stream
 from tests.objectives.test_reference import PAIRS, SAVED, UNSEEN, dpo, losses
+from tests.paths import ROOT
 from tests.tiny import tiny_model, token_rows
 from tests.training import make_trainer, with_lora
 
@@ -155,3 +158,14 @@ def test_a_full_disk_during_scoring_is_one_message_and_leaves_no_file(tmp_path, 
     with pytest.raises(OSError, match=f"Could not write .*{FILE_NAME}: the disk is full.* No step has been taken"):
         dpo(tmp_path).train()
     assert [path.name for path in tmp_path.rglob("*") if "reference" in path.name] == []
+
+
+def test_a_run_of_the_second_release_resumes_and_scores_new_groups(tmp_path):
+    """Its file has neither a checksum nor a witness, and a stream's groups need the starting model."""
+    released = ROOT / "tests" / "checkpoint" / "format_1" / "dpo_lora"
+    expected = json.loads((released / "results.json").read_text())
+    model = with_lora(tiny_model(num_hidden_layers=1), target_modules=["q_proj"])
+    trainer = dpo(tmp_path, model, Stream(PAIRS), dict(EVALUATED))
+    trainer.train(shutil.copytree(released / "checkpoint-2", tmp_path / "checkpoint-2"))
+    assert losses(trainer) == pytest.approx(expected["losses"], rel=1e-4)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected["eval_loss"], rel=1e-4)
