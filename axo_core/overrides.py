@@ -1,9 +1,11 @@
-"""Two helpers for working inside other libraries' classes without patching them."""
+"""Helpers for working inside other libraries' classes without patching them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 _ABSENT = object()
 
 
@@ -20,6 +22,16 @@ def shadowed(owner: object, **values: Any) -> Iterator[None]:
                 del vars(owner)[name]
             else:
                 vars(owner)[name] = value
+
+
+@contextmanager
+def carrying(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Take `value` across a library's or a subclass's code, whose signatures have no place for it."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def is_overridden(trainer: object, base: type, name: str) -> bool:

@@ -1,9 +1,9 @@
 """A micro-batch: the mapping that the manual documents, with typed access to it and a kind for each column."""
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from contextvars import ContextVar
 from enum import Enum, auto
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from axo_core.attention.segments import Segments
 from axo_core.devices import to_device
 from axo_core.labels import IGNORE, shift
+from axo_core.overrides import carrying
 
 _OFFERED = ("shift_labels", "sample_ids", "position_ids")
 
@@ -64,7 +65,7 @@ class Batch(dict[str, Any]):
 
     @property
     def has_targets(self) -> bool:
-        return has_targets(self)
+        return isinstance(self.get("shift_labels", self.get("labels")), Tensor)
 
     @property
     def segments(self) -> Segments:
@@ -78,8 +79,15 @@ class Batch(dict[str, Any]):
 
     @property
     def targets(self) -> Tensor:
-        """Each position's target, or -100: [rows, tokens]."""
-        return targets_of(self)
+        """Each position's target, or -100: [rows, tokens]. An edit to either `labels` or `shift_labels` counts."""
+        labels, collated = self.get("labels"), getattr(self.get("segments", self), "collated_targets", None)
+        targets: Tensor = self["shift_labels"] if "shift_labels" in self else shift(self["labels"])
+        if "shift_labels" not in self or labels is None or collated is None or labels.shape != collated.shape:
+            return targets
+        edits, positions = shift(labels), self["position_ids"]
+        edited = torch.where(edits != to_device(collated, labels.device), edits, targets)
+        # No sample is trained to predict the next one's first token, whatever its label.
+        return torch.where(shift(positions) > positions, edited, IGNORE)
 
     def kind_of(self, name: str) -> ColumnKind:
         """As declared or collated. A key that a collator's subclass has added is known by its shape alone."""
@@ -139,22 +147,6 @@ class Batch(dict[str, Any]):
         return super().pop(name, *default)
 
 
-def has_targets(batch: Mapping[str, Any]) -> bool:
-    return isinstance(batch.get("shift_labels", batch.get("labels")), Tensor)
-
-
-def targets_of(batch: Mapping[str, Any]) -> Tensor:
-    """Each position's target. An edit to either `labels` or `shift_labels` counts."""
-    labels, collated = batch.get("labels"), getattr(batch.get("segments", batch), "collated_targets", None)
-    targets: Tensor = batch["shift_labels"] if "shift_labels" in batch else shift(batch["labels"])
-    if "shift_labels" not in batch or labels is None or collated is None or labels.shape != collated.shape:
-        return targets
-    edits, positions = shift(labels), batch["position_ids"]
-    edited = torch.where(edits != to_device(collated, labels.device), edits, targets)
-    # No sample is trained to predict the next one's first token, whatever its label.
-    return torch.where(shift(positions) > positions, edited, IGNORE)
-
-
 def target_logprobs(logits: Tensor, targets: Tensor) -> Tensor:
     """Each target's log-probability in at least float32, and 0 at -100. `logits` is [*targets.shape, vocab_size]."""
     wide = logits.to(torch.promote_types(logits.dtype, torch.float32)).flatten(0, -2)
@@ -189,15 +181,7 @@ class MicroBatch(NamedTuple):
 
 
 # The package passes a MicroBatch as an argument. This bridges a subclass's own code, which has no such argument.
+# None is for calls that have nothing to do with the batch in hand, such as a probe's.
 _current: ContextVar[MicroBatch | None] = ContextVar("micro_batch", default=None)
 current_micro_batch = _current.get
-
-
-@contextmanager
-def in_micro_batch(micro_batch: MicroBatch | None) -> Iterator[None]:
-    """None is for calls that have nothing to do with the batch in hand, such as a probe's."""
-    token = _current.set(micro_batch)
-    try:
-        yield
-    finally:
-        _current.reset(token)
+in_micro_batch = partial(carrying, _current)

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,6 +20,7 @@ from axo_core.batch.samplers import Order
 from axo_core.batch.seeding import OwnGenerators, mixed_seed
 from axo_core.batch.stream import NO_LIMIT, PackedStream, StreamLoader, StreamSettings
 from axo_core.batch.wrappers import Collator, WithCapacity
+from axo_core.overrides import carrying
 from axo_core.packing import MultipackBatchSampler
 from axo_core.parallel.ranks import Ranks
 
@@ -28,6 +28,8 @@ _STOCK_SAMPLERS = (RandomSampler, SequentialSampler, LengthGroupedSampler)
 _STATE_FILE = "batch_source.pt"
 _SEEDS_A_RANK = 1_000_003  # one for each epoch
 _reading_together = ContextVar("reading_together", default=False)
+# All ranks read their loaders inside this. Elsewhere one may look at a stream alone, and must not wait for the others.
+reading_together = partial(carrying, _reading_together, True)
 
 
 class EpochLoader(DataLoader[Any]):
@@ -249,16 +251,6 @@ class StreamSource(BatchSource):
             pin_memory=plan.options.get("pin_memory", False),
             generator=torch.Generator(),
         )
-
-
-@contextmanager
-def reading_together() -> Iterator[None]:
-    """All ranks read their loaders here. Elsewhere one may look at a stream alone, and must not wait for the others."""
-    token = _reading_together.set(True)
-    try:
-        yield
-    finally:
-        _reading_together.reset(token)
 
 
 def _compare_streams(ranks: Ranks, checksum: int) -> None:

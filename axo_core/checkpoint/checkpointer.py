@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from axo_core.checkpoint import folders, nodes
 from axo_core.checkpoint.final_save import finish_saves
-from axo_core.checkpoint.manifest import MANIFEST, check_contents, check_sizes, seal
+from axo_core.checkpoint.manifest import MANIFEST, seal, verify
 from axo_core.checkpoint.records import DamagedCheckpointError
 from axo_core.checkpoint.writes import FailedWriteError, explaining_failed_write
 from axo_core.parallel.ranks import failing_together
@@ -55,8 +55,18 @@ class Checkpointer:
 
     @contextmanager
     def holding(self, run_dir: Path, saves_here: bool) -> Iterator[None]:
-        """Keep any other run out of `run_dir`."""
-        with owning(run_dir, saves_here):
+        """Keep any other run out of `run_dir`, or raise on all ranks if one is in it.
+
+        The operating system holds the lock, so a killed run leaves none. filelock keeps forked workers from holding it.
+        """
+        is_first = PartialState().is_main_process
+        with ExitStack() as held:
+            with failing_together():
+                if is_first:
+                    held.callback(_acquire(run_dir).release)
+            if saves_here and not is_first:
+                with suppress(ValueError):  # this node shares its disk with the one that has the lock
+                    held.callback(_acquire(run_dir).release)
             self.holds_folder = True
             try:
                 yield
@@ -206,29 +216,11 @@ def verify_on_all_ranks(folder: Path, on_each_node: bool, needed: Callable[[str]
     with failing_together():
         if not folder.is_dir():
             raise FileNotFoundError(f"There is no checkpoint folder at {folder}.")
-        check_sizes(folder, needed)
-        check_contents(folder, needed, reader, readers)
-
-
-@contextmanager
-def owning(run_dir: Path, saves_here: bool) -> Iterator[None]:
-    """Hold `run_dir` on the ranks that save, or raise on all.
-
-    The operating system holds the lock, so a killed run leaves none. filelock keeps forked workers from holding it.
-    """
-    first = PartialState().is_main_process
-    with ExitStack() as held:
-        with failing_together():
-            if first:
-                held.callback(_acquire(run_dir).release)
-        if saves_here and not first:
-            with suppress(ValueError):  # this node shares its disk with the one that has the lock
-                held.callback(_acquire(run_dir).release)
-        yield
+        verify(folder, needed, reader, readers)
 
 
 def check_free(run_dir: Path) -> None:
-    """Raise now what `owning` would raise later."""
+    """Raise now what `Checkpointer.holding` would raise later."""
     with failing_together():
         if PartialState().is_main_process and (run_dir / LOCK).exists():
             _acquire(run_dir).release()

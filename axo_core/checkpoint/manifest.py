@@ -72,12 +72,6 @@ def sync(path: Path) -> None:
             raise
 
 
-def verify(folder: Path) -> None:
-    """Raise a DamagedCheckpointError that names the file, unless `folder` is a whole checkpoint."""
-    check_sizes(folder)
-    check_contents(folder)
-
-
 def check_sizes(folder: Path, needed: Callable[[str], bool] = bool) -> None:
     """The quick half of `verify`, for the files whose names are `needed`."""
     if not (folder / MANIFEST).exists():
@@ -91,8 +85,12 @@ def check_sizes(folder: Path, needed: Callable[[str], bool] = bool) -> None:
             raise DamagedCheckpointError(f"{path} has {path.stat().st_size} bytes, but {size} were written")
 
 
-def check_contents(folder: Path, needed: Callable[[str], bool] = bool, reader: int = 0, readers: int = 1) -> None:
-    """The slow half of `verify`, or this `reader`'s share of it."""
+def verify(folder: Path, needed: Callable[[str], bool] = bool, reader: int = 0, readers: int = 1) -> None:
+    """Raise a DamagedCheckpointError that names the file, unless the `needed` files of a checkpoint are whole.
+
+    Of their contents, only this `reader`'s share is checked.
+    """
+    check_sizes(folder, needed)
     if not (folder / MANIFEST).exists():
         return
     record = read_record(folder / MANIFEST, files=dict)

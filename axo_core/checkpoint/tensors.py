@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
@@ -28,12 +29,13 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def non_finite_weights(model: nn.Module) -> list[str]:
-    """The trained parameters of which this rank's part holds a NaN or an infinity."""
+def non_finite_weights(model: nn.Module) -> str:
+    """The trained parameters that hold a NaN or an infinity on any rank, for a message. All must ask together."""
     parameters = trained_parameters(model)
     # A sum is finite if all its terms are, and needs no temporary of the weight's size.
     sums = [local_part(p).sum(dtype=torch.promote_types(p.dtype, torch.float32)) for p in parameters.values()]
-    return [name for name, total in zip(parameters, sums, strict=True) if not total.isfinite()]
+    here = [name for name, total in zip(parameters, sums, strict=True) if not total.isfinite()]
+    return listed(dict.fromkeys(gather_object(here)))
 
 
 def local_part(parameter: Tensor) -> Tensor:

@@ -97,15 +97,12 @@ class LossEngine:
             outputs["logits"] = outputs["logits"][: batch.segments.samples]
         return loss, type(scores.outputs)(**outputs)
 
-    def token_logprobs(self, model: nn.Module, batch: Batch) -> Tensor:
-        return self._values(model, batch)
-
     def token_scores(self, model: nn.Module, batch: Batch, terms: Terms, hidden_states: bool) -> TokenScores:
         ids, targets = terms.token_ids, batch.targets
         if ids is not None and (ids.ndim != 3 or ids.shape[:2] != targets.shape):
             shapes = f"{tuple(ids.shape)}, but must be [rows, tokens, k] for {tuple(targets.shape)}"
             raise ValueError(f"token_ids is {shapes}.")
-        values = self._values(model, batch, terms, hidden_states)
+        values = self.token_values(model, batch, terms, hidden_states)
         end = SELECTED + (0 if ids is None else ids.shape[2])
         return TokenScores(
             logprobs=values[..., LOGPROB],
@@ -118,10 +115,10 @@ class LossEngine:
         if unwrapped(model) is self.runner.model:  # and not a subclass's teacher
             self.metrics.store(metrics, "train" if self.runner.model.training else "eval", items)
 
-    def _values(
+    def token_values(
         self, model: nn.Module, batch: Batch, terms: Terms | None = None, hidden_states: bool = False
     ) -> Tensor:
-        """For a subclass's own loss, which gets the cross-entropy's metrics logged beside it."""
+        """Log-probabilities, or `terms`, for a subclass's own loss. The cross-entropy's metrics are logged too."""
         request = ScoreRequest(self.runner.demands.fused_loss is not False, terms=terms, hidden_states=hidden_states)
         scores = self.runner.scorer(model, batch.is_packed).score(model, self._for_model(batch), request)
         if self.objective.is_cross_entropy:

@@ -9,7 +9,7 @@ from torch.nn import functional
 from transformers.utils.generic import ModelOutput
 
 from axo_core.batch.batch import Batch, MicroBatch, target_logprobs
-from axo_core.batch.groups import padded_sides, prompt_mask
+from axo_core.batch.padded import padded_sides, prompt_mask
 from axo_core.labels import IGNORE, shift
 from axo_core.loss.engine import LossEngine
 from axo_core.model.moe import auxiliary_loss

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from axo_core.batch.batch import Batch
 from axo_core.batch.dataset import Bin, Rows
-from axo_core.batch.groups import group_keys
+from axo_core.batch.padded import group_keys
 from axo_core.batch.seeding import OwnGenerators
 from axo_core.batch.wrappers import Collator
 from axo_core.checkpoint.reference import FILE_NAME, ReferenceScores

@@ -13,7 +13,7 @@ from torch import nn
 
 from axo_core.batch.batch import Batch, ColumnKind
 from axo_core.batch.collator import PackedCollator
-from axo_core.batch.groups import group_keys
+from axo_core.batch.padded import group_keys
 from axo_core.batch.sums import response_sums
 from axo_core.checkpoint.adapters import adapter_configs
 from axo_core.checkpoint.records import DamagedCheckpointError

@@ -11,7 +11,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
-from axo_core.batch.batch import MicroBatch, current_micro_batch, has_targets, in_micro_batch, targets_of
+from axo_core.batch.batch import Batch, MicroBatch, current_micro_batch, in_micro_batch
 from axo_core.labels import IGNORE
 from axo_core.model.patches.direct_calls import watch_calls
 from axo_core.model.probes.isolation import install_segment_attention
@@ -30,12 +30,21 @@ def guarded_loss(
     """Call a subclass's `compute_loss` with the step's count, and warn if that is watched and never read."""
     watch = CountWatch(model, step.items) if watches_count and isinstance(step.items, Tensor) else None
     count = step.items if watch is None else watch.count
-    guard = OtherModels(model) if step.inputs.is_packed else OwnLosses(model)
+    means: list[tuple[object, Tensor]] = []
+
+    def note_mean(model: nn.Module, args: object, kwargs: dict[str, object], outputs: Any) -> None:
+        """On a padded batch, a model that is not given the count returns its mean over these targets."""
+        given = Batch(kwargs)
+        if given.get("num_items_in_batch") is None and given.has_targets:
+            mean = outputs.get("loss") if isinstance(outputs, Mapping) else outputs[0]
+            means.append((mean, (given.targets != IGNORE).sum()))
+
+    guard = OtherModels(model) if step.inputs.is_packed else model.register_forward_hook(note_mean, with_kwargs=True)
     with in_micro_batch(step._replace(items=count)), watch or nullcontext(), guard:
         loss = compute_loss(count)
-    total = guard.as_sum(loss) if isinstance(guard, OwnLosses) else None
-    if total is not None and step.items is not None:
-        return total / step.items
+    targets = next((targets for mean, targets in means if mean is loss), None)
+    if targets is not None and step.items is not None:
+        return torch.where(targets > 0, loss * targets, 0.0) / step.items
     if watch is not None and not watch.is_used_by(loss):
         warnings.warn(_UNREAD_COUNT, stacklevel=2)
     return loss
@@ -83,24 +92,6 @@ class CountWatch(ExitStack):
             seen |= found
             waiting += found
         return self.count.was_read or bool(seen & self._own_losses)
-
-
-class OwnLosses(ExitStack):
-    """On a padded batch, a model that is not given the count returns its mean. This notes each such loss."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self._means: list[tuple[object, Tensor]] = []
-        self.enter_context(model.register_forward_hook(self._note, with_kwargs=True))
-
-    def _note(self, model: nn.Module, args: object, kwargs: dict[str, object], outputs: Any) -> None:
-        if kwargs.get("num_items_in_batch") is None and has_targets(kwargs):
-            loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs[0]
-            self._means.append((loss, (targets_of(kwargs) != IGNORE).sum()))
-
-    def as_sum(self, loss: Tensor) -> Tensor | None:
-        """If `loss` is one of those means, the sum that it stands for."""
-        return next((torch.where(count > 0, loss * count, 0.0) for mean, count in self._means if mean is loss), None)
 
 
 class OtherModels(ExitStack):

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from axo_core.attention.segments import VARLEN_KEYS
 from axo_core.batch.batch import Batch, target_logprobs
-from axo_core.batch.groups import sequence_indices
+from axo_core.batch.padded import sequence_indices
 from axo_core.labels import IGNORE
 from axo_core.model.capabilities import NOT_ASKED, probe, with_fused_layers
 from axo_core.model.forward_plan import ForwardPlan, plan_forward

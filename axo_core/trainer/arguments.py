@@ -1,19 +1,22 @@
 """AxolotlTrainer's arguments: each mixin's options, and the rules for how they combine."""
 
+import os
+import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from typing import Any, cast
 
+from accelerate.utils import patch_environment
 from transformers import TrainingArguments
 
 from axo_core.checkpoint.trainer_state import is_better_when_lower
 from axo_core.data.length_limit import check_limit
 from axo_core.objectives import ObjectiveOptions, objective_of
 from axo_core.objectives.base import Objective
-from axo_core.options import option
+from axo_core.options import as_mapping, option
 from axo_core.parallel.schemes import SCHEMES
 from axo_core.redaction import hide_credentials
-from axo_core.trainer.fsdp_options import check_fsdp_options, fsdp_set_up
 from axo_core.trainer.mixins.monitoring import MonitoringOptions
 from axo_core.trainer.mixins.optimizer import OptimizerOptions
 from axo_core.trainer.mixins.scheduler import SchedulerOptions
@@ -27,6 +30,12 @@ _NEED_PACKING = (
     "sample_packing_bin_size",
     "sample_packing_effort",
 )
+_FSDP_1_AND_2 = """
+    version cpu_offload auto_wrap_policy min_num_params transformer_layer_cls_to_wrap cpu_ram_efficient_loading
+    state_dict_type activation_checkpointing reshard_after_forward xla xla_fsdp_v2 xla_fsdp_grad_ckpt xla_fsdp_settings
+"""
+_FSDP_1 = "forward_prefetch backward_prefetch use_orig_params sync_module_states limit_all_gathers"
+_FSDP_KEYS = {*_FSDP_1_AND_2.split(), *_FSDP_1.split()}
 
 
 @dataclass
@@ -209,3 +218,29 @@ def with_all_options(args: TrainingArguments | None) -> AxolotlTrainingArguments
         complete.greater_is_better = False
     complete._complete()
     return cast(AxolotlTrainingArguments, complete)
+
+
+@contextmanager
+def fsdp_set_up(args: Any) -> Iterator[None]:
+    """Wraps transformers' reading of the arguments, which starts the process group."""
+    if not args.fsdp:
+        yield
+        return
+    config = as_mapping(args.fsdp_config)
+    for key in ("offload_params", "fsdp_offload_params"):  # accelerate's and Axolotl's name for it
+        if key in config:
+            config["cpu_offload"] = config.pop(key) or config.get("cpu_offload", False)
+            args.fsdp_config = config
+    # Offloaded gradients are reduced on the CPU, and accelerate adds gloo to NCCL only if its launcher's variables ask.
+    offloads = config.get("cpu_offload") or config.get("fsdp_cpu_offload") or "offload" in str(args.fsdp)
+    with patch_environment(**({"accelerate_use_fsdp": "true", "fsdp_offload_params": "true"} if offloads else {})):
+        yield
+
+
+def check_fsdp_options(args: Any) -> None:
+    """`fsdp=False` may leave its settings behind."""
+    by_launcher = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+    if args.fsdp is None and args.fsdp_config and not by_launcher:
+        raise ValueError("fsdp_config would have no effect without fsdp. Set fsdp=True, or remove fsdp_config.")
+    if args.fsdp and (unread := sorted(args.fsdp_config.keys() - _FSDP_KEYS)):
+        warnings.warn(f"These keys of fsdp_config have no effect: {', '.join(unread)}.", stacklevel=4)

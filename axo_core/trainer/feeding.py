@@ -1,7 +1,6 @@
 """From the arguments, a dataset and a collator to what a loader is given: fitted rows, their layout and a collator."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -25,6 +24,7 @@ from axo_core.data.vocabulary import is_readable
 from axo_core.model.structure import is_causal
 from axo_core.objectives import check_data
 from axo_core.objectives.base import Objective
+from axo_core.overrides import carrying
 from axo_core.parallel.ranks import Ranks
 from axo_core.trainer.arguments import AxolotlTrainingArguments
 from axo_core.trainer.datasets import Fitted, fit
@@ -61,6 +61,13 @@ class Feeding:
     @property
     def needed_columns(self) -> list[str]:
         return [] if self.has_teacher else list(self.objective.columns)
+
+    def is_segmented(self, is_eval: bool) -> bool:
+        """Whether a loader's batches are packed ones, whoever chooses their samples."""
+        if not is_eval:
+            return self.objective.counts_groups or self.args.trains_on_segments
+        needs_whole_rows = self.objective.counts_groups or self.args.sequence_parallel_degree > 1
+        return packs(self.args, is_eval) or (needs_whole_rows and current_purpose() is not Purpose.PREDICTION)
 
     def packer(self) -> PackedCollator:
         on_prompt = self.objective.trains_prompt or not self.objective.counts_groups
@@ -147,16 +154,12 @@ def _applying_masks(given: Loadable, filtered: Loadable, seen: Collection[str], 
         kept = dataset.select_columns([name for name in dataset.column_names if name in {*kept.column_names, *masks}])
     is_ours = isinstance(collator, PackedCollator | PaddedCollator | RepackingCollator)
     if is_ours or present:
-        filtering = RowMap(filtering, partial(_masked, masks, is_ours))
+        filtering = RowMap(filtering, partial(with_masks_applied, columns=masks, boundaries=is_ours))
     return kept, filtering
 
 
 def _only(names: Collection[str], row: Row) -> Row:
     return {name: value for name, value in row.items() if name in names}
-
-
-def _masked(masks: list[str], boundaries: bool, row: Row) -> Row:
-    return with_masks_applied(row, masks, boundaries)
 
 
 class Purpose(Enum):
@@ -168,15 +171,7 @@ class Purpose(Enum):
 # The signatures of the sampler hooks are fixed, so this carries the purpose across a subclass's code.
 _purpose = ContextVar("purpose", default=Purpose.TRAINING)
 current_purpose = _purpose.get
-
-
-@contextmanager
-def loading_for(purpose: Purpose) -> Iterator[None]:
-    token = _purpose.set(purpose)
-    try:
-        yield
-    finally:
-        _purpose.reset(token)
+loading_for = partial(carrying, _purpose)
 
 
 def packs(args: AxolotlTrainingArguments, is_eval: bool) -> bool:
@@ -185,14 +180,6 @@ def packs(args: AxolotlTrainingArguments, is_eval: bool) -> bool:
         return args.sample_packing
     is_asked = args.sample_packing if args.eval_sample_packing is None else args.eval_sample_packing
     return is_asked and current_purpose() is not Purpose.PREDICTION
-
-
-def is_segmented(args: AxolotlTrainingArguments, objective: Objective, is_eval: bool) -> bool:
-    """Whether the batches are packed ones, whoever chooses their samples."""
-    if not is_eval:
-        return objective.counts_groups or args.trains_on_segments
-    needs_whole_rows = objective.counts_groups or args.sequence_parallel_degree > 1
-    return packs(args, is_eval) or (needs_whole_rows and current_purpose() is not Purpose.PREDICTION)
 
 
 def resized(args: AxolotlTrainingArguments, batch_size: int | None) -> dict[str, int]:

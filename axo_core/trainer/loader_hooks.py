@@ -28,7 +28,6 @@ from axo_core.trainer.feeding import (
     Loadable,
     Purpose,
     current_purpose,
-    is_segmented,
     loading_for,
     packs,
     resized,
@@ -170,7 +169,7 @@ class LoaderHooks(TrainerParts):
         """Every loader is built here. `description` is Training, Evaluation, Test or Benchmark."""
         is_eval = not is_training
         size = None if batch_size == self._usual_batch_size(is_eval) else batch_size
-        is_packed_stream = is_stream(dataset) and self._is_segmented(is_eval)
+        is_packed_stream = is_stream(dataset) and self._feeding.is_segmented(is_eval)
         has_own_order = is_packed_stream or isinstance(dataset, BatchSource) or (is_training and self.args.pretraining)
         if has_own_order and description != _BENCH:
             return self._source_loader(dataset, is_eval, size)
@@ -188,7 +187,7 @@ class LoaderHooks(TrainerParts):
         """Build this rank's loader from `sampler`, which gives the order for the whole job."""
         order: Order | None = list(sampler) if isinstance(sampler, Iterator) else sampler
         feeding, plan = self._feeding, self._plan(is_eval, custom_batch_size)
-        if not self._is_segmented(is_eval) and not isinstance(order, MultipackBatchSampler):
+        if not feeding.is_segmented(is_eval) and not isinstance(order, MultipackBatchSampler):
             dataset, collate = feeding.padded(dataset, plan.collate, is_eval)
             source = PaddedSource(dataset, order, self.accelerator.prepare, is_eval)
             return source.loader(replace(plan, collate=collate))
@@ -302,6 +301,3 @@ class LoaderHooks(TrainerParts):
 
     def _usual_batch_size(self, is_eval: bool) -> int:
         return self.args.eval_batch_size if is_eval else self._train_batch_size
-
-    def _is_segmented(self, is_eval: bool) -> bool:
-        return is_segmented(self.args, self._get_objective(), is_eval)

@@ -77,7 +77,7 @@ class LossHooks(TrainerParts):
 
     def token_logprobs(self, model: nn.Module, inputs: Inputs) -> Tensor:
         """Each target's log-probability, shaped as `shift_labels` and 0 at -100, without building logits."""
-        return self._loss_engine.token_logprobs(model, Batch.of(inputs))
+        return self._loss_engine.token_values(model, Batch.of(inputs))
 
     def token_scores(
         self,

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object
 from torch import Tensor, nn
 from transformers import DataCollatorWithPadding, TrainingArguments, default_data_collator
 from transformers.trainer_utils import TrainOutput
@@ -21,7 +20,7 @@ from axo_core.batch.host import remember_host_copies
 from axo_core.batch.sources import BatchSource, SavedSource, reading_together
 from axo_core.batch.stream import PackedStream
 from axo_core.batch.wrappers import Collator
-from axo_core.checkpoint.tensors import listed, non_finite_weights
+from axo_core.checkpoint.tensors import non_finite_weights
 from axo_core.devices import to_device
 from axo_core.loss.metrics import MetricBuffer, MetricBuffers
 from axo_core.loss.prescoring import Prescoring, ScoringSet, ScoringStopped
@@ -370,9 +369,9 @@ class AxolotlTrainer(
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         guard, step = self._guard if self.is_in_train else None, self.state.global_step
         if guard is not None and "train_runtime" in logs:
-            names = gather_object(non_finite_weights(self.model))
+            names = non_finite_weights(self.model)
             if names:
-                self._refuse_non_finite(listed(dict.fromkeys(names)), None)
+                self._refuse_non_finite(names, None)
         if guard is not None:
             guard.mark(logs, step - self._initial_global_step)
         # Draining communicates, so a log of neither kind, which one rank may make alone, must not do it.

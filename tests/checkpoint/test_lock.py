@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from axo_core.checkpoint.checkpointer import owning
+from axo_core.checkpoint.checkpointer import Checkpointer
 from tests.checkpoint.jobs import attempt, fork
 from tests.checkpoint.runs import At, axolotl_trainer, train
 
@@ -61,5 +61,5 @@ def test_a_killed_run_leaves_no_lock_though_its_loader_workers_live_on(tmp_path)
 
 def test_a_run_that_saves_nothing_needs_no_lock(tmp_path):
     trainer = axolotl_trainer(tmp_path, max_steps=1, save_strategy="no")
-    with owning(tmp_path, saves_here=True):
+    with Checkpointer().holding(tmp_path, saves_here=True):
         assert train(trainer).steps == 1

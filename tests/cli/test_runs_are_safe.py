@@ -4,7 +4,7 @@ import pytest
 from transformers import TrainerCallback
 
 from axo_core import main
-from axo_core.checkpoint.checkpointer import owning
+from axo_core.checkpoint.checkpointer import Checkpointer
 from axo_core.cli.entry import run
 from tests.checkpoint.test_checksums import zero_the_end
 from tests.cli.conftest import eval_losses, files_of
@@ -21,7 +21,7 @@ def test_a_nan_gives_one_message_and_status_1(flags, tmp_path, capsys):
 
 
 def test_a_second_run_is_refused_before_it_reads_a_model(flags, tmp_path, capsys):
-    with owning(tmp_path, saves_here=True):
+    with Checkpointer().holding(tmp_path, saves_here=True):
         assert run(["train", *flags(tmp_path, "--resume_from_checkpoint", "auto", model="./never-read")]) == 2
     assert f"Another run is training in {tmp_path}" in capsys.readouterr().err
 

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from axo_core.attention.segments import Segments
-from axo_core.batch.batch import Batch, ColumnKind, current_micro_batch, has_targets, targets_of
+from axo_core.batch.batch import Batch, ColumnKind, current_micro_batch
 from axo_core.labels import IGNORE
 from axo_core.model.moe import auxiliary_loss
 from axo_core.model.patches.attention_function import PackingError
@@ -69,8 +69,8 @@ def _complete_inputs(model: nn.Module, args: Args, kwargs: Keywords) -> tuple[Ar
         return args, kwargs
     refuse_media(model, Batch(kwargs))
     kwargs = without_unread_columns(model, kwargs)
-    if has_targets(kwargs):
-        kwargs["shift_labels"] = targets_of(kwargs)
+    if Batch(kwargs).has_targets:
+        kwargs["shift_labels"] = Batch(kwargs).targets
         if segments.exchange is not None:  # a model computes no loss without labels, though it prefers shift_labels
             kwargs.setdefault("labels", kwargs["shift_labels"])
         step = current_micro_batch()

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
@@ -26,7 +25,7 @@ from axo_core.checkpoint.manifest import TRAINER_STATE, has_optimizer, is_traini
 from axo_core.checkpoint.records import DamagedCheckpointError
 from axo_core.checkpoint.settings import SettingsKeeper
 from axo_core.checkpoint.signals import StopRequest, holding_signals, shield_workers
-from axo_core.checkpoint.tensors import listed, non_finite_weights
+from axo_core.checkpoint.tensors import non_finite_weights
 from axo_core.checkpoint.weights import weight_files
 from axo_core.checkpoint.writes import FailedWriteError
 from axo_core.overrides import is_overridden, shadowed
@@ -261,9 +260,9 @@ class CheckpointMixin(Trainer):
     # Saving.
 
     def _save_checkpoint(self, model: nn.Module, trial: Trial) -> None:
-        non_finite = gather_object(non_finite_weights(self.model))
+        non_finite = non_finite_weights(self.model)
         if non_finite:
-            self._refuse_non_finite(listed(dict.fromkeys(non_finite)), trial)
+            self._refuse_non_finite(non_finite, trial)
             return
         run_dir, stock_save = Path(self._get_output_dir(trial)), super()._save_checkpoint
 
