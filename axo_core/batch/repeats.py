@@ -1,10 +1,13 @@
 """accelerate fills an epoch's last padded step with samples that have had their turn. They must not count twice."""
 
+from itertools import chain
+
 import torch
 from accelerate.state import GradientState
 from torch import Tensor
 
 from axo_core.batch.batch import Batch
+from axo_core.batch.samplers import SeededOrder
 from axo_core.data.layouts import has_length
 from axo_core.labels import IGNORE
 from axo_core.parallel.ranks import Ranks
@@ -22,7 +25,8 @@ def fresh_rows(batch: Batch, loader: object, ranks: Ranks) -> int:
     is_last = loader is not None and state.active_dataloader is loader and state.end_of_dataloader
     if ranks.size == 1 or not is_last or state.remainder <= 0:
         return rows
-    order = getattr(getattr(state.active_dataloader.batch_sampler, "batch_sampler", None), "sampler", None)
+    batches = getattr(state.active_dataloader.batch_sampler, "batch_sampler", None)
+    order = list(chain(*batches)) if isinstance(batches, SeededOrder) else getattr(batches, "sampler", None)
     if order is not None and len(order) != state.active_dataloader.total_dataset_length:
         return rows  # accelerate takes the remainder from the dataset's length
     return min(rows, max(0, int(state.remainder) - ranks.rank * rows))

@@ -1,6 +1,6 @@
 """Every loss is a local sum over the step's global count, so the layout of a step never changes its gradient."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -38,7 +38,7 @@ class LossEngine:
 
     runner: Runner
     providers: Sequence[ScoreProvider] = ()
-    metrics: MetricBuffers = field(default_factory=MetricBuffers)
+    store_metrics: Callable[[Metrics, str, Tensor | int], None] = field(default_factory=lambda: MetricBuffers().store)
 
     @property
     def objective(self) -> Objective:
@@ -113,7 +113,7 @@ class LossEngine:
 
     def record(self, model: nn.Module, metrics: Metrics, items: Tensor | int) -> None:
         if unwrapped(model) is self.runner.model:  # and not a subclass's teacher
-            self.metrics.store(metrics, "train" if self.runner.model.training else "eval", items)
+            self.store_metrics(metrics, "train" if self.runner.model.training else "eval", items)
 
     def token_values(
         self, model: nn.Module, batch: Batch, terms: Terms | None = None, hidden_states: bool = False

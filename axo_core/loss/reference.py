@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from accelerate.utils import broadcast_object_list
 from numpy.typing import NDArray
 from torch import nn
 
@@ -33,7 +34,7 @@ class Reference(ScoreProvider):
     """Gives each batch its `ref_logp`: from the stored scores, or else from the starting model if that can be had.
 
     The reference is `given`, or else the trained model as it is at the first step. A run calls `identify`, `prepare`,
-    and then `before_step` for each step, on all ranks together.
+    and then `before_epoch` for each epoch, on all ranks together.
     """
 
     def __init__(self, given: nn.Module | None = None) -> None:
@@ -68,6 +69,8 @@ class Reference(ScoreProvider):
         self._work = work
         with suppress(DamagedCheckpointError):  # what a killed run had scored is only a saving
             self._offer(None if work.folder is None else ReferenceScores.load(work.folder))
+        # Ranks must agree on what is left to score, but each has its own disk and its own share of an evaluation.
+        self.stored.scores, self._offered = broadcast_object_list([self.stored.scores, self._offered])
         if self._is_in_hand and self.stored.witness is None:
             self._take_witness(runner)
         if self.is_at_start and self.given is None and (work.has_stream or adapter_configs(runner.model)):
@@ -88,7 +91,7 @@ class Reference(ScoreProvider):
         self._offered = {}
         self.is_at_start &= not resumes
 
-    def before_step(self, runner: Runner) -> None:
+    def before_epoch(self, runner: Runner) -> None:
         """Until the first step the model is the reference, also if a callback has changed it since it was scored."""
         if self.is_at_start and self._has_changed(runner):
             self.identify(runner)

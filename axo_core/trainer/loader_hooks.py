@@ -81,7 +81,8 @@ class LoaderHooks(TrainerParts):
             raise ValueError("Evaluation needs an eval_dataset.")
         args = self.args
         wants_logits = self.compute_metrics is not None and not args.prediction_loss_only
-        layout = args.eval_batch_size, args.max_seq_length, args.excess_length_strategy, args.eval_sample_packing
+        packing = args.sample_packing, args.eval_sample_packing
+        layout = args.eval_batch_size, args.max_seq_length, args.excess_length_strategy, packing
         key = id(dataset), getattr(dataset, "_fingerprint", None), layout, wants_logits, self._collator(is_eval=True)
         known_key, _, fitted, loader = self._evaluations.get(name, (None,) * 4)
         if known_key == key and args.dataloader_persistent_workers:

@@ -35,6 +35,7 @@ class TrainerParts(SequenceParallelMixin):
     _axo_reference: Reference | None = None
     _probed: Probed
     _metric_buffers: MetricBuffers
+    store_metrics: Any  # the documented hook, which also gets the objective's metrics
 
     def _get_objective(self) -> Objective:
         return self._axo_objective or objective_of(self.args)
@@ -75,7 +76,7 @@ class TrainerParts(SequenceParallelMixin):
     def _loss_engine(self) -> LossEngine:
         teacher = None if self._axo_teacher is None else Teacher(self._axo_teacher)
         providers = [provider for provider in (self._get_reference(), teacher) if provider is not None]
-        return LossEngine(self._runner, providers, self._metric_buffers)
+        return LossEngine(self._runner, providers, self.store_metrics)
 
     @property
     def _counts_groups(self) -> bool:

@@ -83,7 +83,6 @@ class AxolotlTrainer(
         self,
         model: Any = None,
         args: TrainingArguments | None = None,
-        data_collator: Any = None,
         *rest: Any,
         objective: Objective | GroupLoss | None = None,
         eval_data_collator: Collator | None = None,
@@ -94,7 +93,7 @@ class AxolotlTrainer(
         self._probed, self._metric_buffers, self._eval_loss = Probed(), MetricBuffers(), MetricBuffer()
         self._dropout, self._evaluations = KnownDropout(), {}
         ref_model, teacher = (self._own_keyword(kwargs, name) for name in ("ref_model", "teacher_model"))
-        super().__init__(model, with_all_options(args), data_collator, *rest, **kwargs)
+        super().__init__(model, with_all_options(args), *rest, **kwargs)
         self._model_takes_count = self.model_accepts_loss_kwargs
         keep_trainable(self.model)
         allow_right_padding(self.model)
@@ -102,7 +101,8 @@ class AxolotlTrainer(
         self.eval_data_collator = eval_data_collator or self.eval_data_collator
         self.bench_data_collator = bench_data_collator or self.bench_data_collator
         is_stock = self.data_collator is default_data_collator or type(self.data_collator) is DataCollatorWithPadding
-        if data_collator is None and is_stock and is_causal(self.model):
+        given = rest[0] if rest else kwargs.get("data_collator")
+        if given is None and is_stock and is_causal(self.model):
             self.data_collator = self._feeding.packer() if self._trains_on_segments else self._feeding.padder()
 
         chosen, device = self._get_objective(), self.args.device
@@ -295,14 +295,16 @@ class AxolotlTrainer(
         self._prepare_reference(trains=False)
         self._load_from_checkpoint(checkpoint)
 
+    def _before_epoch(self) -> None:
+        if self._axo_reference is not None:
+            self._axo_reference.before_epoch(self._runner)
+
     # A step
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], Tensor | int | None]:
         engine = self._loss_engine
-        if self._axo_reference is not None and self.is_in_train:
-            self._axo_reference.before_step(engine.runner)
         with reading_together():
             batches, items = super().get_batch_samples(map(self._counted_once, epoch_iterator), num_batches, device)
         if self.args.sequence_parallel_degree > 1 and any("segments" not in batch for batch in batches):

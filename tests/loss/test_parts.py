@@ -91,7 +91,7 @@ def test_a_reference_provides_the_scores_of_the_starting_model(tmp_path):
     start, engine = copy.deepcopy(model), engine_for(model, Dpo(), [provider])
     provider.identify(engine.runner)
     provider.prepare(engine.runner, Prescoring([ScoringSet(PAIRS, PackedCollator())], folder=tmp_path))
-    provider.before_step(engine.runner)
+    provider.before_epoch(engine.runner)
     model.load_state_dict(tiny_model(seed=1).state_dict())
     wanted = expected(partial(formulas.dpo, rows=PAIRS), tiny_model(seed=1), start)
     assert reference.relative_error(step(engine, in_two(PAIRS)), wanted) < 1e-5

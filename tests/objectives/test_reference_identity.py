@@ -5,19 +5,22 @@ import json
 import os
 import shutil
 import signal
+from itertools import islice
 
 import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
 
+from axo_core import AxolotlTrainer
 from axo_core.checkpoint import reference as stored_scores
 from axo_core.checkpoint.reference import FILE_NAME, ReferenceScores
 from axo_core.loss import reference as scoring
+from tests.checkpoint.jobs import fork
 from tests.checkpoint.runs import At, Stream
 from tests.objectives.test_reference import PAIRS, SAVED, UNSEEN, dpo, losses
 from tests.paths import ROOT
-from tests.tiny import tiny_model, token_rows
+from tests.tiny import pair_rows, tiny_model, token_rows
 from tests.training import make_trainer, with_lora
 
 LN_2 = pytest.approx(0.693147, abs=1e-4)
@@ -169,3 +172,36 @@ def test_a_run_of_the_second_release_resumes_and_scores_new_groups(tmp_path):
     trainer.train(shutil.copytree(released / "checkpoint-2", tmp_path / "checkpoint-2"))
     assert losses(trainer) == pytest.approx(expected["losses"], rel=1e-4)
     assert trainer.evaluate()["eval_loss"] == pytest.approx(expected["eval_loss"], rel=1e-4)
+
+
+def test_a_subclass_that_fetches_its_own_batches_keeps_the_reference(tmp_path):
+    class Fetching(AxolotlTrainer):
+        def get_batch_samples(self, epoch_iterator, num_batches, device):
+            batches = list(islice(epoch_iterator, num_batches))
+            return batches, self._get_num_items_in_batch(batches, device)
+
+    def run(cls):
+        options = {"objective": "dpo", "learning_rate": 1e-2, "max_steps": 4, "optim": "adamw_torch"}
+        (trainer := make_trainer(tmp_path / cls.__name__, tiny_model(), PAIRS, cls, **options)).train()
+        return losses(trainer)
+
+    assert run(Fetching) == pytest.approx(run(AxolotlTrainer), rel=1e-5)
+
+
+def losses_where_ranks_know_other_scores(folder):
+    """An evaluation leaves each rank the scores of its own share, and only rank 0's disk has an earlier run's."""
+    own_disk, more = folder / os.environ["RANK"], pair_rows([(3, 4, 5)] * 7, seed=2)
+    runs = []
+    for _ in range(2):
+        (trainer := dpo(own_disk, lora(), per_device_train_batch_size=1)).train()
+        runs.append(losses(trainer))
+    trainer.evaluate(more[:1])
+    trainer.train_dataset = Dataset.from_list(more)
+    trainer.train()
+    return *runs, len(losses(trainer))
+
+
+def test_ranks_that_know_other_scores_stay_in_step(tmp_path):
+    for first, second, later_steps in fork(losses_where_ranks_know_other_scores, tmp_path, ranks=2):
+        assert second == pytest.approx(first, rel=1e-5)
+        assert later_steps == 4

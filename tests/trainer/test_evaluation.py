@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 import torch
 from datasets import Dataset
+from torch.utils.data import BatchSampler
 
 from axo_core import AxolotlTrainer
 from tests import reference
+from tests.checkpoint.jobs import fork
 from tests.tiny import tiny_model, token_rows
 from tests.training import make_trainer
 
@@ -103,3 +105,25 @@ def test_rows_that_arrive_packed_keep_their_boundaries(tmp_path, options):
 
     data = Dataset.from_list([joined([ROWS[3], ROWS[0], ROWS[4]]), joined(ROWS[1:2]), joined(ROWS[2:3])])
     assert make_trainer(tmp_path, tiny_model(), **options).evaluate(data)["eval_loss"] == true_loss(ROWS)
+
+
+def test_a_kept_loader_is_not_used_once_packing_is_turned_on(tmp_path):
+    trainer = make_trainer(tmp_path, tiny_model(), dataloader_num_workers=1, dataloader_persistent_workers=True)
+    trainer.evaluate(DATA)
+    trainer.args.sample_packing = True
+    assert "segments" in next(iter(trainer.get_eval_dataloader(DATA)))
+
+
+def losses_with_a_batch_sampler(folder):
+    class Batched(AxolotlTrainer):
+        def _get_train_sampler(self, dataset):
+            return BatchSampler(range(len(dataset)), 2, drop_last=False)
+
+        _get_eval_sampler = _get_train_sampler
+
+    trainer = make_trainer(folder, tiny_model(), ROWS, Batched, gradient_accumulation_steps=2)
+    return trainer.evaluate(DATA)["eval_loss"], trainer.train().training_loss
+
+
+def test_a_batch_samplers_last_step_counts_no_sample_twice(tmp_path):
+    assert fork(losses_with_a_batch_sampler, tmp_path, ranks=2)[0] == (true_loss(ROWS), true_loss(ROWS))

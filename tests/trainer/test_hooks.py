@@ -262,3 +262,22 @@ def test_a_callback_generates_during_packed_training(tmp_path):
 )
 def test_the_stock_hooks_that_the_core_builds_on(name, parameters):
     assert list(inspect.signature(getattr(Trainer, name)).parameters)[1:] == parameters.split()
+
+
+def test_store_metrics_is_given_the_objectives_metrics(tmp_path):
+    class Renaming(AxolotlTrainer):
+        def store_metrics(self, metrics, *args, **kwargs):
+            super().store_metrics({f"mine/{name}": value for name, value in metrics.items()}, *args, **kwargs)
+
+    assert "mine/mean_token_accuracy" in run(tmp_path, Renaming, **PACKED, max_steps=1).state.log_history[0]
+
+
+def test_a_trainer_that_is_mixed_in_behind_gets_keywords_as_keywords(tmp_path):
+    class Behind(Trainer):
+        def __init__(self, model, args, scale=1.0, **kwargs):
+            super().__init__(model, args, **kwargs)
+            self.scale = scale
+
+    cls, collator = type("Both", (AxolotlTrainer, Behind), {}), PackedCollator()
+    trainer = make_trainer(tmp_path, tiny_model(), ROWS, cls, {"data_collator": collator}, **PACKED)
+    assert (trainer.scale, trainer.data_collator) == (1.0, collator)

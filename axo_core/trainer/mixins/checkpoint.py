@@ -202,12 +202,16 @@ class CheckpointMixin(Trainer):
     # In the loop.
 
     def _run_epoch(self, *args: object, **kwargs: object) -> None:
+        self._before_epoch()
         # Resumed at its end, the Trainer would take one more step.
         if self.state.global_step >= self.state.max_steps or self._stopped_early:
             self.control.should_training_stop = True
         else:
             cast(Any, super())._run_epoch(*args, **kwargs)
         self._left_loop_early = self.interrupted
+
+    def _before_epoch(self) -> None:
+        """The callbacks have begun the epoch. Unlike the public hooks of a step, no subclass replaces this."""
 
     def _is_winding_up_early(self) -> bool:
         """An interrupted run is not over. The Trainer would load the best model, and delete the last checkpoint."""
