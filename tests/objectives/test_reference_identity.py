@@ -80,10 +80,13 @@ def two_adapters(active):
 
 
 def large_vocabulary(edited):
-    """The rows are those of the last pair alone, which no bin that is scored again need hold."""
+    """The rows are one pair's, and none of the evenly spaced values that the `digest` covers is changed."""
     model = tiny_model(vocab_size=32_000)
     if edited:
-        model.get_input_embeddings().weight.data[PAIRS[5]["input_ids"]] += 1
+        change = torch.zeros(32_000, 32)
+        change[PAIRS[5]["input_ids"]] = 1
+        change.view(-1)[:: change.numel() // 4096 | 1] = 0
+        model.get_input_embeddings().weight.data += change
     return model
 
 

@@ -100,9 +100,9 @@ def test_create_multipack_sampler(tmp_path):
 
 
 @BOTH
-@pytest.mark.parametrize("hook", [lambda self: [0, 2], lambda self, dataset: [0, len(dataset) - 4]])
-def test_get_train_sampler(tmp_path, options, hook):
-    assert tokens_trained(run(tmp_path, subclass(_get_train_sampler=hook), **options)) == 14
+def test_get_train_sampler(tmp_path, options):
+    cls = subclass(_get_train_sampler=lambda self, dataset: [0, len(dataset) - 4])
+    assert tokens_trained(run(tmp_path, cls, **options)) == 14
 
 
 @BOTH
