@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, final
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler, Subset
@@ -16,7 +16,6 @@ from transformers.trainer_pt_utils import BatchRebalanceSampler, LengthGroupedSa
 from axo_core.batch import samplers
 from axo_core.batch.batch import Batch
 from axo_core.batch.dataset import Bin, PackedDataset, Rows, is_stream
-from axo_core.batch.samplers import Order
 from axo_core.batch.seeding import OwnGenerators, mixed_seed
 from axo_core.batch.stream import NO_LIMIT, PackedStream, StreamLoader, StreamSettings
 from axo_core.batch.wrappers import Collator, WithCapacity
@@ -141,6 +140,15 @@ class BatchSource(ABC):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027 - a source need not have a state
         """Called on a resume, before the first batch is asked for."""
 
+    # The two methods that a `Checkpointer` calls. A source overrides the two above.
+    @final
+    def save(self, folder: Path) -> None:
+        torch.save(self.state_dict(), folder / _STATE_FILE)
+
+    @final
+    def restore(self, folder: Path) -> None:
+        self.load_state_dict(torch.load(folder / _STATE_FILE, weights_only=True))
+
 
 @dataclass
 class SourceLoader:
@@ -155,19 +163,6 @@ class SourceLoader:
 
 
 @dataclass
-class SavedSource:
-    """Keeps such a source's state in each checkpoint."""
-
-    source: BatchSource
-
-    def save(self, folder: Path) -> None:
-        torch.save(self.source.state_dict(), folder / _STATE_FILE)
-
-    def restore(self, folder: Path) -> None:
-        self.source.load_state_dict(torch.load(folder / _STATE_FILE, weights_only=True))
-
-
-@dataclass
 class PackedSource(BatchSource):
     """A dataset in packed batches. `order` is for the whole job: indices, batches, or a sampler that packs.
 
@@ -175,12 +170,12 @@ class PackedSource(BatchSource):
     """
 
     dataset: Rows
-    order: Order
+    order: samplers.Order
     changes: Mapping[str, int] = field(default_factory=dict)
 
     def loader(self, plan: LoaderPlan) -> BinLoader:
         ranks, collate = plan.ranks, plan.collate
-        batches: MultipackBatchSampler | samplers.ShardedBatchSampler
+        batches: samplers.Dealer
         if isinstance(self.order, MultipackBatchSampler):
             batches = samplers.for_replica(self.order, plan.seed, ranks, self.changes)
             collate = WithCapacity(collate, batches.batch_max_len * batches.batch_size, samplers.makes_trees(batches))
@@ -196,7 +191,7 @@ class PaddedSource(BatchSource):
     """The stock Trainer's loader, but for samplers that it would seed or shard wrongly. `prepare` is accelerate's."""
 
     dataset: Rows
-    order: Order | None
+    order: samplers.Order | None
     prepare: Callable[[DataLoader[Batch]], DataLoader[Batch]]
     is_eval: bool = False
 

@@ -17,7 +17,7 @@ from axo_core.batch import repeats, samplers
 from axo_core.batch.batch import Batch, MicroBatch, current_micro_batch
 from axo_core.batch.dataset import is_stream
 from axo_core.batch.host import remember_host_copies
-from axo_core.batch.sources import BatchSource, SavedSource, reading_together
+from axo_core.batch.sources import BatchSource, reading_together
 from axo_core.batch.stream import PackedStream
 from axo_core.batch.wrappers import Collator
 from axo_core.checkpoint.tensors import non_finite_weights
@@ -246,7 +246,7 @@ class AxolotlTrainer(
         if accelerator.compiles_by_layer(args, self.model, self._trains_on_segments):
             compile_layers(self.model, backend=args.torch_compile_backend, mode=args.torch_compile_mode)
         if isinstance(self.train_dataset, BatchSource):
-            self._checkpointer.register("source", SavedSource(self.train_dataset))
+            self._checkpointer.register("source", self.train_dataset)
         self.pop_callback(NonFiniteGuard)
         self._guard = None
         if args.max_non_finite_steps is not None:
