@@ -29,7 +29,7 @@ def fresh_rows(batch: Batch, loader: object, ranks: Ranks) -> int:
     order = list(chain(*batches)) if isinstance(batches, SeededOrder) else getattr(batches, "sampler", None)
     if order is not None and len(order) != state.active_dataloader.total_dataset_length:
         return rows  # accelerate takes the remainder from the dataset's length
-    return min(rows, max(0, int(state.remainder) - ranks.rank * rows))
+    return min(rows, max(0, int(state.remainder) - ranks.rank // ranks.tensor_degree * rows))
 
 
 def first_rows(batch: Batch, count: int) -> Batch:

@@ -99,5 +99,6 @@ class TrainerParts(SequenceParallelMixin):
 
     def _is_users(self, *methods: str) -> bool:
         """Whether a subclass or the instance has replaced one of these methods."""
-        owners = (getattr(getattr(self, name), "__module__", None) or "" for name in methods)
+        # `functools.wraps` copies `__module__` from the wrapped function, but not the globals.
+        owners = (getattr(getattr(self, name), "__globals__", {}).get("__name__", "") for name in methods)
         return not all(owner.startswith(_OURS) for owner in owners)

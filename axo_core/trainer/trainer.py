@@ -342,7 +342,9 @@ class AxolotlTrainer(
         runner.refresh(packed=isinstance(inputs, Mapping) and "segments" in inputs)
         is_scaled = num_items_in_batch is not None and self._counts(inputs) and not self._returns_mean
         # Engines average gradients over ranks, where we want their sum.
-        factor = args.world_size if is_scaled and args.average_tokens_across_devices else 1
+        factor = (
+            args.world_size // runner.ranks.tensor_degree if is_scaled and args.average_tokens_across_devices else 1
+        )
         disables_dropout = runner.objective.disables_dropout if args.disable_dropout is None else args.disable_dropout
         with (
             zeroed(self._dropout.rates(self.model) if disables_dropout else []),

@@ -2,13 +2,16 @@
 
 from unittest import mock
 
+import pytest
 from accelerate import ParallelismConfig
 from transformers import AutoModelForCausalLM
 
+from tests import reference
 from tests.checkpoint.jobs import fork
 from tests.parallel.cases import PACKED, PAIRS, SAMPLES
+from tests.parallel.engines import engine
 from tests.parallel.worker import error_of
-from tests.tiny import tiny_model
+from tests.tiny import tiny_model, token_rows
 from tests.training import make_trainer
 
 
@@ -30,3 +33,18 @@ def test_only_padded_sft_is_accepted(tmp_path):
     for *refused, padded in fork(refusals, tmp_path, ranks=2):
         assert all("split between 2 ranks by tensor" in str(error) for error in refused), refused
         assert padded is None
+
+
+def loss_under_deepspeed(folder, rows):
+    with engine("zero2") as options:
+        options["deepspeed"]["tensor_parallel"] = {"autotp_size": 2}
+        trainer = make_trainer(folder, tiny_model(), rows, per_device_train_batch_size=4, **options)
+        trainer.train()
+        return trainer.state.log_history[0]["loss"]
+
+
+def test_ranks_that_deepspeed_splits_a_model_between_count_as_one(tmp_path):
+    pytest.importorskip("deepspeed")
+    rows = token_rows([5, 9, 7])
+    wanted = reference.token_loss(reference.reference_copy(tiny_model()), rows).item()
+    assert fork(loss_under_deepspeed, tmp_path, rows, ranks=2) == pytest.approx([wanted, wanted], rel=1e-5)

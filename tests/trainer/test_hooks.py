@@ -1,5 +1,6 @@
 """Each hook, when overridden, changes a real run. Some have further tests beside their topic."""
 
+import functools
 import inspect
 
 import pytest
@@ -281,3 +282,12 @@ def test_a_trainer_that_is_mixed_in_behind_gets_keywords_as_keywords(tmp_path):
     cls, collator = type("Both", (AxolotlTrainer, Behind), {}), PackedCollator()
     trainer = make_trainer(tmp_path, tiny_model(), ROWS, cls, {"data_collator": collator}, **PACKED)
     assert (trainer.scale, trainer.data_collator) == (1.0, collator)
+
+
+def test_an_override_counts_though_it_copies_the_hooks_name(tmp_path):
+    @functools.wraps(AxolotlTrainer.orpo_compute_custom_loss)
+    def no_nll(self, logits, labels):
+        return logits.new_zeros(len(logits))
+
+    trainer = run(tmp_path, subclass(orpo_compute_custom_loss=no_nll), pair_rows([(3, 2, 4)]), orpo_alpha=0.1)
+    assert trainer.state.log_history[0]["nll_loss"] == 0
