@@ -109,9 +109,6 @@ class AxolotlTrainingArguments(
     def _complete(self) -> None:
         self._check_values()
         self._check_combinations()
-        if self.max_non_finite_steps is not None:
-            # The filter would log a running mean in place of a NaN, at two host syncs a micro-batch.
-            self.logging_nan_inf_filter = False
 
     def to_dict(self) -> dict[str, Any]:
         """What trackers record. transformers hides only the names that end in `_token`."""

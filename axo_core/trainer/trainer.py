@@ -179,6 +179,8 @@ class AxolotlTrainer(
         finally:  # what a failed run stored is no part of the next
             self.is_in_train = False
             self._metric_buffers.clear()
+        if self._guard is not None:
+            self._guard.check(self.state.global_step)  # if a subclass's `log` has kept ours from doing so
         stream = getattr(self.callback_handler.train_dataloader, "dataset", None)
         if isinstance(stream, PackedStream):
             stream.report()
@@ -250,6 +252,7 @@ class AxolotlTrainer(
         self.pop_callback(NonFiniteGuard)
         self._guard = None
         if args.max_non_finite_steps is not None:
+            args.logging_nan_inf_filter = False  # it would log a mean in place of a NaN, at two host syncs a pass
             run_dir, limit = Path(self._get_output_dir(self._trial)), args.max_non_finite_steps
             self._guard = NonFiniteGuard(limit, self.accelerator, self.optimizer, lambda: self._tr_loss, run_dir)
             self.callback_handler.callbacks.insert(0, self._guard)
