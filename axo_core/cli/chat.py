@@ -16,7 +16,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 _SAMPLING = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "repetition_penalty": float}
 
 
-def run(argv: Sequence[str]) -> int:
+def run(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="axo chat",
         description="Talk to a run's result. Ctrl-D or Ctrl-C ends the conversation. Unset sampling options are the "
@@ -37,13 +37,13 @@ def run(argv: Sequence[str]) -> int:
         conversation = _Conversation(flags, trained_model(flags.run))
     if flags.prompt is not None:
         conversation.reply(flags.prompt)
-        return 0
+        return
     while True:
         try:
             line = input("> " if sys.stdin.isatty() else "")
         except (EOFError, KeyboardInterrupt):
             print(file=sys.stderr)
-            return 0
+            return
         if line.strip():
             conversation.reply(line)
 

@@ -19,7 +19,7 @@ _TEXT_KEYS = re.compile(r"(^|_)(name|path|dir|model|revision|token|id|project|co
 _FIRST = ("model_name_or_path", "dataset", "eval_dataset", "eval_fraction", "output_dir")
 
 
-def run(argv: Sequence[str]) -> int:
+def run(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="axo convert",
         description="Print the config for `axo train` that means what a config of Axolotl or TRL means. Keys that are "
@@ -42,7 +42,7 @@ def run(argv: Sequence[str]) -> int:
     for title, lines in (("Notes:", ledger.notes), ("Not converted, and the run would differ:", ledger.losses)):
         if lines:
             print(printable("\n  ".join([title, *lines])), file=sys.stderr)
-    return 2 if ledger.losses else 0
+    raise SystemExit(2 if ledger.losses else 0)
 
 
 def _value(key: str, given: Typed) -> object:

@@ -9,8 +9,7 @@ from transformers import TrainingArguments
 from transformers.integrations.integration_utils import get_available_reporting_integrations
 
 from axo_core.cli.datasets import DataOptions
-from axo_core.cli.fields import declared_by_user
-from axo_core.cli.settings import build
+from axo_core.cli.settings import build, declared_by_user
 from axo_core.extras import MissingExtraError, install_command, require_extra
 from axo_core.loading.precision import default_precision
 from axo_core.monitoring.store import default_store_path

@@ -19,6 +19,8 @@ VERBS = {
     "runs": "list, show, compare or delete recorded runs",
     "merge": "merge a LoRA adapter into its base, and write a plain model",
 }
+_VERB_LINES = "\n".join(f"  {verb:<9}{purpose}" for verb, purpose in VERBS.items())
+_USAGE = f"usage: axo COMMAND ...\n\n{_VERB_LINES}\n\n`axo COMMAND --help` describes a command."
 
 
 def run(argv: Sequence[str] | None = None) -> int:
@@ -30,31 +32,24 @@ def run(argv: Sequence[str] | None = None) -> int:
         return exit_status(lambda: _dispatch(words))
 
 
-def _dispatch(words: list[str]) -> int:
+def _dispatch(words: list[str]) -> None:
     if not words:
-        print(_usage(), file=sys.stderr)
-        return 2
+        print(_USAGE, file=sys.stderr)
+        raise SystemExit(2)
     first, *rest = words
+    is_flag = first.startswith("--") and first not in ("--help", "--version")
+    if is_flag or first.lower().endswith((".yaml", ".yml", ".json")):
+        first, rest = "train", words  # `torchrun -m axo_core config.yaml`
     if first in ("-h", "--help", "help"):
-        print(_usage())
-        return 0
-    if first == "--version":
+        print(_USAGE)
+    elif first == "--version":
         from importlib.metadata import version
 
         print(f"axo-core {version('axo-core')}")
-        return 0
-    if first.startswith("--") or first.lower().endswith((".yaml", ".yml", ".json")):
-        first, rest = "train", words  # `torchrun -m axo_core config.yaml`
-    if first not in VERBS:
+    elif first not in VERBS:
         guess = "".join(f" Did you mean {verb!r}?" for verb in get_close_matches(first, VERBS, n=1))
         raise ValueError(f"{first!r} is not a command.{guess} The commands are {', '.join(VERBS)}.")
-    if first == "train" and asked_about(rest) == "":  # the verb's own module imports torch
+    elif first == "train" and asked_about(rest) == "":  # the verb's own module imports torch
         print(OVERVIEW)
-        return 0
-    status: int = import_module(f"axo_core.cli.{first}").run(rest)
-    return status
-
-
-def _usage() -> str:
-    verbs = "\n".join(f"  {verb:<9}{purpose}" for verb, purpose in VERBS.items())
-    return f"usage: axo COMMAND ...\n\n{verbs}\n\n`axo COMMAND --help` describes a command."
+    else:
+        import_module(f"axo_core.cli.{first}").run(rest)

@@ -12,11 +12,14 @@ from axo_core.redaction import environment_secrets, without_secrets
 _PACKAGE = Path(__file__).parents[1]
 
 
-def exit_status(command: Callable[[], int]) -> int:
-    """Run `command`. Bad input gives one message and status 2; AXO_TRACEBACK=1 lets the exception through."""
+def exit_status(command: Callable[[], int | None]) -> int:
+    """Run `command`, and return the status that it returns or exits with, which is 0 for None.
+
+    Bad input gives one message and status 2; AXO_TRACEBACK=1 lets the exception through.
+    """
     try:
-        return command()
-    except SystemExit as stop:  # argparse, after --help or a usage message
+        return command() or 0
+    except SystemExit as stop:
         if isinstance(stop.code, str):
             raise
         return stop.code or 0

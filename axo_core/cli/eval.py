@@ -34,10 +34,10 @@ _NO_START = "DPO needs the model that the run started from. Name it with --ref_m
 _ONLY_FOR_THE_START = ("adapter_path", "use_peft", "eos_token", "pad_token", "added_tokens", "use_rslora", "use_dora")
 
 
-def run(argv: Sequence[str]) -> int:
+def run(argv: Sequence[str]) -> None:
     if {"-h", "--help"} & set(argv):
         print(_HELP)
-        return 0
+        return
     words = [word for word in argv if word != "--json"]
     if not words:
         raise ValueError("Name a run, a model or a config. `axo eval --help` has examples.")
@@ -50,7 +50,6 @@ def run(argv: Sequence[str]) -> int:
         print(json.dumps({name: value if math.isfinite(value) else None for name, value in metrics.items()}))
     elif metrics is not None:
         print_metrics(metrics)
-    return 0
 
 
 def print_metrics(metrics: Mapping[str, object]) -> None:

@@ -5,11 +5,10 @@ import shutil
 import textwrap
 from types import NoneType
 
-from axo_core.cli.fields import declared_by_user, settable_fields
 from axo_core.cli.foreign_keys import ADVICE
 from axo_core.cli.overview import OVERVIEW
-from axo_core.cli.settings import option_types
-from axo_core.cli.values import describe, members
+from axo_core.cli.settings import declared_by_user, option_types
+from axo_core.cli.values import describe, members, settable_fields
 
 # Where the command differs from the dataclass: its text, and its default.
 _HERE = {

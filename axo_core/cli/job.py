@@ -107,13 +107,9 @@ class Job:
 
 def _frozen_models(options: ModelOptions, objective: Objective) -> dict[str, str]:
     """The trainer's keyword for each reference or teacher that is named."""
-    found = {}
-    for key, is_read, needs in (
-        ("ref_model", objective.reference, "dpo"),
-        ("teacher_model", objective.teacher, "distill"),
-    ):
-        setting = f"{key}_name_or_path"
-        found[key] = getattr(options, setting)
-        if found[key] and not is_read:
-            raise ValueError(f"{setting} would have no effect without objective: {needs}.")
+    found = {"ref_model": options.ref_model_name_or_path, "teacher_model": options.teacher_model_name_or_path}
+    if found["ref_model"] and not objective.reference:
+        raise ValueError("ref_model_name_or_path would have no effect without objective: dpo.")
+    if found["teacher_model"] and not objective.teacher:
+        raise ValueError("teacher_model_name_or_path would have no effect without objective: distill.")
     return {key: name for key, name in found.items() if name}

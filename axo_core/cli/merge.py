@@ -18,7 +18,7 @@ from axo_core.extras import require_extra
 _MOVING = ".moving"
 
 
-def run(argv: Sequence[str]) -> int:
+def run(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="axo merge", description="Merge a LoRA adapter into its base, and write a plain model."
     )
@@ -40,7 +40,6 @@ def run(argv: Sequence[str]) -> int:
     require_extra("peft", "peft", "axo merge")
     _merge(flags, out)
     print(f"The merged model is in {printable(flags.out)}")
-    return 0
 
 
 def _merge(flags: argparse.Namespace, out: Path) -> None:

@@ -37,10 +37,10 @@ class ReportOptions:
             raise ValueError("--capacities takes numbers of tokens, each 2 or more.")
 
 
-def run(argv: Sequence[str]) -> int:
+def run(argv: Sequence[str]) -> None:
     if {"-h", "--help"} & set(argv):
         print(_HELP)
-        return 0
+        return
     if not argv:
         raise ValueError("Give the data and --model_name_or_path, or a config. `axo pack --help` lists the options.")
     # Imported here, so that --help does not wait for torch.
@@ -90,4 +90,3 @@ def run(argv: Sequence[str]) -> int:
     print(pack_report.sharing(dataset, steps))
     for index in range(min(report.show, len(dataset))):
         print(f"\n{pack_report.sample(index, dataset[index], tokenizer)}")
-    return 0

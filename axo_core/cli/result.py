@@ -1,8 +1,6 @@
 """What `axo train` saves with a model, beyond what the Trainer does."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
@@ -15,21 +13,14 @@ from axo_core.loading.tokenizer import save_turn_end
 from axo_core.loading.towers import copy_processor_files
 
 
-@dataclass(eq=False)
 class ResultFiles(TrainerCallback):
     """`data` is the training data's fingerprint, and `base` is set for an adapter."""
 
-    job: Job
-    has_own_loss: bool
-    data: dict[str, object]
-    base: BaseRecord | None
-
-    @classmethod
-    def of(cls, job: Job, trainer: Trainer) -> Self:
-        options = job.options
-        has_own_loss = job.function is not None or getattr(trainer, "_has_own_loss", True)
-        base = BaseRecord.of(str(options.model_name_or_path), options.model_revision) if options.use_peft else None
-        return cls(job, has_own_loss, fingerprint(trainer.train_dataset), base)
+    def __init__(self, job: Job, trainer: Trainer) -> None:
+        self.job, options = job, job.options
+        self.has_own_loss = job.function is not None or getattr(trainer, "_has_own_loss", True)
+        self.base = BaseRecord(str(options.model_name_or_path), options.model_revision) if options.use_peft else None
+        self.data = fingerprint(trainer.train_dataset)
 
     def on_train_begin(self, args: TrainingArguments, *more: object, **kwargs: object) -> None:
         """By now the run owns its folder, and its checkpoint has been accepted."""

@@ -14,7 +14,7 @@ from axo_core.monitoring.store import Curve, Run, RunStore, default_store_path, 
 from axo_core.names import printable
 
 
-def run(argv: Sequence[str]) -> int:
+def run(argv: Sequence[str]) -> None:
     words = list(argv)
     if not (set(words) & {"list", "show", "compare", "delete", "-h", "--help"}) and (not words or words[0][:1] == "-"):
         words.insert(0, "list")
@@ -23,7 +23,6 @@ def run(argv: Sequence[str]) -> int:
     if not path.exists() and (options.store or options.verb != "list"):
         raise FileNotFoundError(f"There is no run store at {path}. `axo train` makes one; --store names another.")
     {"list": _list, "show": _show, "compare": _compare, "delete": _delete}[options.verb](path, options)
-    return 0
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -4,17 +4,18 @@ import dataclasses
 import os
 import re
 from collections.abc import Sequence
+from inspect import get_annotations
 from itertools import accumulate
 from types import NoneType
 from typing import Literal, TypeVar, Union
 
 from axo_core.cli.config_file import Entry, option_name, parse_inline, read_config
-from axo_core.cli.fields import field_types, settable_fields
 from axo_core.cli.foreign_keys import advice, tool_of
-from axo_core.cli.values import Bare, Typed, container, convert, is_null, members
+from axo_core.cli.values import Bare, Typed, container, convert, field_types, is_null, members, settable_fields
 from axo_core.options import OptionValues
 from axo_core.redaction import is_credential
 
+_LIBRARIES = ("axo_core", "transformers", "trl")
 _FLAGS = "command line"
 # Options that transformers reads more widely than it declares them.
 _WIDER = {
@@ -41,6 +42,15 @@ def _accepted(field: dataclasses.Field[object], declared: object) -> object:
     if field.name == "optim":
         kinds += (Literal["muon"],)
     return _WIDER.get(field.name, Union[kinds])  # noqa: UP007
+
+
+def declared_by_user(options: type, name: str) -> bool:
+    """Whether a subclass of the user's adds the option `name`, or declares it anew.
+
+    Such an option is shown in --help, and its default wins over the command's.
+    """
+    own = (base for base in options.__mro__ if base.__module__.partition(".")[0] not in _LIBRARIES)
+    return any(name in get_annotations(base) or name in vars(base) for base in own)
 
 
 def read_settings(argv: Sequence[str], classes: Sequence[type]) -> OptionValues:

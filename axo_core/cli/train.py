@@ -30,9 +30,8 @@ from axo_core.trainer.trainer import AxolotlTrainer
 INTERRUPTED = 75  # EX_TEMPFAIL: the same command can be run again
 
 
-def run(argv: Sequence[str]) -> int:
+def run(argv: Sequence[str]) -> None:
     _train(argv, AxolotlTrainer, AxolotlTrainingArguments, (), None)
-    return 0
 
 
 def main(
@@ -50,12 +49,7 @@ def main(
     """
     words = sys.argv[1:] if argv is None else [str(word) for word in argv]
     finished: list[Trainer] = []
-
-    def command() -> int:
-        finished.append(_train(words, trainer_cls, args_cls, callbacks or (), objective))
-        return 0
-
-    status = exit_status(command)
+    status = exit_status(lambda: finished.append(_train(words, trainer_cls, args_cls, callbacks or (), objective)))
     if not finished:
         raise SystemExit(status)
     return finished[0]
@@ -108,7 +102,7 @@ def _run_job(job: Job, trainer_cls: type[Trainer], callbacks: Callbacks) -> Trai
     if not trains:
         _evaluate(trainer, checkpoint)
         return trainer
-    files = ResultFiles.of(job, trainer)
+    files = ResultFiles(job, trainer)
     if finished is not None:
         _end_finished_run(trainer, finished, files)
     _train_and_save(trainer, checkpoint, files)

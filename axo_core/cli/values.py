@@ -10,13 +10,12 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
+from inspect import get_annotations
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Literal, Union, get_args, get_origin, is_typeddict
+from typing import Annotated, Literal, Union, get_args, get_origin, get_type_hints, is_typeddict
 
 from pydantic import Field, TypeAdapter, ValidationError
-
-from axo_core.cli.fields import field_types
 
 Typed = str | list["Typed"] | dict[str, "Typed"]  # a value as it was typed, before its option gives it a meaning
 
@@ -40,6 +39,26 @@ class Bare(str):
 
 class _MismatchError(ValueError):
     """The value is not of the type tried."""
+
+
+def settable_fields(options: type) -> list[dataclasses.Field[object]]:
+    """The fields that the constructor takes."""
+    return [field for field in dataclasses.fields(options) if field.init]
+
+
+def field_types(options: type) -> dict[str, object]:
+    return {field.name: _declared_type(options, field) for field in settable_fields(options)}
+
+
+def _declared_type(options: type, field: dataclasses.Field[object]) -> object:
+    """Each field is resolved alone, because another's annotation may name what is imported only for type checking."""
+    owner = next(base for base in options.__mro__ if field.name in get_annotations(base))
+    nested = {name: value for name, value in vars(owner).items() if isinstance(value, type)}
+    alone = type("Field", (), {"__annotations__": {"it": field.type}, "__module__": owner.__module__, **nested})
+    try:
+        return get_type_hints(alone)["it"]
+    except NameError:
+        return object
 
 
 def members(hint: object) -> tuple[object, ...]:

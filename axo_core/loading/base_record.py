@@ -7,9 +7,7 @@ float32 make no difference.
 """
 
 import hashlib
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 from safetensors import safe_open
 from transformers.utils.hub import cached_file
@@ -22,16 +20,11 @@ from axo_core.checkpoint.writes import whole_file
 FILE_NAME = "base_model.json"
 
 
-@dataclass(frozen=True)
 class BaseRecord:
     """Made once, as the run starts: the files may change while it trains."""
 
-    model: str
-    digests: list[str]
-
-    @classmethod
-    def of(cls, model: str, revision: str | None) -> Self:
-        return cls(model, _digests(model, revision))
+    def __init__(self, model: str, revision: str | None) -> None:
+        self.model, self.digests = model, _digests(model, revision)
 
     def save(self, folder: Path) -> None:
         with whole_file(folder / FILE_NAME) as path:

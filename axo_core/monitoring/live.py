@@ -6,10 +6,9 @@ from typing import Any, Protocol
 from torch import nn
 from transformers import TrainerState, TrainingArguments
 
-from axo_core.monitoring import memory
 from axo_core.monitoring.callback import MonitorCallback
 from axo_core.monitoring.logs import Logs, evaluation_losses, is_training
-from axo_core.monitoring.meter import Meter
+from axo_core.monitoring.meter import GIB, Meter, total_bytes
 from axo_core.monitoring.panel import PanelDisplay
 from axo_core.monitoring.settings import Settings
 from axo_core.monitoring.text import WarnOnce, numbers_in
@@ -47,7 +46,7 @@ class LivePanelCallback(MonitorCallback):
         self._warn = WarnOnce()
 
     def begin(self, args: TrainingArguments, state: TrainerState, meter: Meter, model: nn.Module | None) -> None:
-        self._total_memory = memory.total_bytes(args.device) / memory.GIB
+        self._total_memory = total_bytes(args.device) / GIB
         self._eval_losses: dict[str, float] = {}
         if self.display is not None:
             self._shown, self._panel = self.display, None

@@ -1,9 +1,10 @@
-"""The one source of a run's token counts and times.
+"""The one source of a run's token counts, times and memory.
 
 Each rank counts its own batches, on the host or in a device scalar that nobody reads. The ranks' counts meet in
 `settle`, which costs one small gather and happens only where the loop logs, saves or evaluates anyway.
 """
 
+import sys
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,12 +12,12 @@ from time import perf_counter
 from typing import Any, NamedTuple, cast
 from weakref import WeakValueDictionary
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch.utils.hooks import RemovableHandle
 from transformers import TrainerState, TrainingArguments
 
-from axo_core.monitoring import memory
 from axo_core.monitoring.text import duration
 
 # The entry of `TrainerState.stateful_callbacks`, and so of trainer_state.json, that carries a run over a resume.
@@ -24,6 +25,7 @@ STATE_KEY = "axo_core.monitoring"
 STATE_VERSION = 1
 
 _METERS: "WeakValueDictionary[int, Meter]" = WeakValueDictionary()
+GIB = 2**30
 
 
 class _Counts(NamedTuple):
@@ -131,7 +133,7 @@ class Meter:
         """Add up the finished steps over all ranks, and put the total into the state. Every rank must call this."""
         if self._settled_step == self._step:
             return
-        mine = [*map(int, self._unsettled), memory.peak_bytes(self._device)]
+        mine = [*map(int, self._unsettled), peak_bytes(self._device)]
         in_segments, capacity, saved, in_rows, samples, peaks = zip(*self._gather(mine), strict=True)
         packed = sum(in_segments) // self.copies_of_segments
         self._totals["tokens"] += packed + sum(in_rows) // self.copies_of_rows
@@ -182,7 +184,7 @@ class Meter:
         if pace is not None:
             found["train_speed(s/it)"] = pace
         if self._peak_bytes:
-            found["memory(GiB)"] = self._peak_bytes / memory.GIB
+            found["memory(GiB)"] = self._peak_bytes / GIB
         return found
 
     def texts(self) -> dict[str, str]:
@@ -192,6 +194,26 @@ class Meter:
         if remaining is not None:
             found["remaining_time"] = duration(remaining)
         return found
+
+
+def peak_bytes(device: torch.device) -> int:
+    """The most that the device's allocator has reserved; on a CPU, the process's peak resident size."""
+    backend = getattr(torch, device.type, None)
+    if backend is not None and hasattr(backend, "max_memory_reserved"):
+        return int(backend.max_memory_reserved(device))
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def total_bytes(device: torch.device) -> int:
+    """The size of the memory that `peak_bytes` measures."""
+    backend = getattr(torch, device.type, None)
+    if backend is not None and hasattr(backend, "max_memory_reserved"):
+        return int(backend.get_device_properties(device).total_memory)
+    return int(psutil.virtual_memory().total)
 
 
 def stateful_entries(state: TrainerState) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from importlib import import_module
+from importlib.metadata import entry_points
 from typing import Any
 
 from axo_core.extras import MissingExtraError, install_command, require_extra
@@ -14,7 +14,7 @@ from axo_core.monitoring.text import WarnOnce
 
 EXIT_SECONDS = 3.0  # the most that the process's exit waits for a collector
 _EXPORTERS = ("otlp", "console", "none")
-_PROTOCOLS = {"http/protobuf": "http", "grpc": "grpc"}
+_PROTOCOLS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}  # each with its exporter's entry point
 # The exporters log every retry and the processors every dropped span. One warning says it all.
 _NOISY = ("opentelemetry.exporter", "opentelemetry.sdk._shared_internal")
 
@@ -35,7 +35,7 @@ def configure_from_environment() -> None:
     disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
     if disabled or not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
         return
-    span_exporters, metric_exporters = _exporters("TRACES", "Span"), _exporters("METRICS", "Metric")
+    span_exporters, metric_exporters = _exporters("TRACES"), _exporters("METRICS")
     resource = Resource.create()
     if str(resource.attributes.get("service.name")).startswith("unknown_service"):
         resource = resource.merge(Resource({"service.name": "axo"}))
@@ -55,38 +55,31 @@ def configure_from_environment() -> None:
     _shut_down_at_exit([tracers.shutdown, meters.shutdown], warn)
 
 
-def _exporters(signal: str, kind: str) -> list[Any]:
-    """The exporters that the environment asks for. `signal` is TRACES or METRICS, and `kind` Span or Metric."""
+def _exporters(signal: str) -> list[Any]:
+    """The exporters that the environment asks for. `signal` is TRACES or METRICS."""
     variable = f"OTEL_{signal}_EXPORTER"
     names = [name.strip().lower() for name in (os.environ.get(variable, "").strip() or "otlp").split(",")]
     for name in names:
         if name not in _EXPORTERS:
             raise ValueError(f"{variable} names {name!r}. Choose from {', '.join(_EXPORTERS)}.")
-    exporters = []
-    if "console" in names:
-        module = import_module(f"opentelemetry.sdk.{'trace' if kind == 'Span' else 'metrics'}.export")
-        exporters.append(getattr(module, f"Console{kind}Exporter")())
-    if "otlp" in names:
-        module = import_module(f"{_otlp_package(signal)}.{'trace' if kind == 'Span' else 'metric'}_exporter")
-        exporters.append(getattr(module, f"OTLP{kind}Exporter")())
-    return exporters
+    installed = entry_points(group=f"opentelemetry_{signal.lower()}_exporter")
+    chosen = [_otlp_exporter(signal, installed.names) if name == "otlp" else name for name in {*names} - {"none"}]
+    return [installed[name].load()() for name in sorted(chosen)]
 
 
-def _otlp_package(signal: str) -> str:
+def _otlp_exporter(signal: str, installed: set[str]) -> str:
     variables = (f"OTEL_EXPORTER_OTLP_{signal}_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
     variable = next((name for name in variables if os.environ.get(name, "").strip()), variables[-1])
     protocol = os.environ.get(variable, "").strip().lower() or "http/protobuf"
     if protocol not in _PROTOCOLS:
         raise ValueError(f"{variable} is {protocol!r}. Choose {' or '.join(_PROTOCOLS)}.")
-    package = f"opentelemetry.exporter.otlp.proto.{_PROTOCOLS[protocol]}"
-    try:
-        import_module(package)
-    except ImportError:
+    name = _PROTOCOLS[protocol]
+    if name not in installed:
         raise MissingExtraError(
             f"Exporting over {protocol} ({variable}) needs a package that is not installed. "
-            f"Run: {install_command(package.replace('.', '-'))}"
-        ) from None
-    return package
+            f"Run: {install_command('opentelemetry-exporter-' + name.replace('_', '-'))}"
+        )
+    return name
 
 
 class _FirstFailure(logging.Handler):

@@ -7,7 +7,7 @@ from typing import Any
 from rich.console import Group
 from rich.panel import Panel
 from rich.progress_bar import ProgressBar
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from axo_core.monitoring.charts import sparkline
@@ -55,7 +55,8 @@ class PanelDisplay:
         values, width = self._values, min(width, _WIDEST)
         inner = width - 4
         step, total = values.get("step", 0), max(values.get("total_steps", 1), 1)
-        progress = _row(
+        progress = Table.grid(Column(no_wrap=True, width=6), Column(ratio=1), Column(no_wrap=True), expand=True)
+        progress.add_row(
             Text("step".ljust(6), "dim"),
             ProgressBar(total, step, complete_style="cyan", finished_style="green"),
             Text(f" {100 * step // total:>3}%  {step:,}/{total:,}", "bold"),
@@ -101,12 +102,3 @@ def _cells(fields: list[tuple[str, str]], width: int) -> Text:
         text.append("" if index == 0 else "   " if index % columns else "\n")
         text.append(cell.plain + " ", "dim").append(value, "bold")
     return text
-
-
-def _row(left: Text, middle: ProgressBar, right: Text) -> Table:
-    row = Table.grid(expand=True)
-    row.add_column(no_wrap=True, width=len(left))
-    row.add_column(ratio=1)
-    row.add_column(no_wrap=True)
-    row.add_row(left, middle, right)
-    return row

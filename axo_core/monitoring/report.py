@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 
 from rich.console import Console, RenderableType
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from axo_core.monitoring.charts import chart
@@ -95,10 +95,7 @@ def _chart(console: Console, curves: Mapping[str, Curve]) -> Text | None:
 
 
 def _table(*headers: str) -> Table:
-    table = Table(box=None, pad_edge=False)
-    for header in headers:
-        table.add_column(printable(header), overflow="fold")
-    return table
+    return Table(*(Column(printable(header), overflow="fold") for header in headers), box=None, pad_edge=False)
 
 
 def _rows(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> Table | None:

@@ -189,7 +189,7 @@ class RunStore:
 
 
 def _run(row: sqlite3.Row) -> Run:
-    fields = dict(zip(row.keys(), row, strict=True))
+    fields = dict(row)
     host, pid = fields.pop("host"), fields.pop("pid")
     if fields["status"] == "running" and not _is_alive(host, pid, fields["updated"]):
         fields.update(status="killed", error="the process has vanished")

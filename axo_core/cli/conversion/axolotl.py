@@ -5,7 +5,6 @@ from collections.abc import Collection
 from axo_core.cli.conversion.axolotl_data import convert_data
 from axo_core.cli.conversion.base_model import BaseModel
 from axo_core.cli.conversion.ledger import Ledger
-from axo_core.cli.conversion.objectives import check_orpo_batch, convert_dpo, convert_simpo, lone
 
 _DEFAULTS = {
     "output_dir": "model-out",
@@ -32,7 +31,6 @@ def convert(ledger: Ledger, options: Collection[str]) -> None:
     _trackers(ledger)
     _engines(ledger)
     ledger.finish(options, _DEFAULTS)
-    check_orpo_batch(ledger)
     if not ledger.result.get("use_peft"):
         ledger.drop_idle("lora_", "use_dora", "use_rslora", "loraplus_", because="there is no adapter")
     if not ledger.result.get("sample_packing"):
@@ -92,9 +90,9 @@ def _objective(ledger: Ledger) -> None:
     if kind == "orpo":
         out |= {"orpo_alpha": beta, "disable_dropout": True}
     elif kind == "simpo":
-        convert_simpo(ledger, beta, "Axolotl")
+        ledger.simpo(beta, "Axolotl")
     elif kind in ("dpo", "ipo", True):
-        convert_dpo(ledger, beta, lone(ledger.take("dpo_loss_type", default="ipo" if kind == "ipo" else None)))
+        ledger.dpo(beta, ledger.loss_type("dpo_loss_type", default="ipo" if kind == "ipo" else None))
     else:
         ledger.lose("rl", f"{kind} has no equivalent")
     ledger.ignore("sample_packing", "eval_sample_packing", because="Axolotl does not pack preference pairs")

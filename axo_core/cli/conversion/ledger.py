@@ -67,6 +67,13 @@ class Ledger:
         self.result |= {key: value for key, value in defaults.items() if key not in self.result and value is not None}
         if self.unset:
             self.note(", ".join(self.unset), "left out: empty")
+        batch_size = self.result.get("per_device_train_batch_size", 8)
+        if "orpo_alpha" in self.result and batch_size != 1:  # TRL's NLL term is a mean over tokens, and ours over pairs
+            self.lose(
+                "per_device_train_batch_size",
+                f"ORPO's NLL term weighs each pair alike here, and by its length in a batch of {batch_size} there. "
+                "The two agree at a batch size of 1",
+            )
 
     def _carry_over(self, key: str, option: str, value: object) -> None:
         if self.result.get(option) is None:
@@ -84,6 +91,20 @@ class Ledger:
         self.result["activation_checkpointing"] = bool(chosen) or None
         self.ignore("gradient_checkpointing_kwargs", because="it does not change the result")
         self.ignore("activation_offloading", because="activations stay on the device, which needs more of its memory")
+
+    def simpo(self, beta: object, tool: str) -> None:
+        self.result |= {"objective": "simpo", "simpo_beta": beta}
+        if self.take("cpo_alpha", default=1.0):
+            self.lose("cpo_alpha", f"SimPO has no NLL term here, and {tool}'s default gives it one unless this is 0")
+
+    def dpo(self, beta: object, loss_type: object) -> None:
+        self.result |= {"objective": "dpo", "dpo_beta": beta, "dpo_loss_type": loss_type}
+        self.result["dpo_nll_weight"] = self.take("rpo_alpha")
+
+    def loss_type(self, key: str, default: str | None) -> object:
+        """TRL takes a list of losses, and a list of one is that loss."""
+        losses = self.take(key, default=default)
+        return losses[0] if isinstance(losses, list) and len(losses) == 1 else losses
 
     def held_out_share(self, key: str) -> float | None:
         """The `eval_fraction` that `key` means. From 1 up, both tools read it as a number of rows."""

@@ -5,7 +5,6 @@ from collections.abc import Collection
 
 from axo_core.cli.conversion.base_model import BaseModel
 from axo_core.cli.conversion.ledger import Ledger, as_dataset
-from axo_core.cli.conversion.objectives import check_orpo_batch, convert_dpo, convert_simpo, lone
 from axo_core.extras import require_extra
 
 _DPO_KEYS = {"precompute_ref_log_probs", "f_divergence_type", "sync_ref_model", "rpo_alpha", "loss_weights"}
@@ -61,7 +60,6 @@ def convert(ledger: Ledger, options: Collection[str], objective: str) -> None:
     ledger.gradient_checkpointing(default=True)
     rate = 2e-5 if objective == "sft" else 1e-6
     ledger.finish(options, {"max_seq_length": 1024, "excess_length_strategy": "truncate", "learning_rate": rate})
-    check_orpo_batch(ledger)
     if not ledger.result.get("use_peft"):
         ledger.drop_idle("lora_", "use_dora", "use_rslora", because="use_peft is off")
 
@@ -130,7 +128,7 @@ def _labels(ledger: Ledger) -> None:
 def _preferences(ledger: Ledger, objective: str) -> None:
     out, beta = ledger.result, ledger.take("beta", default=0.1)
     out["trl_tokenization"] = {"trainer": "cpo" if objective == "simpo" else objective}
-    loss = lone(ledger.take("loss_type", default="sigmoid"))
+    loss = ledger.loss_type("loss_type", default="sigmoid")
     if objective == "orpo":
         out |= {"orpo_alpha": beta, "disable_dropout": ledger.take("disable_dropout", default=True)}
         if loss != "sigmoid":
@@ -139,9 +137,9 @@ def _preferences(ledger: Ledger, objective: str) -> None:
         ledger.require("label_smoothing", 0)
         if loss != "simpo":
             ledger.lose("loss_type", f"of CPO's losses only simpo has an equivalent, and this is {loss}")
-        convert_simpo(ledger, beta, "TRL")
+        ledger.simpo(beta, "TRL")
     else:
-        convert_dpo(ledger, beta, loss)
+        ledger.dpo(beta, loss)
         ledger.ignore("label_smoothing", because=f"TRL does not read it under loss_type {loss}")
         ledger.require("f_divergence_type", "reverse_kl")
         ledger.require("loss_weights", [1])
