@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from axo_core.attention.per_segment import per_segment_attention
-from axo_core.attention.rules import Rule
-from axo_core.attention.segments import Segments
+from axo_core.attention.segments import Rule, Segments
 from axo_core.attention.varlen import TORCH_KERNEL, Kernel, varlen_attention
 
 _verdicts: dict[Hashable, bool] = {}

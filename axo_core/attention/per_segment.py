@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from axo_core.attention.rules import Rule, cut_at_chunks, cut_into_tiles
-from axo_core.attention.segments import Block, Segments, Span
+from axo_core.attention.segments import Block, Rule, Segments, Span, cut_at_chunks, cut_into_tiles
 
 TILE = 512
 Plan = list[tuple[Block, Tensor | None]]  # the calls to make, each with its additive mask, or None if plainly causal

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from axo_core.attention.rules import Rule, cut_at_chunks
-from axo_core.attention.segments import Block, Segments
+from axo_core.attention.segments import Block, Rule, Segments, cut_at_chunks
 from axo_core.devices import to_device
 
 

@@ -14,10 +14,9 @@ from axo_core.cli.datasets import DataOptions, EvaluationData, load_data, rows_i
 from axo_core.cli.defaults import make_arguments
 from axo_core.cli.settings import build
 from axo_core.loading.adapters import adopt_adapter
-from axo_core.loading.fsdp_broadcast import prefer_one_loader
 from axo_core.loading.inference import check_frozen_model, load_frozen_model
 from axo_core.loading.lora_targets import describe_training
-from axo_core.loading.model import load_model, load_model_config
+from axo_core.loading.model import load_model, load_model_config, prefer_one_loader
 from axo_core.loading.options import ModelOptions
 from axo_core.loading.precision import describe_precision
 from axo_core.loading.tokenizer import adopt_template, has_own_turn_end, load_tokenizer

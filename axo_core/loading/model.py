@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from accelerate import init_empty_weights
+from accelerate import Accelerator, init_empty_weights
+from accelerate.state import AcceleratorState
+from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
@@ -19,7 +21,6 @@ from transformers import (
 
 from axo_core.loading import adapters
 from axo_core.loading.base_record import check_record
-from axo_core.loading.fsdp_broadcast import loads_weights
 from axo_core.loading.options import ModelOptions
 from axo_core.loading.precision import COMPUTE_DTYPES, has_bfloat16
 from axo_core.loading.stored import StoredRun
@@ -28,6 +29,7 @@ from axo_core.loading.towers import freeze_towers, model_class, tower_modules
 from axo_core.quantised import keep_trainable
 
 logger = logging.getLogger(__name__)
+_ONE_LOADER = "cpu_ram_efficient_loading"
 
 
 def locate(name: str) -> str:
@@ -122,7 +124,7 @@ def load_model(
             loading["device_map"] = {"": "cpu" if args.device.type == "cpu" else args.device}
     model: Any = (  # peft's wrapper passes on the attributes of the model
         load_base(options, config, stored, **loading)
-        if loads_weights(args, options)
+        if _loads_weights(args, options)
         else _without_weights(options, config, stored, dtype)
     )
     keep_trainable(model)
@@ -153,6 +155,38 @@ def weight_dtype(options: ModelOptions, stored: object, device: str, *, mixed: b
     return (
         stored if frozen and device != "cpu" and isinstance(stored, torch.dtype) and stored in safe else torch.float32
     )
+
+
+def prefer_one_loader(
+    args: TrainingArguments, options: ModelOptions, config: PreTrainedConfig, tokens: list[int]
+) -> None:
+    """Under FSDP2, have only the first rank read the weights, unless `fsdp_config` decides.
+
+    accelerate then sends each other rank its shard.
+    """
+    fsdp_config = cast(dict[str, object], args.fsdp_config)  # the arguments have read a file's name into its content
+    if args.fsdp_plugin_args is None or _ONE_LOADER in fsdp_config or not _can_broadcast(args, options):
+        return
+    # accelerate unties all weights on the way, and restores only the ties that transformers knows of.
+    adapts_embeddings = options.adapter_path or options.lora_modules_to_save or options.lora_target_modules or tokens
+    if not (options.use_peft and adapts_embeddings and getattr(config.get_text_config(), "tie_word_embeddings", True)):
+        fsdp_config[_ONE_LOADER] = args.fsdp_plugin_args[_ONE_LOADER] = True
+
+
+def _loads_weights(args: TrainingArguments, options: ModelOptions) -> bool:
+    """Whether this rank reads the weights."""
+    broadcast = args.fsdp_plugin_args and args.fsdp_plugin_args.get(_ONE_LOADER) and _can_broadcast(args, options)
+    return args.process_index == 0 or not broadcast
+
+
+def _can_broadcast(args: TrainingArguments, options: ModelOptions) -> bool:
+    if args.fsdp_plugin_args["fsdp_version"] != 2 or options.quantised:
+        return False
+    # accelerate runs DDP in FSDP's place on some devices, and only its state says which.
+    plugin = FullyShardedDataParallelPlugin(**args.fsdp_plugin_args)
+    sharded = Accelerator(fsdp_plugin=plugin).distributed_type == DistributedType.FSDP
+    AcceleratorState._reset_state()
+    return bool(sharded)
 
 
 def _has_engine(args: TrainingArguments) -> bool:

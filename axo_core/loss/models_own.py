@@ -11,8 +11,7 @@ from transformers.utils.generic import ModelOutput
 from axo_core.batch.batch import Batch, MicroBatch, in_micro_batch, labels_are_tokens
 from axo_core.labels import IGNORE
 from axo_core.loss.runner import Runner
-from axo_core.model.moe import auxiliary_loss
-from axo_core.model.structure import may_not_shift_labels, model_name, unwrapped
+from axo_core.model.structure import auxiliary_loss, may_not_shift_labels, model_name, unwrapped
 
 # The stock Trainer's loss and outputs, from the inputs and the count.
 StockLoss = Callable[[dict[str, Any], Tensor | int], tuple[Tensor, ModelOutput]]

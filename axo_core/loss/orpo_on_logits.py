@@ -12,8 +12,7 @@ from axo_core.batch.batch import Batch, MicroBatch, target_logprobs
 from axo_core.batch.padded import padded_sides, prompt_mask
 from axo_core.labels import IGNORE, shift
 from axo_core.loss.engine import LossEngine
-from axo_core.model.moe import auxiliary_loss
-from axo_core.model.structure import unwrapped
+from axo_core.model.structure import auxiliary_loss, unwrapped
 from axo_core.objectives.orpo import Orpo, orpo_losses
 
 

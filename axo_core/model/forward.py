@@ -17,12 +17,11 @@ from axo_core.batch.padded import sequence_indices
 from axo_core.labels import IGNORE
 from axo_core.model.capabilities import NOT_ASKED, probe, with_fused_layers
 from axo_core.model.forward_plan import ForwardPlan, plan_forward
-from axo_core.model.moe import auxiliary_loss, balances_experts
 from axo_core.model.patches.attention_function import PackingError
 from axo_core.model.patches.direct_calls import refuse_media, without_unread_columns
 from axo_core.model.patches.fused_head import FusedHead, FusionError, Request, logprobs, output_layer
 from axo_core.model.probes.isolation import refusal
-from axo_core.model.structure import base_model, is_sharded
+from axo_core.model.structure import auxiliary_loss, balances_experts, base_model, is_sharded
 from axo_core.model.watch import ProbedState, settings_of
 from axo_core.objectives.base import SampleLoss, Scores
 from axo_kernels.api import check_targets

@@ -1,10 +1,11 @@
 """What can be read off a model without running it."""
 
 import inspect
+from collections.abc import Mapping
 from typing import cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -91,3 +92,17 @@ def may_not_shift_labels(model: nn.Module) -> bool:
     """Whether one of transformers' models computes its loss by hand, and not with their shared function."""
     forward = inspect.unwrap(type(base_model(model)).forward)
     return forward.__module__.startswith("transformers") and "loss_function" not in forward.__code__.co_names
+
+
+def auxiliary_loss(model: nn.Module, outputs: Mapping[str, object]) -> Tensor | None:
+    """A MoE's load-balancing loss in `outputs`, with its coefficient, if the config asks for it."""
+    loss = outputs.get("aux_loss")
+    if not isinstance(loss, Tensor):
+        return None
+    owners, names = (model, text_config(model)), ("router_aux_loss_coef", "aux_loss_coef")
+    coefficients = (getattr(owner, name) for owner in owners for name in names if hasattr(owner, name))
+    return loss * float(next(coefficients, 0.0))
+
+
+def balances_experts(model: nn.Module) -> bool:
+    return bool(getattr(text_config(model), "output_router_logits", False))

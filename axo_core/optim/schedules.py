@@ -2,9 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Self
 
 from axo_core.options import number
 
@@ -13,27 +11,33 @@ ALTERNATES = ("rex", "one_cycle")
 _CYCLE_START, _CYCLE_END = 1 / 25, 1 / 25 / 1e4
 
 
-@dataclass(frozen=True)
 class Schedule:
-    """The fields of `SchedulerOptions`, which explains them."""
+    """The fields of `SchedulerOptions`, read from any arguments object and checked. Those that it lacks are off."""
 
-    lr_quadratic_warmup: bool = False
-    cosine_min_lr_ratio: float | None = None
-    cosine_constant_lr_ratio: float | None = None
-    alternate_lr_scheduler_type: str | None = None
-
-    @classmethod
-    def of(cls, args: object) -> Self:
-        """Read and check the options of any arguments object. Those it lacks are off."""
+    def __init__(self, args: object) -> None:
         floor, constant = "cosine_min_lr_ratio", "cosine_constant_lr_ratio"
-        schedule = cls(
-            bool(getattr(args, "lr_quadratic_warmup", False)),
-            number(floor, getattr(args, floor, None), at_most=1),
-            number(constant, getattr(args, constant, None), positive=True, at_most=1),
-            getattr(args, "alternate_lr_scheduler_type", None),
-        )
-        schedule._check(args)
-        return schedule
+        self.lr_quadratic_warmup = bool(getattr(args, "lr_quadratic_warmup", False))
+        self.cosine_min_lr_ratio = number(floor, getattr(args, floor, None), at_most=1)
+        self.cosine_constant_lr_ratio = number(constant, getattr(args, constant, None), positive=True, at_most=1)
+        self.alternate_lr_scheduler_type = alternate = getattr(args, "alternate_lr_scheduler_type", None)
+        if alternate is not None and alternate not in ALTERNATES:
+            raise ValueError(
+                f"alternate_lr_scheduler_type={alternate!r} is unknown. Use {' or '.join(ALTERNATES)}; "
+                "the other schedules are chosen with lr_scheduler_type."
+            )
+        stock = getattr(args, "lr_scheduler_type", "cosine")
+        kind = alternate or getattr(stock, "value", stock)
+        for name in self.in_use():
+            serves = ("cosine", "rex") if name == "cosine_min_lr_ratio" else ("cosine",)
+            if name != "alternate_lr_scheduler_type" and kind not in serves:
+                chosen = "alternate_lr_scheduler_type" if alternate else "lr_scheduler_type"
+                raise ValueError(
+                    f"{name} has no effect with {chosen}={kind!r}. Choose {' or '.join(serves)}, or remove {name}."
+                )
+        if self.lr_quadratic_warmup and not getattr(args, "warmup_steps", 1):
+            raise ValueError("lr_quadratic_warmup has no effect without a warm-up. Set warmup_steps, or remove it.")
+        if self.in_use() and getattr(args, "lr_scheduler_kwargs", None):
+            raise ValueError(f"lr_scheduler_kwargs has no effect with {self.in_use()[0]}. Remove one of them.")
 
     def in_use(self) -> list[str]:
         """The names of the options that are on."""
@@ -55,27 +59,6 @@ class Schedule:
                     f"{total}, but the warm-up lasts until step {warmup}. Raise it, or lower warmup_steps."
                 )
         return partial(_warm_up_and_decay, _half_cosine, warmup, end, floor, 2 if self.lr_quadratic_warmup else 1)
-
-    def _check(self, args: object) -> None:
-        alternate = self.alternate_lr_scheduler_type
-        if alternate is not None and alternate not in ALTERNATES:
-            raise ValueError(
-                f"alternate_lr_scheduler_type={alternate!r} is unknown. Use {' or '.join(ALTERNATES)}; "
-                "the other schedules are chosen with lr_scheduler_type."
-            )
-        stock = getattr(args, "lr_scheduler_type", "cosine")
-        kind = alternate or getattr(stock, "value", stock)
-        for name in self.in_use():
-            serves = ("cosine", "rex") if name == "cosine_min_lr_ratio" else ("cosine",)
-            if name != "alternate_lr_scheduler_type" and kind not in serves:
-                chosen = "alternate_lr_scheduler_type" if alternate else "lr_scheduler_type"
-                raise ValueError(
-                    f"{name} has no effect with {chosen}={kind!r}. Choose {' or '.join(serves)}, or remove {name}."
-                )
-        if self.lr_quadratic_warmup and not getattr(args, "warmup_steps", 1):
-            raise ValueError("lr_quadratic_warmup has no effect without a warm-up. Set warmup_steps, or remove it.")
-        if self.in_use() and getattr(args, "lr_scheduler_kwargs", None):
-            raise ValueError(f"lr_scheduler_kwargs has no effect with {self.in_use()[0]}. Remove one of them.")
 
 
 def _half_cosine(progress: float) -> float:

@@ -29,7 +29,7 @@ from axo_core.data.summary import Summary
 from axo_core.data.tokenised import first_label
 from axo_core.loss.metrics import MetricBuffers
 from axo_core.model.dropout import dropout_rates, zeroed
-from axo_core.model.moe import balances_experts
+from axo_core.model.structure import balances_experts
 from axo_core.overrides import shadowed
 
 if TYPE_CHECKING:

@@ -8,8 +8,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from axo_core.attention import per_segment
 from axo_core.attention.dispatch import segment_attention
-from axo_core.attention.rules import Rule
-from axo_core.attention.segments import Segments
+from axo_core.attention.segments import Rule, Segments
 from axo_core.attention.varlen import TORCH_KERNEL, Kernel, flash_kernel, varlen_attention
 from axo_core.parallel.schemes import deal_queries
 from tests.attention import dense

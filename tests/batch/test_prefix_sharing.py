@@ -5,7 +5,7 @@ import torch
 
 from axo_core import PackedCollator
 from axo_core.attention.dispatch import segment_attention
-from axo_core.attention.rules import Rule
+from axo_core.attention.segments import Rule
 from axo_core.batch.prefix_sharing import share_prefixes
 from tests.attention import dense
 

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from axo_core.attention.dispatch import segment_attention
-from axo_core.attention.rules import Rule
-from axo_core.attention.segments import Segments
+from axo_core.attention.segments import Rule, Segments
 from axo_core.attention.varlen import TORCH_KERNEL
 from tests.attention import dense
 from tests.attention.test_attention import assert_same, tensors

@@ -5,14 +5,13 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from axo_core.optim.groups import assign_rates
-from axo_core.optim.rates import Rates
+from axo_core.optim.groups import Rates, assign_rates
 from tests.tiny import tiny_model
 
 
 def rates_of(model, **options):
     """The rate of each trainable parameter by name, where the base rate is 1."""
-    assigned = assign_rates(model, Rates.of(SimpleNamespace(**options)), 1.0)
+    assigned = assign_rates(model, Rates(SimpleNamespace(**options)), 1.0)
     return {name: assigned[p] for name, p in model.named_parameters() if p.requires_grad}
 
 

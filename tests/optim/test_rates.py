@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from axo_core.optim.rates import RateGroup, Rates
+from axo_core.optim.groups import RateGroup, Rates
 
 GROUP = {"name": "attention", "modules": ["q_proj", "v_proj"], "lr": 1e-5}
 
@@ -18,13 +18,11 @@ GROUP = {"name": "attention", "modules": ["q_proj", "v_proj"], "lr": 1e-5}
     ],
 )
 def test_groups_as_people_write_them(written):
-    assert Rates.of(SimpleNamespace(lr_groups=written)).lr_groups == (
-        RateGroup("attention", ("q_proj", "v_proj"), 1e-5),
-    )
+    assert Rates(SimpleNamespace(lr_groups=written)).lr_groups == (RateGroup("attention", ("q_proj", "v_proj"), 1e-5),)
 
 
 def test_a_rate_of_zero_is_on_and_an_empty_list_is_off():
-    assert Rates.of(SimpleNamespace(embedding_lr=0, lr_groups=[])).in_use() == ["embedding_lr"]
+    assert Rates(SimpleNamespace(embedding_lr=0, lr_groups=[])).in_use() == ["embedding_lr"]
 
 
 @pytest.mark.parametrize(
@@ -49,4 +47,4 @@ def test_a_rate_of_zero_is_on_and_an_empty_list_is_off():
 )
 def test_bad_options_are_named(options, message):
     with pytest.raises(ValueError, match=message):
-        Rates.of(SimpleNamespace(**options))
+        Rates(SimpleNamespace(**options))

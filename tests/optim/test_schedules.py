@@ -32,7 +32,7 @@ LISTED = {
 
 
 def factors(options, warmup, total, steps):
-    return list(map(Schedule.of(SimpleNamespace(**options)).factor(warmup, total), range(steps)))
+    return list(map(Schedule(SimpleNamespace(**options)).factor(warmup, total), range(steps)))
 
 
 @pytest.mark.parametrize("name", LISTED)

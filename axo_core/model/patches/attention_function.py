@@ -10,8 +10,7 @@ from transformers import masking_utils as masks
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from axo_core.attention.dispatch import segment_attention
-from axo_core.attention.rules import Rule
-from axo_core.attention.segments import VARLEN_KEYS, Segments
+from axo_core.attention.segments import VARLEN_KEYS, Rule, Segments
 from axo_core.attention.varlen import TORCH_KERNEL, Kernel
 
 NAME = "axo_segments"

@@ -12,12 +12,11 @@ from transformers import PreTrainedModel
 from axo_core.attention.segments import Segments
 from axo_core.batch.batch import Batch, ColumnKind, current_micro_batch
 from axo_core.labels import IGNORE
-from axo_core.model.moe import auxiliary_loss
+from axo_core.model.hooks import Keywords
 from axo_core.model.patches.attention_function import PackingError
-from axo_core.model.structure import base_model, model_name
+from axo_core.model.structure import auxiliary_loss, base_model, model_name
 
 Args = tuple[Any, ...]
-Keywords = dict[str, Any]
 _ABOUT_THE_CALL = {"position_ids", "attention_mask", "cache_position", "logits_to_keep", "num_items_in_batch"}
 
 

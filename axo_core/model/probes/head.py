@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from axo_core.batch.batch import target_logprobs
 from axo_core.labels import IGNORE, shift
 from axo_core.model.hooks import Keywords
-from axo_core.model.moe import auxiliary_loss
 from axo_core.model.patches.fused_head import FusedHead, FusionError, LogitTransform, Request, logprobs
 from axo_core.model.probes.tools import random_tokens, relative_error, tolerance, untouched
-from axo_core.model.structure import base_model, device_of, text_config
+from axo_core.model.structure import auxiliary_loss, base_model, device_of, text_config
 
 _OTHER_LOSS = "its own loss is not the plain next-token cross-entropy"
 

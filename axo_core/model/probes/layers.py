@@ -25,7 +25,6 @@ from axo_core.model.patches.fused_layers import (
     install_patches,
     is_projection,
     projection_of,
-    remove_patches,
     require_plain,
 )
 from axo_core.model.probes.tools import random_tokens, relative_error, tolerance, untouched
@@ -40,8 +39,7 @@ _MAGNITUDES = torch.tensor([1e-4, 1e-2, 1.0, 5.0, 100.0], device="cpu")[None, :,
 
 
 def install_fused_layers(model: nn.Module) -> tuple[int, list[str]]:
-    """How many modules are patched, and why others that look the part are not."""
-    remove_patches(model)
+    """Patch a model that has no such patches. Returns their count, and why modules that look the part have none."""
     if any(hasattr(weight, "ds_id") or hasattr(weight, "_fsdp_flattened") for weight in model.parameters()):
         return 0, ["ZeRO 3 and FSDP 1 hold a module's weights only for its own forward and backward pass"]
     layers = decoder_layers(model)

@@ -10,10 +10,9 @@ from torch import nn
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_optimizer import is_optimizer_factory
 
-from axo_core.optim.groups import assign_rates, decay_groups, split_groups
+from axo_core.optim.groups import LORAPLUS_LR_EMBEDDING, Rates, assign_rates, decay_groups, split_groups
 from axo_core.optim.muon import Muon, hidden_matrices, muon_keywords, muon_settings
 from axo_core.optim.ownership import require_no_deepspeed_section, require_own
-from axo_core.optim.rates import LORAPLUS_LR_EMBEDDING, Rates
 from axo_core.options import option
 
 
@@ -38,7 +37,7 @@ class OptimizerOptions:
         if is_muon:
             self.optim = "adamw_torch"  # transformers accepts only its own names
         getattr(super(), "__post_init__", lambda: None)()
-        Rates.of(self)
+        Rates(self)
         if is_muon:
             self.optim = "muon"
             muon_settings(getattr(self, "optim_args", None))
@@ -50,7 +49,7 @@ class OptimizerMixin(Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._rate_recorder = _RateRecorder()
-        options = Rates.of(self.args).in_use()
+        options = Rates(self.args).in_use()
         if options:
             require_own(self, "optimizer", options)
             # DeepSpeed's schedulers set absolute rates, the same for every group.
@@ -67,7 +66,7 @@ class OptimizerMixin(Trainer):
                 hidden_matrices(self.model)
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
-        rates = Rates.of(self.args)
+        rates = Rates(self.args)
         if self.optimizer is not None or not (rates.in_use() or _uses_muon(self.args)):
             return super().create_optimizer(model)
         trained = cast(PreTrainedModel, self.model if model is None else model)

@@ -28,7 +28,7 @@ class SchedulerOptions:
 
     def __post_init__(self) -> None:
         getattr(super(), "__post_init__", lambda: None)()
-        Schedule.of(self)
+        Schedule(self)
 
 
 class SchedulerMixin(Trainer):
@@ -36,12 +36,12 @@ class SchedulerMixin(Trainer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        options = Schedule.of(self.args).in_use()
+        options = Schedule(self.args).in_use()
         if options:
             require_own(self, "scheduler", options)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> LRScheduler:
-        schedule = Schedule.of(self.args)
+        schedule = Schedule(self.args)
         if self.lr_scheduler is None and schedule.in_use():
             target: Any = self.optimizer if optimizer is None else optimizer
             if isinstance(getattr(target, "optimizer", target), LayerWiseDummyOptimizer):
