@@ -21,17 +21,16 @@ _MOST_EXTRAS = 12
 
 
 class PanelDisplay:
-    """The display that `LivePanelCallback` uses unless it is given another."""
+    """The display that `LivePanelCallback` makes for each run, unless it is given another."""
 
     def __init__(self, title: str = "", shared: bool = False) -> None:
-        self._title, self._shared = title, shared
+        self._title = title
         self._values: dict[str, Any] = {}
         self._losses: deque[float] = deque(maxlen=_WIDEST)
-        self._screen: Screen | None = None
+        self._screen = Screen(self.render, shared)
 
     def start(self, total_steps: int) -> None:
         self._values["total_steps"] = total_steps
-        self._screen = Screen(self.render, self._shared)
         self._screen.start()
 
     def update(self, *, loss: float | None = None, **values: object) -> None:
@@ -43,13 +42,10 @@ class PanelDisplay:
     def show(self, **values: object) -> None:
         """Take what changes between logs, and what only this display shows. None keeps the earlier value."""
         self._values = self._values | {key: value for key, value in values.items() if value is not None}
-        if self._screen is not None:
-            self._screen.stale = True
+        self._screen.stale = True
 
     def stop(self) -> None:
-        if self._screen is not None:
-            self._screen.stop()
-            self._screen = None
+        self._screen.stop()
 
     def render(self, width: int) -> Panel:
         values, width = self._values, min(width, _WIDEST)
@@ -62,8 +58,7 @@ class PanelDisplay:
             Text(f" {100 * step // total:>3}%  {step:,}/{total:,}", "bold"),
         )
         loss = number(values.get("loss"))
-        is_unicode = self._screen is None or self._screen.is_unicode
-        trend = sparkline(list(self._losses.copy())[-max(inner - 16, 1) :]) if is_unicode else ""
+        trend = sparkline(list(self._losses.copy())[-max(inner - 16, 1) :]) if self._screen.is_unicode else ""
         losses = Text.assemble(("loss".ljust(6), "dim"), (loss.ljust(10), "bold"), (trend, "cyan"), no_wrap=True)
         title = Text(printable(self._title), "bold")
         title.truncate(max(inner - 4, 1), overflow="ellipsis")
