@@ -54,7 +54,8 @@ def _declared_type(options: type, field: dataclasses.Field[object]) -> object:
     """Each field is resolved alone, because another's annotation may name what is imported only for type checking."""
     owner = next(base for base in options.__mro__ if field.name in get_annotations(base))
     nested = {name: value for name, value in vars(owner).items() if isinstance(value, type)}
-    alone = type("Field", (), {"__annotations__": {"it": field.type}, "__module__": owner.__module__, **nested})
+    declared = get_annotations(owner)[field.name]  # transformers' argument parser overwrites `field.type`
+    alone = type("Field", (), {"__annotations__": {"it": declared}, "__module__": owner.__module__, **nested})
     try:
         return get_type_hints(alone)["it"]
     except NameError:

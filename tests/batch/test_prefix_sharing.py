@@ -56,5 +56,5 @@ def test_every_needed_token_attends_as_before():
         for kernel in ({}, {"kernel": dense.PLAIN_KERNEL}):
             found = segment_attention(*inputs[short.tokens].unbind(1), short.segments, Rule(**reach), **kernel)
             assert torch.allclose(found[short.indices].double(), expected, atol=1e-5)
-        saved += len(np.unique(short.indices)) < len(short.places)
+        saved += len(np.unique(short.indices)) < len(short.indices)
     assert saved > 20  # cases in which two targets are predicted from one token

@@ -5,10 +5,11 @@ from typing import Any, Literal
 
 import pytest
 import yaml
-from transformers import TrainingArguments
+from transformers import HfArgumentParser, TrainingArguments
 
 from axo_core.cli.datasets import DataOptions
 from axo_core.cli.settings import build, read_settings
+from axo_core.cli.values import field_types
 from axo_core.loading.options import ModelOptions
 
 
@@ -263,3 +264,12 @@ def test_model_options_that_cannot_work_are_refused(settings, message):
 def test_names_separated_by_commas_are_a_list_and_a_regex_is_not():
     assert ModelOptions("m", lora_target_modules=["q_proj, v_proj"]).lora_target_modules == ["q_proj", "v_proj"]
     assert ModelOptions("m", lora_target_modules=[".*[qv]_proj"]).lora_target_modules == ".*[qv]_proj"
+
+
+def test_types_are_as_declared_after_transformers_parser_has_seen_them():
+    @dataclass
+    class Parsed:
+        engine: dict | str | None = None
+
+    HfArgumentParser(Parsed)
+    assert field_types(Parsed) == {"engine": dict | str | None}
