@@ -28,10 +28,12 @@ _BITSANDBYTES_OPTIMIZER = re.compile(r"paged_|lion|ademamix|adamw_8bit|\w+_bnb")
 _TRACKERS = ("tensorboard", "wandb", "mlflow", "trackio", "comet_ml", "clearml", "dvclive", "swanlab")  # as on PyPI
 
 
-def make_arguments(args_cls: type[TrainingArguments], given: OptionValues, data: DataOptions) -> TrainingArguments:
-    """`args_cls` from the settings `given`. A default that a subclass declares wins over the command's."""
+def make_arguments(
+    args_cls: type[TrainingArguments], given: OptionValues, data: DataOptions, lasting: OptionValues
+) -> TrainingArguments:
+    """`args_cls` from the settings `given` and the run's `lasting` defaults. A subclass's own default wins."""
     _check_ranges(given)
-    ours = _defaults(given, data, given.get("objective", getattr(args_cls, "objective", None)))
+    ours = _defaults(given, data) | lasting
     defaults = {key: value for key, value in ours.items() if not declared_by_user(args_cls, key)}
     settings = defaults | given
     if str(settings.get("run_store")).lower() in ("none", "false", "no", "off"):
@@ -72,7 +74,7 @@ def _as_arguments(args_cls: type, settings: OptionValues) -> Any:
     return args
 
 
-def _defaults(given: OptionValues, data: DataOptions, objective: str | None) -> OptionValues:
+def _defaults(given: OptionValues, data: DataOptions) -> OptionValues:
     defaults: OptionValues = {
         "enable_jit_checkpoint": True,
         "run_store": str(default_store_path()),
@@ -82,8 +84,6 @@ def _defaults(given: OptionValues, data: DataOptions, objective: str | None) -> 
         defaults["eval_strategy"] = "steps" if given.get("eval_steps") else "epoch"
         if given.get("load_best_model_at_end") and not given.keys() & {"eval_strategy", "save_steps"}:
             defaults["save_strategy"] = defaults["eval_strategy"]
-    if objective in ("dpo", "simpo"):
-        defaults["learning_rate"] = 1e-5 if given.get("use_peft") or given.get("adapter_path") else 1e-6
     if data.streaming and not given.get("sample_packing"):
         defaults["accelerator_config"] = {"dispatch_batches": False}  # it could not join batches of unequal widths
     if given.get("dtype") in ("bfloat16", "float16"):

@@ -115,12 +115,15 @@ def _starting_model(given: OptionValues, saved: OptionValues, folder: Path) -> o
 
 def _saved(folder: Path, types: Mapping[str, object]) -> OptionValues:
     """The run's settings, without those that only its subclass had."""
+    from axo_core.cli.lasting_defaults import of_saved_run
+
     config = read_run_config(folder)
     if config is None:
         return {}
     if config["has_own_loss"]:
         print("axo: this run had a trainer or an objective of its own. These are the built-in objective's metrics.")
-    return {key: value for key, value in config["settings"].items() if key in types}
+    settings = of_saved_run(folder, config["settings"]) | config["settings"]
+    return {key: value for key, value in settings.items() if key in types}
 
 
 def _settings_for_result(saved: OptionValues, flags: OptionValues, is_adapter: bool) -> OptionValues:

@@ -6,10 +6,12 @@ The cheap checks come first: settings, model config, tokenizer and data. The wei
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback, TrainingArguments
 
+from axo_core.cli import lasting_defaults
 from axo_core.cli.datasets import DataOptions, EvaluationData, load_data, rows_in_sight
 from axo_core.cli.defaults import make_arguments
 from axo_core.cli.settings import build
@@ -38,7 +40,7 @@ class CheckOptions:
 
 
 class Job:
-    """Checked settings. `function` is an objective of the user's."""
+    """Checked settings. `function` is an objective of the user's, and `lasting` the defaults of a resumed run."""
 
     def __init__(
         self,
@@ -46,13 +48,15 @@ class Job:
         args_cls: type[TrainingArguments] = AxolotlTrainingArguments,
         function: Any = None,
         evaluates_only: bool = False,
+        lasting: OptionValues | None = None,
     ) -> None:
         self.given, self.function, self.evaluates_only = given, function, evaluates_only
-        self.options = build(ModelOptions, given)
+        self.lasting = lasting or lasting_defaults.for_new_run(given, args_cls, function is not None)
+        self.options = build(ModelOptions, self.lasting | given)
         self.options.refuse_ineffective(given)
-        self.data = build(EvaluationData if evaluates_only else DataOptions, given)
+        self.data = build(EvaluationData if evaluates_only else DataOptions, self.lasting | given)
         self.data.keep(given.get("keep_together", getattr(args_cls, "keep_together", None)))
-        self.args = args = make_arguments(args_cls, given, self.data)
+        self.args = args = make_arguments(args_cls, given, self.data, self.lasting)
         self.objective = objective_of(args) if function is None else as_objective(function)
         self.frozen_models = _frozen_models(self.options, self.objective)
         if args.n_gpu > 1 and (getattr(args, "uses_segments", False) or function or self.options.quantised):
@@ -61,6 +65,13 @@ class Job:
                 f"`torchrun --nproc-per-node {args.n_gpu} -m axo_core train ...` (or with your script in place of "
                 "`-m axo_core train`), or choose one GPU with CUDA_VISIBLE_DEVICES=0."
             )
+
+    def resuming(self, folder: str) -> "Job":
+        """This job, with the defaults that the run or checkpoint in `folder` started with."""
+        lasting = lasting_defaults.of_saved_run(Path(folder), self.given)
+        if lasting == self.lasting:
+            return self
+        return Job(self.given, type(self.args), self.function, self.evaluates_only, lasting)
 
     def trainer(
         self, cls: Any = AxolotlTrainer, callbacks: Callbacks = (), checkpoint: str | None = None, **parts: object

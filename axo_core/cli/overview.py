@@ -43,7 +43,7 @@ Training:
   --teacher_model_name_or_path   the teacher for distill
   --num_train_epochs             passes over the data [3]
   --max_steps                    or a number of optimizer steps
-  --learning_rate                the peak rate [5e-05]
+  --learning_rate                the peak rate; 2e-4 for SFT with LoRA [5e-05]
   --lr_scheduler_type            linear, cosine, constant and others [linear]
   --warmup_steps                 a count, or a fraction of the run [0]
   --per_device_train_batch_size  samples; with packing, multiples of max_seq_length [8]

@@ -39,6 +39,6 @@ class ResultFiles(TrainerCallback):
             save_turn_end(job.tokenizer, folder)
 
     def _write_records(self, folder: Path) -> None:
-        save_run_config(folder, self.job.given, self.has_own_loss, self.data)
+        save_run_config(folder, self.job.given, self.job.lasting, self.has_own_loss, self.data)
         if self.base is not None:
             self.base.save(folder)

@@ -11,16 +11,19 @@ from axo_core.checkpoint.writes import whole_file
 from axo_core.options import OptionValues
 from axo_core.redaction import is_secret, without_secrets
 
-RunConfig = dict[str, Any]  # the file's JSON record: `settings`, `has_own_loss` and `data`
+RunConfig = dict[str, Any]  # the file's JSON record: `settings`, `defaults`, `has_own_loss` and `data`
 
 FILE_NAME = "run_config.json"
 _PATHS = ("dataset", "eval_dataset", "chat_template", "adapter_path")
 
 
-def save_run_config(folder: Path, given: OptionValues, has_own_loss: bool, data: dict[str, object]) -> None:
+def save_run_config(
+    folder: Path, given: OptionValues, defaults: OptionValues, has_own_loss: bool, data: dict[str, object]
+) -> None:
     """`data` is the training data's fingerprint."""
+    record = {"settings": stored_settings(given), "defaults": defaults, "has_own_loss": has_own_loss, "data": data}
     with whole_file(folder / FILE_NAME) as path:
-        write_record(path, {"settings": stored_settings(given), "has_own_loss": has_own_loss, "data": data})
+        write_record(path, record)
 
 
 def stored_settings(given: OptionValues) -> dict[str, object]:

@@ -85,13 +85,18 @@ def _train(
 
 def _run_job(job: Job, trainer_cls: type[Trainer], callbacks: Callbacks) -> Trainer:
     """Train, resume or only evaluate, as the settings and the output folder say."""
-    args, options, output = job.args, job.options, str(job.args.output_dir)
+    args, output = job.args, str(job.args.output_dir)
     trains, checkpoint, finished = job.given.get("do_train", True), None, None
     if trains or args.resume_from_checkpoint:
         output_folder.claim(output)
         finished = output_folder.finished_run(output, job.given) if trains else None
         if finished is None:
             checkpoint = output_folder.checkpoint_to_resume(output, args.resume_from_checkpoint, args.save_on_each_node)
+    if checkpoint is not None:
+        job = job.resuming(checkpoint)
+    elif finished is not None:
+        job = job.resuming(output)
+    options = job.options
     if getattr(args, "tracing", False):
         configure_from_environment()
     trainer: Trainer = job.trainer(trainer_cls, callbacks, checkpoint)

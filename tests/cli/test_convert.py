@@ -245,6 +245,7 @@ def test_other_tokens_or_another_loss_give_status_2(convert, tool, more, lost):
             f"datasets: [{{{CHAT}}}]\nchat_template: tokenizer_default_fallback_llama3",
             {"chat_template": None},
         ),
+        ("sft", "use_peft: true", {"learning_rate": 2e-5}),
         ("sft", "dtype: float32\nmodel_init_kwargs: {dtype: bfloat16}", {"dtype": "bfloat16"}),
         (
             "sft",

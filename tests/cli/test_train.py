@@ -306,7 +306,7 @@ def test_the_overview_has_real_options_with_their_defaults():
     assert set(re.findall(r"^  --(\w+)", OVERVIEW, re.MULTILINE)) <= OPTIONS.keys()
     data = DataOptions("d")
     actual = vars(CheckOptions()) | vars(data) | vars(ModelOptions("m"))
-    actual |= vars(make_arguments(AxolotlTrainingArguments, {}, data))
+    actual |= vars(make_arguments(AxolotlTrainingArguments, {}, data, {}))
     stated = dict(re.findall(r"^  --(\w+) .*\[(.*)\]$", OVERVIEW, re.MULTILINE))
     assert {key: convert(text, OPTIONS[key]) for key, text in stated.items()} == {key: actual[key] for key in stated}
 
@@ -315,7 +315,7 @@ def test_the_overview_has_real_options_with_their_defaults():
 def test_bf16_is_the_default_where_a_gpu_reports_it(monkeypatch, given, on):
     for name in ("accelerator.is_available", "cuda.is_available", "cuda.is_bf16_supported"):
         monkeypatch.setattr(f"torch.{name}", lambda *_: True)
-    defaults = _defaults(given, DataOptions("d"), None)
+    defaults = _defaults(given, DataOptions("d"))
     assert defaults.get("bf16", False) == on
     assert "use_cpu" not in defaults
 

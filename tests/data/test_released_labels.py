@@ -31,14 +31,15 @@ def test_turns_that_are_now_masked_resume_with_the_corrected_labels(caplog, caps
 
 
 @pytest.mark.parametrize(
-    ("name", "told", "flags"),
+    ("name", "changed", "told", "flags"),
     [
-        ("calls", "ignore_data_skip=True goes on", ["--ignore_data_skip"]),
-        ("reasoning", 'set train_on="assistant"', ["--train_on", "assistant"]),
+        ("calls", [], "ignore_data_skip=True goes on", ["--ignore_data_skip"]),
+        # A script gets the new default. The command keeps the run's.
+        ("reasoning", ["--train_on", "auto"], 'set train_on="assistant"', []),
     ],
 )
-def test_other_samples_are_told_what_to_pass(name, told, flags, capsys):
-    assert run(["train", f"{name}.yaml", *RESUME]) == 2
+def test_other_samples_are_told_what_to_pass(name, changed, told, flags, capsys):
+    assert run(["train", f"{name}.yaml", *RESUME, *changed]) == 2
     message = capsys.readouterr().err
     assert told in message
     assert ("so each turn is a sample" in message) == (name == "reasoning")

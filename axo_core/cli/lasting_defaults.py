@@ -1,0 +1,36 @@
+"""The defaults that have changed between releases. A run keeps those that it started with.
+
+To change another default, name it in both functions. A run that has not recorded it began before the change.
+"""
+
+from pathlib import Path
+
+from axo_core.cli.datasets import DataOptions
+from axo_core.cli.run_config import read_run_config
+from axo_core.options import OptionValues
+
+_PREFERENCE = ("dpo", "simpo")
+
+
+def for_new_run(given: OptionValues, args_cls: type, has_own_objective: bool = False) -> OptionValues:
+    objective, orpo_alpha = (given.get(key, getattr(args_cls, key, None)) for key in ("objective", "orpo_alpha"))
+    is_sft = objective in (None, "sft") and orpo_alpha is None and not has_own_objective
+    rate = 2e-4 if is_sft and _has_adapter(given) else _usual_rate(objective, given)
+    return {"learning_rate": rate, "train_on": DataOptions.train_on}
+
+
+def of_saved_run(folder: Path, given: OptionValues) -> OptionValues:
+    """Those in the record of a run or a checkpoint, and otherwise those of 0.1 and 0.2."""
+    earlier = {"learning_rate": _usual_rate(given.get("objective"), given), "train_on": "assistant"}
+    recorded: OptionValues = (read_run_config(folder) or {}).get("defaults", {})
+    return earlier | recorded
+
+
+def _usual_rate(objective: str | None, given: OptionValues) -> float:
+    if objective not in _PREFERENCE:
+        return 5e-5
+    return 1e-5 if _has_adapter(given) else 1e-6
+
+
+def _has_adapter(given: OptionValues) -> bool:
+    return bool(given.get("use_peft") or given.get("adapter_path"))
