@@ -116,6 +116,7 @@ def _starting_model(given: OptionValues, saved: OptionValues, folder: Path) -> o
 def _saved(folder: Path, types: Mapping[str, object]) -> OptionValues:
     """The run's settings, without those that only its subclass had."""
     from axo_core.cli.lasting_defaults import of_saved_run
+    from axo_core.loading.init_kwargs import saved_init_kwargs
 
     config = read_run_config(folder)
     if config is None:
@@ -123,6 +124,7 @@ def _saved(folder: Path, types: Mapping[str, object]) -> OptionValues:
     if config["has_own_loss"]:
         print("axo: this run had a trainer or an objective of its own. These are the built-in objective's metrics.")
     settings = of_saved_run(folder, config["settings"]) | config["settings"]
+    settings["model_init_kwargs"] = saved_init_kwargs(folder)  # also where a resume or an adapter supplied them
     return {key: value for key, value in settings.items() if key in types}
 
 

@@ -17,6 +17,7 @@ from axo_core.cli.defaults import make_arguments
 from axo_core.cli.settings import build
 from axo_core.loading.adapters import adopt_adapter
 from axo_core.loading.inference import check_frozen_model, load_frozen_model
+from axo_core.loading.init_kwargs import saved_init_kwargs
 from axo_core.loading.lora_targets import describe_training
 from axo_core.loading.model import load_model, load_model_config, prefer_one_loader
 from axo_core.loading.options import ModelOptions
@@ -78,6 +79,8 @@ class Job:
     ) -> Any:
         """`parts` are further keywords of the trainer."""
         options, args, data = self.options, self.args, self.data
+        if checkpoint is not None:
+            _keep_init_kwargs(options, checkpoint)
         if options.adapter_path:
             adopt_adapter(options, self.given)
         config = load_model_config(options)
@@ -113,6 +116,17 @@ class Job:
             **({} if self.function is None else {"objective": self.function}),
             **parts,
         )
+
+
+def _keep_init_kwargs(options: ModelOptions, checkpoint: str) -> None:
+    """A resumed run goes on with the model that it had."""
+    saved = saved_init_kwargs(Path(checkpoint))
+    if options.model_init_kwargs not in (None, saved):
+        raise ValueError(
+            f"model_init_kwargs is {options.model_init_kwargs}, but {checkpoint} was trained with {saved or 'none'}. "
+            "Resume without that option, or start a new run in another output_dir."
+        )
+    options.model_init_kwargs = saved
 
 
 def _frozen_models(options: ModelOptions, objective: Objective) -> dict[str, str]:

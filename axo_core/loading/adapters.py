@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from axo_core.checkpoint.adapters import is_second_name, keeping_own_keys, saved_adapters
 from axo_core.checkpoint.folders import checkpoints_in
 from axo_core.checkpoint.weights import read_tensors
+from axo_core.loading.init_kwargs import saved_init_kwargs
 from axo_core.loading.lora_targets import unsuited_modules, without_dropout_on_experts
 from axo_core.loading.options import LORA_KEYS, ModelOptions
 from axo_core.loading.stored import StoredRun
@@ -62,6 +63,8 @@ def adopt_adapter(options: ModelOptions, given: OptionValues) -> None:
         options.model_revision = options.model_revision or config.revision
     if not options.model_name_or_path:
         raise ValueError(f"{options.adapter_path} does not name its base model. Set model_name_or_path.")
+    if options.model_init_kwargs is None:
+        options.model_init_kwargs = saved_init_kwargs(Path(str(options.adapter_path)))
     for key in LORA_KEYS:
         ours, theirs = getattr(options, key), getattr(config, _PEFT_NAMES.get(key, key), None)
         if not given.get(key) or ours == "all-linear":

@@ -42,7 +42,10 @@ def load_fitted_base(
 def check_frozen_model(name: str, key: str, options: ModelOptions, tokenizer: PreTrainedTokenizerBase) -> ModelOptions:
     """The options that load the model `name`, once its tokenizer is known to give the run's ids. No weight is read."""
     own = ModelOptions(
-        name, trust_remote_code=options.trust_remote_code, attn_implementation=options.attn_implementation
+        name,
+        trust_remote_code=options.trust_remote_code,
+        attn_implementation=options.attn_implementation,
+        model_init_kwargs=options.model_init_kwargs if key == "ref_model_name_or_path" else None,
     )
     load_model_config(own)
     ours, theirs = tokenizer.get_vocab(), load_tokenizer(own)[0].get_vocab()

@@ -21,6 +21,7 @@ from transformers import (
 
 from axo_core.loading import adapters
 from axo_core.loading.base_record import check_record
+from axo_core.loading.init_kwargs import changed_config
 from axo_core.loading.options import ModelOptions
 from axo_core.loading.precision import COMPUTE_DTYPES, has_bfloat16
 from axo_core.loading.stored import StoredRun
@@ -60,7 +61,7 @@ def load_model_config(options: ModelOptions) -> PreTrainedConfig:
         raise ValueError(f"Cannot load the model {name} as a folder or from the Hub: {cause}") from error
     if model_class(config) is None:
         raise ValueError(f"{name} is a {config.model_type} model, and not a causal language model.")
-    return config
+    return changed_config(config, options.model_init_kwargs) if options.model_init_kwargs else config
 
 
 def load_base(
@@ -68,6 +69,8 @@ def load_base(
 ) -> PreTrainedModel:
     """`from_pretrained`, refusing files that would leave some weights random."""
     name = options.model_name_or_path
+    if options.model_init_kwargs:
+        loading |= {"config": config, "ignore_mismatched_sizes": True}  # which are refused below
     try:
         model, report = model_class(config, stored).from_pretrained(
             str(name),
@@ -79,6 +82,8 @@ def load_base(
         )
     except (OSError, ImportError, SafetensorError) as error:
         raise ValueError(f"Cannot load the model {name}: {error}") from error
+    if report["mismatched_keys"]:
+        raise ValueError(f"The weights of {name} do not fit model_init_kwargs: {min(report['mismatched_keys'])[0]}.")
     missing = sorted(report["missing_keys"])
     if missing:
         raise ValueError(f"{name} lacks {len(missing)} of a causal language model's weights, such as {missing[0]}.")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from trl.trainer.model_config import ModelConfig
 
 from axo_core.extras import require_extra
+from axo_core.loading.init_kwargs import check_init_kwargs
 from axo_core.options import OptionValues, option
 
 LORA_KEYS = (
@@ -43,6 +44,9 @@ class ModelOptions(ModelConfig):
         None, "Tokens to add. Their embeddings are trained and saved, under LoRA too."
     )
     trust_remote_code: bool = option(False, "Run the Python code that the model's repository holds.")
+    model_init_kwargs: dict[str, object] | None = option(
+        None, "Changes to the model's config, such as {rope_parameters: {rope_type: yarn, factor: 4.0}}."
+    )
     ref_model_name_or_path: str | None = option(None, "DPO's reference. Unset: the model as it starts, with no copy.")
     teacher_model_name_or_path: str | None = option(None, "The teacher for distillation, with the model's vocabulary.")
     sets_dropout = False  # whether `lora_dropout` is the user's choice
@@ -63,6 +67,7 @@ class ModelOptions(ModelConfig):
             raise ValueError("lora_r and lora_alpha must be positive, and lora_dropout at least 0 and below 1.")
         if any(token == "" for token in (self.eos_token, self.pad_token, *(self.added_tokens or ()))):
             raise ValueError("eos_token, pad_token and added_tokens cannot hold empty text.")
+        check_init_kwargs(self.model_init_kwargs or {})
         if self.quantised:
             key = "load_in_4bit" if self.load_in_4bit else "load_in_8bit"
             if not self.use_peft:
