@@ -77,13 +77,14 @@ class _Conversation:
 
         from axo_core.data.chat.template import Template, resolve_template
         from axo_core.loading.tokenizer import stop_tokens_of
+        from axo_core.model.structure import context_length
 
         self.messages.append({"role": "user", "content": text})
         prompt = Template(self.tokenizer, resolve_template(self.tokenizer), self.variables).render(
             self.messages, None, True
         )
         inputs = self.tokenizer(prompt, add_special_tokens=False, return_token_type_ids=False, return_tensors="pt")
-        limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+        limit = context_length(self.model.config) or sys.maxsize
         room = limit - inputs["input_ids"].shape[1]
         if room < 1:
             raise ValueError(f"The conversation has outgrown the model's {limit:,} tokens. Start a new one.")

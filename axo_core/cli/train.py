@@ -15,6 +15,7 @@ from axo_core.cli.errors import exit_status, printable
 from axo_core.cli.eval import print_metrics
 from axo_core.cli.help import help_text
 from axo_core.cli.job import Callbacks, CheckOptions, Job
+from axo_core.cli.outline import Outline
 from axo_core.cli.overview import asked_about
 from axo_core.cli.result import ResultFiles
 from axo_core.cli.run_config import RunConfig
@@ -129,6 +130,8 @@ def _end_finished_run(trainer: Trainer, record: RunConfig, files: ResultFiles) -
 def _train_and_save(trainer: Trainer, checkpoint: str | None, files: ResultFiles) -> None:
     args, output = trainer.args, Path(str(trainer.args.output_dir))
     trainer.add_callback(files)
+    if isinstance(trainer, AxolotlTrainer):
+        trainer.add_callback(Outline(trainer))
     if not isinstance(trainer, CheckpointMixin):
         trainer.train(resume_from_checkpoint=checkpoint)
         if trainer.is_fsdp_enabled:

@@ -106,3 +106,16 @@ def auxiliary_loss(model: nn.Module, outputs: Mapping[str, object]) -> Tensor | 
 
 def balances_experts(model: nn.Module) -> bool:
     return bool(getattr(text_config(model), "output_router_logits", False))
+
+
+def context_length(config: PreTrainedConfig) -> int | None:
+    """The most tokens that a model is made for, with its RoPE scaling. None if it names no limit."""
+    text = config.get_text_config()
+    context = getattr(text, "max_position_embeddings", None)
+    if not isinstance(context, int) or context < 1:
+        return None
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") not in ("linear", "dynamic", "yarn"):
+        return context
+    unscaled = rope.get("original_max_position_embeddings") or context
+    return max(context, int(unscaled * (rope.get("factor") or 1)))

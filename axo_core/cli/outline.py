@@ -1,0 +1,147 @@
+"""What `axo train` says as a run starts: its layout, its steps and what is fused, and which of that looks wrong."""
+
+import logging
+import math
+import sys
+
+from datasets import Dataset
+from transformers import TrainerCallback, TrainerState, TrainingArguments
+
+from axo_core.batch.dataset import get_dataset_lengths
+from axo_core.data.layouts import layout_of
+from axo_core.data.vocabulary import is_readable
+from axo_core.loss.runner import Runner
+from axo_core.model.capabilities import Capabilities
+from axo_core.model.structure import context_length
+from axo_core.packing import MultipackBatchSampler
+from axo_core.trainer.trainer import AxolotlTrainer
+
+logger = logging.getLogger(__name__)
+_FEW_STEPS = 20
+
+
+class Outline(TrainerCallback):
+    """A model that cannot be probed before its first step has its line on fusion after that step."""
+
+    def __init__(self, trainer: AxolotlTrainer) -> None:
+        self.trainer = trainer
+        self._owes_fusion = False
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *more: object, **kwargs: object) -> None:
+        if args.process_index != 0:
+            return
+        trainer, runner = self.trainer, self.trainer._runner
+        print(f"Layout: {_layout(trainer)}.", f"Steps: {_steps(trainer)}.", sep="\n", file=sys.stderr)
+        self._owes_fusion = runner.fuses and runner.model not in runner.probed.scorers
+        if not self._owes_fusion:
+            print(_fusion(trainer), file=sys.stderr)
+        _warn_of_few_steps(trainer)
+        _warn_of_long_samples(trainer)
+
+    def on_step_end(self, *args: object, **kwargs: object) -> None:
+        if self._owes_fusion:
+            self._owes_fusion = False
+            print(_fusion(self.trainer), file=sys.stderr)
+
+
+def _layout(trainer: AxolotlTrainer) -> str:
+    args, sampler = trainer.args, _packing_sampler(trainer)
+    if sampler is not None:
+        kind = "packed with shared prefixes" if args.tree_packing else "packed"
+        layout = f"{kind}, in rows of up to {sampler.batch_max_len:,} tokens"
+    elif args.sample_packing or args.pretraining:
+        layout = "packed as the data is read"
+    else:
+        layout = "each micro-batch in one row, with no padding" if trainer._trains_on_segments else "padded"
+    degree = args.sequence_parallel_degree
+    return layout if degree == 1 else f"{layout}; {degree} ranks share each row"
+
+
+def _steps(trainer: AxolotlTrainer) -> str:
+    """The samples and tokens are those of all ranks, on average."""
+    args, total = trainer.args, trainer.state.max_steps
+    table, sampler = _table(trainer), _packing_sampler(trainer)
+    batches = args.gradient_accumulation_steps * trainer._ranks.dp_size
+    if table is None:
+        if args.sample_packing or args.pretraining:
+            tokens = batches * args.train_batch_size * args.max_seq_length
+            return f"{total:,}, each of about {tokens:,} tokens"
+        return f"{total:,}, each of {batches * args.train_batch_size:,} samples"
+    if sampler is None:
+        lengths = get_dataset_lengths(table)
+        samples: float = min(batches * args.train_batch_size, len(table))
+    elif not len(sampler):  # a resumed epoch has nothing left to measure
+        return f"{total:,}"
+    else:
+        lengths = sampler.lengths[sampler.samples_in(len(sampler))]
+        samples = len(lengths) / math.ceil(len(sampler) / args.gradient_accumulation_steps)
+    return f"{total:,}, each of about {samples:,.0f} samples and {samples * lengths.mean():,.0f} tokens"
+
+
+def _fusion(trainer: AxolotlTrainer) -> str:
+    runner = trainer._runner
+    scorer = runner.probed.scorers.get(runner.model)
+    capabilities = None if scorer is None else scorer.capabilities
+    obstacle = _why_loss_is_not_fused(runner, capabilities)
+    if obstacle is not None:
+        loss = f"not the loss ({obstacle})"
+    else:
+        loss = "the loss, unless the trainer's own asks for logits" if trainer._has_own_loss else "the loss"
+    if capabilities is None:
+        layers = "no layers"
+    elif capabilities.fused_layers:
+        layers = "all layers"
+    else:
+        layers = f"{'some' if capabilities.fused_modules else 'no'} layers ({capabilities.fused_layers.reason})"
+    return f"Fused: {loss}; {layers}."
+
+
+def _why_loss_is_not_fused(runner: Runner, capabilities: Capabilities | None) -> str | None:
+    if runner.demands.fused_loss is False:
+        return "fused_loss is false"
+    if runner.demands.needs_logits:
+        return f"{runner.demands.needs_logits} needs logits"
+    if not runner.fuses:
+        return "on padded batches that needs fused_loss: true"
+    if capabilities is None:
+        return "the trainer calls the model itself"
+    if runner.objective.is_cross_entropy and capabilities.shifts_labels and not capabilities.plain_loss:
+        return capabilities.plain_loss.reason
+    return capabilities.fused_head.reason
+
+
+def _warn_of_few_steps(trainer: AxolotlTrainer) -> None:
+    args, steps = trainer.args, trainer.state.max_steps
+    if args.sample_packing and args.max_steps <= 0 and steps < _FEW_STEPS:
+        logger.warning(
+            "Packing leaves only %d optimizer step(s), since the batch size then counts rows of max_seq_length tokens "
+            "and not samples. For more, lower per_device_train_batch_size, gradient_accumulation_steps or "
+            "max_seq_length, raise num_train_epochs, or set sample_packing: false.",
+            steps,
+        )
+
+
+def _warn_of_long_samples(trainer: AxolotlTrainer) -> None:
+    table, context = _table(trainer), context_length(trainer.model.config)
+    if table is None or context is None or "position_ids" in table.column_names:  # such a row holds several samples
+        return
+    lengths = layout_of(table[0]).dataset_lengths(table).max(axis=0)
+    if lengths.max() > context:
+        logger.warning(
+            "%s sample(s) are longer than the model's context of %s tokens; the longest has %s. Set max_seq_length: %d "
+            "to drop them, with excess_length_strategy: truncate to cut them, or extend the context with RoPE scaling "
+            "in model_init_kwargs.",
+            *(f"{count:,}" for count in ((lengths > context).sum(), context, lengths.max())),
+            context,
+        )
+
+
+def _table(trainer: AxolotlTrainer) -> Dataset | None:
+    """The training data, if it can be measured without running any code of the user's."""
+    data = trainer.train_dataset
+    return data if isinstance(data, Dataset) and is_readable(data) and "length" in data.column_names else None
+
+
+def _packing_sampler(trainer: AxolotlTrainer) -> MultipackBatchSampler | None:
+    sampler = getattr(trainer.callback_handler.train_dataloader, "batch_sampler", None)
+    return sampler if isinstance(sampler, MultipackBatchSampler) else None
