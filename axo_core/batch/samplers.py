@@ -14,6 +14,7 @@ from torch.utils.data import DistributedSampler, RandomSampler, SequentialSample
 from transformers import TrainingArguments
 
 from axo_core.batch.seeding import OwnGenerators, data_seed
+from axo_core.data.length_limit import USUAL_LENGTH
 from axo_core.packing import MultipackBatchSampler
 from axo_core.parallel.ranks import Ranks
 
@@ -228,12 +229,17 @@ def first_samples(sampler: Dealer, args: TrainingArguments) -> tuple[str, list[i
     return sampler.fingerprint(), np.unique(sampler.samples_in(taken * args.gradient_accumulation_steps)).tolist()
 
 
-def packing_options(args: Any, size: int, is_eval: bool = False) -> dict[str, Any]:
+def row_capacity(max_seq_length: int | None, size: int = 1, longest: int = 0) -> int:
+    """The tokens in a row for `size` units of the batch size. Without a limit, the `longest` sample must fit too."""
+    return max(size * USUAL_LENGTH, longest) if max_seq_length is None else size * max_seq_length
+
+
+def packing_options(args: Any, size: int, is_eval: bool = False, longest: int = 0) -> dict[str, Any]:
     """The keywords of `MultipackBatchSampler` that training arguments stand for, at this batch size."""
     rows, group_size = size if args.multipack_real_batches else 1, args.sample_packing_group_size
     keeps_order = not is_eval and (args.curriculum_sampling or args.train_sampling_strategy == "sequential")
     return {
-        "batch_max_len": args.max_seq_length * size // rows,
+        "batch_max_len": row_capacity(args.max_seq_length, size // rows, longest),
         "batch_size": rows,
         "bin_size": args.sample_packing_bin_size,
         "group_size": group_size,

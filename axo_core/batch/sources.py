@@ -17,8 +17,9 @@ from axo_core.batch import samplers
 from axo_core.batch.batch import Batch
 from axo_core.batch.dataset import Bin, PackedDataset, Rows, is_stream
 from axo_core.batch.seeding import OwnGenerators, mixed_seed
-from axo_core.batch.stream import NO_LIMIT, PackedStream, StreamLoader, StreamSettings
+from axo_core.batch.stream import PackedStream, StreamLoader, StreamSettings
 from axo_core.batch.wrappers import Collator, WithCapacity
+from axo_core.data.length_limit import NO_LIMIT
 from axo_core.overrides import carrying
 from axo_core.packing import MultipackBatchSampler
 from axo_core.parallel.ranks import Ranks

@@ -5,7 +5,6 @@ replicas end together without a message, and one small state resumes the stream 
 """
 
 import struct
-import sys
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -21,11 +20,10 @@ from torch.utils.data import DataLoader, IterableDataset
 from axo_core.batch.dataset import Bin, Rows
 from axo_core.batch.seeding import OwnGenerators, mixed_seed
 from axo_core.data.layouts import GROUP, SAMPLE, layout_of
-from axo_core.data.length_limit import best_and_worst, check_limit, fit_row
+from axo_core.data.length_limit import EARLIER_LIMIT, best_and_worst, check_limit, fit_row
 from axo_core.data.summary import Summary
 from axo_core.packing.buffer import Buffer
 
-NO_LIMIT = sys.maxsize
 _STATES_KEPT = 1024  # batches by which reading may be ahead of training
 Row = dict[str, Any]
 _CHUNK = 64  # rows that a worker sends at once
@@ -166,7 +164,8 @@ class _Feed:
             raise ValueError(
                 f"The stream's first {place.read:,} samples are not those that the checkpoint was trained on: the "
                 "data, its seed, the tokenizer or max_seq_length has changed. Put that back, or set "
-                "ignore_data_skip=True to keep the weights and the optimizer and read this stream from its start."
+                "ignore_data_skip=True to keep the weights and the optimizer and read this stream from its start. "
+                + EARLIER_LIMIT
             )
 
     def fill(self) -> None:

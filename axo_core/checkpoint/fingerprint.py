@@ -16,6 +16,7 @@ from axo_core.data.chat.corrections import MASKED, PRESENT_RULES, day_of, descri
 from axo_core.data.chat.template import TODAY
 from axo_core.data.example import Row
 from axo_core.data.layouts import GROUP, GROUP_COLUMNS, TOKEN_COLUMNS, layout_of
+from axo_core.data.length_limit import EARLIER_LIMIT
 
 _ROWS_SAMPLED = 256
 _RULES = "label_rules"  # recorded for prepared data since axo-core 0.3
@@ -88,7 +89,7 @@ def difference(saved: Record, now: Record) -> str | None:
 
 def resume_advice(saved: Record, dataset: object) -> str:
     """What to pass if the data may differ only because it is another day, or an earlier release read it otherwise."""
-    advice = ""
+    advice = "" if _RULES in saved else f" {EARLIER_LIMIT}"
     if day_of(dataset) not in (None, saved.get(DAY)):
         first_day = saved.get(DAY, "YYYY-MM-DD")
         advice += (

@@ -1,5 +1,6 @@
 """Prepares a run's training and evaluation data, and checks that it suits the task."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from axo_core.checkpoint.fingerprint import DAY
 from axo_core.checkpoint.position import Position
 from axo_core.data.encode import Encoder
 from axo_core.data.example import Row
+from axo_core.data.length_limit import drop_reason, sample_limit
 from axo_core.data.mixture import TRAIN_ON, Mixture
 from axo_core.data.prepare import make_encoder, prepare_mixture
 from axo_core.data.streamed import SourceStream
@@ -21,6 +23,7 @@ from axo_core.objectives.base import Objective
 from axo_core.options import option
 from axo_core.parallel.ranks import wait_without_limit
 
+logger = logging.getLogger(__name__)
 Sources = str | list[str | dict[str, object]]
 # The training set; the evaluation set, or several by name; and whether training sees a chat template.
 PreparedData = tuple[Dataset | SourceStream | None, Dataset | dict[str, Dataset] | None, bool]
@@ -73,11 +76,14 @@ class DataOptions:
         position = None if checkpoint is None or self.trl_tokenization else Position.load(Path(checkpoint))
         self._started_on = None if position is None else position.data.get(DAY)
 
-    def encoder(self, tokenizer: PreTrainedTokenizerBase, limit: int, strategy: str | None) -> Encoder:
+    def encoder(
+        self, tokenizer: PreTrainedTokenizerBase, limit: int | None, strategy: str | None, context: int | None = None
+    ) -> Encoder:
         options = (self.columns, self.keep_columns or (), self.chat_template, self.chat_template_kwargs)
         encoder = make_encoder(
             tokenizer, limit, self.train_on, strategy, *options, self.ignore_keys or (), self._started_on
         )
+        encoder.context = context
         if self.trl_tokenization is not None:
             encoder.trl = TrlTokenizer(self.trl_tokenization, tokenizer, encoder.chat_template)
         return encoder
@@ -101,15 +107,29 @@ def load_data(
     strategy: str | None,
     objective: Objective,
     has_teacher: bool,
+    limit: int | None,
+    context: int | None,
 ) -> PreparedData:
-    """An unset `strategy` follows the data."""
+    """An unset `strategy` follows the data, and an unset `limit` the model's `context`."""
     declared = getattr(args, "excess_length_strategy", "drop")  # a subclass may have its own default
     strategy = strategy or (None if declared == "drop" else declared)
+    seed = data_seed(args)
 
-    limit, seed = getattr(args, "max_seq_length", 2048), data_seed(args)
+    def encoder() -> Encoder:
+        return data.encoder(tokenizer, limit, strategy, context)
 
     def prepare(key: str, sources: Sources | None) -> Mixture:
-        mixture = prepare_mixture(sources, data.encoder(tokenizer, limit, strategy), data.encoding, seed)
+        mixture = prepare_mixture(sources, encoder(), data.encoding, seed)
+        too_long = mixture.drops.get(drop_reason(sample_limit(limit, context)))
+        if too_long and limit is None and args.process_index == 0:
+            logger.warning(
+                "%d sample(s) of %s are longer than the model's context of %d tokens, and were dropped. Set "
+                "excess_length_strategy: truncate to cut them, or extend the context with RoPE scaling in "
+                "model_init_kwargs.",
+                too_long,
+                key,
+                context,
+            )
         check_data(objective, key, mixture.dataset[0], has_teacher)
         return mixture
 
@@ -120,7 +140,7 @@ def load_data(
             return *mixture.split(data.eval_fraction), mixture.has_chats
         if data.streaming:
             shuffle_seed = None if getattr(args, "curriculum_sampling", False) else seed
-            train = SourceStream(data.dataset, data.encoder(tokenizer, limit, strategy), data.encoding, shuffle_seed)
+            train = SourceStream(data.dataset, encoder(), data.encoding, shuffle_seed)
             check_data(objective, "dataset", next(train.openings()), has_teacher)
             has_chats = train.starts_with_chats()
         elif not data.may_lack_dataset:

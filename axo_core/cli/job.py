@@ -24,6 +24,7 @@ from axo_core.loading.options import ModelOptions
 from axo_core.loading.precision import describe_precision
 from axo_core.loading.tokenizer import adopt_template, has_own_turn_end, load_tokenizer
 from axo_core.loading.untrained_rows import untrained_targets
+from axo_core.model.structure import context_length
 from axo_core.objectives import objective_of
 from axo_core.objectives.base import Objective
 from axo_core.objectives.sequence import as_objective
@@ -92,7 +93,10 @@ class Job:
         data.resume(checkpoint)
         strategy = self.given.get("excess_length_strategy")
         has_teacher = "teacher_model" in others
-        train_data, eval_data, has_chats = load_data(data, args, tokenizer, strategy, self.objective, has_teacher)
+        limit = getattr(args, "max_seq_length", self.lasting.get("max_seq_length"))
+        train_data, eval_data, has_chats = load_data(
+            data, args, tokenizer, strategy, self.objective, has_teacher, limit, context_length(config)
+        )
         turn_end = adopt_template(tokenizer, data.chat_template, has_chats)
         self.tokenizer, self.has_own_turn_end = tokenizer, has_own_turn_end(tokenizer, config, has_chats)
         if not options.adapter_path:

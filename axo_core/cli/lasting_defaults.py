@@ -16,12 +16,13 @@ def for_new_run(given: OptionValues, args_cls: type, has_own_objective: bool = F
     objective, orpo_alpha = (given.get(key, getattr(args_cls, key, None)) for key in ("objective", "orpo_alpha"))
     is_sft = objective in (None, "sft") and orpo_alpha is None and not has_own_objective
     rate = 2e-4 if is_sft and _has_adapter(given) else _usual_rate(objective, given)
-    return {"learning_rate": rate, "train_on": DataOptions.train_on}
+    return {"learning_rate": rate, "train_on": DataOptions.train_on, "max_seq_length": None}
 
 
 def of_saved_run(folder: Path, given: OptionValues) -> OptionValues:
     """Those in the record of a run or a checkpoint, and otherwise those of 0.1 and 0.2."""
-    earlier = {"learning_rate": _usual_rate(given.get("objective"), given), "train_on": "assistant"}
+    rate = _usual_rate(given.get("objective"), given)
+    earlier = {"learning_rate": rate, "train_on": "assistant", "max_seq_length": 2048}
     recorded: OptionValues = (read_run_config(folder) or {}).get("defaults", {})
     return earlier | recorded
 

@@ -8,6 +8,7 @@ from datasets import Dataset
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from axo_core.batch.dataset import get_dataset_lengths
+from axo_core.batch.samplers import row_capacity
 from axo_core.data.layouts import layout_of
 from axo_core.data.vocabulary import is_readable
 from axo_core.loss.runner import Runner
@@ -64,7 +65,7 @@ def _steps(trainer: AxolotlTrainer) -> str:
     batches = args.gradient_accumulation_steps * trainer._ranks.dp_size
     if table is None:
         if args.sample_packing or args.pretraining:
-            tokens = batches * args.train_batch_size * args.max_seq_length
+            tokens = batches * row_capacity(args.max_seq_length, args.train_batch_size)
             return f"{total:,}, each of about {tokens:,} tokens"
         return f"{total:,}, each of {batches * args.train_batch_size:,} samples"
     if sampler is None:
@@ -114,10 +115,11 @@ def _warn_of_few_steps(trainer: AxolotlTrainer) -> None:
     args, steps = trainer.args, trainer.state.max_steps
     if args.sample_packing and args.max_steps <= 0 and steps < _FEW_STEPS:
         logger.warning(
-            "Packing leaves only %d optimizer step(s), since the batch size then counts rows of max_seq_length tokens "
+            "Packing leaves only %d optimizer step(s), since the batch size then counts units of %s tokens "
             "and not samples. For more, lower per_device_train_batch_size, gradient_accumulation_steps or "
             "max_seq_length, raise num_train_epochs, or set sample_packing: false.",
             steps,
+            f"{row_capacity(args.max_seq_length):,}",
         )
 
 

@@ -18,7 +18,7 @@ Data:
   --train_on                     auto, assistant, last, each_turn or all [auto]
   --columns                      your names for the usual columns: '{prompt: q, completion: a}'
   --chat_template                Jinja text, a file, chatml, plain or none
-  --max_seq_length               the longest sample, in tokens [2048]
+  --max_seq_length               the longest sample, in tokens; unset, the model's context
   --excess_length_strategy       drop, truncate, split or raise; unset, text is split and the rest dropped
 
 Model:
@@ -46,7 +46,7 @@ Training:
   --learning_rate                the peak rate; 2e-4 for SFT with LoRA [5e-05]
   --lr_scheduler_type            linear, cosine, constant and others [linear]
   --warmup_steps                 a count, or a fraction of the run [0]
-  --per_device_train_batch_size  samples; with packing, multiples of max_seq_length [8]
+  --per_device_train_batch_size  samples; with packing, multiples of max_seq_length or 2048 [8]
   --gradient_accumulation_steps  micro-batches in a step [1]
   --activation_checkpointing     recompute activations to save memory [false]
   --bf16                         compute in bfloat16; unset, on a GPU that has it; others get fp16

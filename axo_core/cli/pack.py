@@ -47,11 +47,14 @@ def run(argv: Sequence[str]) -> None:
     from axo_core.cli import pack_report
     from axo_core.cli.datasets import DataOptions
     from axo_core.cli.settings import build, read_settings
+    from axo_core.data.layouts import layout_of
+    from axo_core.data.length_limit import USUAL_LENGTH
     from axo_core.data.prepare import prepare_mixture
     from axo_core.loading.adapters import adopt_adapter
-    from axo_core.loading.model import locate
+    from axo_core.loading.model import load_model_config, locate
     from axo_core.loading.options import ModelOptions
     from axo_core.loading.tokenizer import load_tokenizer
+    from axo_core.model.structure import context_length
     from axo_core.trainer.arguments import AxolotlTrainingArguments
 
     loose = list(takewhile(lambda word: not word.startswith("--"), argv))
@@ -78,13 +81,16 @@ def run(argv: Sequence[str]) -> None:
     mixture = prepare_mixture(data.dataset, data.encoder(tokenizer, _NO_LIMIT, chosen), data.encoding, steps.seed)
     whole = mixture.whole()
     lengths = pack_report.Lengths(whole)
+    steps.has_groups = layout_of(whole[0]).is_group
     is_text = data.train_on != "all" and all(-100 not in labels[1:] for labels in whole[:64].get("labels", [[0, -100]]))
     strategy = chosen or ("split" if is_text else "drop")
     print(pack_report.histogram(lengths), end="\n\n")
     print(pack_report.capacities(lengths, steps, report.capacities, strategy), end="\n\n", flush=True)
 
-    if lengths.sides.max() > steps.limit:
-        mixture = prepare_mixture(data.dataset, data.encoder(tokenizer, steps.limit, chosen), data.encoding, steps.seed)
+    if lengths.sides.max() > (steps.limit or USUAL_LENGTH):
+        context = None if steps.limit else context_length(load_model_config(options))
+        encoder = data.encoder(tokenizer, steps.limit, chosen, context)
+        mixture = prepare_mixture(data.dataset, encoder, data.encoding, steps.seed)
     dataset = mixture.split(data.eval_fraction)[0] if data.eval_fraction else mixture.whole()
     print(pack_report.verdict(pack_report.Lengths(dataset), steps))
     print(pack_report.sharing(dataset, steps))

@@ -16,6 +16,7 @@ from axo_core.batch.trees import forest_of
 from axo_core.cli.errors import printable
 from axo_core.data.example import Row
 from axo_core.data.layouts import GROUP, layout_of
+from axo_core.data.length_limit import USUAL_LENGTH
 from axo_core.labels import IGNORE
 from axo_core.options import OptionValues
 from axo_core.packing import MultipackBatchSampler
@@ -52,22 +53,25 @@ class Steps:
 
     def __init__(self, args: OptionValues, ranks: int) -> None:
         self.args, self.ranks = args, whole_number("--ranks", ranks)
-        self.limit = whole_number("max_seq_length", args["max_seq_length"], 2, MAX_CAPACITY)
+        limit = args["max_seq_length"]
+        self.limit = None if limit is None else whole_number("max_seq_length", limit, 2, MAX_CAPACITY)
+        self.has_groups = False
         self.batch = whole_number("per_device_train_batch_size", args["per_device_train_batch_size"])
         self.accumulation = whole_number("gradient_accumulation_steps", args["gradient_accumulation_steps"])
         checked_effort(args["sample_packing_effort"])
         self.seed: int = args["seed"] if args["data_seed"] is None else args["data_seed"]
         self.keeps_order = args["curriculum_sampling"] or args["train_sampling_strategy"] == "sequential"
 
-    def sampler(self, lengths: Ints, limit: int, **overrides: object) -> MultipackBatchSampler:
+    def sampler(self, lengths: Ints, limit: int | None, **overrides: object) -> MultipackBatchSampler:
         """The sampler that training would use at this `max_seq_length`."""
         args = SimpleNamespace(**self.args | {"max_seq_length": limit})
-        options: OptionValues = {**packing_options(args, self.batch), **overrides}
+        longest = 0 if self.has_groups else int(lengths.max())
+        options: OptionValues = {**packing_options(args, self.batch, longest=longest), **overrides}
         lengths = lengths.clip(max=options["batch_max_len"])  # a pair longer than a row has one to itself
         order = range(len(lengths)) if self.keeps_order else None
         return MultipackBatchSampler(order, lengths=lengths, num_replicas=self.ranks, **options)
 
-    def packed(self, lengths: Ints, limit: int) -> tuple[int, float]:
+    def packed(self, lengths: Ints, limit: int | None) -> tuple[int, float]:
         """An epoch's optimizer steps, and its real tokens over the capacity of its rows."""
         sampler = self.sampler(lengths, limit)
         try:
@@ -116,7 +120,7 @@ def capacities(lengths: Lengths, steps: Steps, limits: Sequence[int] | None, str
     rows = [
         ["max_seq_length", "samples over", "tokens lost", "packed steps", "efficiency", "padded steps", "efficiency"]
     ]
-    for limit in sorted({*limits, steps.limit}):
+    for limit in sorted({*limits, steps.limit or USUAL_LENGTH}):
         total, sides = lengths.limited(limit, strategy)
         over, lost = int((longest > limit).sum()), int(lengths.sides.sum() - sides.sum())
         row = [f"{limit:,}", f"{over:,} ({over / len(longest):.1%})", f"{lost:,} ({lost / lengths.sides.sum():.1%})"]
@@ -134,8 +138,9 @@ def capacities(lengths: Lengths, steps: Steps, limits: Sequence[int] | None, str
 def verdict(lengths: Lengths, steps: Steps) -> str:
     """Packed against padded, for the samples that training would see."""
     (packed, full), (padded, real) = steps.packed(lengths.total, steps.limit), steps.padded(lengths.sides)
+    setting = "With max_seq_length unset" if steps.limit is None else f"At max_seq_length={steps.limit}"
     return (
-        f"At max_seq_length={steps.limit}, training has {len(lengths.total):,} samples: "
+        f"{setting}, training has {len(lengths.total):,} samples: "
         f"{packed:,} steps an epoch packed ({full:.1%} full), against {padded:,} padded ({real:.1%} real tokens)."
     )
 

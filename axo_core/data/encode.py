@@ -19,7 +19,7 @@ from axo_core.data.chat.trained_text import Rendered
 from axo_core.data.columns import Columns, Layout, plain_name
 from axo_core.data.example import NewRow, Row, Tokens
 from axo_core.data.layouts import layout_of
-from axo_core.data.length_limit import fit_row
+from axo_core.data.length_limit import USUAL_LENGTH, fit_row, sample_limit
 from axo_core.data.marks import check_record, has_prompt, is_bad_answer
 from axo_core.data.readers.jsonfile import check_limits
 from axo_core.data.shapes import Side, each_turn, is_scored, read_sides
@@ -63,8 +63,9 @@ class Encoder:
     chat_template: str | None
     template_variables: dict[str, object]
     train_on: str
-    max_seq_length: int
+    max_seq_length: int | None
     strategy: str | None
+    context: int | None = None  # the model's, if it is known
     trl: TrlTokenizer | None = None  # tokenises in our place
 
     def __post_init__(self) -> None:
@@ -253,7 +254,10 @@ class Encoder:
 
     def _fit(self, draft: _Draft, row: Row) -> list[NewRow]:
         strategy = self.strategy or ("split" if draft.shape == "text" else "drop")
-        rows = fit_row({**draft.kept, **row}, self.max_seq_length, strategy, self.summary, draft.where)
+        limit = sample_limit(self.max_seq_length, self.context)
+        if self.max_seq_length is None and draft.shape == "text" and strategy == "split":
+            limit = USUAL_LENGTH
+        rows = fit_row({**draft.kept, **row}, limit, strategy, self.summary, draft.where)
         for piece in rows:
             piece["length"] = layout_of(piece).packed_length(piece)
             piece[TARGETS] = sum(layout_of(piece).count_targets(piece))

@@ -1,5 +1,6 @@
 """Fits tokenised rows to a run: samples to its length limit, and scored groups to the pairs that it compares."""
 
+import sys
 from collections.abc import Callable, Iterator
 from itertools import islice
 from numbers import Integral
@@ -16,13 +17,27 @@ from axo_core.data.layouts import GROUP, layout_of
 from axo_core.data.summary import Summary
 
 STRATEGIES = ("drop", "truncate", "split", "raise")
+NO_LIMIT = sys.maxsize
+USUAL_LENGTH = 2048  # without max_seq_length: a piece of plain text, and what a row holds for each unit of batch size
+EARLIER_LIMIT = (
+    "If the run began under axo-core 0.1 or 0.2 with max_seq_length unset, its samples had at most 2,048 tokens: pass "
+    "max_seq_length=2048 to prepare_dataset and in the training arguments."
+)
 _MASKS = ("attention_mask", "rejected_attention_mask")
 _TITLE = "the dataset"
 _BATCH_ROWS = 256
 
 
-def check_limit(max_seq_length: int, strategy: str) -> None:
-    if isinstance(max_seq_length, bool) or not isinstance(max_seq_length, Integral) or max_seq_length < 2:
+def sample_limit(max_seq_length: int | None, context: int | None) -> int:
+    """The most tokens in a sample. Unset, that is the model's `context` if known, or the usual length if more."""
+    if max_seq_length is not None:
+        return max_seq_length
+    return NO_LIMIT if context is None else max(context, USUAL_LENGTH)
+
+
+def check_limit(max_seq_length: int | None, strategy: str) -> None:
+    is_whole = isinstance(max_seq_length, Integral) and not isinstance(max_seq_length, bool)
+    if max_seq_length is not None and not (is_whole and max_seq_length >= 2):
         raise ValueError(f"max_seq_length must be a whole number of tokens, 2 or more; got {max_seq_length!r}.")
     if strategy not in STRATEGIES:
         raise ValueError(f"excess_length_strategy must be one of {', '.join(STRATEGIES)}; got {strategy!r}.")
@@ -46,7 +61,7 @@ def fit_dataset(dataset: Dataset, max_seq_length: int, strategy: str) -> Dataset
 
     if strategy == "drop" and not padded:
         for index in too_long:
-            summary.drop(_reason(max_seq_length), f"sample {index}", int(lengths[:, index].sum()))
+            summary.drop(drop_reason(max_seq_length), f"sample {index}", int(lengths[:, index].sum()))
         summary.require_samples(_TITLE)
         fitted = dataset.select(np.delete(np.arange(len(dataset)), too_long), keep_in_memory=True)
     else:
@@ -93,7 +108,7 @@ def fit_row(row: NewRow, max_seq_length: int, strategy: str, summary: Summary, w
     sizes = layout.lengths(row)
     if max(sizes) <= max_seq_length:
         return [_measured(row)]
-    reason = _reason(max_seq_length)
+    reason = drop_reason(max_seq_length)
     if strategy == "raise":
         raise ValueError(f"{where} {_refusal(max(sizes), max_seq_length)}")
     if strategy == "drop":
@@ -127,7 +142,7 @@ def _has_padding(dataset: Dataset, indices: NDArray[np.intp]) -> bool:
     return any(0 in row.get(mask, ()) for row in dataset.select(indices, keep_in_memory=True) for mask in _MASKS)
 
 
-def _reason(max_seq_length: int) -> str:
+def drop_reason(max_seq_length: int) -> str:
     return f"longer than max_seq_length={max_seq_length}"
 
 

@@ -102,7 +102,7 @@ class Mixture:
 
     def __init__(self, dataset: datasets.Dataset, parts: list[Part], summary: Summary, seed: int) -> None:
         self.parts, self.ends, self.seed = parts, summary.source_ends, seed
-        self.has_chats = summary.has_chats
+        self.has_chats, self.drops = summary.has_chats, summary.drops
         self.records = column_values(dataset, OPENS_RECORD).cumsum() - 1
         self.targets = column_values(dataset, TARGETS)
         self.dataset = dataset.remove_columns(BOOKKEEPING)

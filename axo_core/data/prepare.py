@@ -26,7 +26,7 @@ def prepare_dataset(
     source: object,
     tokenizer: PreTrainedTokenizerBase,
     *,
-    max_seq_length: int = 2048,
+    max_seq_length: int | None = None,
     train_on: str = "auto",
     excess_length_strategy: str | None = None,
     columns: Mapping[str, str] | None = None,
@@ -44,7 +44,8 @@ def prepare_dataset(
             list of any of these. A mapping {path, repeat, max_rows, columns, train_on} gives one its own options.
             An `IterableDataset` is tokenised as it is read.
         tokenizer: the model's tokenizer. It is not changed.
-        max_seq_length: the most tokens in a sample, or in each side of a pair.
+        max_seq_length: the most tokens in a sample, or in each side of a pair. Unset, plain text is split at 2,048
+            and all else is kept whole.
         train_on: "assistant" for every assistant turn, "last" for the last one, "all" for every token, or
             "each_turn" for one sample a turn. "auto" is "each_turn" for a conversation whose earlier reasoning the
             template would drop, and else "assistant".
@@ -71,7 +72,7 @@ def prepare_dataset(
 
 def make_encoder(
     tokenizer: PreTrainedTokenizerBase,
-    max_seq_length: int,
+    max_seq_length: int | None,
     train_on: str,
     strategy: str | None,
     columns: Mapping[str, str] | None,
@@ -108,7 +109,8 @@ def prepare_mixture(source: object, encoder: Encoder, encoding: str | None, seed
         [part.key(seed) for part in parts],
         tokenizer_digest(encoder.tokenizer),
         [templates, variables_digest(encoder.template_variables)],
-        [encoder.max_seq_length, encoder.strategy, encoder.columns.keep, encoder.columns.ignore, encoding],
+        [encoder.max_seq_length, encoder.context, encoder.strategy],
+        [encoder.columns.keep, encoder.columns.ignore, encoding],
         encoder.trl and encoder.trl.cache_key(),
     ]
     batches = _batches(parts, encoder, encoding, seed)

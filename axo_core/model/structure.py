@@ -108,9 +108,9 @@ def balances_experts(model: nn.Module) -> bool:
     return bool(getattr(text_config(model), "output_router_logits", False))
 
 
-def context_length(config: PreTrainedConfig) -> int | None:
+def context_length(config: object) -> int | None:
     """The most tokens that a model is made for, with its RoPE scaling. None if it names no limit."""
-    text = config.get_text_config()
+    text = config.get_text_config() if isinstance(config, PreTrainedConfig) else None
     context = getattr(text, "max_position_embeddings", None)
     if not isinstance(context, int) or context < 1:
         return None

@@ -42,7 +42,9 @@ _FSDP_KEYS = {*_FSDP_1_AND_2.split(), *_FSDP_1.split()}
 class PackingOptions:
     sample_packing: bool = option(False, "Pack training samples into rows, with no padding.")
     eval_sample_packing: bool | None = option(None, "Pack evaluation samples. Unset, it follows sample_packing.")
-    max_seq_length: int = option(2048, "The longest sample when packing, and the longest response with its prompt.")
+    max_seq_length: int | None = option(
+        None, "The longest packed sample, or response with its prompt. Unset: the model's context."
+    )
     multipack_real_batches: bool = option(
         False, "Make batch-size rows of max_seq_length tokens, and not one row of batch size × max_seq_length."
     )

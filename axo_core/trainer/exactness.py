@@ -25,6 +25,7 @@ from axo_core.batch.wrappers import WithCapacity
 from axo_core.checkpoint.generators import Generator, host_states, restore_host_states
 from axo_core.data.example import Row
 from axo_core.data.layouts import SAMPLE, layout_of
+from axo_core.data.length_limit import USUAL_LENGTH
 from axo_core.data.summary import Summary
 from axo_core.data.tokenised import first_label
 from axo_core.loss.metrics import MetricBuffers
@@ -259,7 +260,8 @@ def _sets(trainer: "AxolotlTrainer") -> Sets:
     )
     count = max(_SAMPLES, args.world_size + 1)
     if is_stream(dataset):
-        stream = fitted(iter(dataset), args.max_seq_length, "truncate", Summary(), trainer._get_objective().pairs)
+        limit = args.max_seq_length or USUAL_LENGTH
+        stream = fitted(iter(dataset), limit, "truncate", Summary(), trainer._get_objective().pairs)
         rows = list(islice(stream, _LOOKED_AT + count))
     else:
         rows = [dataset[index] for index in range(min(len(dataset), _LOOKED_AT + count))]

@@ -13,18 +13,21 @@ from torch import nn
 from axo_core.batch.collator import PackedCollator
 from axo_core.batch.dataset import Rows, is_stream
 from axo_core.batch.padded import PaddedCollator
+from axo_core.batch.samplers import Order, row_capacity
 from axo_core.batch.seeding import data_seed
-from axo_core.batch.stream import NO_LIMIT, StreamSettings
+from axo_core.batch.stream import StreamSettings
 from axo_core.batch.wrappers import Collator, RepackingCollator, RowMap
 from axo_core.data.example import Row
 from axo_core.data.layouts import COLUMNS, GROUP, GROUP_COLUMNS, MASK_COLUMNS, layout_of
+from axo_core.data.length_limit import NO_LIMIT, sample_limit
 from axo_core.data.marks import checked_row
 from axo_core.data.tokenised import with_masks_applied
 from axo_core.data.vocabulary import is_readable
-from axo_core.model.structure import is_causal
+from axo_core.model.structure import context_length, is_causal
 from axo_core.objectives import check_data
 from axo_core.objectives.base import Objective
 from axo_core.overrides import carrying
+from axo_core.packing import MultipackBatchSampler
 from axo_core.parallel.ranks import Ranks
 from axo_core.trainer.arguments import AxolotlTrainingArguments
 from axo_core.trainer.datasets import Fitted, fit
@@ -62,6 +65,11 @@ class Feeding:
     def needed_columns(self) -> list[str]:
         return [] if self.has_teacher else list(self.objective.columns)
 
+    @property
+    def limit(self) -> int:
+        """The most tokens in a packed sample, or in a response with its prompt."""
+        return sample_limit(self.args.max_seq_length, context_length(getattr(self.model, "config", None)))
+
     def is_segmented(self, is_eval: bool) -> bool:
         """Whether a loader's batches are packed ones, whoever chooses their samples."""
         if not is_eval:
@@ -94,7 +102,7 @@ class Feeding:
             return Fitted(dataset)
         is_limited = args.sample_packing or objective.counts_groups or (is_eval and args.eval_sample_packing)
         measures = is_eval or not args.pretraining  # that is read as a stream, which limits each sample of a packed row
-        limit = args.max_seq_length if is_limited else None
+        limit = self.limit if is_limited else None
         return fit(dataset, name, objective, limit, args.excess_length_strategy, measures)
 
     def padded(self, dataset: Rows, collator: object, is_eval: bool) -> Loadable:
@@ -182,26 +190,23 @@ def packs(args: AxolotlTrainingArguments, is_eval: bool) -> bool:
     return is_asked and current_purpose() is not Purpose.PREDICTION
 
 
-def resized(args: AxolotlTrainingArguments, batch_size: int | None) -> dict[str, int]:
+def resized(args: AxolotlTrainingArguments, order: Order, batch_size: int | None) -> dict[str, int]:
     """What another batch size changes in a packing sampler's arguments."""
-    if batch_size is None:
+    if batch_size is None or not isinstance(order, MultipackBatchSampler):
         return {}
-    return (
-        {"batch_size": batch_size}
-        if args.multipack_real_batches
-        else {"batch_max_len": batch_size * args.max_seq_length}
-    )
+    if args.multipack_real_batches:
+        return {"batch_size": batch_size}
+    return {"batch_max_len": row_capacity(args.max_seq_length, batch_size, int(order.lengths.max(initial=0)))}
 
 
-def stream_settings(
-    args: AxolotlTrainingArguments, objective: Objective, ranks: Ranks, is_eval: bool, batch_size: int
-) -> StreamSettings:
+def stream_settings(feeding: Feeding, ranks: Ranks, is_eval: bool, batch_size: int) -> StreamSettings:
+    args, objective = feeding.args, feeding.objective
     if not is_eval and (args.tree_packing or args.keep_together):
         raise ValueError("tree_packing and keep_together plan on the whole dataset, which a stream does not give.")
     bins = batch_size if args.multipack_real_batches else 1
     settings = StreamSettings(
-        max_seq_length=args.max_seq_length,
-        capacity=args.max_seq_length * batch_size // bins,
+        max_seq_length=feeding.limit,
+        capacity=row_capacity(args.max_seq_length, batch_size // bins),
         bins=bins,
         strategy=args.excess_length_strategy,
         bin_size=args.sample_packing_bin_size,
@@ -220,7 +225,7 @@ def stream_settings(
     if is_packed:
         return settings
     # Groups or sequence parallelism alone: a batch is the next `batch_size` samples, and only groups are limited.
-    limit = args.max_seq_length if objective.counts_groups else NO_LIMIT
+    limit = feeding.limit if objective.counts_groups else NO_LIMIT
     return replace(
         settings,
         max_seq_length=limit,

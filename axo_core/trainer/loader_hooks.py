@@ -128,11 +128,13 @@ class LoaderHooks(TrainerParts):
     def _create_multipack_sampler(self, base_sampler: Order | None, dataset: Rows) -> MultipackBatchSampler:
         """Pack the samples that `base_sampler` draws from `dataset`."""
         args, is_eval = self.args, current_purpose() is not Purpose.TRAINING
-        options = samplers.packing_options(args, self._create_dataloader_params(is_eval)["batch_size"], is_eval)
         measured, self._measured = self._measured, Fitted(None)
         lengths = measured.lengths if measured.dataset is dataset else None
         if lengths is None:
             lengths = get_dataset_lengths(dataset)
+        longest = 0 if self._counts_groups else int(lengths.max(initial=0))
+        size = self._create_dataloader_params(is_eval)["batch_size"]
+        options = samplers.packing_options(args, size, is_eval, longest)
         if self._counts_groups:
             lengths = lengths.clip(max=options["batch_max_len"])  # a group longer than a row then has one to itself
         if args.tree_packing or args.keep_together:
@@ -200,7 +202,7 @@ class LoaderHooks(TrainerParts):
             with loading_for(Purpose.EVALUATION if is_eval else Purpose.TRAINING):
                 order = self._create_multipack_sampler(order, dataset)
         kept, _ = feeding.kept_columns(dataset, self._collator(is_eval))
-        packed = PackedSource(kept, order, resized(self.args, custom_batch_size))
+        packed = PackedSource(kept, order, resized(self.args, order, custom_batch_size))
         return packed.loader(replace(plan, collate=feeding.packed(plan.collate, is_eval)))
 
     def _source_loader(self, dataset: Rows, is_eval: bool, batch_size: int | None) -> Loader:
@@ -209,7 +211,7 @@ class LoaderHooks(TrainerParts):
         plan = replace(plan, collate=self._feeding.packed(plan.collate, is_eval))
         if isinstance(dataset, BatchSource):
             return SourceLoader(dataset, plan)
-        settings = stream_settings(args, self._get_objective(), plan.ranks, is_eval, plan.batch_size)
+        settings = stream_settings(self._feeding, plan.ranks, is_eval, plan.batch_size)
         return StreamSource(dataset, settings, counts=not is_eval and args.max_steps <= 0).loader(plan)
 
     def _loader(

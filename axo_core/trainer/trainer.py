@@ -282,7 +282,7 @@ class AxolotlTrainer(
             has_stream=trains_on_stream or any(map(is_stream, given)),
             trains_on_stream=trains_on_stream,
             groups_a_bin=args.per_device_train_batch_size,
-            tokens_a_group=args.max_seq_length if args.sample_packing else None,
+            tokens_a_group=samplers.row_capacity(args.max_seq_length) if args.sample_packing else None,
             folder=Path(str(args.output_dir)),
             saves=trains and args.should_save,
             shows_progress=args.progress != "none",

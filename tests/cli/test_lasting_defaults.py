@@ -58,7 +58,7 @@ def test_a_released_run_keeps_its_rate_through_two_resumes(caplog):
     assert rates(main(argv=["lora.yaml", *RESUME, "--max_steps", 5])) == {5e-5}
     assert "other settings" not in caplog.text
     record = json.loads(Path("lora/checkpoint-4/run_config.json").read_text())
-    assert record["defaults"] == {"learning_rate": 5e-5, "train_on": "assistant"}
+    assert record["defaults"] == {"learning_rate": 5e-5, "train_on": "assistant", "max_seq_length": 2048}
     assert rates(main(argv=["lora.yaml", *RESUME, "--max_steps", 6, "--learning_rate", 0.01])) == {0.01}
 
 
@@ -76,4 +76,4 @@ def test_a_new_run_records_its_defaults_and_keeps_them_when_they_change(monkeypa
 def test_a_run_of_either_release_gets_the_old_defaults(folder, name):
     given = {"model_name_or_path": "m", "dataset": "d", "use_peft": True}
     job = Job(given).resuming(str(FIXTURES / folder / name / "checkpoint-2"))
-    assert (job.args.learning_rate, job.data.train_on) == (5e-5, "assistant")
+    assert (job.args.learning_rate, job.data.train_on, job.args.max_seq_length) == (5e-5, "assistant", 2048)

@@ -1,0 +1,10 @@
+model_name_or_path: base
+dataset: data.jsonl
+output_dir: run
+max_steps: 4
+save_steps: 2
+per_device_train_batch_size: 1
+optim: sgd
+run_store: none
+use_peft: true
+lora_r: 2
