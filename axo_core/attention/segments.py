@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 if TYPE_CHECKING:
-    from axo_core.batch.batch import ColumnKind
+    from axo_core.batch.batch import Batch, ColumnKind
     from axo_core.batch.sharding import TreeShard
 
 Span = tuple[int, int]
@@ -90,6 +90,7 @@ class Segments:
         self.exchange: Exchange | None = None
         self.is_tree = False  # whether its rows fit only with every common prefix computed once
         self.saved_tokens = 0  # the real tokens that this spares
+        self.whole: Batch | None = None  # of a shard, the batch that it was cut from
         self.shared: TreeShard | None = None
         self.columns, self.collated_targets = columns or {}, collated_targets
         self.scores = list(scores)

@@ -123,7 +123,7 @@ class Batch(dict[str, Any]):
                 )
             if kind is ColumnKind.TARGET:
                 batch = batch.without([name]).with_column(f"shift_{name}", values.roll(-1, 1), kind)
-            elif kind is ColumnKind.RESPONSE and isinstance(values, list):
+            elif kind is ColumnKind.RESPONSE:
                 padded = pad_sequence([torch.as_tensor(each) for each in values], batch_first=True)
                 batch = batch.with_column(name, padded.to(self.input_ids.device), kind)
         return batch

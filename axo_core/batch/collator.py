@@ -14,7 +14,7 @@ from axo_core.data.example import Example, Row
 from axo_core.data.layouts import COLUMNS, GROUP_COLUMNS, has_length, layout_of
 from axo_core.labels import IGNORE
 
-_SHORTEST_ROW = 2  # one token would look like a decoding step to a model
+SHORTEST_ROW = 2  # one token would look like a decoding step to a model
 OWN_COLUMNS = frozenset({*COLUMNS, "position_ids", "shift_labels", "sample_ids", "pair_roles", "use_cache"})
 
 
@@ -66,19 +66,23 @@ class PackedCollator:
             collated_targets=batch["shift_labels"].clone(),
             scores=[example.scores for example in examples if example.scores],
         )
-        bounds, longest = torch.tensor(segments.bounds, dtype=torch.int32), max(segments.lengths)
-        varlen = dict(zip(VARLEN_KEYS, (bounds, bounds, longest, longest), strict=True))
-        return Batch({**columns, **batch, "use_cache": False, **varlen, "segments": segments})
+        return Batch({**columns, **batch, "use_cache": False, **varlen_keys(segments), "segments": segments})
 
     def _pad(self, rows: list[list[Example]]) -> int:
         """Fill the rows to one width, and return it."""
-        width = max(_SHORTEST_ROW, *(sum(map(len, row)) for row in rows))
+        width = max(SHORTEST_ROW, *(sum(map(len, row)) for row in rows))
         # Padding comes in runs no longer than a sample, so that its positions are ones the model has.
-        run = max([_SHORTEST_ROW, *(length for row in rows for example in row for length in example.segments()[0])])
+        run = max([SHORTEST_ROW, *(length for row in rows for example in row for length in example.segments()[0])])
         for row in rows:
             gap = width - sum(map(len, row))
             row += [Example.padding(min(run, gap - done), self.pad_token_id) for done in range(0, gap, run)]
         return width
+
+
+def varlen_keys(segments: Segments) -> dict[str, torch.Tensor | int]:
+    """With these, a stock model keeps samples apart too."""
+    bounds, longest = torch.tensor(segments.bounds, dtype=torch.int32), max(segments.lengths)
+    return dict(zip(VARLEN_KEYS, (bounds, bounds, longest, longest), strict=True))
 
 
 def _forest(examples: list[Example]) -> tuple[list[int], list[int]]:

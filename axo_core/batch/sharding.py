@@ -38,7 +38,9 @@ def shard_batch(batch: Batch, ranks: Ranks) -> Batch:
     computed = whole if tree is None else tree.segments
     padded = _padded(whole, computed, group.size())
     exchange = (Ulysses if ranks.scheme == "ulysses" else AllGather)(padded, group)
-    segments = padded.relaid(exchange.blocks, len(exchange.indices), exchange=exchange, columns=whole.columns)
+    segments = padded.relaid(
+        exchange.blocks, len(exchange.indices), exchange=exchange, columns=whole.columns, whole=batch
+    )
 
     indices = exchange.indices
     if tree is not None:
@@ -46,13 +48,13 @@ def shard_batch(batch: Batch, ranks: Ranks) -> Batch:
         local = torch.full((padded.tokens,), -1).index_copy(0, indices, torch.arange(len(indices)))[tree.indices]
         real = (batch["sample_ids"].flatten().cpu() >= 0).nonzero()[:, 0]
         indices, local = pad(real[local >= 0], (0, 1), value=whole.tokens), local[local >= 0]
-        inputs = {name: _taken(batch, name, origins) for name in ("input_ids", "position_ids")}
+        inputs = {name: tokens_at(batch, name, origins) for name in ("input_ids", "position_ids")}
         segments.is_tree, segments.shared = True, TreeShard(inputs, local)
         segments.saved_tokens = len(local) - len(local.unique())
 
     shard = batch.without(_WHOLE_ROW_KEYS)
     by_token = [name for name in shard if batch.kind_of(name) in (ColumnKind.TOKEN, ColumnKind.TARGET)]
-    shard.update({name: _taken(batch, name, indices) for name in by_token}, segments=segments)
+    shard.update({name: tokens_at(batch, name, indices) for name in by_token}, segments=segments)
     segments.capacity = whole.capacity // group.size() + (group.rank() < whole.capacity % group.size())
     segments.real_tokens = int((shard["sample_ids"] >= 0).sum())
     return shard
@@ -68,7 +70,7 @@ def _padded(whole: Segments, computed: Segments, degree: int) -> Segments:
     return Segments(lengths, parents, samples=whole.samples, scores=whole.scores).relaid(blocks, end)
 
 
-def _taken(batch: Batch, name: str, indices: Tensor) -> Tensor:
+def tokens_at(batch: Batch, name: str, indices: Tensor) -> Tensor:
     """A column at these flat indices, [1, indices, ...]. An index past the end gives padding."""
     flat = batch[name].flatten(0, 1)
     fill = flat.new_full((1, *flat.shape[1:]), _FILLS.get(name, 0))

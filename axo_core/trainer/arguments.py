@@ -22,7 +22,13 @@ from axo_core.trainer.mixins.optimizer import OptimizerOptions
 from axo_core.trainer.mixins.scheduler import SchedulerOptions
 from axo_core.trainer.mixins.sequence_parallel import SequenceParallelOptions
 
-_COUNTS = ("sequence_parallel_degree", "sample_packing_group_size", "sample_packing_bin_size", "max_non_finite_steps")
+_COUNTS = (
+    "sequence_parallel_degree",
+    "sample_packing_group_size",
+    "sample_packing_bin_size",
+    "max_non_finite_steps",
+    "max_tokens_per_pass",
+)
 _NEED_PACKING = (
     "multipack_real_batches",
     "sample_packing_sequentially",
@@ -65,6 +71,9 @@ class LossOptions:
     fused_loss: bool | None = option(None, "Compute the loss without logits. Unset: wherever batches are packed.")
     fused_layers: bool | None = option(
         None, "Run norms, gated MLPs and LoRA with a backward pass that keeps less. Unset: wherever the loss is fused."
+    )
+    max_tokens_per_pass: int | None = option(
+        None, "Run a micro-batch that computes more tokens than this in several passes, to the same gradient."
     )
     keep_half_precision_weights: bool = option(
         False, "Train half-precision weights as they are, though small updates are then rounded away."

@@ -285,6 +285,7 @@ def _copy_of(trainer: "AxolotlTrainer") -> "AxolotlTrainer":
         vars(trial).pop(name, None)
     if inspect.ismethod(trial.compute_loss) and "compute_loss" in vars(trial):
         vars(trial)["compute_loss"] = MethodType(trial.compute_loss.__func__, trial)
+    trial._passes = None
     trial.is_in_train = trial._watches_count = False
     if trainer._axo_reference is not None:
         trial._axo_reference = copy(trainer._axo_reference)

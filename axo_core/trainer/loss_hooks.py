@@ -289,6 +289,12 @@ class LossHooks(TrainerParts):
             return not self.loss_is_scaled_for_ga
         return bool(self._model_takes_count and not self.model_accepts_loss_kwargs and not self.compute_loss_func)
 
+    @property
+    def _adds_up(self) -> bool:
+        """Whether the losses of a micro-batch's parts add up to its own. An edit of a shard would not reach them."""
+        may_edit_shards = self.args.sequence_parallel_degree > 1 and self._is_users("training_step")
+        return self._counts({"labels": torch.empty(0)}) and not self._returns_mean and not may_edit_shards
+
     def _counts(self, inputs: object) -> bool:
         """Whether this batch falls under the sum-over-count contract. Any other is the stock Trainer's business."""
         if not isinstance(inputs, Mapping):

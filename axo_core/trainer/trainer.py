@@ -23,6 +23,7 @@ from axo_core.batch.wrappers import Collator
 from axo_core.checkpoint.tensors import non_finite_weights
 from axo_core.devices import to_device
 from axo_core.loss.metrics import MetricBuffer, MetricBuffers
+from axo_core.loss.passes import Passes
 from axo_core.loss.prescoring import Prescoring, ScoringSet, ScoringStopped
 from axo_core.loss.runner import Probed
 from axo_core.model.dropout import KnownDropout, zeroed
@@ -72,6 +73,7 @@ class AxolotlTrainer(
 
     model: Any
     _guard: NonFiniteGuard | None = None
+    _passes: Passes | None = None
     _is_identified = False  # whether this `train()` has told the reference what model it starts from
     _has_started = False  # whether it has made an attempt, as `auto_find_batch_size` makes several
     _resumed_from: Path | None = None
@@ -126,6 +128,11 @@ class AxolotlTrainer(
         runner, parallelism = self._runner, self.accelerator.parallelism_config
         sharing = max(self.get_tp_size(), getattr(parallelism, "non_data_parallel_size", 1))
         setup_checks.check_setup(runner, self.args.n_gpu, sharing)
+        if self.args.max_tokens_per_pass and not self._adds_up:
+            raise ValueError(
+                "max_tokens_per_pass needs a causal model on one device a process, and a loss that is a sum over "
+                "num_items_in_batch. Under sequence_parallel_degree it cannot go with an override of training_step."
+            )
         if runner.objective.has_orpo_hooks and self.get_cp_size() > 1 and self._overrides_orpo_helpers:
             raise ValueError(
                 "This trainer overrides one of ORPO's helpers for padded logits, which need whole rows, so it cannot "
@@ -249,14 +256,28 @@ class AxolotlTrainer(
             compile_layers(self.model, backend=args.torch_compile_backend, mode=args.torch_compile_mode)
         if isinstance(self.train_dataset, BatchSource):
             self._checkpointer.register("source", self.train_dataset)
+        self._passes = None
+        if args.max_tokens_per_pass or (args.auto_find_batch_size and self._adds_up):
+            limit, finds_limit = args.max_tokens_per_pass or math.inf, args.auto_find_batch_size
+            self._passes = Passes(self.accelerator, self._metric_buffers, limit, finds_limit, args.keep_together)
+            self._checkpointer.register("passes", self._passes)
         self.pop_callback(NonFiniteGuard)
         self._guard = None
         if args.max_non_finite_steps is not None:
             args.logging_nan_inf_filter = False  # it would log a mean in place of a NaN, at two host syncs a pass
-            run_dir, limit = Path(self._get_output_dir(self._trial)), args.max_non_finite_steps
-            self._guard = NonFiniteGuard(limit, self.accelerator, self.optimizer, lambda: self._tr_loss, run_dir)
+            run_dir, in_a_row = Path(self._get_output_dir(self._trial)), args.max_non_finite_steps
+            self._guard = NonFiniteGuard(in_a_row, self.accelerator, self.optimizer, lambda: self._tr_loss, run_dir)
             self.callback_handler.callbacks.insert(0, self._guard)
             self._checkpointer.register("non_finite", self._guard)
+
+    def _update_auto_batch_size(self, batch_size: int) -> None:
+        """The Trainer would start again with other steps, on weights that have been trained already."""
+        if self._has_started and self._passes is not None:
+            raise MemoryError(
+                "The run is out of memory outside a training pass, where auto_find_batch_size cannot help: in an "
+                "evaluation or the optimizer's step. Lower per_device_eval_batch_size, or train fewer weights."
+            )
+        super()._update_auto_batch_size(batch_size)  # type: ignore[no-untyped-call]
 
     def _identify_reference(self) -> None:
         reference = self._get_reference()
@@ -308,6 +329,8 @@ class AxolotlTrainer(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], Tensor | int | None]:
         engine = self._loss_engine
+        if self._passes is not None:
+            self._passes.begin_step()
         with reading_together():
             batches, items = super().get_batch_samples(map(self._counted_once, epoch_iterator), num_batches, device)
         if self.args.sequence_parallel_degree > 1 and any("segments" not in batch for batch in batches):
@@ -349,11 +372,18 @@ class AxolotlTrainer(
             args.world_size // runner.ranks.tensor_degree if is_scaled and args.average_tokens_across_devices else 1
         )
         disables_dropout = runner.objective.disables_dropout if args.disable_dropout is None else args.disable_dropout
-        with (
-            zeroed(self._dropout.rates(self.model) if disables_dropout else []),
-            self._around_compute_loss(MicroBatch(Batch(), num_items_in_batch if is_scaled else None), factor),
-        ):
-            return super().training_step(model, inputs, num_items_in_batch)
+        stock_step = super().training_step
+
+        def run_pass(batch: Any) -> Tensor:
+            with (
+                zeroed(self._dropout.rates(self.model) if disables_dropout else []),
+                self._around_compute_loss(MicroBatch(Batch(), num_items_in_batch if is_scaled else None), factor),
+            ):
+                return stock_step(model, batch, num_items_in_batch)
+
+        if self._passes is None or not is_scaled:
+            return run_pass(inputs)
+        return self._passes.train(Batch.of(inputs), model, runner, run_pass)
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         if not isinstance(inputs, Mapping):

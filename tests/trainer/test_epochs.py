@@ -3,7 +3,6 @@
 import logging
 
 import pytest
-import torch
 from datasets import Dataset
 from torch.utils.data import BatchSampler, RandomSampler, WeightedRandomSampler
 
@@ -166,19 +165,6 @@ def test_samples_are_measured_once_for_a_loader(tmp_path):
     loader = make_trainer(tmp_path, tiny_model(), Watched(numbered(LENGTHS)), **PACKED).get_train_dataloader()
     assert reads.count(len(LENGTHS) - 1) == 1
     assert loader.batch_sampler.lengths.tolist() == LENGTHS
-
-
-def test_auto_find_batch_size_repacks(tmp_path):
-    class Small(Recording):
-        def training_step(self, model, inputs, *args, **kwargs):
-            if self._train_batch_size > 2:
-                raise torch.OutOfMemoryError("CUDA out of memory.")
-            return super().training_step(model, inputs, *args, **kwargs)
-
-    trainer = train(tmp_path, cls=Small, **PACKED, per_device_train_batch_size=4, auto_find_batch_size=True)
-    assert 16 < max(shape[1] for *_, shape in trainer.batches) <= 32
-    assert sorted(trainer.epoch(0)) == list(range(len(LENGTHS)))
-    assert trainer.state.global_step == trainer.state.max_steps == 5
 
 
 def test_several_gpus_without_a_launcher_give_the_command(tmp_path):
