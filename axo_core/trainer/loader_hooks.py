@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -18,8 +19,10 @@ from axo_core.batch.seeding import data_seed
 from axo_core.batch.sources import BatchSource, LoaderPlan, PackedSource, PaddedSource, SourceLoader, StreamSource
 from axo_core.batch.trees import forest_of
 from axo_core.batch.wrappers import Collator
+from axo_core.checkpoint.signals import StopRequest
 from axo_core.data.marks import check_unread_columns
 from axo_core.data.vocabulary import Vocabulary, is_readable
+from axo_core.loss.prescoring import Prescoring, ScoringSet
 from axo_core.model.structure import base_model, is_causal
 from axo_core.packing import MultipackBatchSampler
 from axo_core.trainer.datasets import Fitted, by_name, vocabulary_of, warn_of_unlearnable_targets
@@ -294,6 +297,30 @@ class LoaderHooks(TrainerParts):
         model = base_model(self.model)
         modules = type(self._collator(is_eval=False)).__module__, type(model).forward.__module__
         return is_causal(model) and all(module.startswith(("axo_core.", "transformers.")) for module in modules)
+
+    def _prescoring(self, trains: bool, stop: StopRequest) -> Prescoring:
+        """The data that a reference has to score before the first step, or without `trains` before an evaluation."""
+        args = self.args
+        sets, given = [], list(by_name(self.eval_dataset).values())
+        trains_on_stream = trains and is_stream(self.train_dataset)
+        if trains and not trains_on_stream:
+            sampler = getattr(self.get_train_dataloader(), "batch_sampler", None)
+            plan, met = samplers.first_samples(sampler, args) if isinstance(sampler, samplers.Dealer) else (None, None)
+            sets.append(ScoringSet(self.train_dataset, self._bin_collator(is_eval=False), plan, met))
+        for dataset in (each for each in given if not is_stream(each)):
+            sets.append(ScoringSet(self._fitted(dataset, is_eval=True), self._bin_collator(is_eval=True)))
+        return Prescoring(
+            sets,
+            has_stream=trains_on_stream or any(map(is_stream, given)),
+            trains_on_stream=trains_on_stream,
+            groups_a_bin=args.per_device_train_batch_size,
+            tokens_a_group=samplers.row_capacity(args.max_seq_length) if args.sample_packing else None,
+            folder=Path(str(args.output_dir)),
+            saves=trains and args.should_save,
+            shows_progress=args.progress != "none",
+            stop=stop,
+            ranks=self._ranks,
+        )
 
     def _bin_collator(self, is_eval: bool) -> Collator:
         return self._feeding.packed(self._plan(is_eval, None).collate, is_eval)

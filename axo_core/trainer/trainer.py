@@ -15,7 +15,6 @@ from transformers.trainer_utils import TrainOutput
 
 from axo_core.batch import repeats, samplers
 from axo_core.batch.batch import Batch, MicroBatch, current_micro_batch
-from axo_core.batch.dataset import is_stream
 from axo_core.batch.host import remember_host_copies
 from axo_core.batch.sources import BatchSource, reading_together
 from axo_core.batch.stream import PackedStream
@@ -24,7 +23,7 @@ from axo_core.checkpoint.tensors import non_finite_weights
 from axo_core.devices import to_device
 from axo_core.loss.metrics import MetricBuffer, MetricBuffers
 from axo_core.loss.passes import Passes
-from axo_core.loss.prescoring import Prescoring, ScoringSet, ScoringStopped
+from axo_core.loss.prescoring import ScoringStopped
 from axo_core.loss.runner import Probed
 from axo_core.model.dropout import KnownDropout, zeroed
 from axo_core.model.frozen import frozen
@@ -40,7 +39,6 @@ from axo_core.packing import MultipackBatchSampler
 from axo_core.quantised import keep_trainable
 from axo_core.trainer import accelerator, setup_checks
 from axo_core.trainer.arguments import with_all_options
-from axo_core.trainer.datasets import by_name
 from axo_core.trainer.exactness import ExactnessReport, check_exactness
 from axo_core.trainer.loader_hooks import Loader, LoaderHooks
 from axo_core.trainer.loss_hooks import LossHooks
@@ -287,30 +285,10 @@ class AxolotlTrainer(
             self._checkpointer.register("reference", reference)
 
     def _prepare_reference(self, trains: bool = True) -> None:
-        reference, args = self._get_reference(), self.args
-        if reference is None:
-            return
-        sets, given = [], list(by_name(self.eval_dataset).values())
-        trains_on_stream = trains and is_stream(self.train_dataset)
-        if trains and not trains_on_stream:
-            sampler = getattr(self.get_train_dataloader(), "batch_sampler", None)
-            plan, met = samplers.first_samples(sampler, args) if isinstance(sampler, samplers.Dealer) else (None, None)
-            sets.append(ScoringSet(self.train_dataset, self._bin_collator(is_eval=False), plan, met))
-        for dataset in (each for each in given if not is_stream(each)):
-            sets.append(ScoringSet(self._fitted(dataset, is_eval=True), self._bin_collator(is_eval=True)))
-        work = Prescoring(
-            sets,
-            has_stream=trains_on_stream or any(map(is_stream, given)),
-            trains_on_stream=trains_on_stream,
-            groups_a_bin=args.per_device_train_batch_size,
-            tokens_a_group=samplers.row_capacity(args.max_seq_length) if args.sample_packing else None,
-            folder=Path(str(args.output_dir)),
-            saves=trains and args.should_save,
-            shows_progress=args.progress != "none",
-            stop=self._stop_request,
-            ranks=self._ranks,
-        )
-        reference.prepare(self._runner, work, resumes=self._resumed_from is not None)
+        reference = self._get_reference()
+        if reference is not None:
+            work = self._prescoring(trains, self._stop_request)
+            reference.prepare(self._runner, work, resumes=self._resumed_from is not None)
 
     def _load_for_evaluation(self, checkpoint: str) -> None:
         """Load a checkpoint's weights, once the model has served as its reference."""
