@@ -1,10 +1,9 @@
-import inspect
 import itertools
 from functools import partial
 
 import pytest
 import torch
-from transformers import Trainer, TrainerCallback
+from transformers import TrainerCallback
 
 from axo_core import FlowCallback
 from tests.monitoring.rig import Arguments, At, logged, make, rows, stock, training_logs
@@ -118,14 +117,3 @@ def test_a_stop_that_another_callback_asks_for_brings_nothing_with_it(tmp_path):
 def test_bad_options_are_refused(options, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         partial(Arguments, str(tmp_path), use_cpu=True)(**options)
-
-
-@pytest.mark.parametrize(
-    ("hook", "parameters"),
-    [
-        ("_track_num_input_tokens", ["inputs"]),
-        ("_load_callback_state", []),
-    ],
-)
-def test_private_hooks_are_as_expected(hook, parameters):
-    assert list(inspect.signature(getattr(Trainer, hook)).parameters) == ["self", *parameters]

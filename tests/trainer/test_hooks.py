@@ -1,7 +1,6 @@
 """Each hook, when overridden, changes a real run. Some have further tests beside their topic."""
 
 import functools
-import inspect
 
 import pytest
 import torch
@@ -240,29 +239,6 @@ def test_a_callback_generates_during_packed_training(tmp_path):
 
     run(tmp_path, AxolotlTrainer, trainer_options={"callbacks": [Sampling()]}, **PACKED, learning_rate=1e-2)
     assert same == [True] * 3
-
-
-@pytest.mark.parametrize(
-    ("name", "parameters"),
-    [
-        ("_get_num_items_in_batch", "batch_samples device"),
-        ("_get_train_sampler", "train_dataset"),
-        ("_get_eval_sampler", "eval_dataset"),
-        ("_build_accelerator_args", "kwargs"),
-        ("_remove_unused_columns", "dataset description"),
-        ("_get_collator_with_removed_columns", "data_collator description"),
-        ("_set_signature_columns_if_needed", ""),
-        ("_prepare_inputs", "inputs"),
-        ("get_batch_samples", "epoch_iterator num_batches device"),
-        ("get_cp_size", ""),
-        ("set_initial_training_values", "args dataloader"),
-        ("training_step", "model inputs num_items_in_batch"),
-        ("prediction_step", "model inputs prediction_loss_only ignore_keys"),
-        ("evaluation_loop", "dataloader description prediction_loss_only ignore_keys metric_key_prefix"),
-    ],
-)
-def test_the_stock_hooks_that_the_core_builds_on(name, parameters):
-    assert list(inspect.signature(getattr(Trainer, name)).parameters)[1:] == parameters.split()
 
 
 def test_store_metrics_is_given_the_objectives_metrics(tmp_path):

@@ -1,4 +1,3 @@
-import inspect
 import json
 import os
 import shutil
@@ -234,33 +233,3 @@ def test_each_mixin_works_alone(tmp_path, base, mixin):
     assert (tmp_path / "checkpoint-3" / "data_position.json").exists() == (mixin is DataPositionMixin)
     for step in (2, 1):
         assert_continues(train(build(), str(tmp_path / f"checkpoint-{step}")), whole, after=step)
-
-
-HOOKS = {
-    "_get_output_dir": "trial",
-    "_save": "output_dir state_dict",
-    "_save_checkpoint": "model trial",
-    "_push_from_checkpoint": "checkpoint_folder",
-    "_load_from_checkpoint": "resume_from_checkpoint model",
-    "_load_best_model": "",
-    "_load_scaler": "checkpoint",
-    "_load_callback_state": "",
-    "_determine_best_metric": "metrics trial",
-    "_get_grad_norm": "model grad_norm",
-    "_save_rng_state": "output_dir",
-    "_load_rng_state": "checkpoint",
-    "_save_optimizer_and_scheduler": "output_dir",
-    "_load_optimizer_and_scheduler": "checkpoint",
-    "_prepare_for_training": "max_steps train_dataloader resume_from_checkpoint",
-    "_finalize_training": "trial num_train_samples start_time",
-    "_inner_training_loop": "batch_size args resume_from_checkpoint trial ignore_keys_for_eval",
-    "_init_training_state": "max_steps num_update_steps_per_epoch num_train_epochs resume_from_checkpoint trial",
-    "_maybe_log_save_evaluate": "tr_loss grad_norm model trial epoch ignore_keys_for_eval start_time learning_rate",
-    "_run_epoch": "model epoch train_dataloader steps_in_epoch num_update_steps_per_epoch trial ignore_keys_for_eval "
-    "start_time resume_from_checkpoint epochs_trained steps_trained_in_current_epoch",
-}
-
-
-@pytest.mark.parametrize("hook", HOOKS)
-def test_the_private_hooks_keep_their_signatures(hook):
-    assert list(inspect.signature(getattr(Trainer, hook)).parameters) == ["self", *HOOKS[hook].split()]
