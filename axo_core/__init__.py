@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from axo_core.objectives.base import Objective, Unit
     from axo_core.objectives.sequence import Responses, sequence_objective
     from axo_core.packing import MultipackBatchSampler, Packing, pack
+    from axo_core.rollouts.decoding import Completion, generate
     from axo_core.trainer.arguments import AxolotlTrainingArguments
     from axo_core.trainer.bench import MultipleChoiceCallback
     from axo_core.trainer.mixins.checkpoint import CheckpointMixin
@@ -52,6 +53,7 @@ _NAMES = {
     "objectives.base": "Objective Unit",
     "objectives.sequence": "Responses sequence_objective",
     "packing": "pack Packing MultipackBatchSampler",
+    "rollouts.decoding": "Completion generate",
     "trainer.arguments": "AxolotlTrainingArguments",
     "trainer.bench": "MultipleChoiceCallback",
     "trainer.mixins.checkpoint": "CheckpointMixin",

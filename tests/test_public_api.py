@@ -28,6 +28,8 @@ def described(name, thing):
         return [f"{name}.{member.name}" for member in thing]
     if name == "Responses":  # read, and never made, by a user
         return [f"{name}.{each}" for each in ("logp", "ref_logp", "num_tokens", "score", "mask") if each in FIELDS]
+    if name == "Completion":
+        return [f"{name}.{each.name}" for each in fields(thing)]
     if is_dataclass(thing) and name != "Packing":
         own = fields(thing)
         if name == "AxolotlTrainingArguments":

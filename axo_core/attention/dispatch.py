@@ -26,10 +26,7 @@ def segment_attention(
     kernel: Kernel = TORCH_KERNEL,
 ) -> Tensor:
     """Attend over `segments`. Tensors are [tokens, heads, size], and hold this rank's tokens."""
-    device = query.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device) and query.dtype != torch.float64:
-        # Rotary embeddings leave queries and keys in float32, beside half-precision values.
-        query, key, value = (x.to(torch.get_autocast_dtype(device)) for x in (query, key, value))
+    query, key, value = in_autocast_dtype(query, key, value)
 
     def attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
         if sinks is None and kernel.handles(query, value, rule) and _is_sound(kernel, query, key, rule):
@@ -39,6 +36,14 @@ def segment_attention(
     if segments.exchange is None:
         return attend(query, key, value, sinks)
     return segments.exchange(attend, query, key, value, sinks)
+
+
+def in_autocast_dtype(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Rotary embeddings leave queries and keys in float32, beside half-precision values."""
+    device = query.device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device) and query.dtype != torch.float64:
+        query, key, value = (x.to(torch.get_autocast_dtype(device)) for x in (query, key, value))
+    return query, key, value
 
 
 def _is_sound(kernel: Kernel, query: Tensor, key: Tensor, rule: Rule) -> bool:

@@ -42,6 +42,10 @@ class PackedCall:
         self.segments, self.shape, self.kernel, self.given = segments, shape, kernel, given
         self.layers: dict[nn.Module, bool] = {}
 
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule, sinks: Tensor | None) -> Tensor:
+        """One layer's attention, on tensors [tokens, heads, size]. Decoding overrides it to use a cache."""
+        return segment_attention(query, key, value, self.segments, rule, sinks, self.kernel)
+
 
 class MaskSpec:
     """Stands in for a mask. The model hands each layer the mask for its type, so it also tells us the layer's rule.
@@ -168,5 +172,5 @@ def _attention(
 
     call.layers[module] = call is segments
     query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
-    output = segment_attention(query, key, value, call.segments, rule, s_aux if sinks is None else sinks, call.kernel)
+    output = call.attend(query, key, value, rule, s_aux if sinks is None else sinks)
     return output.contiguous().unflatten(0, (rows, tokens)), None

@@ -211,14 +211,14 @@ def segments_from_positions(args: Args, kwargs: Keywords) -> Segments | None:
 
 def _check_limits(config: PreTrainedConfig, segments: Segments) -> None:
     """Refuse a batch so long that the model would treat a sample differently than it does alone."""
-    floor = getattr(config, "floor_scale", None) if getattr(config, "attn_temperature_tuning", False) else None
+    floor = place_limit(config)
     tokens = segments.tokens if segments.exchange is None else segments.bounds[-1]
     if floor and tokens >= floor:
         raise PackingError(
             f"This model scales attention by a token's place in the row from {floor:,} tokens on, and the packed batch "
             f"has {tokens:,}. Keep batch size × max_seq_length below {floor:,}, or train without packing."
         )
-    limit = _rope_limit(config)
+    limit = rope_limit(config)
     if limit is not None and (segments.samples > 1 or segments.exchange is not None):
         lengths = [block.key_count for block in Segments(segments.lengths, segments.parents).blocks]
         if max(lengths) > limit:
@@ -229,7 +229,13 @@ def _check_limits(config: PreTrainedConfig, segments: Segments) -> None:
             )
 
 
-def _rope_limit(config: PreTrainedConfig) -> int | None:
+def place_limit(config: PreTrainedConfig) -> int | None:
+    """The length of row from which a token's place in it scales its attention, as in Llama 4."""
+    return getattr(config, "floor_scale", None) if getattr(config, "attn_temperature_tuning", False) else None
+
+
+def rope_limit(config: PreTrainedConfig) -> int | None:
+    """The length beyond which the rotary frequencies depend on the longest sequence."""
     rope = getattr(config, "rope_parameters", None) or {}
     for settings in [rope, *(value for value in rope.values() if isinstance(value, Mapping))]:
         if settings.get("rope_type") == "longrope":

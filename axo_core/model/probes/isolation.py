@@ -214,6 +214,11 @@ def _is_stateful(model: nn.Module, hooks: AttentionHooks, leaks: list[nn.Module]
     masked = any("mask" in name for each in leaks for name in inspect.signature(each.forward).parameters)
     if hooks.last_call and not hooks.last_call.layers and not masked:  # it has no attention of any kind
         return True
+    return has_recurrent_layers(model)
+
+
+def has_recurrent_layers(model: nn.Module) -> bool:
+    """Whether its classes or configs say so."""
     configs = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
     kinds = [kind for each in configs for key in _LAYER_LISTS for kind in getattr(each, key, None) or ()]
     flagged = any(getattr(module, "_is_stateful", False) for module in model.modules())

@@ -1,0 +1,1 @@
+"""Samples completions from a model, and scores them for online RL."""
