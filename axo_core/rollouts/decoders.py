@@ -147,7 +147,8 @@ class OwnCacheDecoder(Decoder):
         token_ids = to_device([prompt[:1] * (width - len(prompt)) + prompt for prompt in self.prompts], self.device)
         is_real = np.arange(width) >= width - lengths[:, None]
         self.mask = to_device(is_real.astype(np.int64), self.device)
-        takes_cache = base_model(self.model)._supports_default_dynamic_cache()
+        base: Any = base_model(self.model)
+        takes_cache = base._supports_default_dynamic_cache()
         self.cache: Any = DynamicCache(config=text_config(self.model)) if takes_cache else None
         logits = self._run(token_ids)
         self.keep(self.owners)

@@ -85,7 +85,7 @@ def _draw(weights: Tensor, keys: Tensor, step: int) -> Tensor:
     block_times, token_times = _exponentials(keys, step * count, count).split([blocks.shape[1], width], 1)
     block = (blocks.sum(-1) / block_times).argmax(-1)
     within_block = blocks.gather(1, block.view(rows, 1, 1).expand(rows, 1, width))[:, 0]
-    tokens = block * width + (within_block / token_times).argmax(-1)
+    tokens: Tensor = block * width + (within_block / token_times).argmax(-1)
     return tokens.clamp_(max=vocabulary - 1)  # NaN may win anywhere
 
 
