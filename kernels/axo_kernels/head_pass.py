@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from axo_kernels.matmul import matmul_into
+from axo_kernels.matmul import logits_into, matmul_into
 from axo_kernels.rows import RowKernel, new_logits
 
 # float16 would flush the small probabilities of a large vocabulary to zero, and the loss scale that prevents
@@ -91,10 +91,7 @@ class HeadPass:
         states = self.hidden[part].to(self.plan.dtype)
         logits = self.logits[: len(states)]
         if not projected:
-            if self.bias is None:
-                torch.mm(states, self.weight.T, out=logits)
-            else:
-                torch.addmm(self.bias, states, self.weight.T, out=logits)
+            logits_into(logits, states, self.weight, self.bias)
         self._rows(logits, part, weights)
         if weights is None:
             return

@@ -1,18 +1,52 @@
-"""Matmuls whose result is accumulated in float32, whatever the operands' precision."""
+"""The matmuls of the fused layers and the head, each by the fastest route that its device has."""
 
 from functools import cache
 
 import torch
 from torch import Tensor
 
+from axo_kernels.cpu_matmul import compute_dtype, onednn_matmul, suits_onednn
+
 _SLICE_ELEMENTS = 2**23
 # A BLAS may add the terms of each output one by one. Over a whole vocabulary that is off by 4e-5 in float32, so
 # partial sums are formed apart.
 _LONGEST_SUM = 2048
+_ONEDNN_COLUMNS = 4096
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """`left` [m, k] @ `right` [k, n]."""
+    if suits_onednn(left, right):
+        return onednn_matmul(left, right)
+    dtype = compute_dtype(left.dtype) if left.is_cpu else left.dtype
+    return (left.to(dtype) @ right.to(dtype)).to(left.dtype)
+
+
+def linear_into(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None, *, add: bool = False) -> None:
+    """Set `out` [m, n] to `left` [m, k] @ `right` [k, n] + `bias` [n], or add a matmul without a bias to it."""
+    dtype = compute_dtype(left.dtype) if left.is_cpu else left.dtype
+    left, right, bias = left.to(dtype), right.to(dtype), None if bias is None else bias.to(dtype)
+    store = out.add_ if add else out.copy_
+    if suits_onednn(left, right):
+        store(onednn_matmul(left, right, bias))
+    elif out.dtype != dtype:
+        store(left @ right if bias is None else torch.addmm(bias, left, right))
+    elif bias is None:
+        out.addmm_(left, right, beta=int(add))
+    else:
+        torch.addmm(bias, left, right, out=out)
+
+
+def logits_into(out: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    """Set `out` [rows, vocab_size]. oneDNN's own result is kept small, by slices of the vocabulary."""
+    step = _ONEDNN_COLUMNS if suits_onednn(hidden, weight.T) else len(weight)
+    for start in range(0, len(weight), step):
+        part = slice(start, start + step)
+        linear_into(out[:, part], hidden, weight[part].T, None if bias is None else bias[part])
 
 
 def matmul_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool = False) -> None:
-    """Set `out` [m, n] to `left` [m, k] @ `right` [k, n], or add the matmul to it."""
+    """As `linear_into`, but accumulated in the dtype of `out`, and with the vocabulary as one of the sides."""
     if left.dtype != out.dtype and not out.is_cpu and has_mixed_matmul(out.device, left.dtype):
         torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(add), out=out)
     else:
@@ -39,10 +73,10 @@ def _sliced_matmul_into(out: Tensor, left: Tensor, right: Tensor, add: bool) -> 
     if m >= k:
         right = right.to(out.dtype)
         for rows, part in zip(out.split(step), left.split(step), strict=True):
-            rows.addmm_(part.to(out.dtype), right, beta=int(add))
+            linear_into(rows, part.to(out.dtype), right, add=add)
     else:
         step = min(step, _LONGEST_SUM)
         if not add:
             out.zero_()
         for a, b in zip(left.split(step, dim=1), right.split(step), strict=True):
-            out += a.to(out.dtype) @ b.to(out.dtype)
+            out += matmul(a.to(out.dtype), b.to(out.dtype))

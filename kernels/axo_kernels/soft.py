@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from axo_kernels.backends import plan_for, soft_kernel_for
 from axo_kernels.chunked import chunk_rows
 from axo_kernels.head_pass import HeadPass, Plan, needs_gradients
+from axo_kernels.matmul import logits_into
 from axo_kernels.rows import new_logits
 from axo_kernels.soft_rows import RowSettings, SoftRowKernel, transformed
 
@@ -46,8 +47,8 @@ class Head(NamedTuple):
         """Before the scale and the soft-cap."""
         if self.weight is None:
             return out.copy_(self.hidden[part])
-        torch.mm(self.hidden[part].to(out.dtype), self.weight.T, out=out)
-        return out if self.bias is None else out.add_(self.bias)
+        logits_into(out, self.hidden[part].to(out.dtype), self.weight, self.bias)
+        return out
 
 
 @dataclass(frozen=True)

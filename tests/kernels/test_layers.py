@@ -4,7 +4,10 @@ import pytest
 import torch
 from torch.nn import functional
 
-from axo_kernels.layers import Projection, gated_mlp, project, rms_norm
+from axo_kernels import tiles
+from axo_kernels.layers import gated_mlp, project
+from axo_kernels.norm import rms_norm
+from axo_kernels.projection import Projection
 from tests.gpu.device import DEVICE, REHEARSES
 
 TRITON = pytest.param("triton", marks=pytest.mark.cuda)
@@ -109,3 +112,30 @@ def test_half_precision_is_no_worse_than_plain_torch(backend, mixed):
     ours, theirs = (errors(each, plain, shapes, backend, **precision) for each in (fused, plain))
     assert ours.mean() <= theirs.mean() * 1.02
     assert (ours <= 1.3 * theirs + 1e-6).all()
+
+
+@pytest.fixture
+def tiled(monkeypatch):
+    for limits in ("_ON_CPU", "_ON_ACCELERATOR"):
+        monkeypatch.setattr(tiles, limits, (8, 4))
+
+
+@pytest.mark.parametrize(("dropout", "joined", "frozen"), [(0.0, False, ()), (0.3, True, (0, 1, 2, 3))])
+def test_a_long_row_goes_through_the_mlp_and_its_norm_in_tiles(backend, tiled, dropout, joined, frozen):
+    assert errors(*block(backend, "silu", dropout, joined), backend, frozen=frozen).max() < 1e-5
+
+
+def test_a_tiled_mlp_keeps_nothing_as_wide_as_its_gate(backend, tiled):
+    fused, _, shapes = block(backend)
+    device = DEVICE if backend == "triton" else "cpu"
+    x, *weights = (torch.randn(shape, device=device, requires_grad=True) for shape in shapes)
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
+        fused(x, *weights)
+    given = {each.data_ptr() for each in (x, *weights)}
+    assert [tuple(each.shape) for each in kept if each.data_ptr() not in given] == [(10, 1)]  # 1 / rms(x)
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_tiles_in_half_precision_are_no_worse_than_plain_torch(backend, tiled, mixed):
+    test_half_precision_is_no_worse_than_plain_torch(backend, mixed)

@@ -14,7 +14,9 @@ from torch import Tensor, nn
 
 from axo_core.model.hooks import HOOK_TABLES, is_wrapped, users_global_hooks, wrap_forward
 from axo_core.model.structure import class_path
-from axo_kernels.layers import Projection, gated_mlp, project, rms_norm
+from axo_kernels.layers import gated_mlp, project
+from axo_kernels.norm import rms_norm
+from axo_kernels.projection import Projection
 
 _PATCH = "_axo_fused"
 _LORA = {"peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit"}

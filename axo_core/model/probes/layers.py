@@ -30,7 +30,9 @@ from axo_core.model.patches.fused_layers import (
 from axo_core.model.probes.tools import random_tokens, relative_error, tolerance, untouched
 from axo_core.model.structure import device_of
 from axo_kernels.elementwise import ACTIVATIONS
-from axo_kernels.layers import Projection, gated_mlp, project, rms_norm
+from axo_kernels.layers import gated_mlp, project
+from axo_kernels.norm import rms_norm
+from axo_kernels.projection import Projection
 
 Inputs = dict[nn.Module, list[Tensor]]  # for each module, the first argument of each of its calls
 Verdicts = dict[tuple[type, type], bool]  # by a projection's class and its base layer's: whether it is a plain matmul
