@@ -13,10 +13,10 @@ from filelock import FileLock, Timeout
 
 from axo_core.checkpoint import folders, nodes
 from axo_core.checkpoint.final_save import finish_saves
-from axo_core.checkpoint.manifest import MANIFEST, seal, verify
+from axo_core.checkpoint.manifest import MANIFEST, hash_own_files, seal, verify
 from axo_core.checkpoint.records import DamagedCheckpointError
 from axo_core.checkpoint.writes import FailedWriteError, explaining_failed_write
-from axo_core.parallel.ranks import failing_together
+from axo_core.parallel.ranks import failing_together, give_up_next_wait, wait_without_limit
 
 logger = logging.getLogger(__name__)
 LOCK = "_lock"
@@ -128,9 +128,11 @@ class Checkpointer:
                 nodes.on_each_node(lambda: folders.tidy(run_dir))
                 self._stage(staged, write, saves_here)
                 self._seal_and_publish(staged, target, step)
-        except FailedWriteError:
+        except BaseException as error:
             # The other ranks may be inside any collective of the save, so this one cannot tell them. Its exit does.
-            shutil.rmtree(staged.parent, ignore_errors=True)
+            if isinstance(error, FailedWriteError):
+                shutil.rmtree(staged.parent, ignore_errors=True)
+            give_up_next_wait()
             raise
         self.saved_step = step
         return target
@@ -140,7 +142,7 @@ class Checkpointer:
         if self._publishes:
             folders.rotate(newest, limit, best)
             folders.tidy(newest.parent)
-        PartialState().wait_for_everyone()
+        wait_without_limit()
 
     def _stage(self, staged: Path, write: Callable[[Path], None], saves_here: bool) -> None:
         self.is_staging = True
@@ -153,7 +155,10 @@ class Checkpointer:
                 stateful.save(staged)
 
     def _seal_and_publish(self, staged: Path, target: Path, step: int) -> None:
-        """Rank 0 seals first. Another node that then finds no manifest has a disk of its own, and seals its copy."""
+        """Each rank hashes its own shards, and then rank 0 seals.
+
+        Another node that then finds no manifest has a disk of its own, and seals its copy.
+        """
 
         def seal_unless_sealed() -> None:
             has_unsealed_copy = staged.is_dir() and not (staged / MANIFEST).exists()
@@ -162,14 +167,16 @@ class Checkpointer:
             if self._publishes:
                 folders.adopt_early_files(staged, target, self._earlier_files)
                 later = [folder for other, folder in folders.checkpoints_in(target.parent).items() if other > step]
-                seal(staged, supersedes=later)
+                seal(staged, supersedes=later, hashed=hashed)
 
         ranks = PartialState()
-        ranks.wait_for_everyone()
+        own = hash_own_files(staged, ranks.process_index)
+        wait_without_limit()
+        hashed = dict(gather_object(list(own.items())))
         nodes.on_each_node(seal_unless_sealed)
         if self._publishes:
             folders.publish(staged, target)
-        ranks.wait_for_everyone()
+        wait_without_limit()
 
 
 def _way_out_of_a_full_disk(run_dir: Path) -> str:
@@ -214,9 +221,12 @@ def verify_on_all_ranks(folder: Path, on_each_node: bool, needed: Callable[[str]
     reader = state.local_process_index if on_each_node else state.process_index
     readers = ranks_on_node if on_each_node else state.num_processes
     with failing_together():
-        if not folder.is_dir():
-            raise FileNotFoundError(f"There is no checkpoint folder at {folder}.")
-        verify(folder, needed, reader, readers)
+        try:
+            if not folder.is_dir():
+                raise FileNotFoundError(f"There is no checkpoint folder at {folder}.")
+            verify(folder, needed, reader, readers)
+        finally:
+            wait_without_limit()  # one rank's share may be a single file of any size
 
 
 def check_free(run_dir: Path) -> None:

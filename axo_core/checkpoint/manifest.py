@@ -1,9 +1,10 @@
 """Tells a whole checkpoint from a damaged one: by its manifest or, for the stock Trainer's, by its files' structure."""
 
 import os
+import re
 import time
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from hashlib import file_digest
@@ -22,27 +23,55 @@ _NOT_WEIGHTS = ("reference_scores", "data_position")
 _OPTIMIZER = ("optimizer*", "*-optimizer.pt", "global_step*/*optim_states.pt")
 _TRAINING_STATE = ("optimizer", "scheduler", "scaler", "rng_state")
 _CLOCK_TICK_NS = 20_000_000
+# The files that name the rank which wrote them: FSDP's shards, DeepSpeed's, and the random states.
+_OF_A_RANK = re.compile(r"__(\d+)_\d+\.distcp|\w*zero_pp_rank_(\d+)_mp_rank_\w+\.pt|rng_state_(\d+)\.pth")
+
+Version = tuple[str, int, int]  # a file's name in its checkpoint, its size, and when it was written
 
 
-def seal(folder: Path, supersedes: Iterable[Path] = ()) -> None:
-    """Flush everything in `folder` to the disk, then add the manifest. Files are hashed while the disk works.
+def hash_own_files(folder: Path, rank: int) -> dict[Version, str]:
+    """Flush the shards that this rank has written, and return their checksums for `seal`."""
+    matches = {path: _OF_A_RANK.fullmatch(path.name) for path in folder.rglob("*") if path.is_file()}
+    own = [path for path, match in matches.items() if match and str(rank) in match.groups()]
+    checksums = _flush_and_hash(own)
+    return {_version(folder, path): checksum for path, checksum in checksums.items()}
 
-    `supersedes` are checkpoints of higher steps that were written before this one.
+
+def seal(folder: Path, supersedes: Iterable[Path] = (), hashed: Mapping[Version, str] | None = None) -> None:
+    """Flush everything in `folder` to the disk, then add the manifest.
+
+    Args:
+        supersedes: checkpoints of higher steps that were written before this one.
+        hashed: what the ranks have flushed and hashed themselves, which is not read again.
     """
     entries = sorted(path for path in folder.rglob("*") if path != folder / MANIFEST)
-    files = {path.relative_to(folder).as_posix(): path for path in entries if path.is_file()}
-    with ThreadPoolExecutor() as pool:
-        digests = pool.map(_checksum, files.values())
-        for path in entries:
-            sync(path)
-        checksums = dict(zip(files, digests, strict=True))
-    sizes = {name: path.stat().st_size for name, path in files.items()}
+    files = {_version(folder, path): path for path in entries if path.is_file()}
+    known = {path: hashed[version] for version, path in files.items() if hashed and version in hashed}
+    known |= _flush_and_hash([path for path in files.values() if path not in known])
+    for path in filter(Path.is_dir, entries):
+        sync(path)
+    sizes = {name: size for name, size, _ in files}
+    checksums = {name: known[path] for (name, _, _), path in files.items()}
     superseded = sorted(filter(None, map(identity, supersedes)))
     write_record(
         folder / MANIFEST, {"files": sizes, "xxh3_128": checksums, "id": uuid4().hex, "supersedes": superseded}
     )
     sync(folder / MANIFEST)
     sync(folder)
+
+
+def _flush_and_hash(files: list[Path]) -> dict[Path, str]:
+    """They are hashed while the disk works."""
+    with ThreadPoolExecutor() as pool:
+        checksums = pool.map(_checksum, files)
+        for path in files:
+            sync(path)
+        return dict(zip(files, checksums, strict=True))
+
+
+def _version(folder: Path, path: Path) -> Version:
+    status = path.stat()
+    return path.relative_to(folder).as_posix(), status.st_size, status.st_mtime_ns
 
 
 def identity(folder: Path) -> str | None:

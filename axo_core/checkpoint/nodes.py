@@ -9,6 +9,8 @@ from uuid import uuid4
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
+from axo_core.parallel.ranks import wait_without_limit
+
 
 def on_each_node(action: Callable[[], None]) -> None:
     """Call `action` on rank 0, and then on the other nodes' first ranks, which may share its disk. All ranks wait."""
@@ -16,7 +18,7 @@ def on_each_node(action: Callable[[], None]) -> None:
     for my_turn in (state.is_main_process, state.is_local_main_process and not state.is_main_process):
         if my_turn:
             action()
-        state.wait_for_everyone()
+        wait_without_limit()
 
 
 def another_node_writes(run_dir: Path) -> bool:

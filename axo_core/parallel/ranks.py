@@ -116,3 +116,9 @@ def wait_without_limit() -> None:
         store.set(f"{key}/complete", "")
     store.wait([f"{key}/complete"], timedelta(days=20))
     gather_object([None])  # the rank that hosts the store must not exit while another still reads it
+
+
+def give_up_next_wait() -> None:
+    """For a rank that fails alone. The others leave `wait_without_limit` for a collective, which notices its exit."""
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        dist.distributed_c10d._get_default_store().set(f"axo_core/meeting/{next(_meetings)}/complete", "")
