@@ -144,7 +144,7 @@ class Scorer:
         counts = counts & is_real
         rows = Batch(input_ids=batch.input_ids.flatten()[indices], attention_mask=is_real.long())
         rows["shift_labels"] = torch.where(counts, targets.flatten()[indices], IGNORE)
-        terms = request.terms and _at(request.terms, indices)
+        terms = request.terms and _at(request.terms, indices, indices.device)
         scores = self.score(wrapped, rows, request._replace(reduce=False, loss=None, terms=terms))
         return scores._replace(targets=targets, values=_laid_out(scores.values[counts], indices[counts], targets))
 
@@ -190,7 +190,7 @@ class Scorer:
             values, correct = target_logprobs(logits, labels), (logits.argmax(-1) == labels).sum()
             values = -values.sum() if request.reduce else _laid_out(values, index, targets)
             return Scores(targets, values, correct, outputs=outputs)
-        results = soft_reference(logits, labels, _at(request.terms, index))
+        results = soft_reference(logits, labels, _at(request.terms, index, logits.device))
         values = _one_tensor(results, request.terms, at_targets(head_inputs[0]) if head_inputs else None)
         return _soft_scores(values, results, index, targets)._replace(outputs=outputs)
 
@@ -217,7 +217,8 @@ class Scorer:
                 forecast = None if request.loss is None else _forecast(request.loss, targets, plan)
                 results.extend(logprobs(head, labels, request.reduce, forecast))
                 return results[0]
-            results.extend(soft_project(head, labels.to(head.hidden.device), _at(request.terms, index)))
+            device = head.weight.device
+            results.extend(soft_project(head, labels.to(device), _at(request.terms, index, device)))
             return _one_tensor(results, request.terms, hidden if request.hidden_states else None)
 
         served = Request(plan.in_model, plan.tokens, self.capabilities.logit_transform, operation)
@@ -229,7 +230,7 @@ class Scorer:
         if request.terms is not None:
             return _soft_scores(values, results, index, targets)._replace(outputs=outputs)
         values = values if request.reduce else _laid_out(values, index, targets)
-        return Scores(targets, values, results[1], outputs=outputs)
+        return Scores(targets, values, results[1].to(targets.device), outputs=outputs)
 
 
 def _forecast(loss: SampleLoss, targets: Tensor, plan: ForwardPlan) -> Forecast:
@@ -238,10 +239,14 @@ def _forecast(loss: SampleLoss, targets: Tensor, plan: ForwardPlan) -> Forecast:
     return Forecast(ends.tolist(), lambda values: loss(_laid_out(values, plan.in_batch, targets)))
 
 
-def _at(terms: Terms, indices: Tensor) -> Terms:
-    """`terms`, whose tensors are laid out as a batch, at these flat indices."""
-    teacher = terms.teacher and terms.teacher._replace(hidden=terms.teacher.hidden.flatten(0, 1)[indices])
-    token_ids, weights = (None if x is None else x.flatten(0, 1)[indices] for x in (terms.token_ids, terms.weights))
+def _at(terms: Terms, indices: Tensor, device: torch.device) -> Terms:
+    """`terms`, whose tensors are laid out as a batch, at these flat indices and on `device`."""
+
+    def picked(values: Tensor) -> Tensor:
+        return values.flatten(0, 1)[indices].to(device)
+
+    teacher = terms.teacher and terms.teacher._replace(hidden=picked(terms.teacher.hidden))
+    token_ids, weights = (None if x is None else picked(x) for x in (terms.token_ids, terms.weights))
     return replace(terms, token_ids=token_ids, weights=weights, teacher=teacher)
 
 
@@ -254,7 +259,7 @@ def _one_tensor(results: Sequence[Tensor], terms: Terms, hidden: Tensor | None) 
 
 
 def _soft_scores(found: Tensor, results: Sequence[Tensor], index: Tensor, targets: Tensor) -> Scores:
-    values, _, correct = results
+    values, correct = results[0], results[2].to(targets.device)
     if found.ndim:
         return Scores(targets, _laid_out(found, index, targets), correct)
     return Scores(targets, found, correct, columns=_laid_out(values.detach(), index, targets))

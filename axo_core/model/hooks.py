@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from accelerate.hooks import AlignDevicesHook
 from torch import nn
 from torch.nn.modules import module as torch_module
 
@@ -12,10 +13,25 @@ HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_
 _LIBRARIES = {"accelerate", "axo_core", "deepspeed", "kernels", "peft", "torch", "transformers"}
 
 
-def wrap_forward(module: nn.Module, wrapper: Callable[..., object]) -> None:
+def wrap_forward(module: nn.Module, wrapper: Callable[..., object], name: str = "forward") -> None:
     """Have the module call `wrapper(own_forward, *args, **kwargs)`, unless it does already."""
-    if not is_wrapped(module.forward, wrapper):
-        module.forward = partial(wrapper, module.forward)
+    if not is_wrapped(getattr(module, name), wrapper):
+        setattr(module, name, partial(wrapper, getattr(module, name)))
+
+
+def own_forward_name(module: nn.Module) -> str:
+    """The attribute that holds a module's own code. In a split model, accelerate's `forward` first moves the inputs."""
+    hook = vars(module).get("_hf_hook")
+    if not isinstance(hook, AlignDevicesHook) or hook.offload:
+        return "forward"
+    is_outermost = getattr(getattr(module.forward, "func", None), "__module__", None) == AlignDevicesHook.__module__
+    return "_old_forward" if is_outermost else "forward"
+
+
+def has_class_forward(module: nn.Module) -> bool:
+    """Whether nothing has been put in place of the module's own code."""
+    own = vars(module).get(own_forward_name(module))
+    return own is None or getattr(own, "__func__", None) is type(module).forward
 
 
 def is_wrapped(function: object, wrapper: object) -> bool:

@@ -4,6 +4,7 @@ import copy
 import pickle
 import traceback
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -13,8 +14,10 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallba
 
 from axo_core import AxolotlTrainer
 from axo_core.batch.host import _COPY, on_host
+from axo_core.model.patches import fused_layers
 from tests import reference
 from tests.checkpoint.jobs import fork
+from tests.parallel.engines import engine
 from tests.parallel.steps import step_error
 from tests.sweep.families import family_model
 from tests.tiny import pair_rows, tiny_model, token_rows
@@ -95,6 +98,28 @@ def test_a_4_bit_base(tmp_path, monkeypatch):
         return with_lora(AutoModelForCausalLM.from_pretrained(tmp_path / "model", quantization_config=config))
 
     assert reference.relative_error(*gradients(tmp_path, make)) < 1e-4
+
+
+def sharded_4_bit_gradients(folder):
+    """With and without fused layers, and with and without checkpointing."""
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_quant_storage=torch.float32)
+    found = []
+    for fused, checkpointing in ((False, False), (True, False), (True, True)):
+        with engine("fsdp2") as options:
+            model = with_lora(AutoModelForCausalLM.from_pretrained(folder / "model", quantization_config=config))
+            options |= {"fused_layers": fused, "activation_checkpointing": checkpointing}
+            trainer = make_trainer(folder, model, ROWS, **PACKED, **options)
+            with mock.patch.object(fused_layers, "_dequantised", wraps=fused_layers._dequantised) as dequantise:
+                shards, _ = one_step(trainer)
+            assert dequantise.called == fused
+            found.append({name: shard.full_tensor() for name, shard in shards.items()})
+    return [reference.relative_error(each, found[0]) for each in found[1:]]
+
+
+def test_a_4_bit_base_is_fused_under_fsdp2(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    tiny_model(hidden_size=64, intermediate_size=128).save_pretrained(tmp_path / "model")
+    assert max(fork(sharded_4_bit_gradients, tmp_path, ranks=2)[0]) < 1e-4
 
 
 def errors_on_ranks(folder, engine):

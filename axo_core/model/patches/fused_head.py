@@ -86,8 +86,9 @@ class FusedHead:
         if request.values is not None or hidden.shape[:-1].numel() != request.tokens:
             raise FusionError("the model does not call its output layer once, on every position")
         hidden = hidden.flatten(0, -2).index_select(0, request.indices.to(hidden.device))
+        hidden = hidden.to(next(self.layer.parameters()).device)  # in a split model, the head may lie apart
         states, weight, bias = _as_one_matmul(self.layer, hidden)
-        return request.operation(Head(states.to(weight.device), weight, bias, *request.transform), hidden)
+        return request.operation(Head(states, weight, bias, *request.transform), hidden)
 
     def _take(self, layer: nn.Module, args: object, values: Tensor) -> Tensor | None:
         if self.request is None:

@@ -12,7 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from axo_core.model.hooks import HOOK_TABLES, is_wrapped, users_global_hooks, wrap_forward
+from axo_core.model.hooks import (
+    HOOK_TABLES,
+    has_class_forward,
+    is_wrapped,
+    own_forward_name,
+    users_global_hooks,
+    wrap_forward,
+)
 from axo_core.model.structure import class_path
 from axo_kernels.layers import gated_mlp, project
 from axo_kernels.norm import rms_norm
@@ -34,11 +41,15 @@ class Patch:
 
     def install(self) -> None:
         vars(self.module)[_PATCH] = self
-        wrap_forward(self.module, self._forward)
+        wrap_forward(self.module, self._forward, own_forward_name(self.module))
 
     def remove(self) -> None:
-        if is_wrapped(self.module.forward, self._forward):
+        name = own_forward_name(self.module)
+        patched = getattr(self.module, name)
+        if is_wrapped(patched, self._forward) and name == "forward":
             del self.module.forward
+        elif is_wrapped(patched, self._forward):
+            setattr(self.module, name, patched.args[0])
         del vars(self.module)[_PATCH]
 
     def _forward(self, own: Callable[..., object], /, *args: Tensor, **kwargs: object) -> object:
@@ -118,7 +129,7 @@ def install_patches(layer: nn.Module, patches: list[Patch]) -> None:
 def _install_missing(patches: list[Patch], *_: object) -> None:
     """Before each call of the layer too: transformers resets a `forward` that has a Hub kernel at a change of mode."""
     for patch in () if torch.compiler.is_compiling() else patches:
-        if "forward" not in vars(patch.module):
+        if has_class_forward(patch.module):
             patch.install()
 
 
@@ -135,7 +146,7 @@ def require_plain(module: nn.Module) -> None:
     if any(getattr(module, hooks) for hooks in HOOK_TABLES):
         raise Unfusable(f"its {type(module).__name__} has a hook")
     ours = getattr(vars(module).get(_PATCH), "_forward", None)
-    if "forward" in vars(module) and not is_wrapped(module.forward, ours):
+    if not (has_class_forward(module) or is_wrapped(getattr(module, own_forward_name(module)), ours)):
         raise Unfusable(f"the forward of its {type(module).__name__} has been replaced")
 
 
@@ -168,7 +179,7 @@ def projection_of(layer: Any) -> Projection:
 
 def _weight_of(linear: Any) -> Any:
     if class_path(linear) == "bitsandbytes.nn.modules.Linear4bit":
-        state = linear.weight.quant_state
+        state = _quant_state(linear)
         if state is None or getattr(state, "packing_format_for_cpu", False):
             raise Unfusable("its 4-bit weights are not in the layout for training")
         return partial(_dequantised, linear)
@@ -179,8 +190,13 @@ def _weight_of(linear: Any) -> Any:
     return linear.weight
 
 
+def _quant_state(linear: Any) -> Any:
+    """FSDP2 hands the layer a plain parameter, and then only the layer itself has the state."""
+    return getattr(linear.weight, "quant_state", None) or linear.quant_state
+
+
 def _dequantised(linear: Any) -> Tensor:
     from bitsandbytes.functional import dequantize_4bit
 
-    weight: Tensor = dequantize_4bit(linear.weight.data, linear.weight.quant_state)
+    weight: Tensor = dequantize_4bit(linear.weight.data, _quant_state(linear))
     return weight.to(linear.compute_dtype or weight.dtype)

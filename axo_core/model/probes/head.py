@@ -75,7 +75,7 @@ def probe_head(model: nn.Module) -> LogitTransform:
             except (RuntimeError, IndexError) as error:
                 raise FusionError(f"it does more with its logits than scale and cap them ({error})") from error
     assert request.values is not None
-    gap = (request.values - target_logprobs(logits[0, :-1], ids[0, 1:])).abs().max()
+    gap = (request.values.to(logits.device) - target_logprobs(logits[0, :-1], ids[0, 1:])).abs().max()
     if not gap <= tolerance(model, logits) * logits.float().std().clamp(min=1e-3):
         raise FusionError("the fused log-probabilities differ from those of its own logits")
     return transform

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from axo_core.model.hooks import own_forward_name
 from axo_core.model.patches.compile import decoder_layers
 from axo_core.model.patches.fused_layers import (
     Patch,
@@ -47,6 +48,8 @@ def install_fused_layers(model: nn.Module) -> tuple[int, list[str]]:
     layers = decoder_layers(model)
     if not layers:
         return 0, ["it has no decoder layers of transformers' kind"]
+    if any(len({weight.device for weight in layer.parameters()} - {torch.device("meta")}) > 1 for layer in layers):
+        return 0, ["its device_map puts the parts of one layer on several devices"]
     inputs = _inputs_of_modules(model, layers)
     verdicts: Verdicts = {}
     with untouched(model), torch.autocast("cpu", enabled=False):
@@ -170,6 +173,8 @@ def _stand_in(module: nn.Module, **parts: object) -> nn.Module:
     if _has_sharded_weight(module):  # FSDP2 hands it a plain one when it runs
         parts.setdefault("weight", nn.Parameter(torch.empty(0)))
     vars(copy).update(vars(module), _modules=children, training=True, **parts)
+    if own_forward_name(module) != "forward":  # accelerate's would run the original
+        del vars(copy)["forward"]
     return copy
 
 

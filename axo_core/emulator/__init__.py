@@ -1,0 +1,1 @@
+"""An accelerator emulated on the CPU, which counts its memory and refuses to mix devices."""

@@ -1,0 +1,153 @@
+"""What runs on the emulated device. Each case takes a folder, and raises unless it holds."""
+
+import traceback
+import warnings
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+from accelerate import dispatch_model
+
+from axo_core import AxolotlTrainer
+from axo_core.emulator import device
+from axo_core.model import forward_plan
+from tests import reference
+from tests.checkpoint.runs import assert_continues, axolotl_trainer, small_model, train
+from tests.objectives import formulas
+from tests.tiny import pair_rows, tiny_model, token_rows
+from tests.training import make_trainer, one_step, with_lora
+
+ROWS, PAIRS = token_rows([14, 3, 9, 20]), pair_rows([(9, 7, 3), (3, 10, 11)])
+TREES = [{name: ROWS[3][name][:cut] + row[name] for name in row} for cut, row in zip((6, 12, 12), ROWS, strict=False)]
+OFFLOAD = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"offload": True}}
+
+
+def token_loss(model, other, rows):
+    return reference.token_loss(model, rows)
+
+
+def orpo_loss(model, other, rows):
+    return reference.orpo_terms(model, rows, 0.5)["loss"]
+
+
+# name: its rows, its arguments, the keyword of its second model, and its loss from the model, that one and the rows
+TASKS = {
+    "sft": (ROWS, {}, None, token_loss),
+    "padded": (ROWS, {"sample_packing": False, "per_device_train_batch_size": 2}, None, token_loss),
+    "trees": (TREES, {"tree_packing": True}, None, token_loss),
+    "orpo": (PAIRS, {"orpo_alpha": 0.5}, None, orpo_loss),
+    "simpo": (PAIRS, {"objective": "simpo"}, None, formulas.simpo),
+    "dpo": (PAIRS, {"objective": "dpo"}, "ref_model", formulas.dpo),
+    "distill": (ROWS, {"objective": "distill"}, "teacher_model", formulas.distill),
+}
+
+
+class OnDevice(AxolotlTrainer):
+    def __init__(self, model, args, **parts):
+        device.place(args)
+        super().__init__(model, args, **parts)
+
+
+def split(model):
+    """As `device_map="auto"` lays a model out on two GPUs. The head never lies with the norm before it."""
+    head = "emu:0" if model.config.tie_word_embeddings else "emu:1"
+    places = {f"model.{name}": "emu:0" for name, _ in model.model.named_children() if name != "layers"}
+    places |= {"model.layers.0": "emu:0", "model.layers.1": "emu:1", "lm_head": head}
+    places |= {name: "emu:1" for name in places if name.endswith("norm") and head == "emu:0"}
+    return dispatch_model(model, places, main_device="emu:0", skip_keys=model._skip_keys_device_placement)
+
+
+def gradient_is_exact(folder, task, family="llama", config=None, lora=None, splits=(), limit=1e-5, **options):
+    """`splits` names the models that lie on both devices."""
+    rows, objective, keyword, formula = TASKS[task]
+    adapted = (lambda model: model) if lora is None else partial(with_lora, **lora)
+    make = partial(tiny_model, family, **config or {})
+    alone = reference.reference_copy(adapted(make()))
+    expected = reference.gradients(alone, formula(alone, reference.reference_copy(make(seed=1)), rows))
+
+    model = adapted(split(make()) if "model" in splits else make())
+    other = split(make(seed=1)) if "other" in splits else make(seed=1)
+    options = {"sample_packing": True, "max_seq_length": 32, "gradient_accumulation_steps": 4, **objective, **options}
+    trainer = make_trainer(folder, model, rows, OnDevice, keyword and {keyword: other}, **options)
+    found, _ = one_step(trainer)
+    assert {str(x.device) for x in found.values()} == ({"emu:0", "emu:1"} if "model" in splits else {"emu:0"})
+    assert reference.relative_error(found, expected) < limit
+    if task != "padded" and options.get("fused_loss", True):
+        capabilities = trainer._runner.scorer(model).capabilities
+        assert capabilities.fused_head, capabilities.fused_head.reason
+        assert capabilities.fused_layers, capabilities.fused_layers.reason
+
+
+def evaluation_is_exact(folder, splits=False):
+    expected = reference.token_loss(reference.reference_copy(tiny_model()), ROWS).item()
+    model = split(tiny_model()) if splits else tiny_model()
+    trainer = make_trainer(folder, model, ROWS, OnDevice, sample_packing=True, max_seq_length=32)
+    assert trainer.evaluate(ROWS)["eval_loss"] == pytest.approx(expected, rel=1e-5)
+    assert trainer.predict(ROWS).metrics["test_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def resume_continues(folder, splits=False, **options):
+    def run(output, checkpoint=None):
+        model = split(tiny_model(attention_dropout=0.3)) if splits else small_model()
+        trainer = axolotl_trainer(output, model=model, cls=OnDevice, max_steps=3, save_steps=2, **options)
+        return train(trainer, checkpoint)
+
+    unbroken = run(folder)
+    assert_continues(run(folder / "again", str(folder / "checkpoint-2")), unbroken, after=2)
+
+
+def a_tensor_left_on_the_host_is_an_error(folder):
+    fault = mock.patch.object(forward_plan, "to_device", lambda values, device: torch.as_tensor(values))
+    with fault, pytest.raises(RuntimeError, match=r"same device.*cpu and emu:0"):
+        gradient_is_exact(folder, "sft")
+
+
+def devices_do_not_mix(folder):
+    first, second = torch.ones(3, device="emu:0"), torch.ones(3, device="emu:1")
+    for other in (second, second.sum(), torch.ones(3)):
+        with pytest.raises(RuntimeError, match="same device"):
+            first + other
+    assert (first[torch.tensor([0, 1])] * torch.tensor(2.0) + second[:2].to("emu:0")).tolist() == [3, 3]
+
+
+HYBRID = {"family": "lfm2", "config": {"layer_types": ["conv", "full_attention"]}}
+TIED = {"config": {"tie_word_embeddings": True}}
+exact = partial(partial, gradient_is_exact)
+CASES = {
+    "devices do not mix": devices_do_not_mix,
+    "a planted fault": a_tensor_left_on_the_host_is_an_error,
+    **{task: exact(task=task) for task in TASKS},
+    "dpo with lora": exact(task="dpo", lora={}),
+    "bf16": exact(task="sft", lora={}, bf16=True, limit=4e-2),
+    "trees with a window and a soft-cap": exact(task="trees", family="gemma2"),
+    "a hybrid": exact(task="orpo", **HYBRID),
+    "passes": exact(task="sft", max_tokens_per_pass=20, max_seq_length=64),
+    "offload": exact(task="trees", lora={}, **OFFLOAD),
+    "offload of a hybrid": exact(task="sft", **HYBRID, **OFFLOAD),
+    "evaluation": evaluation_is_exact,
+    "resume": resume_continues,
+    **{f"split {task}": exact(task=task, splits=("model", "other")) for task in ("sft", "padded", "dpo", "distill")},
+    **{f"split and tied {task}": exact(task=task, splits=("model",), **TIED) for task in ("sft", "dpo", "distill")},
+    "split hybrid": exact(task="sft", splits=("model",), **HYBRID),
+    "split distill on logits": exact(task="distill", splits=("model",), fused_loss=False),
+    "split teacher": exact(task="distill", splits=("other",)),
+    "split orpo with lora and offload": exact(
+        task="orpo", lora={"modules_to_save": ["lm_head"]}, splits=("model",), **OFFLOAD
+    ),
+    "split evaluation": partial(evaluation_is_exact, splits=True),
+    "split resume": partial(resume_continues, splits=True, max_grad_norm=1.0),
+}
+
+
+def run_all(folder, names):
+    """Each case's traceback, or None."""
+    device.install()
+    warnings.filterwarnings("error", ".*(falls back|full logits|failed its check)")
+    failures = dict.fromkeys(names)
+    for number, name in enumerate(names):
+        try:
+            CASES[name](folder / str(number))
+        except (Exception, pytest.fail.Exception):
+            failures[name] = traceback.format_exc()
+    return failures
