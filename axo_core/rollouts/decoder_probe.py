@@ -16,6 +16,7 @@ from axo_core.parallel.ranks import Ranks
 from axo_core.rollouts.batches import MOST_PREFILL_TOKENS
 from axo_core.rollouts.decoders import Decoder, LeftPaddedDecoder, OwnCacheDecoder, SharedPrefixDecoder, UncachedDecoder
 from axo_core.rollouts.prefix_tree import Prompt
+from axo_core.rollouts.projections import direct_projections
 
 _FASTEST_FIRST = (SharedPrefixDecoder, LeftPaddedDecoder, OwnCacheDecoder, UncachedDecoder)
 _STEPS = 4
@@ -52,7 +53,7 @@ def choose_decoder(model: nn.Module, longest: int, ranks: Ranks) -> type[Decoder
             continue
         if kind not in verdicts.faults:
             before = settings_of(list(model.modules()))
-            found = _fault(model, kind)
+            found = _fault(model, kind, ranks)
             verdicts.faults[kind] = (found or "it fails on another rank") if ranks.any(found is not None) else None
             verdicts.probed, verdicts.arithmetic = ProbedState(model, before), arithmetic
         if verdicts.faults[kind] is None:
@@ -61,6 +62,15 @@ def choose_decoder(model: nn.Module, longest: int, ranks: Ranks) -> type[Decoder
             return kind
         fault = verdicts.faults[kind]
     raise ValueError(f"{model_name(model)} cannot generate, even without a cache: {fault}.")
+
+
+def require_numbers(model: nn.Module, are_numbers: bool, ranks: Ranks) -> None:
+    """Raise on all ranks if the logits were NaN on any."""
+    if ranks.any(not are_numbers):
+        raise ValueError(
+            f"{model_name(model)} gives logits that are NaN or infinite, so it cannot generate. Its weights may have "
+            "diverged, or float16 may have overflowed: go back to an earlier checkpoint, or use bfloat16."
+        )
 
 
 def _obstacle(model: nn.Module, kind: type[Decoder], longest: int) -> str | None:
@@ -88,7 +98,7 @@ def _has_convolutions(model: nn.Module) -> bool:
     return any(isinstance(module, nn.Conv1d) and module.kernel_size[0] > 1 for module in decoder.modules())
 
 
-def _fault(model: nn.Module, kind: type[Decoder]) -> str | None:
+def _fault(model: nn.Module, kind: type[Decoder], ranks: Ranks) -> str | None:
     """Decode given tokens after prompts that share prefixes, while one sequence leaves the batch."""
     shared, *rests = (tuple(random_tokens(model, count)) for count in (5, 6, 7, 11))
     if kind.mixes_lengths:
@@ -99,13 +109,15 @@ def _fault(model: nn.Module, kind: type[Decoder]) -> str | None:
     continuations = np.reshape(random_tokens(model, len(owners) * _STEPS), (len(owners), _STEPS))
     kept = np.array([1, 2, 3])
     expected = [_full_pass(model, prompts[owners[row]], continuations[row].tolist()) for row in kept]
+    require_numbers(model, not any(logits.isnan().any() for logits in expected), ranks)
 
     try:
-        decoder = kind(model, prompts, owners, _STEPS)
-        tokens, rows = to_device(continuations, decoder.device), to_device(kept, decoder.device)
-        steps = [decoder.prefill()[rows], decoder.step(tokens[:, 0])[rows]]
-        decoder.keep(kept)
-        steps += [decoder.step(tokens[rows, step]) for step in range(1, _STEPS)]
+        with direct_projections(model):
+            decoder = kind(model, prompts, owners, _STEPS)
+            tokens, rows = to_device(continuations, decoder.device), to_device(kept, decoder.device)
+            steps = [decoder.prefill()[rows], decoder.step(tokens[:, 0])[rows]]
+            decoder.keep(kept)
+            steps += [decoder.step(tokens[rows, step]) for step in range(1, _STEPS)]
         found = torch.stack(steps, 1)
         error = max(relative_error(*pair) for pair in zip(found, expected, strict=True))
     except torch.OutOfMemoryError:

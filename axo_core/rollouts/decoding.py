@@ -25,9 +25,10 @@ from axo_core.model.structure import (
 )
 from axo_core.parallel.ranks import Ranks, failing_together
 from axo_core.rollouts.batches import Group, plan_batches
-from axo_core.rollouts.decoder_probe import choose_decoder
+from axo_core.rollouts.decoder_probe import choose_decoder, require_numbers
 from axo_core.rollouts.decoders import Decoder, attention_hooked
 from axo_core.rollouts.prefix_tree import Prompt
+from axo_core.rollouts.projections import direct_projections
 from axo_core.rollouts.token_choice import Sampling, stream_key
 
 # To learn which sequences have finished is a host sync, so an accelerator is asked only now and then.
@@ -90,6 +91,9 @@ def generate(
         stops = (
             own_stop_tokens(model) if stop_token_ids is None else _token_ids(model, stop_token_ids, "stop_token_ids")
         )
+    limits = ranks.gather([max_new_tokens])
+    if len(set(limits)) > 1:
+        raise ValueError(f"The ranks of a sharded model ask for {limits} new tokens. Give all one max_new_tokens.")
     if not ranks.any(bool(checked)):
         return []
 
@@ -99,16 +103,13 @@ def generate(
         kind = choose_decoder(model, max(map(len, checked), default=0) + max_new_tokens, ranks)
         waiting = plan_batches(checked, copies, max_new_tokens, kind, max_cached_tokens)
         sampler = _Sampler(model, kind, sampling, max_new_tokens, stops, seeds, ranks)
-        while ranks.any(bool(waiting)):
-            for index, completion in sampler.sample(waiting.pop(0) if waiting else [_FILLER]):
-                groups[index].append(completion)
+        with direct_projections(model):
+            while ranks.any(bool(waiting)):
+                for index, completion in sampler.sample(waiting.pop(0) if waiting else [_FILLER]):
+                    groups[index].append(completion)
 
     logprobs = (logprob for group in groups for completion in group for logprob in completion.logprobs)
-    if ranks.any(not all(map(math.isfinite, logprobs))):
-        raise ValueError(
-            f"{model_name(model)} gave logits that are NaN or infinite while it generated. Its weights may have "
-            "diverged, or float16 may have overflowed: go back to an earlier checkpoint, or use bfloat16."
-        )
+    require_numbers(model, all(map(math.isfinite, logprobs)), ranks)
     return [group * (num_generations // copies) for group in groups]
 
 

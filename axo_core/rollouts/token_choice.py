@@ -8,6 +8,7 @@ only one, but rounding shifts all of its V boundaries, so that another batch wou
 import hashlib
 import math
 from dataclasses import dataclass
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
@@ -34,11 +35,11 @@ class Sampling:
     top_k: int
 
     def __post_init__(self) -> None:
-        if not 0 <= self.temperature < math.inf:
+        if not isinstance(self.temperature, Real) or not 0 <= self.temperature < math.inf:
             raise ValueError(f"temperature is {self.temperature}. Pass a positive number, or 0 for greedy decoding.")
-        if not 0 < self.top_p <= 1:
+        if not isinstance(self.top_p, Real) or not 0 < self.top_p <= 1:
             raise ValueError(f"top_p is {self.top_p}. Pass a number above 0 and at most 1, which keeps every token.")
-        if not isinstance(self.top_k, int) or self.top_k < 0:
+        if not isinstance(self.top_k, Integral) or self.top_k < 0:
             raise ValueError(f"top_k is {self.top_k!r}. Pass a number of tokens, or 0 to keep every token.")
 
     def choose(self, logits: Tensor, keys: Tensor, step: int) -> tuple[Tensor, Tensor]:
