@@ -1,9 +1,11 @@
-"""What two ranks find when they generate between the steps of a sharded training."""
+"""Two ranks generate from a sharded model, although they finish at different times."""
 
+import pytest
 import torch.distributed as dist
 from transformers import TrainerCallback
 
 from axo_core import generate
+from tests.checkpoint.jobs import fork
 from tests.parallel.engines import engine, in_use
 from tests.rollouts.full_pass import PROMPTS, STOPS, token_ids_of
 from tests.tiny import tiny_model, token_rows
@@ -35,18 +37,24 @@ class Sampling(TrainerCallback):
         generate(model, PROMPTS[:1], 1, 2)
 
 
-def generation(folder):
-    facts = {}
-    for name in ("fsdp2", "zero3"):
-        for kind, build in MODELS.items():
-            losses, sampling = [], Sampling()
-            for callbacks in ([sampling], []):
-                with engine(name) as options:
-                    parts = {"trainer_options": {"callbacks": callbacks}, "learning_rate": 0.01}
-                    trainer = make_trainer(folder, build(), token_rows([7, 9, 5, 8]), **parts, **options)
-                    losses.append(trainer.train().training_loss)
-                    used = in_use(trainer)
-            ranks = [None, None]
-            dist.all_gather_object(ranks, {"found": sampling.found, "errors": sampling.errors})
-            facts[f"{name} {kind}"] = {"engine": used, "losses": losses, "ranks": ranks}
-    return facts
+def train_with_and_without_sampling(folder, name):
+    results = {}
+    for kind, build in MODELS.items():
+        losses, sampling = [], Sampling()
+        for callbacks in ([sampling], []):
+            with engine(name) as options:
+                parts = {"trainer_options": {"callbacks": callbacks}, "learning_rate": 0.01}
+                trainer = make_trainer(folder, build(), token_rows([7, 9, 5, 8]), **parts, **options)
+                losses.append(trainer.train().training_loss)
+                assert in_use(trainer) == name
+        results[kind] = sampling.found, sampling.errors, losses
+    return results
+
+
+@pytest.mark.parametrize("name", ["fsdp2", "zero3"])
+def test_each_rank_gets_the_completions_of_a_whole_model(tmp_path, name):
+    for rank, results in enumerate(fork(train_with_and_without_sampling, tmp_path, name, ranks=2)):
+        for kind, (found, errors, losses) in results.items():
+            assert found == sampled(MODELS[kind](), rank)
+            assert [error[:17] for error in errors] == ["prompt 0 is empty", "The ranks of a sh"]
+            assert losses[0] == losses[1]
