@@ -60,6 +60,7 @@ STAGES = {
         "float32": training("float32"),
         "host syncs and bad labels": training("host"),
         "device generators": training("generators"),
+        "generation": Check("tests/gpu/test_generation.py", "datasets peft"),
         "NCCL on one rank": training("nccl"),
     },
     "speed": {

@@ -15,6 +15,7 @@ from axo_core.model import forward_plan
 from tests import reference
 from tests.checkpoint.runs import assert_continues, axolotl_trainer, small_model, train
 from tests.objectives import formulas
+from tests.rollouts import on_device
 from tests.tiny import pair_rows, tiny_model, token_rows
 from tests.training import make_trainer, one_step, with_lora
 
@@ -111,6 +112,14 @@ def devices_do_not_mix(folder):
     assert (first[torch.tensor([0, 1])] * torch.tensor(2.0) + second[:2].to("emu:0")).tolist() == [3, 3]
 
 
+def whole(model):
+    return model.to("emu:0")
+
+
+def generation_reads_the_device_once_in_16_tokens(folder):
+    assert on_device.host_reads_for_16_more_tokens(whole) == 1
+
+
 HYBRID = {"family": "lfm2", "config": {"layer_types": ["conv", "full_attention"]}}
 TIED = {"config": {"tie_word_embeddings": True}}
 exact = partial(partial, gradient_is_exact)
@@ -127,6 +136,11 @@ CASES = {
     "offload of a hybrid": exact(task="sft", **HYBRID, **OFFLOAD),
     "evaluation": evaluation_is_exact,
     "resume": resume_continues,
+    "generation with a window": lambda _: on_device.generates_as_on_the_cpu(whole, "mistral"),
+    "generation by a hybrid": lambda _: on_device.generates_as_on_the_cpu(whole, "lfm2", **HYBRID["config"]),
+    "generation in bf16": lambda _: on_device.generates_in_bfloat16(whole),
+    "generation's host syncs": generation_reads_the_device_once_in_16_tokens,
+    "split generation": lambda _: on_device.generates_as_on_the_cpu(split, "mistral"),
     **{f"split {task}": exact(task=task, splits=("model", "other")) for task in ("sft", "padded", "dpo", "distill")},
     **{f"split and tied {task}": exact(task=task, splits=("model",), **TIED) for task in ("sft", "dpo", "distill")},
     "split hybrid": exact(task="sft", splits=("model",), **HYBRID),

@@ -4,6 +4,7 @@ import random
 
 import torch
 
+from axo_core import generate
 from axo_core.model.probes.tools import untouched
 from axo_core.parallel.ranks import Ranks
 from axo_core.rollouts.decoder_probe import choose_decoder
@@ -19,6 +20,10 @@ SHOTS = tokens(9, 0)
 # Nested shared prefixes, a prompt that is another's prefix, a single token, and one that shares nothing.
 PROMPTS = [SHOTS + tokens(6, 1), tokens(1, 2), SHOTS + tokens(4, 1) + tokens(3, 3), SHOTS, tokens(7, 4)]
 STOPS = list(range(3, 33))  # so that completions end at different times
+
+
+def sample(model, prompts=PROMPTS, **options):
+    return generate(model, prompts, **{"num_generations": 3, "max_new_tokens": 12, "stop_token_ids": STOPS, **options})
 
 
 def logits_alone(model, prompt, token_ids):

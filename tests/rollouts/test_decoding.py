@@ -3,18 +3,19 @@
 import copy
 import random
 import re
+from itertools import chain
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from peft import PromptTuningConfig, get_peft_model
-from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig, TrainerCallback
 
-from axo_core import generate
-from axo_core.rollouts import decoding, prefix_cache
+from axo_core.model.patches.fused_head import FusedHead
+from axo_core.rollouts import prefix_cache, projections
 from axo_core.rollouts.decoders import SharedPrefixDecoder
-from tests.rollouts.full_pass import PROMPTS, SHOTS, STOPS, decoder_of, logits_alone, token_ids_of, worst_error
+from tests.rollouts.full_pass import PROMPTS, SHOTS, STOPS, decoder_of, logits_alone, sample, token_ids_of, worst_error
 from tests.sweep.families import family_model
 from tests.tiny import tiny_config, tiny_model, token_rows
 from tests.training import make_trainer, with_lora
@@ -25,10 +26,6 @@ LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 
 
 def hybrid():
     return tiny_model("lfm2", layer_types=["conv", "full_attention"])
-
-
-def sample(model, prompts=PROMPTS, **options):
-    return generate(model, prompts, **{"num_generations": 3, "max_new_tokens": 12, "stop_token_ids": STOPS, **options})
 
 
 MODELS = {
@@ -79,6 +76,17 @@ def test_models_that_no_cache_serves_are_right_and_warn():
             assert completion.logprobs[at] == pytest.approx(float(logits.log_softmax(-1)[token]), abs=1e-4)
 
 
+def test_a_head_so_large_that_the_cpu_takes_another_route(monkeypatch):
+    monkeypatch.setattr("axo_kernels.cpu_matmul._has_mkl_on_amd", lambda: True)
+    model = family_model("phi", vocab_size=70_001)  # its head has a bias
+    FusedHead.of(model)
+    decoder_of(model)
+    routed = mock.Mock(wraps=projections.onednn_matmul)
+    monkeypatch.setattr(projections, "onednn_matmul", routed)
+    assert worst_error(model, PROMPTS, sample(model, num_generations=1, max_new_tokens=3)) < 1e-4
+    assert routed.call_count == 3 * torch.backends.mkldnn.is_available()
+
+
 def test_lora_on_a_4_bit_base(tmp_path):
     tiny_model(hidden_size=64, intermediate_size=128).save_pretrained(tmp_path)
     quantised = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
@@ -99,7 +107,7 @@ def test_half_precision(autocast):
 def test_completions_end_at_the_models_own_stop_tokens_or_the_limit():
     model = tiny_model()
     model.generation_config.eos_token_id = STOPS
-    unstopped, stopped = (sum(sample(model, stop_token_ids=stops), []) for stops in ([], None))
+    unstopped, stopped = (list(chain(*sample(model, stop_token_ids=stops))) for stops in ([], None))
     for whole, completion in zip(unstopped, stopped, strict=True):
         ends = [at + 1 for at, token in enumerate(whole.token_ids) if token in STOPS]
         assert (len(whole.token_ids), whole.finished) == (12, False)
@@ -121,7 +129,7 @@ def test_a_completion_does_not_depend_on_the_batch(build):
     model = build()
     expected = token_ids_of(sample(model))
     assert token_ids_of(sample(model, PROMPTS[::-1])) == expected[::-1]
-    assert token_ids_of(sample(model, [PROMPTS[2], SHOTS + [7], PROMPTS[2]]))[::2] == [expected[2]] * 2
+    assert token_ids_of(sample(model, [PROMPTS[2], [*SHOTS, 7], PROMPTS[2]]))[::2] == [expected[2]] * 2
     assert token_ids_of(sample(model, num_generations=2)) == [group[:2] for group in expected]
     assert token_ids_of(sample(model, max_cached_tokens=1)) == expected
     reseeded = token_ids_of(sample(model, seed=[0, 1, 0, 2**70, -1]))
@@ -211,32 +219,6 @@ def test_between_the_steps_of_a_training_that_it_does_not_change(tmp_path, build
     assert train(Sampling()) == train()
     assert len(errors) == 2
     assert max(errors) < 1e-4
-
-
-class HostReads(TorchFunctionMode):
-    """Counts the calls that would make the host wait for an accelerator."""
-
-    count = 0
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        reads = ("item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__")
-        self.count += function.__name__ in reads
-        return function(*args, **(kwargs or {}))
-
-
-def test_an_accelerator_is_not_read_for_each_token(monkeypatch):
-    model = with_lora(tiny_model("mistral"))
-    options = {"top_k": 200, "top_p": 0.9, "stop_token_ids": STOPS[:6]}
-    expected = token_ids_of(sample(model, max_new_tokens=65, **options))
-    monkeypatch.setattr(decoding, "_STEPS_BETWEEN_LOOKS", {})
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    counts = []
-    for limit in (17, 17, 65):  # the first may probe
-        with HostReads() as reads:
-            groups = sample(model, max_new_tokens=limit, **options)
-        counts.append(reads.count)
-    assert counts[2] - counts[1] == 3
-    assert token_ids_of(groups) == expected
 
 
 @pytest.mark.parametrize(
