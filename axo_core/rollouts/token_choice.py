@@ -94,8 +94,12 @@ def _exponentials(keys: Tensor, first: int, count: int) -> Tensor:
     """The numbers `first` to `first + count` of each key's stream, [rows, count]. All are positive and finite."""
     bits = keys[:, None] + torch.arange(first, first + count, device=keys.device) * _INCREMENT
     for shift, factor in _ROUNDS:
-        shifted = (bits >> shift) & (2 ** (64 - shift) - 1)  # torch's shift repeats the sign
+        shifted = _low_bits(bits >> shift, 64 - shift)  # torch's shift repeats the sign
         bits = (bits ^ shifted) * factor
     # An unlikely token wins only with a tiny number, and floats are dense near zero.
-    uniform = (bits & (2**63 - 1)).float() * 2.0**-63
+    uniform = _low_bits(bits, 63).float() * 2.0**-63
     return -torch.log1p(-uniform.clamp_(2.0**-63, 1 - 2.0**-24))
+
+
+def _low_bits(values: Tensor, count: int) -> Tensor:
+    return values & torch.tensor(2**count - 1, device="cpu")
