@@ -39,6 +39,10 @@ def training(name: str, needs: str = "") -> Check:
     return Check(f"tests/gpu/test_training.py::test_{name}", f"datasets peft {needs}")
 
 
+def attention(*names: str, needs: str = "") -> Check:
+    return Check(" ".join(f"tests/gpu/test_attention.py::test_{name}" for name in names), needs)
+
+
 def throughput(options: str, needs: str = "", tiny: str = "") -> Check:
     return Check(
         f"benchmarks/training_throughput.py --model llama-1b --steps 12 --rounds 1 {options}",
@@ -49,7 +53,8 @@ def throughput(options: str, needs: str = "", tiny: str = "") -> Check:
 
 STAGES = {
     "kernels": {
-        "variable-length attention with trees": Check("tests/gpu/test_attention.py"),
+        "flash attention": attention("flash", "flash_with_sinks", "flash_with_narrow_values", "flash_with_dropout"),
+        "memory-efficient attention": attention("efficient", "efficient_with_wide_heads"),
         "the Triton loss kernel": Check("tests/kernels/test_on_device.py tests/kernels/test_matmul.py", "triton"),
         "the Triton distillation kernel": Check("tests/kernels/test_soft.py", "triton"),
         "the Triton layer kernels": Check("tests/kernels/test_layers.py", "triton"),
@@ -67,6 +72,9 @@ STAGES = {
         "SFT": throughput("--batch-size 16 --against stock-grouped trl-grouped"),
         "LoRA": throughput("--batch-size 16 --lora --against stock-grouped trl-grouped"),
         "DPO": throughput("--batch-size 8 --task dpo --lora --against trl-grouped"),
+    },
+    "flex": {
+        "FlexAttention": attention("flex_with_a_soft_cap", "flex_with_a_window_over_trees", needs="triton"),
     },
     "extras": {
         "torch_compile": training("torch_compile"),

@@ -1,19 +1,61 @@
 """The one attention function. It picks a backend for each call, and trusts a kernel only after checking it."""
 
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from axo_core.attention.per_segment import per_segment_attention
-from axo_core.attention.segments import Rule, Segments
-from axo_core.attention.varlen import TORCH_KERNEL, Kernel, varlen_attention
+from axo_core.attention.backend import Attention, Backend, GatherKeys, Pair, is_autocasting
+from axo_core.attention.blocks import Block, Blocks, Rule
+from axo_core.attention.cuda import EFFICIENT, FLASH
+from axo_core.attention.first_use import fault_of
+from axo_core.attention.flash_attention import FlashAttention
+from axo_core.attention.flex import FLEX
+from axo_core.attention.plain import PLAIN
+from axo_core.attention.segments import Segments
+from axo_core.attention.tiled import CPU_FLASH
 
-_verdicts: dict[Hashable, bool] = {}
+# For each type of device, the fastest first. `meta` stands for a GPU when bytes and operations are counted.
+KERNELS: dict[str, Sequence[Backend]] = {
+    "cpu": [CPU_FLASH],
+    "cuda": [FLASH, EFFICIENT, FLEX],
+    "meta": [FLASH, EFFICIENT, FLEX],
+}
+_NO_RULE = Rule()
+_told: set[str] = set()
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    blocks: Iterable[Block],
+    rule: Rule = _NO_RULE,
+    sinks: Tensor | None = None,
+    *,
+    gather_keys: GatherKeys | None = None,
+) -> Pair:
+    """Attention over `blocks`: the output, and the log-sum-exp of each query's scores. Both are differentiable.
+
+    Args:
+        query: [queries, heads, size], in the order of the blocks.
+        key: [keys, key heads, size], which the blocks' spans refer to. A key may be in any number of blocks.
+        value: [keys, key heads, value size].
+        blocks: pass the same `Blocks` to every layer, and the calls are planned once.
+        sinks: [heads], a further score for each query, which counts in the log-sum-exp and has no value.
+        gather_keys: makes the blocks' keys and values from `key` and `value`, in the forward pass and again in the
+            backward pass, so that they are not kept.
+
+    Returns:
+        [queries, heads, value size], and [queries, heads] in float32 or wider.
+    """
+    query, key, value = in_autocast_dtype(query, key, value)
+    blocks = blocks if isinstance(blocks, Blocks) else Blocks(blocks)
+    rule = _resolved(rule, query, blocks)
+    backend = _choose(query, key, value, blocks, rule)
+    return Attention(backend, blocks, rule, gather_keys)(query, key, value, sinks)
 
 
 def segment_attention(
@@ -23,67 +65,66 @@ def segment_attention(
     segments: Segments,
     rule: Rule,
     sinks: Tensor | None = None,
-    kernel: Kernel = TORCH_KERNEL,
+    flash: FlashAttention | None = None,
 ) -> Tensor:
-    """Attend over `segments`. Tensors are [tokens, heads, size], and hold this rank's tokens."""
+    """A layer's output over `segments`. Tensors are [tokens, heads, size], and hold this rank's tokens."""
+    blocks = segments.shared_blocks
+
+    def output(
+        query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, gather_keys: GatherKeys | None = None
+    ) -> Tensor:
+        if flash is not None and sinks is None and gather_keys is None:
+            resolved = _resolved(rule, query, blocks)
+            if _is_usable(flash, query, key, value, blocks, resolved):
+                blocks.backends.add(flash.name)
+                return flash(query, key, value, blocks, resolved)
+        return attend(query, key, value, blocks, rule, sinks, gather_keys=gather_keys)[0]
+
     query, key, value = in_autocast_dtype(query, key, value)
-
-    def attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
-        if sinks is None and kernel.handles(query, value, rule) and _is_sound(kernel, query, key, rule):
-            return varlen_attention(query, key, value, segments, rule, kernel)
-        return per_segment_attention(query, key, value, sinks, segments, rule)
-
     if segments.exchange is None:
-        return attend(query, key, value, sinks)
-    return segments.exchange(attend, query, key, value, sinks)
+        return output(query, key, value, sinks)
+    return segments.exchange(output, query, key, value, sinks)
 
 
 def in_autocast_dtype(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Rotary embeddings leave queries and keys in float32, beside half-precision values."""
-    device = query.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device) and query.dtype != torch.float64:
-        query, key, value = (x.to(torch.get_autocast_dtype(device)) for x in (query, key, value))
-    return query, key, value
+    if not is_autocasting(query.device) or query.dtype == torch.float64:
+        return query, key, value
+    dtype = torch.get_autocast_dtype(query.device.type)
+    return query.to(dtype), key.to(dtype), value.to(dtype)
 
 
-def _is_sound(kernel: Kernel, query: Tensor, key: Tensor, rule: Rule) -> bool:
-    # A short window or chunk stands for any, so that the small input reaches past it.
-    rule = replace(rule, window=rule.window and 5, chunk=rule.chunk and 7, dropout=0.0)
-    case = (kernel.name, query.device, query.dtype, query.shape[1:], key.shape[1:], rule)
-    if case not in _verdicts:
-        try:
-            fault = _fault(kernel, query, key, rule)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            fault = f"raised {type(error).__name__}: {error}"
-        _verdicts[case] = fault is None
-        if fault:
-            warnings.warn(f"{kernel.name} {fault}. Attention falls back to one call a segment.", stacklevel=2)
-    return _verdicts[case]
+def _resolved(rule: Rule, query: Tensor, blocks: Blocks) -> Rule:
+    """The rule with its scale, which padded heads would change, and without a window that hides nothing."""
+    scale = query.shape[-1] ** -0.5 if rule.scale is None else rule.scale
+    return replace(rule, scale=scale, window=rule.window if rule.window and rule.window < blocks.reach else None)
 
 
-def _fault(kernel: Kernel, query: Tensor, key: Tensor, rule: Rule) -> str | None:
-    """Compare the kernel's output and gradients with the per-segment backend's, on a sample and a pair."""
-    segments = Segments([9, 11, 6, 13], [-1, -1, 1, 1])
-    generator = torch.Generator().manual_seed(0)
+def _choose(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, rule: Rule) -> Backend:
+    reasons = []
+    for kernel in KERNELS.get(query.device.type, ()):
+        reason = kernel.obstacle(query, value, blocks, rule) or _fault(kernel, query, key, value, rule)
+        if reason is None:
+            blocks.backends.add(kernel.name)
+            return kernel
+        reasons.append(f"{kernel.name} {reason}")
+    why = "; ".join(reasons) or f"there is no kernel for {query.device.type}"
+    blocks.backends.add(f"{PLAIN.name} ({why})")
+    # On a CPU a call for each tile costs next to nothing.
+    if query.device.type not in ("cpu", "meta") and why not in _told:
+        _told.add(why)
+        warnings.warn(f"Attention falls back to {PLAIN.name}, which is slower: {why}.", stacklevel=2)
+    return PLAIN
 
-    def run(attend: Callable[..., Tensor], dtype: torch.dtype, *tensors: Tensor) -> Tensor:
-        *inputs, grad_output = (x.to(query.device, dtype, copy=True) for x in tensors)
-        output = attend(*(x.requires_grad_() for x in inputs), segments=segments, rule=rule)
-        return torch.cat([x.detach().flatten() for x in (output, *torch.autograd.grad(output, inputs, grad_output))])
 
-    # Gradient checkpointing expects the same saved tensors and operations on its second pass, so hide these from it.
-    with (
-        _disable_current_modes(),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast(query.device.type, enabled=False),
-        torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x),
-    ):
-        shapes = [(segments.tokens, *x.shape[1:]) for x in (query, key, key, query)]
-        tensors = [torch.randn(shape, generator=generator, device="cpu").to(query.dtype) for shape in shapes]
-        found = run(partial(varlen_attention, kernel=kernel), query.dtype, *tensors)
-        expected = run(partial(per_segment_attention, sinks=None), torch.float32, *tensors)
-    error = float((found - expected).norm() / expected.norm())
-    return None if error < 0.03 else f"differs from the per-segment backend by {error:.0%}"
+def _fault(kernel: Backend, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> str | None:
+    def run(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, rule: Rule) -> Pair:
+        return Attention(kernel, blocks, rule)(query, key, value)
+
+    return fault_of(kernel.name, run, lambda *call: kernel.obstacle(*call) is None, query, key, value, rule)
+
+
+def _is_usable(flash: FlashAttention, query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, rule: Rule) -> bool:
+    if not flash.takes(query, value, blocks, rule):
+        return False
+    return fault_of(flash.name, lambda *call: [flash(*call)], flash.takes, query, key, value, rule) is None

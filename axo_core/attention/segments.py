@@ -1,24 +1,31 @@
-"""What attention works from: a packed batch's segments, their blocks, and the rule by which a layer narrows them."""
+"""A packed batch's segments, and the blocks that attention makes of them."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from torch import Tensor
 from torch.distributed import ProcessGroup
+
+from axo_core.attention.backend import GatherKeys
+from axo_core.attention.blocks import Block, Blocks, Span
 
 if TYPE_CHECKING:
     from axo_core.batch.batch import Batch, ColumnKind
     from axo_core.batch.sharding import TreeShard
 
-Span = tuple[int, int]
-# (query, key, value, sinks) -> output. Tensors are [tokens, heads, size]; sinks are [heads] or None.
-Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 T = TypeVar("T")
 # With these keys of a batch, a model that knows nothing of segments keeps samples apart.
 VARLEN_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+
+
+class Attend(Protocol):
+    """One layer's attention over a rank's blocks. Tensors are [tokens, heads, size], and sinks are [heads]."""
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, gather_keys: GatherKeys | None = None
+    ) -> Tensor: ...
 
 
 class Exchange(Protocol):
@@ -28,28 +35,6 @@ class Exchange(Protocol):
     indices: Tensor
 
     def __call__(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor: ...
-
-
-class Block(NamedTuple):
-    """The next `queries` tokens. They are the last of `keys`, and each sees the keys up to itself."""
-
-    queries: int
-    keys: tuple[Span, ...]
-
-    @property
-    def key_count(self) -> int:
-        return sum(end - start for start, end in self.keys)
-
-    def part(self, first: int, last: int, skipped_keys: int = 0) -> "Block":
-        """The block of queries `first` to `last`, without its first `skipped_keys` keys."""
-        stop = self.key_count - self.queries + last
-        spans, seen = [], 0
-        for start, end in self.keys:
-            low, high = max(start, start + skipped_keys - seen), min(end, start + stop - seen)
-            if low < high:
-                spans.append((low, high))
-            seen += end - start
-        return Block(last - first, tuple(spans))
 
 
 class Segments:
@@ -110,6 +95,11 @@ class Segments:
                 blocks.append(Block(end - start, paths[-1]))
         return blocks
 
+    @property
+    def shared_blocks(self) -> Blocks:
+        """`blocks`, as the one object that all layers attend over."""
+        return self.once("blocks", lambda: Blocks(self.blocks))
+
     def changed(self, **changes: object) -> "Segments":
         """A copy with other attributes."""
         other = copy(self)
@@ -132,41 +122,3 @@ class Segments:
 
     def __repr__(self) -> str:
         return f"Segments(lengths={self.lengths}, parents={self.parents})"
-
-
-@dataclass(frozen=True)
-class Rule:
-    """One layer's attention.
-
-    Attributes:
-        window: a token sees only the last `window` tokens, itself included.
-        chunk: a token sees only tokens whose position // `chunk` equals its own.
-    """
-
-    scale: float | None = None
-    window: int | None = None
-    chunk: int | None = None
-    softcap: float | None = None
-    dropout: float = 0.0
-
-
-def cut_at_chunks(blocks: Iterable[Block], chunk: int | None) -> list[Block]:
-    """Blocks that need no chunk rule. A block's first key is at position 0, so a key's index is its position."""
-    if chunk is None:
-        return list(blocks)
-    parts = []
-    for block in blocks:
-        keys = block.key_count
-        first = keys - block.queries
-        for start, end in pairwise([first, *range((first // chunk + 1) * chunk, keys, chunk), keys]):
-            parts.append(block.part(start - first, end - first, skipped_keys=start // chunk * chunk))
-    return parts
-
-
-def cut_into_tiles(block: Block, tile: int, window: int | None) -> list[Block]:
-    """Blocks of at most `tile` queries, each without the keys that `window` hides from all its queries."""
-    earlier = block.key_count - block.queries
-    return [
-        block.part(start, min(start + tile, block.queries), max(0, earlier + start + 1 - window) if window else 0)
-        for start in range(0, block.queries, tile)
-    ]

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from axo_core.attention.segments import Block, Segments, Span
+from axo_core.attention.blocks import Block, Span
+from axo_core.attention.segments import Segments
 from axo_core.batch.batch import Batch
 from axo_core.data.example import Ints
 from axo_core.data.layouts import common_length

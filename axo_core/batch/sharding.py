@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from axo_core.attention.segments import VARLEN_KEYS, Block, Segments
+from axo_core.attention.blocks import Block
+from axo_core.attention.segments import VARLEN_KEYS, Segments
 from axo_core.batch.batch import Batch, ColumnKind
 from axo_core.batch.prefix_sharing import share_real_tokens
 from axo_core.labels import IGNORE

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from axo_core.attention.segments import Attend, Block, Segments, Span
+from axo_core.attention.blocks import Block, Span
+from axo_core.attention.segments import Attend, Segments
 from axo_core.devices import to_device
 from axo_core.parallel.collectives import all_gather, all_to_all
 
@@ -48,7 +49,7 @@ class Ulysses:
 
 
 class AllGather:
-    """Each rank keeps its queries and gathers all keys and values."""
+    """Each rank keeps its queries and gathers all keys and values, for the forward pass and again for the backward."""
 
     def __init__(self, segments: Segments, group: ProcessGroup) -> None:
         self.group, self.segments = group, segments
@@ -59,10 +60,13 @@ class AllGather:
         self._row_order = torch.cat(indices).argsort()
 
     def __call__(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+        return attend(query, key, value, sinks, gather_keys=self._gather)
+
+    def _gather(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         order = self.segments.once(("row order", key.device), lambda: to_device(self._row_order, key.device))
         both = all_gather(torch.cat([key, value], -1), self.group).index_select(0, order)
         key, value = both.split([key.shape[-1], value.shape[-1]], -1)
-        return attend(query, key, value, sinks)
+        return key, value
 
 
 def deal_queries(blocks: list[Block], degree: int) -> list[list[tuple[Span, Block]]]:

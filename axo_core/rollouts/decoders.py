@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
+from axo_core.attention.blocks import Rule
 from axo_core.attention.dispatch import in_autocast_dtype
-from axo_core.attention.segments import Rule, Segments
-from axo_core.attention.varlen import TORCH_KERNEL
+from axo_core.attention.segments import Segments
 from axo_core.devices import to_device
 from axo_core.model.patches.attention_function import PackedCall, PackingError, register
 from axo_core.model.patches.attention_hooks import AttentionHooks
@@ -115,7 +115,7 @@ class SharedPrefixDecoder(Decoder):
 
 class _CachedCall(PackedCall):
     def __init__(self, segments: Segments, shape: torch.Size, cache: PrefixCache) -> None:
-        super().__init__(segments, shape, TORCH_KERNEL, frozenset())
+        super().__init__(segments, shape, None, frozenset())
         self.cache = cache
         self.finished_layers = 0
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from axo_core.attention.segments import Rule
+from axo_core.attention.blocks import Rule
 from axo_core.devices import to_device
 from axo_core.rollouts.prefix_tree import Indices, Node, PrefixTree
 

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 
 from axo_core import PackedCollator
+from axo_core.attention.blocks import Rule
 from axo_core.attention.dispatch import segment_attention
-from axo_core.attention.segments import Rule
 from axo_core.batch.prefix_sharing import share_prefixes
-from tests.attention import dense
+from tests.attention import dense, kernels
 
 
 def condensed(batch):
@@ -53,8 +53,9 @@ def test_every_needed_token_attends_as_before():
         reach = rng.choice([{}, {"window": 6}, {"chunk": 16}])
         inputs = table[batch["input_ids"].flatten(), batch["position_ids"].flatten()]
         expected = dense.attend(*inputs.unbind(1), dense.visible(whole.lengths, whole.parents, **reach))[needed]
-        for kernel in ({}, {"kernel": dense.PLAIN_KERNEL}):
-            found = segment_attention(*inputs[short.tokens].unbind(1), short.segments, Rule(**reach), **kernel)
+        for name in ("cpu", "flash"):
+            with kernels.only(name):
+                found = segment_attention(*inputs[short.tokens].unbind(1), short.segments, Rule(**reach))
             assert torch.allclose(found[short.indices].double(), expected, atol=1e-5)
         saved += len(np.unique(short.indices)) < len(short.indices)
     assert saved > 20  # cases in which two targets are predicted from one token

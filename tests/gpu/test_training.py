@@ -12,7 +12,8 @@ from accelerate.state import AcceleratorState
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from axo_core import AxolotlTrainer
-from axo_core.attention import dispatch
+from axo_core.attention import first_use
+from axo_core.attention.cuda import FLASH
 from axo_core.parallel import collectives
 from axo_kernels import backends
 from tests import reference
@@ -63,9 +64,9 @@ def assert_fast_paths(folder, task, kind, tolerance, **options):
     checks = [backends._checked_soft if task == "distill" else backends._checked_triton, backends._checked_elementwise]
     for each in checks:
         each.cache_clear()
-    dispatch._verdicts.clear()
+    first_use.faults.clear()
     assert error(folder, task, MODELS[kind](), **options) < tolerance
-    used = [each.cache_info().currsize > 0 for each in checks] + [any(dispatch._verdicts.values())]
+    used = [each.cache_info().currsize > 0 for each in checks] + [FLASH.name in {case[0] for case in first_use.faults}]
     assert used == [not REHEARSES] * 3
 
 
@@ -97,10 +98,11 @@ def test_float8(tmp_path, task):
 
 @pytest.mark.parametrize("task", ["sft", "trees", "dpo"])
 def test_flash_attention(tmp_path, task):
-    dispatch._verdicts.clear()
+    first_use.faults.clear()
     model = wide(attn_implementation="sdpa" if REHEARSES else "flash_attention_2")
     assert error(tmp_path, task, model, bf16=True) < 4e-2
-    assert {case[0] for case in dispatch._verdicts} == (set() if REHEARSES else {"flash_attention_2"})
+    checked = {case[0] for case in first_use.faults}
+    assert REHEARSES or (FLASH.name if task != "sft" else "flash_attention_2") in checked
 
 
 def test_qlora(tmp_path):

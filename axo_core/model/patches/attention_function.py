@@ -9,9 +9,10 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from transformers import masking_utils as masks
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from axo_core.attention.blocks import Rule
 from axo_core.attention.dispatch import segment_attention
-from axo_core.attention.segments import VARLEN_KEYS, Rule, Segments
-from axo_core.attention.varlen import TORCH_KERNEL, Kernel
+from axo_core.attention.flash_attention import FlashAttention
+from axo_core.attention.segments import VARLEN_KEYS, Segments
 
 NAME = "axo_segments"
 # Arguments that models hand to their attention function and that do not change its result.
@@ -34,17 +35,20 @@ class PackedCall:
 
     Attributes:
         shape: the batch's rows and tokens.
+        flash: the flash-attention that the model was loaded with, if any.
         given: the caller's own keywords, such as extra columns, which models pass down to attention unread.
         layers: the modules whose attention has run, and whether the argument reached each.
     """
 
-    def __init__(self, segments: Segments, shape: torch.Size, kernel: Kernel, given: frozenset[str]) -> None:
-        self.segments, self.shape, self.kernel, self.given = segments, shape, kernel, given
+    def __init__(
+        self, segments: Segments, shape: torch.Size, flash: FlashAttention | None, given: frozenset[str]
+    ) -> None:
+        self.segments, self.shape, self.flash, self.given = segments, shape, flash, given
         self.layers: dict[nn.Module, bool] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule, sinks: Tensor | None) -> Tensor:
         """One layer's attention, on tensors [tokens, heads, size]. Decoding overrides it to use a cache."""
-        return segment_attention(query, key, value, self.segments, rule, sinks, self.kernel)
+        return segment_attention(query, key, value, self.segments, rule, sinks, self.flash)
 
 
 class MaskSpec:
@@ -157,7 +161,7 @@ def _attention(
         raise error(f"its {layer} passes {', '.join(unknown)}, which segment attention does not implement")
 
     # Flash-attention takes its window from this argument, and the others from the mask.
-    if attention_mask is None or (sliding_window and call.kernel is not TORCH_KERNEL):
+    if attention_mask is None or (sliding_window and call.flash is not None):
         rule = Rule(scaling, sliding_window, None, softcap, dropout)
     elif isinstance(attention_mask, MaskSpec):
         rule = Rule(scaling, attention_mask.window, attention_mask.chunk, softcap, dropout)

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from axo_core.attention.flash_attention import FlashAttention
 from axo_core.attention.segments import VARLEN_KEYS, Segments
-from axo_core.attention.varlen import TORCH_KERNEL, flash_kernel
 from axo_core.model.gradient_checkpointing import Function, bind_checkpointed_functions
 from axo_core.model.hooks import Keywords
 from axo_core.model.patches.attention_function import NAME, PackedCall, PackingError, register
@@ -119,8 +119,8 @@ class AttentionHooks:
         config = model.config.get_text_config()
         _check_limits(config, segments)
         original = config._attn_implementation or ""
-        kernel = flash_kernel(original) if "flash" in original else TORCH_KERNEL
-        self.last_call = PackedCall(segments, shape, kernel, frozenset(kwargs))
+        flash = FlashAttention(original) if "flash" in original else None
+        self.last_call = PackedCall(segments, shape, flash, frozenset(kwargs))
         register()
         self._start(self.last_call, model, [model.config, config])
         keywords_suffice = not self.mixers and all(self.layers.values())

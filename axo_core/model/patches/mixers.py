@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 from transformers import Cache
 
-from axo_core.attention.segments import VARLEN_KEYS, Block, Segments
+from axo_core.attention.blocks import Block
+from axo_core.attention.segments import VARLEN_KEYS, Segments
 from axo_core.devices import forked_rng, to_device
 from axo_core.model.hooks import Keywords, wrap_forward
 from axo_core.model.patches.attention_function import MaskSpec, PackingError

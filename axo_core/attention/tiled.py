@@ -1,0 +1,163 @@
+"""Attention one tile of queries at a time: with torch's flash kernel on a CPU, or with plain operations anywhere.
+
+The masks of all tiles are views of one tile × keys tensor, so memory stays linear in the tokens.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from axo_core.attention.backend import Backend, Gradients, Outcome, Pair, at_least_float32
+from axo_core.attention.blocks import Block, Blocks, Rule, Span, cut_at_chunks
+
+
+class Tile(NamedTuple):
+    """One call. Without an additive mask, it is either a causal square or sees all its keys."""
+
+    queries: slice
+    keys: tuple[Span, ...]
+    mask: Tensor | None
+    is_causal: bool
+
+
+class Tiled(Backend):
+    """The loop over tiles. A subclass attends within one, on tensors of [1, heads, tokens, size]."""
+
+    tile_size: int
+    masks_samples: bool  # whether a whole sample needs a mask, and so tiles
+
+    @abstractmethod
+    def forward_tile(self, query: Tensor, key: Tensor, value: Tensor, tile: Tile, rule: Rule) -> Pair: ...
+
+    @abstractmethod
+    def backward_tile(
+        self, query: Tensor, key: Tensor, value: Tensor, outcome: Outcome, tile: Tile, rule: Rule
+    ) -> Gradients: ...
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, rule: Rule) -> Pair:
+        output = query.new_empty(*query.shape[:2], value.shape[-1])
+        log_sum_exp = query.new_empty(query.shape[:2], dtype=at_least_float32(query.dtype))
+        queries, outputs, log_sums = map(_heads_first, (query, output, log_sum_exp))
+        for tile in self._tiles(blocks, rule, query):
+            part = self.forward_tile(queries[:, :, tile.queries], _take(key, tile), _take(value, tile), tile, rule)
+            outputs[:, :, tile.queries], log_sums[:, :, tile.queries] = part
+        return output, log_sum_exp
+
+    def backward(
+        self, query: Tensor, key: Tensor, value: Tensor, outcome: Outcome, blocks: Blocks, rule: Rule
+    ) -> Gradients:
+        grad_query = torch.empty_like(query)
+        grad_key, grad_value = (torch.zeros_like(x, dtype=at_least_float32(x.dtype)) for x in (key, value))
+        by_query = [_heads_first(x) for x in (query, grad_query, *outcome)]
+        for tile in self._tiles(blocks, rule, query):
+            own_query, own_grad_query, *own_outcome = (x[:, :, tile.queries] for x in by_query)
+            parts = self.backward_tile(
+                own_query, _take(key, tile), _take(value, tile), Outcome(*own_outcome), tile, rule
+            )
+            own_grad_query.copy_(parts[0])
+            _add_to_spans(grad_key, tile.keys, parts[1])
+            _add_to_spans(grad_value, tile.keys, parts[2])
+        return grad_query, grad_key, grad_value
+
+    def _tiles(self, blocks: Blocks, rule: Rule, like: Tensor) -> list[Tile]:
+        layout = (self.name, rule.window, rule.chunk, like.dtype, like.device)
+        return blocks.once(layout, lambda: self._plan(cut_at_chunks(blocks, rule.chunk), rule.window, like))
+
+    def _plan(self, blocks: list[Block], window: int | None, like: Tensor) -> list[Tile]:
+        parts: list[tuple[Block, bool]] = []  # each tile's block, and whether it needs a mask
+        for block in blocks:
+            is_simple = (block.is_whole or not block.causal) and not block.is_narrowed_by(window)
+            if is_simple and not self.masks_samples:
+                parts.append((block, False))
+                continue
+            for first in range(0, block.queries, self.tile_size):
+                part = block.part_in_window(first, min(first + self.tile_size, block.queries), window)
+                parts.append((part, part.causal or part.is_narrowed_by(window)))
+
+        masks = _Masks([part for part, is_masked in parts if is_masked], window, like)
+        tiles, start = [], 0
+        for part, is_masked in parts:
+            mask = masks.of(part) if is_masked else None
+            tiles.append(Tile(slice(start, start + part.queries), part.keys, mask, part.causal and not is_masked))
+            start += part.queries
+        return tiles
+
+
+class _Masks:
+    """One additive mask for all causal tiles, and one for the others, which only a window narrows."""
+
+    def __init__(self, tiles: list[Block], window: int | None, like: Tensor) -> None:
+        self.window = window or 0
+        rows, columns = _largest([tile for tile in tiles if tile.causal])
+        visible = torch.ones(rows, columns, dtype=torch.bool, device=like.device).tril_(columns - rows)
+        if window:
+            visible.triu_(columns - rows - window + 1)
+        self.causal = like.new_full((rows, columns), -torch.inf).masked_fill_(visible, 0)
+        rows, columns = _largest([tile for tile in tiles if not tile.causal])
+        self.other = like.new_full((rows, rows + columns), -torch.inf).tril_(-1)
+
+    def of(self, tile: Block) -> Tensor:
+        if tile.causal:
+            return self.causal[-tile.queries :, -tile.key_count :]
+        unused_window = self.window - 1 - tile.earlier_keys  # of the first query
+        return self.other[: tile.queries, unused_window : unused_window + tile.key_count]
+
+
+def _largest(tiles: list[Block]) -> tuple[int, int]:
+    return max((tile.queries for tile in tiles), default=0), max((tile.key_count for tile in tiles), default=0)
+
+
+def _heads_first(x: Tensor) -> Tensor:
+    return x.unsqueeze(0).transpose(1, 2)
+
+
+def _take(x: Tensor, tile: Tile) -> Tensor:
+    """The tile's keys or values, which are a view where they lie in one span."""
+    parts = [x[start:end] for start, end in tile.keys]
+    return _heads_first(parts[0] if len(parts) == 1 else torch.cat(parts))
+
+
+def _add_to_spans(total: Tensor, spans: Sequence[Span], gradient: Tensor) -> None:
+    parts = gradient[0].transpose(0, 1).split([end - start for start, end in spans])
+    for (start, end), part in zip(spans, parts, strict=True):
+        total[start:end].add_(part)
+
+
+class CpuFlash(Tiled):
+    """The kernel behind SDPA on a CPU, called directly because SDPA hides its log-sum-exp."""
+
+    name = "torch's flash kernel for CPUs"
+    tile_size = 512
+    masks_samples = False
+
+    def obstacle(self, query: Tensor, value: Tensor, blocks: Blocks, rule: Rule) -> str | None:
+        if rule.softcap is not None:
+            return "has no soft-cap"
+        return "has no dropout" if rule.dropout else None
+
+    def head_sizes(self, key_size: int, value_size: int) -> tuple[int, int]:
+        size = max(key_size, value_size)
+        return size, size
+
+    def forward_tile(self, query: Tensor, key: Tensor, value: Tensor, tile: Tile, rule: Rule) -> Pair:
+        result: Pair = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            query, key, value, 0.0, tile.is_causal, attn_mask=tile.mask, scale=rule.scale
+        )
+        return result
+
+    def backward_tile(
+        self, query: Tensor, key: Tensor, value: Tensor, outcome: Outcome, tile: Tile, rule: Rule
+    ) -> Gradients:
+        grad_output, output, log_sum_exp = outcome
+        gradients: Gradients = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *(grad_output, query, key, value, output, log_sum_exp, 0.0, tile.is_causal),
+            attn_mask=tile.mask,
+            scale=rule.scale,
+        )
+        return gradients
+
+
+CPU_FLASH = CpuFlash()
