@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from axo_core.monitoring.recorder import RunStoreCallback
     from axo_core.monitoring.tracing import TracingCallback
     from axo_core.objectives.base import Objective, Unit
+    from axo_core.objectives.policy import Tokens, token_objective
     from axo_core.objectives.sequence import Responses, sequence_objective
     from axo_core.packing import MultipackBatchSampler, Packing, pack
     from axo_core.rollouts.decoding import Completion, generate
@@ -51,6 +52,7 @@ _NAMES = {
     "monitoring.recorder": "RunStoreCallback",
     "monitoring.tracing": "TracingCallback",
     "objectives.base": "Objective Unit",
+    "objectives.policy": "Tokens token_objective",
     "objectives.sequence": "Responses sequence_objective",
     "packing": "pack Packing MultipackBatchSampler",
     "rollouts.decoding": "Completion generate",

@@ -10,6 +10,7 @@ EXTRAS = {
     "bitsandbytes": ["bitsandbytes>=0.50", "peft>=0.22"],
     "deepspeed": ["deepspeed>=0.20", "ninja"],
     "fp8": ["torchao"],
+    "math": ["math-verify>=0.9"],
     "plot": ["matplotlib"],
     "tracing": ["opentelemetry-sdk", "opentelemetry-exporter-otlp-proto-http"],
     "bench": ["lightbinpack", "matplotlib"],

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Collection
 from dataclasses import field
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,12 @@ def as_mapping(config: OptionValues | str | None) -> OptionValues:
         is_json = config.lstrip().startswith("{")
         return dict(json.loads(config if is_json else Path(config).read_bytes()))
     return dict(config or {})
+
+
+def check_choice(options: object, name: str, choices: Collection[str]) -> None:
+    value = getattr(options, name)
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
 
 
 def check_numbers(options: object, name: str, *, positive: bool = False, at_most: float = math.inf) -> None:

@@ -28,6 +28,9 @@ def described(name, thing):
         return [f"{name}.{member.name}" for member in thing]
     if name == "Responses":  # read, and never made, by a user
         return [f"{name}.{each}" for each in ("logp", "ref_logp", "num_tokens", "score", "mask") if each in FIELDS]
+    if name == "Tokens":
+        known = {*dir(thing), *(each.name for each in fields(thing))}
+        return [f"{name}.{each}" for each in sorted(known) if not each.startswith("_")]
     if name == "Completion":
         return [f"{name}.{each.name}" for each in fields(thing)]
     if is_dataclass(thing) and name != "Packing":

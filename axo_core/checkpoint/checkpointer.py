@@ -22,6 +22,10 @@ logger = logging.getLogger(__name__)
 LOCK = "_lock"
 
 
+class BetweenStepsError(ValueError):
+    """Bad input that all ranks meet together, outside any step. The run is whole, and is saved before it fails."""
+
+
 class Stateful(Protocol):
     """Something that keeps files of its own in each checkpoint."""
 

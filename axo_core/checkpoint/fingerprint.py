@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from transformers.trainer_utils import has_length
 
 from axo_core.checkpoint.records import Record
-from axo_core.data.arrow import arrow_parts
+from axo_core.data.arrow import arrow_parts, as_python
 from axo_core.data.chat.corrections import MASKED, PRESENT_RULES, day_of, description_of, uncorrected_rows
 from axo_core.data.chat.template import TODAY
 from axo_core.data.example import Row
@@ -54,6 +54,9 @@ def fingerprint(dataset: object, lengths: ArrayLike | None = None) -> Record:
                 found[name] = _column_digest(dataset, name)
         if layout_of(dataset[0]) is GROUP:
             found["groups"] = _group_digest(dataset)
+        elif "input_ids" not in found and dataset[0].keys() & {"prompt", "prompt_ids"}:
+            prompts = [[as_python(row.get(name)) for name in ("prompt", "prompt_ids")] for row in dataset]
+            found["prompts"] = hashlib.sha256(repr(prompts).encode()).hexdigest()[:32]
     if lengths is not None and "input_ids" not in found:
         found["lengths"] = _digest([(lengths, ())])
     return found

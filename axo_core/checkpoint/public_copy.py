@@ -15,8 +15,8 @@ from axo_core.checkpoint.manifest import MANIFEST, TRAINER_STATE, seal
 from axo_core.checkpoint.records import read_json, write_json
 from axo_core.checkpoint.reference import FILE_NAME as REFERENCE_SCORES
 
-# The run's settings, which are full of paths. TensorBoard's files hold them too.
-_NEVER_PUSHED = ("run_config.json", "training_args.bin", "*tfevents*")
+# The run's settings, which are full of paths. TensorBoard's files hold them too, and completions quote the data.
+_NEVER_PUSHED = ("run_config.json", "training_args.bin", "*tfevents*", "completions.jsonl", "completions.*.jsonl")
 _NOT_OF_THE_MODEL = ("_*", "checkpoint-*", ".git", ".cache", REFERENCE_SCORES)
 _MODEL = (
     *model_files.WEIGHTS,

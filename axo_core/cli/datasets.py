@@ -16,12 +16,14 @@ from axo_core.data.example import Row
 from axo_core.data.length_limit import drop_reason, sample_limit
 from axo_core.data.mixture import TRAIN_ON, Mixture
 from axo_core.data.prepare import make_encoder, prepare_mixture
+from axo_core.data.prompts import AnswerEncoder, PromptEncoder
 from axo_core.data.streamed import SourceStream
 from axo_core.data.trl_tokens import TrlTokenizer
 from axo_core.objectives import check_data
 from axo_core.objectives.base import Objective
 from axo_core.options import option
 from axo_core.parallel.ranks import wait_without_limit
+from axo_core.trainer.online import sequence_limit
 
 logger = logging.getLogger(__name__)
 Sources = str | list[str | dict[str, object]]
@@ -77,13 +79,20 @@ class DataOptions:
         self._started_on = None if position is None else position.data.get(DAY)
 
     def encoder(
-        self, tokenizer: PreTrainedTokenizerBase, limit: int | None, strategy: str | None, context: int | None = None
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        limit: int | None,
+        strategy: str | None,
+        context: int | None = None,
+        kind: type[Encoder] = Encoder,
     ) -> Encoder:
         options = (self.columns, self.keep_columns or (), self.chat_template, self.chat_template_kwargs)
         encoder = make_encoder(
-            tokenizer, limit, self.train_on, strategy, *options, self.ignore_keys or (), self._started_on
+            tokenizer, limit, self.train_on, strategy, *options, self.ignore_keys or (), self._started_on, kind
         )
         encoder.context = context
+        if kind is PromptEncoder and (self.streaming or self.trl_tokenization is not None):
+            raise ValueError("streaming and trl_tokenization cannot go with prompts to complete. Remove that option.")
         if self.trl_tokenization is not None:
             encoder.trl = TrlTokenizer(self.trl_tokenization, tokenizer, encoder.chat_template)
         return encoder
@@ -98,6 +107,13 @@ def rows_in_sight(train: Iterable[Row] | None) -> Iterable[Row]:
     if isinstance(train, SourceStream):
         return train.openings()
     return () if train is None else train
+
+
+def _room_for_prompt(args: TrainingArguments, limit: int | None, context: int | None) -> int | None:
+    """None if there is no limit, or no room for any prompt, which is then refused by its row."""
+    whole = sequence_limit(limit, context)
+    room = None if whole is None else whole - getattr(args, "max_completion_length", 0)
+    return room if room and room > 1 else None
 
 
 def load_data(
@@ -115,11 +131,15 @@ def load_data(
     strategy = strategy or (None if declared == "drop" else declared)
     seed = data_seed(args)
 
-    def encoder() -> Encoder:
-        return data.encoder(tokenizer, limit, strategy, context)
+    def encoder(is_eval: bool = False) -> Encoder:
+        if objective.is_online:
+            room = _room_for_prompt(args, limit, context) if strategy else None  # or a long one is refused later
+            return data.encoder(tokenizer, room, strategy, context, PromptEncoder)
+        is_scored = is_eval and getattr(args, "reward_funcs", None)
+        return data.encoder(tokenizer, limit, strategy, context, AnswerEncoder if is_scored else Encoder)
 
-    def prepare(key: str, sources: Sources | None) -> Mixture:
-        mixture = prepare_mixture(sources, encoder(), data.encoding, seed)
+    def prepare(key: str, sources: Sources | None, is_eval: bool = False) -> Mixture:
+        mixture = prepare_mixture(sources, encoder(is_eval), data.encoding, seed)
         too_long = mixture.drops.get(drop_reason(sample_limit(limit, context)))
         if too_long and limit is None and args.process_index == 0:
             logger.warning(
@@ -136,7 +156,7 @@ def load_data(
     def prepare_all() -> PreparedData:
         train, has_chats, named = None, False, data.eval_dataset
         if data.eval_fraction:
-            mixture = prepare("dataset", data.dataset)
+            mixture = prepare("dataset", data.dataset, is_eval=True)
             return *mixture.split(data.eval_fraction), mixture.has_chats
         if data.streaming:
             shuffle_seed = None if getattr(args, "curriculum_sampling", False) else seed
@@ -147,9 +167,9 @@ def load_data(
             mixture = prepare("dataset", data.dataset)
             train, has_chats = mixture.whole(), mixture.has_chats
         if isinstance(named, dict):
-            sets = {name: prepare(f"eval_dataset {name}", each).whole() for name, each in named.items()}
+            sets = {name: prepare(f"eval_dataset {name}", each, is_eval=True).whole() for name, each in named.items()}
             return train, sets, has_chats
-        return train, prepare("eval_dataset", named).whole() if named else None, has_chats
+        return train, prepare("eval_dataset", named, is_eval=True).whole() if named else None, has_chats
 
     # One rank of each node prepares the data, for as long as that takes. The others then find it in the cache.
     first = prepare_all() if args.local_process_index == 0 else None

@@ -20,6 +20,7 @@ Prints the evaluation metrics of a run's result, a checkpoint, an adapter, a mod
 
   axo eval outputs/run                                on the run's own evaluation data, under its objective
   axo eval outputs/run --eval_dataset other.jsonl     on other data
+  axo eval MODEL --dataset test.jsonl --reward_funcs math    also the mean reward of its greedy answers
   axo eval MODEL --dataset test.jsonl --json          one JSON object, and nothing else on standard output
   torchrun --nproc-per-node 4 -m axo_core eval outputs/run
 
@@ -30,7 +31,9 @@ _NOT_FOR_EVALUATION = """
     tracing eval_on_start eval_strategy eval_steps check_exactness sequence_parallel_degree sequence_parallel_scheme
     max_epochs optim optim_args embedding_lr embedding_lr_scale lr_groups loraplus_lr_ratio do_eval
 """
-_NO_START = "DPO needs the model that the run started from. Name it with --ref_model_name_or_path."
+_OF_ROLLOUTS = ("grpo_", "rollout_", "num_generations", "mask_truncated_completions")  # how their names start
+_OF_REWARDS = ("reward_funcs", "reward_weights", "max_completion_length")
+_NO_START = "The objective needs the model that the run started from. Name it with --ref_model_name_or_path."
 _ONLY_FOR_THE_START = ("adapter_path", "use_peft", "eos_token", "pad_token", "added_tokens", "use_rslora", "use_dora")
 
 
@@ -66,6 +69,8 @@ def _evaluate(words: list[str], folder: Path | None, model: dict[str, str], scra
 
     flags = read_settings(words, OPTION_CLASSES)
     saved = _saved(folder, option_types(OPTION_CLASSES)) if folder else {}
+    if "reward_funcs" not in flags:
+        saved = _without_code(saved)
     given = _settings_for_result(saved, flags, "adapter_path" in model) | model | flags
     if not (given.get("dataset") or given.get("eval_dataset")):
         raise ValueError(
@@ -79,8 +84,11 @@ def _evaluate(words: list[str], folder: Path | None, model: dict[str, str], scra
     typed = {word.lstrip("-").partition("=")[0] for word in words}
     given = {key: value for key, value in given.items() if key not in _NOT_FOR_EVALUATION.split() or key in typed}
     has_scores = folder and (folder / FILE_NAME).exists() and not flags.keys() & {*_DATA, "max_seq_length"}
+    has_scores = has_scores and given.get("objective") != "grpo"  # its completions are new each time
     given |= {"do_train": False, "output_dir": scratch, "run_store": "none", "progress": "none"}
-    lacks_reference = given.get("objective") == "dpo" and not given.get("ref_model_name_or_path")
+    lacks_reference = (given.get("objective") == "dpo" or given.get("grpo_beta")) and not given.get(
+        "ref_model_name_or_path"
+    )
     parts: OptionValues = {}
     if lacks_reference and folder and not has_scores:
         if saved.keys() & {"model_name_or_path", "adapter_path"}:
@@ -125,7 +133,21 @@ def _saved(folder: Path, types: Mapping[str, object]) -> OptionValues:
         print("axo: this run had a trainer or an objective of its own. These are the built-in objective's metrics.")
     settings = of_saved_run(folder, config["settings"]) | config["settings"]
     settings["model_init_kwargs"] = saved_init_kwargs(folder)  # also where a resume or an adapter supplied them
-    return {key: value for key, value in settings.items() if key in types}
+    has_own_policy_loss = config["has_own_loss"] and settings.get("objective") != "grpo"
+    of_subclass = _OF_ROLLOUTS if has_own_policy_loss else ()
+    return {key: value for key, value in settings.items() if key in types and not key.startswith(of_subclass)}
+
+
+def _without_code(saved: OptionValues) -> OptionValues:
+    """A run's folder may come from anyone, so a file that only it names is never run."""
+    from axo_core.rollouts.reward_sources import runs_a_file
+
+    names = saved.get("reward_funcs") or []
+    if not any(map(runs_a_file, names)):
+        return saved
+    shown = printable(" ".join(names))
+    print(f"axo: this run's rewards are code, which runs only if you name it: --reward_funcs {shown}")
+    return {key: value for key, value in saved.items() if key not in _OF_REWARDS}
 
 
 def _settings_for_result(saved: OptionValues, flags: OptionValues, is_adapter: bool) -> OptionValues:
@@ -138,5 +160,7 @@ def _settings_for_result(saved: OptionValues, flags: OptionValues, is_adapter: b
         dropped.add("eval_dataset")
     if flags.keys() & {"objective", "orpo_alpha"} and flags.get("objective") != saved.get("objective", "unset"):
         prefixes = ("objective", "orpo_", "dpo_", "simpo_", "distill_", "ref_model", "teacher_model")
-        dropped |= {key for key in saved if key.startswith(prefixes)}
+        dropped |= {key for key in saved if key.startswith(prefixes + _OF_ROLLOUTS)}
+    if flags.get("reward_funcs", saved.get("reward_funcs")) != saved.get("reward_funcs"):
+        dropped.add("reward_weights")
     return {key: value for key, value in saved.items() if key not in dropped}

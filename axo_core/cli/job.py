@@ -29,7 +29,12 @@ from axo_core.objectives import objective_of
 from axo_core.objectives.base import Objective
 from axo_core.objectives.sequence import as_objective
 from axo_core.options import OptionValues, option
+from axo_core.rollouts.options import check_rollout_options
+from axo_core.rollouts.reward_sources import load_rewards
+from axo_core.rollouts.rewards import Rewards
 from axo_core.trainer.arguments import AxolotlTrainingArguments
+from axo_core.trainer.datasets import by_name
+from axo_core.trainer.online import as_prompts
 from axo_core.trainer.trainer import AxolotlTrainer
 
 OPTION_CLASSES = (DataOptions, ModelOptions, AxolotlTrainingArguments)
@@ -90,6 +95,7 @@ class Job:
             key: check_frozen_model(name, f"{key}_name_or_path", options, tokenizer)
             for key, name in self.frozen_models.items()
         }
+        rewards = self._rewards()
         data.resume(checkpoint)
         strategy = self.given.get("excess_length_strategy")
         has_teacher = "teacher_model" in others
@@ -99,9 +105,14 @@ class Job:
         )
         turn_end = adopt_template(tokenizer, data.chat_template, has_chats)
         self.tokenizer, self.has_own_turn_end = tokenizer, has_own_turn_end(tokenizer, config, has_chats)
+        if rewards:
+            scored = by_name(eval_data) | ({"dataset": train_data} if self.objective.is_online else {})
+            for name, rows in ((name, rows) for name, rows in scored.items() if rows is not None):
+                rewards.check_columns(as_prompts(rows, name, args, tokenizer, config).columns, name)
+            parts["reward_funcs"] = rewards.functions
         if not options.adapter_path:
             tokens += turn_end
-        if options.use_peft and not options.adapter_path:
+        if options.use_peft and not options.adapter_path and not self.objective.is_online:
             tokens += untrained_targets(options, config, args, tokenizer, rows_in_sight(train_data), checkpoint)
         # A subclass's constructor may read or copy the weights, so there every rank has them unless told otherwise.
         if cls.__init__ is AxolotlTrainer.__init__:
@@ -121,6 +132,15 @@ class Job:
             **parts,
         )
 
+    def _rewards(self) -> Rewards:
+        args = self.args
+        if not isinstance(args, AxolotlTrainingArguments):
+            return Rewards([])
+        if args.reward_funcs and not (self.objective.is_online or self.data.evaluates):
+            raise ValueError("reward_funcs would have no effect without objective: grpo, or data to evaluate on.")
+        check_rollout_options(args, self.objective.is_online, len(args.reward_funcs or ()))
+        return load_rewards(args.reward_funcs, args.device)
+
 
 def _keep_init_kwargs(options: ModelOptions, checkpoint: str) -> None:
     """A resumed run goes on with the model that it had."""
@@ -137,7 +157,7 @@ def _frozen_models(options: ModelOptions, objective: Objective) -> dict[str, str
     """The trainer's keyword for each reference or teacher that is named."""
     found = {"ref_model": options.ref_model_name_or_path, "teacher_model": options.teacher_model_name_or_path}
     if found["ref_model"] and not objective.reference:
-        raise ValueError("ref_model_name_or_path would have no effect without objective: dpo.")
+        raise ValueError("ref_model_name_or_path would have no effect without objective: dpo, or grpo_beta.")
     if found["teacher_model"] and not objective.teacher:
         raise ValueError("teacher_model_name_or_path would have no effect without objective: distill.")
     return {key: name for key, name in found.items() if name}

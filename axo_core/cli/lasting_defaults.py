@@ -9,7 +9,7 @@ from axo_core.cli.datasets import DataOptions
 from axo_core.cli.run_config import read_run_config
 from axo_core.options import OptionValues
 
-_PREFERENCE = ("dpo", "simpo")
+_PREFERENCE = ("dpo", "simpo", "grpo")
 
 
 def for_new_run(given: OptionValues, args_cls: type, has_own_objective: bool = False) -> OptionValues:

@@ -63,6 +63,8 @@ def _steps(trainer: AxolotlTrainer) -> str:
     args, total = trainer.args, trainer.state.max_steps
     table, sampler = _table(trainer), _packing_sampler(trainer)
     batches = args.gradient_accumulation_steps * trainer._ranks.dp_size
+    if trainer._get_objective().is_online:
+        return f"{total:,}, each of {batches * args.train_batch_size:,} prompts × {args.num_generations} completions"
     if table is None:
         if args.sample_packing or args.pretraining:
             tokens = batches * row_capacity(args.max_seq_length, args.train_batch_size)
@@ -126,6 +128,8 @@ def _warn_of_few_steps(trainer: AxolotlTrainer) -> None:
 def _warn_of_long_samples(trainer: AxolotlTrainer) -> None:
     table, context = _table(trainer), context_length(trainer.model.config)
     if table is None or context is None or "position_ids" in table.column_names:  # such a row holds several samples
+        return
+    if trainer._get_objective().is_online:  # a prompt without room has been refused
         return
     lengths = layout_of(table[0]).dataset_lengths(table).max(axis=0)
     if lengths.max() > context:

@@ -45,7 +45,7 @@ def main(
     """Run `axo train` with your own trainer, arguments and callbacks, and return the trainer when it has finished.
 
     Every field of the dataclass `args_cls` is a config key and a flag. `argv` defaults to the process's arguments.
-    `objective` is a function from `sequence_objective`.
+    `objective` is a function from `sequence_objective` or `token_objective`.
     After --help, a mistake or an interruption, this exits with the command's message and status.
     """
     words = sys.argv[1:] if argv is None else [str(word) for word in argv]
@@ -171,9 +171,10 @@ def _evaluate(trainer: Trainer, checkpoint: str | None) -> None:
 
 def _report(trainer: Trainer, adapter: bool) -> None:
     args = trainer.args
-    losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
-    if losses and not args.load_best_model_at_end:
-        print(f"Last evaluation loss: {losses[-1]:.4f}")
+    for name in () if args.load_best_model_at_end else ("loss", "reward"):
+        values = [entry[f"eval_{name}"] for entry in trainer.state.log_history if f"eval_{name}" in entry]
+        if values:
+            print(f"Last evaluation {name}: {values[-1]:.4f}")
     where = printable(str(args.output_dir))
     print(
         f"The adapter is in {where}. `axo merge` makes a plain model of it." if adapter else f"The model is in {where}"

@@ -1,6 +1,6 @@
 """Reads a dataset's columns as Arrow stores them, without making Python objects of their values."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,11 @@ def has_transform(dataset: Dataset) -> bool:
 def as_python(value: object) -> object:
     """An array or a tensor as lists, and anything else as it is."""
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def column_names(rows: Iterable[Mapping[str, object]]) -> list[str]:
+    """Those that any of the rows has, in the order that they are met."""
+    return list(dict.fromkeys(name for row in rows for name in row))
 
 
 def arrow_parts(dataset: Dataset, columns: Sequence[str]) -> Iterator[pa.Table]:

@@ -29,7 +29,7 @@ from datasets.fingerprint import Hasher
 from filelock import FileLock
 from transformers import PreTrainedTokenizerBase
 
-from axo_core.data.arrow import arrow_parts, as_python, has_transform
+from axo_core.data.arrow import arrow_parts, as_python, column_names, has_transform
 from axo_core.data.chat.template import start_ids
 from axo_core.data.example import NewRow
 from axo_core.data.readers.tables import is_numeric_cell
@@ -129,7 +129,7 @@ def _table(rows: list[NewRow] | pa.Table, textual: set[str]) -> pa.Table:
     if isinstance(rows, pa.Table):
         textual.update(rows.column_names)
         return rows
-    columns = {name: [row[name] for row in rows] for name in rows[0]}
+    columns = {name: [row.get(name) for row in rows] for name in column_names(rows)}
     textual.update(name for name in columns.keys() - textual if not all(map(is_numeric_cell, columns[name])))
     return pa.table({name: _array(name, values) for name, values in columns.items()})
 
@@ -137,7 +137,7 @@ def _table(rows: list[NewRow] | pa.Table, textual: set[str]) -> pa.Table:
 def _join(parts: list[Path], schema: pa.Schema, textual: set[str], target: Path) -> None:
     """Write the parts as one file, in which a table's columns that are not `textual` are numbers."""
     for name in set(schema.names) - textual:
-        cells = (cell for part in parts for batch in _batches(part) for cell in batch[name].to_pylist())
+        cells = (cell for part in parts for batch in _batches(part) for cell in _cells(batch, name))
         with closing(cells):
             whole = all(cell.lstrip("-").isdigit() for cell in cells)
         schema = schema.set(schema.get_field_index(name), pa.field(name, pa.int64() if whole else pa.float64()))
@@ -147,8 +147,15 @@ def _join(parts: list[Path], schema: pa.Schema, textual: set[str], target: Path)
     with _writing(target, schema) as writer:
         for part in parts:
             for batch in _batches(part):
+                for name in set(schema.names) - set(batch.schema.names):  # prompts keep their own source's columns
+                    batch = batch.append_column(name, pa.nulls(len(batch)))
                 writer.write_batch(batch.select(schema.names).cast(schema))
             part.unlink()
+
+
+def _cells(batch: pa.RecordBatch, name: str) -> list[str]:
+    cells: list[str] = batch[name].to_pylist() if name in batch.schema.names else []
+    return cells
 
 
 # Given a name, Arrow keeps the file open after its writer or reader is closed, and Windows cannot rename or delete it.

@@ -64,6 +64,14 @@ _SHAPES = (
     ("scored group", ("responses", "scores", "prompt"), ("input", *_CONTEXT)),
     ("scored tokens", ("prompt_ids", "response_ids", "scores"), ()),
 )
+_PROMPT_SHAPES = (
+    ("prompt tokens", ("prompt_ids",), ()),
+    ("tokens", ("input_ids",), _TOKEN_FIELDS),
+    ("messages", ("messages",), _CONTEXT),
+    ("prompt", ("prompt",), ("input", *_CONTEXT)),
+    ("prompt", ("input",), _CONTEXT),
+    ("preference", ("chosen", "rejected"), _CONTEXT),
+)
 _EXAMPLE = 'columns={"prompt": "my_question", "completion": "my_answer"}'
 
 
@@ -86,6 +94,8 @@ class Layout:
 
 class Columns:
     """The user's `columns`, `keep_columns` and `ignore_keys`, applied to each distinct set of column names."""
+
+    prompts_only = False  # whether a record needs no more than a prompt to have a shape
 
     def __init__(
         self, mapping: Mapping[str, str] | None = None, keep: Iterable[str] = (), ignore: Iterable[str] = ()
@@ -112,14 +122,36 @@ class Columns:
                 raise ValueError(f"ignore_keys names {name!r}, and so does columns or keep_columns. Keep one.")
         self._layouts: dict[tuple[str, ...], Layout] = {}
 
+    def with_mapping(self, mapping: Mapping[str, str]) -> "Columns":
+        """For a source that names its own columns."""
+        other = Columns(mapping, self.keep, self.ignore)
+        other.prompts_only = self.prompts_only
+        return other
+
     def layout(self, names: tuple[str, ...]) -> Layout:
         if names not in self._layouts:
-            self._layouts[names] = self._detect(tuple(name for name in names if plain_name(name) not in self.ignore))
+            self._layouts[names] = self._detect(self._without_ignored(names))
         return self._layouts[names]
+
+    def prompt_layout(self, names: tuple[str, ...]) -> Layout:
+        """Where the prompt is. Every column is kept, and one that is named as the answer also as `answer`."""
+        names = self._without_ignored(names)
+        found, kept = self._candidates(names), {name: name for name in names}
+        if "completion" in self.mapping:
+            kept["answer"] = found["completion"][0]
+        named = self.mapping.keys() & {"messages", "prompt", "input"}
+        for shape, needed, optional in _PROMPT_SHAPES:
+            if set(needed) <= set(found) and named <= {*needed, *optional}:
+                fields = {field: _only(field, found[field]) for field in (*needed, *optional) if field in found}
+                return Layout(shape, fields, kept, ())
+        raise ValueError(
+            f"none of the columns {excerpt(list(names), 200)} is known as a prompt. Expected prompt, question, "
+            'instruction, messages or prompt_ids. Say which it is, as in columns={"prompt": "my_question"}.'
+        )
 
     def has_shape(self, names: tuple[str, ...]) -> bool:
         try:
-            self.layout(names)
+            (self.prompt_layout if self.prompts_only else self.layout)(names)
         except ValueError:
             return False
         return True
@@ -129,13 +161,21 @@ class Columns:
         mapped = {plain_name(column) for column in self.mapping.values()}
         return sum(name in _FIELD_OF or name in mapped for name in map(plain_name, names))
 
-    def _detect(self, names: tuple[str, ...]) -> Layout:
+    def _without_ignored(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(name for name in names if plain_name(name) not in self.ignore)
+
+    def _candidates(self, names: tuple[str, ...]) -> dict[str, list[str]]:
+        """For each field, the columns that could hold it."""
         found = {field: [_find(column, names, "columns")] for field, column in self.mapping.items()}
         taken = {columns[0] for columns in found.values()}
         for name in names:
             field = _FIELD_OF.get(plain_name(name))
             if field and field not in self.mapping and name not in taken:
                 found.setdefault(field, []).append(name)
+        return found
+
+    def _detect(self, names: tuple[str, ...]) -> Layout:
+        found = self._candidates(names)
         halves = {"chosen", "rejected"} & set(found)
         if len(halves) == 1 and not set(self.mapping) - halves:
             raise ValueError(

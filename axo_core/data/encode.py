@@ -41,7 +41,7 @@ _BATCH_CHARACTERS = 1 << 20
 
 
 @dataclass
-class _Draft:
+class Draft:
     """A record that is ready to be tokenised."""
 
     where: str
@@ -102,7 +102,7 @@ class Encoder:
             for (drafts, sequences), _ in pairwise(chain(started, [([], Future())])):  # one batch ahead
                 yield self._rows(drafts, sequences.result())
 
-    def _drafted(self, records: Iterable[tuple[str, object]]) -> Iterator[list[_Draft]]:
+    def _drafted(self, records: Iterable[tuple[str, object]]) -> Iterator[list[Draft]]:
         drafts, characters = [], 0
         for where, record in records:
             self.summary.read += 1
@@ -116,7 +116,7 @@ class Encoder:
                 drafts, characters = [], 0
         yield drafts
 
-    def _rows(self, drafts: list[_Draft], sequences: Iterator[tuple[Tokens, object]]) -> list[NewRow]:
+    def _rows(self, drafts: list[Draft], sequences: Iterator[tuple[Tokens, object]]) -> list[NewRow]:
         usable = []
         for draft in drafts:
             with self._at(draft.where):
@@ -136,19 +136,15 @@ class Encoder:
         except ValueError as error:
             raise ValueError(f"{where}: {error}") from None
 
-    def _drafts(self, where: str, record: object) -> list[_Draft]:
+    def _drafts(self, where: str, record: object) -> list[Draft]:
         """One, or one for each turn of a conversation that is trained a turn at a time."""
-        if not isinstance(record, Mapping):
-            raise ValueError(f'a record must be an object, such as {{"text": ...}}, but this is {excerpt(record)}.')
-        if not record:
-            raise UnusableRow("the record is empty")
-        check_limits(record)
+        record = as_record(record)
         if self.trl is not None:
             if self.trl.options["trainer"] == "sft" and "text" not in record:
                 named = {*map(plain_name, self.columns.keep), *self.columns.ignore}
                 unnamed = [column for column in record if plain_name(column) not in named]
                 _refuse_bad_answer(record, unnamed, "input_ids" not in record or has_prompt(record))
-            return [_Draft(where, "tokens", {}, row=self.trl.tokenize(record, self.columns.keep))]
+            return [Draft(where, "tokens", {}, row=self.trl.tokenize(record, self.columns.keep))]
         layout = self.columns.layout(tuple(record))
         _check_unused(record, layout)
         if layout.unused:
@@ -158,7 +154,7 @@ class Encoder:
             if "messages" in fields:
                 fields["messages"] = as_structure(fields["messages"], "messages")
             fields |= {name: without_keys(fields[name], self.columns.ignore) for name in _HOLD_TURNS if name in fields}
-        draft = _Draft(where, layout.shape, {name: record[column] for name, column in layout.kept.items()})
+        draft = Draft(where, layout.shape, {name: record[column] for name, column in layout.kept.items()})
         if self.train_on == "all" and ("rejected" in fields or "rejected_input_ids" in fields):
             raise ValueError('train_on="all" does not apply to preference pairs. Use orpo_nll_on_prompt.')
         if layout.shape == "scored tokens":
@@ -185,7 +181,7 @@ class Encoder:
         draft.documents = isinstance(sides[0], str)
         return self._rendered(draft, sides)
 
-    def _rendered(self, draft: _Draft, sides: tuple[Side, ...]) -> list[_Draft]:
+    def _rendered(self, draft: Draft, sides: tuple[Side, ...]) -> list[Draft]:
         """`draft` with its text, or a draft for each turn where the turns cannot be trained in one sample."""
         chats = [replace(x, messages=for_training_on(x.messages, self.train_on)) for x in sides if isinstance(x, Chat)]
         if any(is_masked(message) for chat in chats for message in chat.messages):
@@ -202,9 +198,9 @@ class Encoder:
         return [replace(draft, sides=[self._render(turn, "last")], is_turn=True) for turn in each_turn(chats[0])]
 
     def _render(self, side: Side, train_on: str) -> Rendered:
-        rendered = Rendered(side, []) if isinstance(side, str) else self._labeller(side, train_on).render(side)
+        rendered = Rendered(side, []) if isinstance(side, str) else self.labeller(side, train_on).render(side)
         if isinstance(side, Chat) and getattr(self.tokenizer, "sanitize_control_tokens", False):
-            _refuse_escaped_tokens(side, self._labeller(side, train_on).template)
+            _refuse_escaped_tokens(side, self.labeller(side, train_on).template)
         try:
             rendered.text.encode()
         except UnicodeEncodeError as error:
@@ -214,7 +210,7 @@ class Encoder:
             ) from None
         return rendered
 
-    def _labeller(self, chat: Chat, train_on: str) -> Labeller:
+    def labeller(self, chat: Chat, train_on: str) -> Labeller:
         key = (bool(chat.tools), train_on)
         if key not in self._labellers:
             text = resolve_template(self.tokenizer, self.chat_template, tools=key[0])
@@ -231,7 +227,7 @@ class Encoder:
             self._labellers[key] = Labeller(template, train_on)
         return self._labellers[key]
 
-    def _tokenise(self, drafts: list[_Draft]) -> Iterator[tuple[Tokens, object]]:
+    def _tokenise(self, drafts: list[Draft]) -> Iterator[tuple[Tokens, object]]:
         """Each side's ids, and its encoding if the tokenizer tracks offsets."""
         texts = [side.text for draft in drafts for side in draft.sides]
         if not texts:
@@ -252,7 +248,7 @@ class Encoder:
             what = "scored groups" if "response_ids" in different else what
             raise ValueError(f"{what} are mixed with other rows (compare {self._first[0]}). Prepare them apart.")
 
-    def _fit(self, draft: _Draft, row: Row) -> list[NewRow]:
+    def _fit(self, draft: Draft, row: Row) -> list[NewRow]:
         strategy = self.strategy or ("split" if draft.shape == "text" else "drop")
         limit = sample_limit(self.max_seq_length, self.context)
         if self.max_seq_length is None and draft.shape == "text" and strategy == "split":
@@ -267,6 +263,15 @@ class Encoder:
             self.summary.tokens += piece["length"]
             self.summary.trained_tokens += piece[TARGETS]
         return rows
+
+
+def as_record(record: object) -> Row:
+    if not isinstance(record, Mapping):
+        raise ValueError(f'a record must be an object, such as {{"text": ...}}, but this is {excerpt(record)}.')
+    if not record:
+        raise UnusableRow("the record is empty")
+    check_limits(record)
+    return record
 
 
 def _refuse_escaped_tokens(chat: Chat, template: Template) -> None:

@@ -46,7 +46,7 @@ class Part:
 
     def __init__(self, options: SourceOptions, columns: Columns, train_on: str, streaming: bool) -> None:
         self.options, self.files = options, find_sources(options.path, streaming)
-        self.columns = columns if options.columns is None else Columns(options.columns, columns.keep, columns.ignore)
+        self.columns = columns if options.columns is None else columns.with_mapping(options.columns)
         self.train_on = options.train_on or train_on
         self.name = os.fspath(options.path) if isinstance(options.path, str | os.PathLike) else self.files[0].name
 

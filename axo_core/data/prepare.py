@@ -16,6 +16,7 @@ from axo_core.data.encode import Encoder
 from axo_core.data.example import NewRow
 from axo_core.data.length_limit import check_limit
 from axo_core.data.mixture import TRAIN_ON, Mixture, Part, find_parts
+from axo_core.data.prompts import PromptEncoder
 from axo_core.data.readers.text import known_encoding
 from axo_core.data.streamed import prepare_lazily
 
@@ -36,6 +37,7 @@ def prepare_dataset(
     encoding: str | None = None,
     seed: int = 42,
     ignore_keys: Iterable[str] = (),
+    prompts_only: bool = False,
 ) -> Any:
     """Tokenise and label data for training, and print what became of its rows. docs/data.md has the details.
 
@@ -58,14 +60,20 @@ def prepare_dataset(
         encoding: of text files, where it is not detected.
         seed: chooses the rows under `max_rows` and a fractional `repeat`.
         ignore_keys: columns, and keys of turns and parts, to read as if they were absent, such as a `weight` in kilos.
+        prompts_only: make prompts for the model to complete, as reinforcement learning needs. `max_seq_length` then
+            limits the prompt.
 
     Returns:
         A `Dataset` (for a stream, an `IterableDataset`) with `input_ids`, `labels` (unshifted, -100 where untrained)
-        and `length`. Preference pairs also have `rejected_input_ids` and `rejected_labels`.
+        and `length`. Preference pairs also have `rejected_input_ids` and `rejected_labels`. With `prompts_only` it
+        has `prompt` (turns), `prompt_ids`, `length`, and the source's columns under their own names.
     """
     options = (columns, keep_columns, chat_template, chat_template_kwargs, ignore_keys)
-    encoder = make_encoder(tokenizer, max_seq_length, train_on, excess_length_strategy, *options)
+    kind = PromptEncoder if prompts_only else Encoder
+    encoder = make_encoder(tokenizer, max_seq_length, train_on, excess_length_strategy, *options, kind=kind)
     if isinstance(source, datasets.IterableDataset | TorchStream):
+        if prompts_only:
+            raise ValueError("prompts_only needs data of known length, not a stream. Give a dataset or its files.")
         return prepare_lazily(source, encoder)
     return prepare_mixture(source, encoder, encoding, seed).whole()
 
@@ -81,6 +89,7 @@ def make_encoder(
     variables: Mapping[str, object] | None,
     ignore_keys: Iterable[str] = (),
     started_on: str | None = None,
+    kind: type[Encoder] = Encoder,
 ) -> Encoder:
     """Checks the options of `prepare_dataset`. `started_on` is the day that a resumed run's template wrote."""
     check_limit(max_seq_length, "drop" if strategy is None else strategy)
@@ -89,13 +98,16 @@ def make_encoder(
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise ValueError(f"Expected a tokenizer, but got {type(tokenizer).__name__}. Load it with AutoTokenizer.")
     layouts = Columns(columns, keep_columns, ignore_keys)
+    layouts.prompts_only = kind is PromptEncoder
+    if layouts.prompts_only and train_on != "auto":
+        raise ValueError("train_on would have no effect on prompts alone, whose completions are sampled.")
     clashes = _MADE.intersection(layouts.keep)
     if clashes:
         raise ValueError(f"keep_columns names {clashes.pop()!r}, which prepare_dataset makes itself. Leave it out.")
     template = None if chat_template is None else resolve_template(tokenizer, chat_template)
     source = str(template or tokenizer.chat_template)
     checked = checked_variables(variables, source, started_on)
-    return Encoder(tokenizer, layouts, template, checked, train_on, max_seq_length, strategy)
+    return kind(tokenizer, layouts, template, checked, train_on, max_seq_length, strategy)
 
 
 def prepare_mixture(source: object, encoder: Encoder, encoding: str | None, seed: int) -> Mixture:
@@ -109,7 +121,7 @@ def prepare_mixture(source: object, encoder: Encoder, encoding: str | None, seed
         [part.key(seed) for part in parts],
         tokenizer_digest(encoder.tokenizer),
         [templates, variables_digest(encoder.template_variables)],
-        [encoder.max_seq_length, encoder.context, encoder.strategy],
+        [type(encoder).__name__, encoder.max_seq_length, encoder.context, encoder.strategy],
         [encoder.columns.keep, encoder.columns.ignore, encoding],
         encoder.trl and encoder.trl.cache_key(),
     ]

@@ -40,9 +40,9 @@ def read_sides(shape: str, fields: Row) -> tuple[Side, ...]:
         messages = read_messages(fields["messages"], "messages")
         if "completion" in fields and messages and messages[-1]["role"] != "assistant":
             messages += as_turns(fields["completion"], "assistant", "completion")
-        messages, prompt_turns = _context(fields, messages), 0
+        messages, prompt_turns = with_context(fields, messages), 0
     else:
-        prompt = _context(fields, _prompt(fields))
+        prompt = with_context(fields, read_prompt(fields))
         messages = prompt + as_turns(fields["completion"], "assistant", "completion")
         # The earlier exchanges in `history` are a conversation to learn; those in a prompt are not.
         prompt_turns = 0 if "history" in fields else len(prompt)
@@ -74,7 +74,7 @@ def _group(fields: Row) -> tuple[Side, ...]:
     if not isinstance(responses, list | tuple):
         raise ValueError(f"the responses must be a list, but are {excerpt(responses)}.")
     checked_scores(as_structure(fields["scores"], "scores"), len(responses))
-    prompt = read_messages(fields["messages"], "messages") if "messages" in fields else _prompt(fields)
+    prompt = read_messages(fields["messages"], "messages") if "messages" in fields else read_prompt(fields)
     return _compared(fields, prompt, [as_turns(response, "assistant", "response") for response in responses] or [[]])
 
 
@@ -84,7 +84,7 @@ def _compared(fields: Row, prompt: list[Message], responses: list[list[Message]]
         raise UnusableRow(EMPTY_PROMPT)
     for response in responses:
         _require_whole_response(response)
-    prompt, tools = _context(fields, prompt), read_tools(fields.get("tools"))
+    prompt, tools = with_context(fields, prompt), read_tools(fields.get("tools"))
     return tuple(Chat(prompt + response, tools, len(prompt)) for response in responses)
 
 
@@ -109,7 +109,7 @@ def _pair(fields: Row) -> tuple[Side, ...]:
     elif "messages" in fields:
         prompt = read_messages(fields["messages"], "messages")
     elif "prompt" in fields or "input" in fields:
-        prompt = _prompt(fields)
+        prompt = read_prompt(fields)
     elif isinstance(fields["chosen"], str) and isinstance(fields["rejected"], str):
         _require_answers(chosen + rejected)
         return _transcripts(str(fields["chosen"]), str(fields["rejected"]))
@@ -126,7 +126,7 @@ def _transcripts(chosen: str, rejected: str) -> tuple[str, str]:
     return chosen, rejected
 
 
-def _prompt(fields: Row) -> list[Message]:
+def read_prompt(fields: Row) -> list[Message]:
     first = "prompt" if "prompt" in fields else "input"
     turns = as_turns(fields[first], "user", first)
     extra = as_text(fields.get("input"), "input") if first == "prompt" else ""
@@ -140,7 +140,7 @@ def _prompt(fields: Row) -> list[Message]:
     return turns
 
 
-def _context(fields: Row, messages: list[Message]) -> list[Message]:
+def with_context(fields: Row, messages: list[Message]) -> list[Message]:
     """`messages` after the record's system prompt and history."""
     earlier: list[Message] = []
     history = as_structure(fields.get("history"), "history") or []

@@ -14,7 +14,7 @@ from axo_core.labels import IGNORE
 
 def read_tokens(fields: Row, train_all: bool) -> tuple[NewRow, NDArray[np.bool_]]:
     """A row without its padding, and which of the given positions that leaves."""
-    given = {name: _integers(value, name) for name, value in fields.items() if value is not None}
+    given = {name: integers(value, name) for name, value in fields.items() if value is not None}
     if not len(given.get("input_ids", ())):
         raise UnusableRow("there are no tokens")
     ids, labels, real = _side(given, "", train_all)
@@ -54,8 +54,8 @@ def read_group(fields: Row) -> NewRow:
     responses = as_structure(fields["response_ids"], "response_ids")
     if not isinstance(responses, list | tuple):
         raise ValueError(f"response_ids must be a list of lists, but is {excerpt(responses)}.")
-    prompt = _integers(fields["prompt_ids"], "prompt_ids")
-    return group_row(prompt, [_integers(response, "a response") for response in responses], fields["scores"])
+    prompt = integers(fields["prompt_ids"], "prompt_ids")
+    return group_row(prompt, [integers(response, "a response") for response in responses], fields["scores"])
 
 
 def group_row(prompt: Tokens, responses: list[Tokens], scores: object) -> NewRow:
@@ -110,7 +110,7 @@ def _check_labels(ids: Tokens, labels: Tokens, side: str) -> None:
         )
 
 
-def _integers(value: object, name: str) -> Tokens:
+def integers(value: object, name: str) -> Tokens:
     value = as_structure(value, name)
     try:
         array = np.asarray([] if value is None else value)

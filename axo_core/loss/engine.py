@@ -1,6 +1,6 @@
 """Every loss is a local sum over the step's global count, so the layout of a step never changes its gradient."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,8 +19,10 @@ from axo_core.loss.providers import ScoreProvider
 from axo_core.loss.runner import Runner
 from axo_core.model.forward import ScoreRequest
 from axo_core.model.structure import unwrapped
-from axo_core.objectives.base import Metrics, Objective
+from axo_core.objectives.base import Objective, Statistic
 from axo_kernels.soft import ENTROPY, LOGPROB, SELECTED, Terms
+
+StoreMetrics = Callable[[Mapping[str, object], str, Tensor | int], None]
 
 
 class TokenScores(NamedTuple):
@@ -38,7 +40,7 @@ class LossEngine:
 
     runner: Runner
     providers: Sequence[ScoreProvider] = ()
-    store_metrics: Callable[[Metrics, str, Tensor | int], None] = field(default_factory=lambda: MetricBuffers().store)
+    store_metrics: StoreMetrics = field(default_factory=lambda: MetricBuffers().store)
 
     @property
     def objective(self) -> Objective:
@@ -56,7 +58,7 @@ class LossEngine:
         runner = self.runner
 
         def logprobs(batch: Batch) -> Tensor:
-            return runner.read(runner.model, self._for_model(batch))[0]
+            return runner.read(runner.model, self.objective.model_inputs(batch))[0]
 
         whole = self.objective.annotate_step([self._annotated(batch) for batch in batches], logprobs, runner.ranks)
         return [shard_batch(batch, runner.ranks) for batch in whole]
@@ -72,7 +74,7 @@ class LossEngine:
             rows = rows_of(send_to_device(batch, "cpu"))
             batch = send_to_device(PackedCollator(columns=objective.columns)(rows), runner.device)
         batch = self._annotated(batch)  # if it has not come through `prepare`
-        inputs, items = self._for_model(batch), objective.count(batch)
+        inputs, items = self.objective.model_inputs(batch), objective.count(batch)
         heads = (provider.head(inputs, runner) for provider in self.providers)
         request = ScoreRequest(
             fuse=runner.fuses and not logits,
@@ -111,16 +113,21 @@ class LossEngine:
             hidden_states=values[..., end:] if hidden_states else None,
         )
 
-    def record(self, model: nn.Module, metrics: Metrics, items: Tensor | int) -> None:
-        if unwrapped(model) is self.runner.model:  # and not a subclass's teacher
-            self.store_metrics(metrics, "train" if self.runner.model.training else "eval", items)
+    def record(self, model: nn.Module, metrics: Mapping[str, Tensor | Statistic], items: Tensor | int) -> None:
+        if unwrapped(model) is not self.runner.model:  # a subclass's teacher
+            return
+        kind = "train" if self.runner.model.training else "eval"
+        self.store_metrics({name: x for name, x in metrics.items() if not isinstance(x, Statistic)}, kind, items)
+        for name, statistic in metrics.items():
+            if isinstance(statistic, Statistic):
+                self.store_metrics({name: (statistic.value, statistic.reduction)}, kind, statistic.weight)
 
     def token_values(
         self, model: nn.Module, batch: Batch, terms: Terms | None = None, hidden_states: bool = False
     ) -> Tensor:
         """Log-probabilities, or `terms`, for a subclass's own loss. The cross-entropy's metrics are logged too."""
         request = ScoreRequest(self.runner.demands.fused_loss is not False, terms=terms, hidden_states=hidden_states)
-        scores = self.runner.scorer(model, batch.is_packed).score(model, self._for_model(batch), request)
+        scores = self.runner.scorer(model, batch.is_packed).score(model, self.objective.model_inputs(batch), request)
         if self.objective.is_cross_entropy:
             logprobs = scores.values if terms is None else scores.values[..., LOGPROB]
             _, metrics = self.objective.loss(batch, scores._replace(values=logprobs))
@@ -134,6 +141,3 @@ class LossEngine:
         for provider in self.providers:
             batch = provider.annotate(batch, self.runner)
         return batch
-
-    def _for_model(self, batch: Batch) -> Batch:
-        return batch.without([prefix + name for name in self.objective.columns for prefix in ("", "shift_")])

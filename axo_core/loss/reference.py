@@ -108,8 +108,10 @@ class Reference(ScoreProvider):
             self._seen.doubt()
 
     def annotate(self, batch: Batch, runner: Runner) -> Batch:
-        if not batch.is_packed or "ref_logp" in batch:
+        if not batch.is_packed or "ref_logp" in batch or "shift_ref_logp" in batch:
             return batch
+        if runner.objective.is_online:
+            return self._with_token_scores(batch, runner)
         if self._is_in_hand and self._has_changed(runner):
             self.stored.scores = {}
             self.stored.checksum = self.stored.digest = "changed"  # so that no later run takes its scores
@@ -157,6 +159,13 @@ class Reference(ScoreProvider):
         sums = response_sums(*runner.read(self._model(runner), batch))[:, 1:].float().cpu().numpy()
         groups = zip(group_keys(batch), sums, batch.segments.scores, strict=False)
         return {key: row[: len(responses)] for key, row, responses in groups}
+
+    def _with_token_scores(self, batch: Batch, runner: Runner) -> Batch:
+        """Completions are new in every step, so none of their scores is stored."""
+        inputs = runner.objective.model_inputs(batch)
+        with self._as_reference(runner):
+            values, _ = runner.read(self._model(runner), inputs, batch["rollout_temperature"])
+        return batch.with_column("shift_ref_logp", values.to(batch.input_ids.device), ColumnKind.TARGET)
 
     @contextmanager
     def _as_reference(self, runner: Runner) -> Iterator[None]:

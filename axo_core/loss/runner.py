@@ -18,6 +18,7 @@ from axo_core.model.probes.tools import untouched
 from axo_core.model.structure import may_not_shift_labels, model_name, unwrapped
 from axo_core.objectives.base import Objective
 from axo_core.parallel.ranks import Ranks
+from axo_kernels.soft import LOGPROB, Terms
 
 logger = logging.getLogger(__name__)
 _OFTEN = 3  # changes of one thing, after which their cost is pointed out
@@ -104,13 +105,15 @@ class Runner:
         self.probed.scorers[model] = scorer
         return scorer
 
-    def read(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Batch]:
+    def read(self, model: nn.Module, batch: Batch, temperature: float = 1.0) -> tuple[Tensor, Batch]:
         """Each target's log-probability without dropout or a gradient, and the batch on its device."""
         batch = send_to_device(batch, self.device)
+        terms = None if temperature == 1 else Terms(temperature, tempers_all=True)
         with self.autocast():
             scorer = self.scorer(model, batch.is_packed)
             with untouched(model):
-                return scorer.score(model, batch, ScoreRequest(self.fuses)).values, batch
+                values = scorer.score(model, batch, ScoreRequest(self.fuses, terms=terms)).values
+        return values if terms is None else values[..., LOGPROB], batch
 
     def _is_stale(self, scorer: Scorer) -> bool:
         """Never inside `compute_loss`, whose own hooks would see the probes. There the patches check for themselves."""

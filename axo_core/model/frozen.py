@@ -15,13 +15,18 @@ _LARGEST_MULTIPLE = 512
 
 
 def frozen(model: object, student: nn.Module, device: torch.device, name: str) -> nn.Module:
-    """`model`, whole on this rank's device and in evaluation mode. `name` is its argument's."""
+    """`model`, checked against the one that is trained, and placed. `name` is its argument's."""
     if not isinstance(model, nn.Module) or not hasattr(model, "config"):
         raise ValueError(f"{name} must be a transformers model, not a {type(model).__name__}. Load it first.")
     if {id(p) for p in model.parameters()} & {id(p) for p in student.parameters() if p.requires_grad}:
         raise ValueError(f"{name} shares weights that are trained, so it would change with the model. Pass a copy.")
     _check_same_tokens(base_model(student).config, base_model(model).config, name)
     allow_right_padding(model)
+    return placed(model, device)
+
+
+def placed(model: nn.Module, device: torch.device) -> nn.Module:
+    """`model`, whole on this rank's device and in evaluation mode."""
     for key, parameter in list(model.named_parameters()):
         if hasattr(parameter, "ds_id"):  # ZeRO 3 partitions whatever is loaded while it is configured
             whole = nn.Parameter(gather(model, [key])[key])

@@ -1,6 +1,6 @@
 """Passes a run's progress on to the live panel, or to a display and a tracker of the user's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from torch import nn
@@ -17,7 +17,9 @@ from axo_core.monitoring.text import WarnOnce, numbers_in
 _PLACED = frozenset(
     {"loss", "learning_rate", "grad_norm", "epoch", "step", "avg_tgs", "packing_efficiency", "memory(GiB)"}
     | {"train_speed(s/it)", "num_consume_token", "num_input_tokens_seen", "train_runtime", "train_tokens_per_second"}
+    | {"reward"}
 )
+_FIRST = ("reward_std", "frac_reward_zero_std", "completions/mean_length", "completions/clipped_ratio", "entropy", "kl")
 
 
 class Display(Protocol):
@@ -91,13 +93,21 @@ class LivePanelCallback(MonitorCallback):
     def _show_details(self, panel: PanelDisplay, logs: Logs) -> None:
         if is_training(logs):
             metrics = numbers_in({key: value for key, value in logs.items() if key not in _PLACED})
-            panel.show(packing_efficiency=logs.get("packing_efficiency"), metrics=metrics)
+            metrics = {key: metrics[key] for key in _FIRST if key in metrics} | metrics
+            panel.show(packing_efficiency=logs.get("packing_efficiency"), metrics=metrics, reward=logs.get("reward"))
         else:
             self._eval_losses = self._eval_losses | evaluation_losses(numbers_in(logs))
-            panel.show(eval_losses=self._eval_losses)
+            panel.show(eval_losses=self._eval_losses, eval_reward=logs.get("eval_reward"))
 
     def _guarded(self, call: Callable[..., object], /, *args: object, **kwargs: object) -> None:
         try:
             call(*args, **kwargs)
         except Exception as error:  # on the main rank alone, it would leave the others waiting
             self._warn(f"{getattr(call, '__qualname__', call)} raised {error!r}. Training goes on.")
+
+
+def show_completion(callbacks: Iterable[object], text: str) -> None:
+    """Put a completion that the model has just sampled into the panel, if one of the callbacks has one up."""
+    for callback in callbacks:
+        if isinstance(callback, LivePanelCallback) and callback._panel is not None:
+            callback._panel.show(completion=text)

@@ -93,6 +93,8 @@ class Meter:
         mask, ids = batch.get("attention_mask"), batch.get("input_ids")
         if hasattr(segments, "real_tokens"):
             saved, samples = getattr(segments, "saved_tokens", 0), getattr(segments, "samples", 0)
+            if "counted_completions" in batch:  # rollouts, of which some are not computed
+                samples = int(batch["counted_completions"].sum())
             self._batches.append(_Counts(segments.real_tokens, segments.capacity, saved, samples=samples))
             self._has_trees |= getattr(segments, "is_tree", False)
         elif isinstance(mask, torch.Tensor) and mask.ndim == 2:

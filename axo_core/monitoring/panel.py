@@ -12,7 +12,7 @@ from rich.text import Text
 
 from axo_core.monitoring.charts import sparkline
 from axo_core.monitoring.screen import Screen
-from axo_core.monitoring.text import duration, number
+from axo_core.monitoring.text import as_number, duration, number
 from axo_core.names import printable
 
 _WIDEST = 120
@@ -27,6 +27,7 @@ class PanelDisplay:
         self._title = title
         self._values: dict[str, Any] = {}
         self._losses: deque[float] = deque(maxlen=_WIDEST)
+        self._rewards: deque[float] = deque(maxlen=_WIDEST)
         self._screen = Screen(self.render, shared)
 
     def start(self, total_steps: int) -> None:
@@ -41,6 +42,9 @@ class PanelDisplay:
 
     def show(self, **values: object) -> None:
         """Take what changes between logs, and what only this display shows. None keeps the earlier value."""
+        reward = as_number(values.get("reward"))
+        if reward is not None:
+            self._rewards.append(reward)
         self._values = self._values | {key: value for key, value in values.items() if value is not None}
         self._screen.stale = True
 
@@ -57,13 +61,27 @@ class PanelDisplay:
             ProgressBar(total, step, complete_style="cyan", finished_style="green"),
             Text(f" {100 * step // total:>3}%  {step:,}/{total:,}", "bold"),
         )
-        loss = number(values.get("loss"))
-        trend = sparkline(list(self._losses.copy())[-max(inner - 16, 1) :]) if self._screen.is_unicode else ""
-        losses = Text.assemble(("loss".ljust(6), "dim"), (loss.ljust(10), "bold"), (trend, "cyan"), no_wrap=True)
+        trends = [self._trend("loss", values.get("loss"), self._losses, inner)]
+        if self._rewards:
+            trends.append(self._trend("reward ", self._rewards[-1], self._rewards, inner))
+        sample = [_completion(values["completion"], inner)] if "completion" in values else []
         title = Text(printable(self._title), "bold")
         title.truncate(max(inner - 4, 1), overflow="ellipsis")
-        body = Group(progress, losses, _cells(_fields(values), inner))
+        body = Group(progress, *trends, _cells(_fields(values), inner), *sample)
         return Panel(body, title=title if self._title else None, title_align="left", border_style="blue", width=width)
+
+    def _trend(self, label: str, latest: float | None, history: deque[float], width: int) -> Text:
+        label = label.ljust(6)
+        line = sparkline(list(history.copy())[-max(width - 16, 1) :]) if self._screen.is_unicode else ""
+        shown = number(latest).ljust(16 - len(label))
+        return Text.assemble((label, "dim"), (shown, "bold"), (line, "cyan"), no_wrap=True)
+
+
+def _completion(text: str, width: int) -> Text:
+    """On one line, with control characters spelled out. A `Text` reads no markup."""
+    line = Text.assemble(("completion ", "dim"), printable(text[:width]), no_wrap=True)
+    line.truncate(width, overflow="ellipsis")
+    return line
 
 
 def _fields(values: Mapping[str, Any]) -> list[tuple[str, str]]:
@@ -72,6 +90,7 @@ def _fields(values: Mapping[str, Any]) -> list[tuple[str, str]]:
 
     evaluations = values.get("eval_losses") or {"": None}
     named = [(f"eval {name or 'loss'}", number(loss)) for name, loss in evaluations.items()]
+    named += [("eval reward", shown("eval_reward"))] if "eval_reward" in values else []
     extras = [(name, number(value)) for name, value in values.get("metrics", {}).items()]
     return [
         ("epoch", shown("epoch", "{:.2f}".format)),

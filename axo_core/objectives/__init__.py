@@ -9,13 +9,14 @@ from axo_core.data.layouts import GROUP, layout_of
 from axo_core.objectives.base import Objective
 from axo_core.objectives.distill import Distill
 from axo_core.objectives.dpo import Dpo
+from axo_core.objectives.grpo import Grpo
 from axo_core.objectives.orpo import Orpo
 from axo_core.objectives.sft import Sft
 from axo_core.objectives.simpo import Simpo
 from axo_core.options import option
 
 # Each is a dataclass, whose fields become training arguments.
-OBJECTIVES: dict[str, Any] = {"sft": Sft, "orpo": Orpo, "dpo": Dpo, "simpo": Simpo, "distill": Distill}
+OBJECTIVES: dict[str, Any] = {"sft": Sft, "orpo": Orpo, "dpo": Dpo, "simpo": Simpo, "distill": Distill, "grpo": Grpo}
 _CHOICE = f"What to train: {', '.join(OBJECTIVES)}. Unset: orpo if orpo_alpha is set, else sft."
 ObjectiveOptions: Any = make_dataclass(
     "ObjectiveOptions",
@@ -45,6 +46,8 @@ def objective_of(args: object) -> Objective:
 
 def check_data(objective: Objective, name: str, row: Row, has_teacher: bool = False) -> None:
     """Refuse a dataset, by its first row, if it has the wrong shape for the objective."""
+    if objective.is_online:  # its prompts are checked as they are tokenised
+        return
     layout = layout_of(row)
     if layout.is_group and not objective.counts_groups:
         kind = "scored groups" if layout is GROUP else "preference pairs"

@@ -1,7 +1,7 @@
 """What an objective is: it declares what it needs, and turns a batch's scores into a summed loss."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from types import MappingProxyType
 from typing import ClassVar, NamedTuple
@@ -20,6 +20,14 @@ from axo_kernels.soft import Head, Terms
 Metrics = dict[str, Tensor]
 # From log-probabilities, shaped as the targets, to a sum with one term for each sample or group.
 SampleLoss = Callable[[Tensor], Tensor]
+
+
+class Statistic(NamedTuple):
+    """A metric that is not a mean over the objective's items: a mean with a weight of its own, or an extreme."""
+
+    value: Tensor
+    weight: Tensor | int = 1
+    reduction: str = "mean"
 
 
 class Unit(Enum):
@@ -59,6 +67,8 @@ class Objective(ABC):
         columns: the further columns that it reads, each with its kind.
         reference: whether it reads the column `ref_logp`, which the reference model provides.
         teacher: whether it reads a teacher's output layer. With a teacher, it needs none of its `columns`.
+        is_online: whether the data holds prompts, and it trains on completions that the model samples as it goes.
+        skips_zero_advantages: whether such a completion has no loss if its advantage is 0, and so is only counted.
         pairs: whether a scored group is cut to its best and its worst response.
         trains_prompt: whether a group's prompt has targets.
         is_cross_entropy: whether the model's own loss, label smoothing or `compute_loss_func` may stand in for it.
@@ -70,6 +80,8 @@ class Objective(ABC):
     columns: Columns = MappingProxyType({})
     reference = False
     teacher = False
+    is_online = False
+    skips_zero_advantages = False
     pairs = False
     trains_prompt = False
     disables_dropout = True
@@ -78,7 +90,7 @@ class Objective(ABC):
     setting = "objective="
 
     @abstractmethod
-    def loss(self, batch: Batch, scores: Scores) -> tuple[Tensor, Metrics]:
+    def loss(self, batch: Batch, scores: Scores) -> tuple[Tensor, Mapping[str, Tensor | Statistic]]:
         """The loss summed over the batch's items, and metrics that are means over them."""
 
     @property
@@ -92,6 +104,10 @@ class Objective(ABC):
         if not batch.is_packed:  # pairs, as `predict` has them
             return len(batch.input_ids) * (1 if self.unit is Unit.GROUP else 2)
         return batch.segments.samples if self.unit is Unit.GROUP else sum(map(len, batch.segments.scores))
+
+    def model_inputs(self, batch: Batch) -> Batch:
+        """`batch` without the columns that only the loss reads."""
+        return batch.without([prefix + name for name in self.columns for prefix in ("", "shift_")])
 
     def annotate_step(self, batches: list[Batch], logprobs: Callable[[Batch], Tensor], ranks: Ranks) -> list[Batch]:
         """Add whatever depends on the whole step, such as a baseline, before any of its micro-batches is trained.
@@ -121,3 +137,18 @@ class Objective(ABC):
     def as_objective(self) -> "Objective":
         """Tells it from a plain function, which may be callable too."""
         return self
+
+
+def losses_and_metrics(result: Tensor | tuple[Tensor, Metrics], count: int, item: str) -> tuple[Tensor, Metrics]:
+    """What a function of the user's has returned, which must have one value for each of `count` groups or tokens."""
+    losses, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    if not isinstance(metrics, dict):
+        raise ValueError(f"The objective's second result is a {type(metrics).__name__}, not a dict of metrics.")
+    for name, values in (("its loss", losses), *((f"the metric {key!r}", x) for key, x in metrics.items())):
+        if getattr(values, "shape", None) != (count,):
+            found = f"shape {tuple(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
+            raise ValueError(
+                f"The objective returns {found} as {name}, for {count} {item}s. Return one value for each {item}, and "
+                f"leave the mean over {item}s to the trainer."
+            )
+    return losses, {name: values.detach() for name, values in metrics.items()}

@@ -12,7 +12,7 @@ from axo_core.data.layouts import TEACHER_COLUMNS
 from axo_core.data.top_k import check_top_k, with_whole_top_k
 from axo_core.labels import IGNORE
 from axo_core.objectives.base import Metrics, Objective, Scores
-from axo_core.options import check_numbers, option
+from axo_core.options import check_choice, check_numbers, option
 from axo_kernels.soft import DIVERGENCE, LOGPROB, SELECTED, Head, Terms
 from axo_kernels.soft_rows import DIVERGENCES
 
@@ -29,9 +29,7 @@ class Distill(Objective):
     def __post_init__(self) -> None:
         check_numbers(self, "distill_alpha", at_most=1)
         check_numbers(self, "distill_temperature", positive=True)
-        if self.distill_divergence not in DIVERGENCES:
-            choices = ", ".join(DIVERGENCES)
-            raise ValueError(f"distill_divergence must be one of {choices}; got {self.distill_divergence!r}.")
+        check_choice(self, "distill_divergence", DIVERGENCES)
 
     def check_columns(self, dataset: Rows, name: str) -> None:
         if self.distill_divergence != "forward_kl":

@@ -7,7 +7,7 @@ from torch.nn.functional import logsigmoid
 
 from axo_core.objectives.base import Metrics
 from axo_core.objectives.sequence import GroupObjective, Responses, preference_metrics
-from axo_core.options import check_numbers, option
+from axo_core.options import check_choice, check_numbers, option
 
 _LOSS_TYPES = ["sigmoid", "hinge", "ipo"]
 
@@ -26,8 +26,7 @@ class Dpo(GroupObjective):
         check_numbers(self, "dpo_beta", positive=True)
         check_numbers(self, "dpo_label_smoothing", at_most=0.5)
         check_numbers(self, "dpo_nll_weight")
-        if self.dpo_loss_type not in _LOSS_TYPES:
-            raise ValueError(f"dpo_loss_type must be one of {', '.join(_LOSS_TYPES)}; got {self.dpo_loss_type!r}.")
+        check_choice(self, "dpo_loss_type", _LOSS_TYPES)
         if self.dpo_label_smoothing and self.dpo_loss_type != "sigmoid":
             raise ValueError(f"dpo_label_smoothing would have no effect with dpo_loss_type={self.dpo_loss_type!r}.")
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from axo_core.batch.batch import Batch
 from axo_core.batch.sums import response_sums
 from axo_core.devices import forked_rng, to_device
-from axo_core.objectives.base import Metrics, Objective, SampleLoss, Scores, Unit
+from axo_core.objectives.base import Metrics, Objective, SampleLoss, Scores, Unit, losses_and_metrics
 
 
 @dataclass(frozen=True)
@@ -92,18 +92,7 @@ class SequenceObjective(GroupObjective):
         return self.function(responses)
 
     def group_losses(self, responses: Responses) -> tuple[Tensor, Metrics]:
-        result = self.function(responses)
-        losses, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
-        if not isinstance(metrics, dict):
-            raise ValueError(f"The objective's second result is a {type(metrics).__name__}, not a dict of metrics.")
-        for name, values in (("its loss", losses), *((f"the metric {key!r}", x) for key, x in metrics.items())):
-            if getattr(values, "shape", None) != responses.logp.shape[:1]:
-                found = f"shape {tuple(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
-                raise ValueError(
-                    f"The objective returns {found} as {name}, for {len(responses.logp)} groups. Return one value for "
-                    "each group, and leave the mean over groups to the trainer."
-                )
-        return losses, {name: values.detach() for name, values in metrics.items()}
+        return losses_and_metrics(self.function(responses), len(responses.logp), "group")
 
     def check(self, device: torch.device) -> None:
         """Try the function on three made-up pairs, so that a mistake shows before any work."""

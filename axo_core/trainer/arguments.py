@@ -17,6 +17,7 @@ from axo_core.objectives.base import Objective
 from axo_core.options import as_mapping, option
 from axo_core.parallel.schemes import SCHEMES
 from axo_core.redaction import hide_credentials
+from axo_core.rollouts.options import RolloutOptions
 from axo_core.trainer.mixins.monitoring import MonitoringOptions
 from axo_core.trainer.mixins.optimizer import OptimizerOptions
 from axo_core.trainer.mixins.scheduler import SchedulerOptions
@@ -36,6 +37,7 @@ _NEED_PACKING = (
     "sample_packing_bin_size",
     "sample_packing_effort",
 )
+_PLAN_AHEAD = ("sample_packing", "eval_sample_packing", "pretraining")
 _FSDP_1_AND_2 = """
     version cpu_offload auto_wrap_policy min_num_params transformer_layer_cls_to_wrap cpu_ram_efficient_loading
     state_dict_type activation_checkpointing reshard_after_forward xla xla_fsdp_v2 xla_fsdp_grad_ckpt xla_fsdp_settings
@@ -98,6 +100,7 @@ class AxolotlTrainingArguments(
     PackingOptions,
     LossOptions,
     ObjectiveOptions,  # type: ignore[misc]
+    RolloutOptions,
     SequenceParallelOptions,
     AcceleratorOptions,
     OptimizerOptions,
@@ -111,6 +114,8 @@ class AxolotlTrainingArguments(
     hub_token: str | None = field(default=None, repr=False, metadata={"help": "The token for pushes to the Hub."})
 
     def __post_init__(self) -> None:
+        if self.load_best_model_at_end and self.metric_for_best_model is None and objective_of(self).is_online:
+            self.metric_for_best_model = "reward"
         if self.greater_is_better is None and is_better_when_lower(self.metric_for_best_model):
             self.greater_is_better = False
         with fsdp_set_up(self):
@@ -188,6 +193,15 @@ class AxolotlTrainingArguments(
         by_length = self.train_sampling_strategy in ("group_by_length", "batch_rebalance")
         if self.fp8 and self.fp16:
             yield "fp8", "fp16", "what is not float8 runs in bfloat16"
+        for name in _PLAN_AHEAD if objective.is_online else ():
+            if getattr(self, name):
+                yield (
+                    setting,
+                    name,
+                    "completions are laid out as they come, with every prompt computed once",
+                )
+        if objective.is_online and by_length:
+            yield setting, sampling, "the length of a completion is not known ahead"
         if groups and self.pretraining:
             yield setting, "pretraining", "it trains on preference pairs"
         if not objective.is_cross_entropy and self.label_smoothing_factor:
@@ -200,6 +214,8 @@ class AxolotlTrainingArguments(
             yield "tree_packing", "label_smoothing_factor", "smoothing needs the logits of each sample whole"
         if self.tree_packing and self.neftune_noise_alpha:
             yield "tree_packing", "neftune_noise_alpha", "each sample has its own noise, and so shares nothing"
+        if objective.is_online and self.neftune_noise_alpha:
+            yield setting, "neftune_noise_alpha", "the model that is trained must be the one that has sampled"
         if self.curriculum_sampling and by_length:
             yield "curriculum_sampling", sampling, "each sets the order"
         if self.sample_packing and by_length:

@@ -126,8 +126,8 @@ def check_exactness(trainer: "AxolotlTrainer") -> ExactnessReport:
     weights = list(trainer.model.parameters())
     if trainer.is_fsdp_enabled or any(isinstance(p, DTensor) or p.is_meta or hasattr(p, "ds_id") for p in weights):
         raise ValueError("check_exactness needs each rank to hold whole weights. Run it without fsdp and ZeRO 3.")
-    if isinstance(trainer.train_dataset, BatchSource):
-        raise ValueError("check_exactness needs a train_dataset of rows, which it can lay out in several ways.")
+    if isinstance(trainer.train_dataset, BatchSource) or trainer._get_objective().is_online:
+        raise ValueError("check_exactness needs a train_dataset of labelled rows, to lay out in several ways.")
     with _leaving_no_trace(trainer.model, trainer._generators, trainer.args.device), trainer.accelerator.autocast():
         trial = _copy_of(trainer)
         sets = _sets(trial)

@@ -24,7 +24,10 @@ from axo_core.data.marks import check_unread_columns
 from axo_core.data.vocabulary import Vocabulary, is_readable
 from axo_core.loss.prescoring import Prescoring, ScoringSet
 from axo_core.model.structure import base_model, is_causal
+from axo_core.monitoring.live import show_completion
 from axo_core.packing import MultipackBatchSampler
+from axo_core.rollouts.completion_log import CompletionLog
+from axo_core.rollouts.source import EvaluationRollouts, RolloutSource
 from axo_core.trainer.datasets import Fitted, by_name, vocabulary_of, warn_of_unlearnable_targets
 from axo_core.trainer.feeding import (
     Feeding,
@@ -53,6 +56,7 @@ class LoaderHooks(TrainerParts):
     eval_data_collator: Collator | None = None
     bench_data_collator: Collator | None = None
     _train_collator: Collator | None = None
+    _rollouts: RolloutSource | None = None  # of the last training loader
     _measured = Fitted(None)  # from `_fitted`, for the sampler that is made next
     _vocabulary_of_batches: Vocabulary | None = None  # where the data could not be read ahead
     _evaluations: dict[str | None, tuple[object, Rows, Rows, Loader]]  # by name: a key, given, fitted, and the loader
@@ -65,10 +69,16 @@ class LoaderHooks(TrainerParts):
     def train_data_collator(self, collator: Collator) -> None:
         self._train_collator = collator
 
+    @property
+    def _train_source(self) -> BatchSource | None:
+        """The source of training's batches, if it has a state for checkpoints."""
+        return self.train_dataset if isinstance(self.train_dataset, BatchSource) else self._rollouts
+
     def get_train_dataloader(self) -> Loader:
         given = self.train_dataset
         if given is None:
             raise ValueError("Training needs a train_dataset.")
+        self._rollouts = None
         self.train_dataset = self._fitted(given, is_eval=False)
         self._check_ahead(given)
         return self._loader(self.train_dataset, "Training", self._get_train_sampler, Purpose.TRAINING)
@@ -82,7 +92,7 @@ class LoaderHooks(TrainerParts):
             dataset = self.eval_dataset[name]
         if dataset is None:
             raise ValueError("Evaluation needs an eval_dataset.")
-        args = self.args
+        args, self._evaluated = self.args, dataset
         wants_logits = self.compute_metrics is not None and not args.prediction_loss_only
         packing = args.sample_packing, args.eval_sample_packing
         layout = args.eval_batch_size, args.max_seq_length, args.excess_length_strategy, packing
@@ -175,6 +185,8 @@ class LoaderHooks(TrainerParts):
         """Every loader is built here. `description` is Training, Evaluation, Test or Benchmark."""
         is_eval = not is_training
         size = None if batch_size == self._usual_batch_size(is_eval) else batch_size
+        if self._get_objective().is_online and description != _BENCH and not isinstance(dataset, BatchSource):
+            return self._rollout_loader(dataset, sampler_fn, self._plan(is_eval, size), is_eval)
         is_packed_stream = is_stream(dataset) and self._feeding.is_segmented(is_eval)
         has_own_order = is_packed_stream or isinstance(dataset, BatchSource) or (is_training and self.args.pretraining)
         if has_own_order and description != _BENCH:
@@ -216,6 +228,24 @@ class LoaderHooks(TrainerParts):
             return SourceLoader(dataset, plan)
         settings = stream_settings(self._feeding, plan.ranks, is_eval, plan.batch_size)
         return StreamSource(dataset, settings, counts=not is_eval and args.max_steps <= 0).loader(plan)
+
+    def _rollout_loader(self, dataset: Rows, hook: SamplerHook | None, plan: LoaderPlan, is_eval: bool) -> Loader:
+        if current_purpose() is Purpose.PREDICTION:
+            raise ValueError("predict and compute_metrics need labels, which prompts lack. Score with reward_funcs.")
+        if type(plan.collate) is not PackedCollator:
+            raise ValueError("A data_collator would have no effect on completions that are sampled. Leave it out.")
+        if is_eval:
+            return EvaluationRollouts(self._sampler_of(dataset, "eval_dataset"), plan, self.store_metrics)
+        sampler = self._sampler_of(dataset, "train_dataset")
+        order = None if hook is None else hook(dataset)
+        self._rollouts = RolloutSource(
+            sampler,
+            SequentialSampler(dataset) if order is None else order,
+            self.store_metrics,
+            log=CompletionLog(Path(str(self.args.output_dir))) if self.is_world_process_zero() else None,
+            show=partial(show_completion, self.callback_handler.callbacks),
+        )
+        return self._rollouts.loader(plan)
 
     def _loader(
         self, dataset: Rows, description: str, hook: SamplerHook, purpose: Purpose, key: str | None = None
@@ -263,6 +293,8 @@ class LoaderHooks(TrainerParts):
         return dataset, self._get_collator_with_removed_columns(collator)
 
     def _fitted(self, dataset: Rows, is_eval: bool) -> Rows:
+        if self._get_objective().is_online:
+            return dataset
         fitted = self._feeding.fitted(dataset, self._collator(is_eval), is_eval)
         if packs(self.args, is_eval):
             self._measured = fitted
@@ -270,6 +302,11 @@ class LoaderHooks(TrainerParts):
 
     def _check_ahead(self, given: Rows) -> None:
         """Refuse wrong token ids, and columns that nothing reads, before the first step. `given` is not yet fitted."""
+        evaluates = self.args.eval_strategy != "no" or self.args.eval_on_start
+        for name, dataset in by_name(self.eval_dataset).items() if evaluates and self._axo_rewards else ():
+            self._sampler_of(dataset, name)
+        if self._get_objective().is_online:
+            return
         model, collator = base_model(self.model), type(self._collator(is_eval=False))
         others = {"teacher_model": self._axo_teacher, "ref_model": self._axo_ref_model}
         vocabulary = vocabulary_of(model, others, self.compute_loss_func is not None or self._is_users("compute_loss"))
@@ -280,7 +317,7 @@ class LoaderHooks(TrainerParts):
             except ValueError:
                 vocabulary.check_dataset(given, "train_dataset")  # names the sample as it was before any were dropped
                 raise
-            if self.args.eval_strategy != "no" or self.args.eval_on_start:
+            if evaluates:
                 for name, dataset in by_name(self.eval_dataset).items():
                     vocabulary.check_dataset(dataset, name)
             self._vocabulary_of_batches = None if is_readable(self.train_dataset) else vocabulary
@@ -301,6 +338,8 @@ class LoaderHooks(TrainerParts):
     def _prescoring(self, trains: bool, stop: StopRequest) -> Prescoring:
         """The data that a reference has to score before the first step, or without `trains` before an evaluation."""
         args = self.args
+        if self._get_objective().is_online:
+            return Prescoring([], has_stream=True, trains_on_stream=True, ranks=self._ranks)
         sets, given = [], list(by_name(self.eval_dataset).values())
         trains_on_stream = trains and is_stream(self.train_dataset)
         if trains and not trains_on_stream:

@@ -180,6 +180,11 @@ class LossHooks(TrainerParts):
             )
         assert output.metrics is not None
         output.metrics.update({prefix + name: mean for name, mean in self._eval_loss.drain().items()})
+        if self._axo_rewards and description == "Evaluation" and not self._get_objective().is_online:
+            sampler = self._sampler_of(
+                self.eval_dataset if self._evaluated is None else self._evaluated, "eval_dataset"
+            )
+            self.store_metrics(sampler.sample(range(len(sampler.prompts)), seed=0, greedy=True).statistics(), "eval")
         stored = self._metric_buffers.drain("eval", prefix)
         output.metrics.update(stored)
         self._stored_eval_keys |= stored.keys()

@@ -1,19 +1,26 @@
 """The parts that an AxolotlTrainer owns. Those without a state are made from the arguments when they are asked for."""
 
+import inspect
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from axo_core.batch.dataset import Rows
+from axo_core.batch.sources import BatchSource
 from axo_core.loss.engine import LossEngine
 from axo_core.loss.metrics import MetricBuffers
 from axo_core.loss.providers import Teacher
 from axo_core.loss.reference import Reference
 from axo_core.loss.runner import Demands, Probed, Runner
-from axo_core.model.structure import unwrapped
+from axo_core.model.structure import base_model, unwrapped
 from axo_core.objectives import objective_of
 from axo_core.objectives.base import Objective
+from axo_core.rollouts.reward_sources import load_rewards
+from axo_core.rollouts.rewards import Rewards
+from axo_core.rollouts.sampler import Sampler
+from axo_core.trainer.datasets import vocabulary_of
 from axo_core.trainer.mixins.sequence_parallel import SequenceParallelMixin
+from axo_core.trainer.online import as_prompts, check_online_setup
 
 if TYPE_CHECKING:
     from axo_core.trainer.arguments import AxolotlTrainingArguments
@@ -33,9 +40,30 @@ class TrainerParts(SequenceParallelMixin):
     _axo_teacher: nn.Module | None = None
     _axo_ref_model: nn.Module | None = None
     _axo_reference: Reference | None = None
+    _axo_rewards = Rewards([])
+    _evaluated: Rows = None  # the evaluation set that a loader was last made of, as it was given
     _probed: Probed
     _metric_buffers: MetricBuffers
     store_metrics: Any  # the documented hook, which also gets the objective's metrics
+
+    def _own_keyword(self, kwargs: dict[str, Any], name: str, owner: type) -> Any:
+        """A trainer that is mixed in behind `owner` may have its own use for the name."""
+        behind: Any = type(self).__mro__[type(self).__mro__.index(owner) + 1 :]
+        is_taken = any(name in inspect.signature(cls.__init__).parameters for cls in behind)
+        return None if is_taken else kwargs.pop(name, None)
+
+    def _load_rewards(self, given: object, tokenizers: object) -> None:
+        """The trainer's keyword wins over the names in the arguments."""
+        args = self.args
+        self._axo_rewards = load_rewards(args.reward_funcs if given is None else given, args.device, tokenizers)
+        is_own = self._has_own_loss or self._is_users("training_step") or isinstance(self.train_dataset, BatchSource)
+        check_online_setup(args, self._get_objective(), self._axo_rewards, is_own)
+
+    def _sampler_of(self, dataset: Rows, name: str) -> Sampler:
+        model = base_model(self.model)
+        vocabulary = vocabulary_of(model, {"ref_model": self._axo_ref_model}, allows_marks=False)
+        prompts = as_prompts(dataset, name, self.args, self.processing_class, model.config, vocabulary)
+        return Sampler(prompts, self._axo_rewards, self.args, lambda: self._runner, lambda: self.state)
 
     def _get_objective(self) -> Objective:
         return self._axo_objective or objective_of(self.args)

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 def check_second_models(objective: Objective, ref_model: nn.Module | None, teacher: nn.Module | None) -> None:
     if ref_model is not None and not objective.reference:
-        raise ValueError("ref_model would have no effect: only dpo, or a function with reference=True, reads it.")
+        raise ValueError("ref_model would have no effect: only dpo, grpo_beta and reference=True read it.")
     if teacher is not None and not objective.teacher:
         raise ValueError("teacher_model would have no effect without objective='distill'.")
 

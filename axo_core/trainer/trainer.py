@@ -1,6 +1,5 @@
 """AxolotlTrainer: the adapter between Hugging Face's loop and our parts, in the order of a run."""
 
-import inspect
 import math
 import warnings
 from collections.abc import Iterator, Mapping
@@ -16,7 +15,7 @@ from transformers.trainer_utils import TrainOutput
 from axo_core.batch import repeats, samplers
 from axo_core.batch.batch import Batch, MicroBatch, current_micro_batch
 from axo_core.batch.host import remember_host_copies
-from axo_core.batch.sources import BatchSource, reading_together
+from axo_core.batch.sources import reading_together
 from axo_core.batch.stream import PackedStream
 from axo_core.batch.wrappers import Collator
 from axo_core.checkpoint.tensors import non_finite_weights
@@ -51,6 +50,8 @@ from axo_core.trainer.mixins.rng import RngLoaderMixin
 from axo_core.trainer.mixins.scheduler import SchedulerMixin
 from axo_core.trainer.non_finite import NonFiniteGuard
 
+_KEYWORDS = ("ref_model", "teacher_model", "reward_funcs", "reward_processing_classes")
+
 
 class AxolotlTrainer(
     SchedulerMixin,
@@ -65,8 +66,9 @@ class AxolotlTrainer(
 ):
     """A Trainer that packs samples, fuses the loss and trains several objectives, exactly in any layout.
 
-    It takes the stock Trainer's arguments, and the keywords `objective`, `ref_model`, `teacher_model`,
-    `eval_data_collator`, `bench_data_collator` and `dataset_tags`. docs/subclassing.md lists the hooks.
+    It takes the stock Trainer's arguments, and the keywords `objective`, `ref_model`, `teacher_model`, `reward_funcs`,
+    `reward_processing_classes`, `eval_data_collator`, `bench_data_collator` and `dataset_tags`. docs/subclassing.md
+    lists the hooks.
     """
 
     model: Any
@@ -92,7 +94,7 @@ class AxolotlTrainer(
         self._axo_objective = None if objective is None else as_objective(objective)
         self._probed, self._metric_buffers, self._eval_loss = Probed(), MetricBuffers(), MetricBuffer()
         self._dropout, self._evaluations = KnownDropout(), {}
-        ref_model, teacher = (self._own_keyword(kwargs, name) for name in ("ref_model", "teacher_model"))
+        ref_model, teacher, *rewards = (self._own_keyword(kwargs, name, AxolotlTrainer) for name in _KEYWORDS)
         super().__init__(model, with_all_options(args), *rest, **kwargs)
         self._model_takes_count = self.model_accepts_loss_kwargs
         keep_trainable(self.model)
@@ -111,16 +113,8 @@ class AxolotlTrainer(
         setup_checks.check_second_models(chosen, ref_model, teacher)
         self._axo_ref_model = None if ref_model is None else frozen(ref_model, self.model, device, "ref_model")
         self._axo_teacher = None if teacher is None else frozen(teacher, self.model, device, "teacher_model")
+        self._load_rewards(*rewards)
         self._check_setup()
-
-    def _own_keyword(self, kwargs: dict[str, Any], name: str) -> Any:
-        """A trainer that is mixed in behind this one may have its own use for the name."""
-        behind: Any = type(self).__mro__[type(self).__mro__.index(AxolotlTrainer) + 1 :]
-        return (
-            None
-            if any(name in inspect.signature(cls.__init__).parameters for cls in behind)
-            else kwargs.pop(name, None)
-        )
 
     def _check_setup(self) -> None:
         runner, parallelism = self._runner, self.accelerator.parallelism_config
@@ -252,8 +246,8 @@ class AxolotlTrainer(
             self._prepare_reference()
         if accelerator.compiles_by_layer(args, self.model, self._trains_on_segments):
             compile_layers(self.model, backend=args.torch_compile_backend, mode=args.torch_compile_mode)
-        if isinstance(self.train_dataset, BatchSource):
-            self._checkpointer.register("source", self.train_dataset)
+        if self._train_source is not None:
+            self._checkpointer.register("source", self._train_source)
         self._passes = None
         if args.max_tokens_per_pass or (args.auto_find_batch_size and self._adds_up):
             limit, finds_limit = args.max_tokens_per_pass or math.inf, args.auto_find_batch_size
@@ -307,10 +301,10 @@ class AxolotlTrainer(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], Tensor | int | None]:
         engine = self._loss_engine
-        if self._passes is not None:
-            self._passes.begin_step()
         with reading_together():
             batches, items = super().get_batch_samples(map(self._counted_once, epoch_iterator), num_batches, device)
+        if self._passes is not None:  # after the source has stored its metrics, which a retry must keep
+            self._passes.begin_step()
         if self.args.sequence_parallel_degree > 1 and any("segments" not in batch for batch in batches):
             raise ValueError(
                 "sequence_parallel_degree needs packed batches. Build the loader with _prepare_dataloader."

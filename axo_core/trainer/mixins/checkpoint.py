@@ -18,7 +18,7 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from axo_core.checkpoint import model_files, nodes, trained_parts, trainer_state
 from axo_core.checkpoint.adapters import saved_adapters
-from axo_core.checkpoint.checkpointer import Checkpointer, verify_on_all_ranks
+from axo_core.checkpoint.checkpointer import BetweenStepsError, Checkpointer, verify_on_all_ranks
 from axo_core.checkpoint.final_save import staged_model
 from axo_core.checkpoint.folders import STAGING
 from axo_core.checkpoint.manifest import TRAINER_STATE, has_optimizer, is_training_state
@@ -201,14 +201,29 @@ class CheckpointMixin(Trainer):
 
     # In the loop.
 
-    def _run_epoch(self, *args: object, **kwargs: object) -> None:
+    def _run_epoch(self, *args: object, **kwargs: Any) -> None:
         self._before_epoch()
         # Resumed at its end, the Trainer would take one more step.
         if self.state.global_step >= self.state.max_steps or self._stopped_early:
             self.control.should_training_stop = True
         else:
-            cast(Any, super())._run_epoch(*args, **kwargs)
+            with self._saving_before_failure(kwargs["model"], kwargs["trial"]):
+                cast(Any, super())._run_epoch(*args, **kwargs)
         self._left_loop_early = self.interrupted
+
+    @contextmanager
+    def _saving_before_failure(self, model: nn.Module, trial: Trial) -> Iterator[None]:
+        try:
+            yield
+        except BetweenStepsError as error:
+            step = self.state.global_step
+            if not self._checkpointer.holds_folder or step == self._initial_global_step:
+                raise
+            if self._checkpointer.saved_step != step:
+                self._save_checkpoint(model, trial)
+                self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+            error.args = (f"{error} Step {step} is saved in {self.args.output_dir}: mend this, and resume.",)
+            raise
 
     def _before_epoch(self) -> None:
         """The callbacks have begun the epoch. Unlike the public hooks of a step, no subclass replaces this."""

@@ -1,0 +1,112 @@
+"""Reads a record of any shape as a prompt alone, for the model to complete. Its other columns stay as they are."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import takewhile
+
+import numpy as np
+
+from axo_core.data.chat.messages import Chat, Message, as_turns, is_empty, read_messages, read_tools, unmarked
+from axo_core.data.chat.template import Template
+from axo_core.data.columns import Layout
+from axo_core.data.encode import OPENS_RECORD, TARGETS, Draft, Encoder, as_record
+from axo_core.data.example import NewRow, Row, Tokens
+from axo_core.data.layouts import COLUMNS, MASK_COLUMNS, SAMPLE
+from axo_core.data.length_limit import drop_reason
+from axo_core.data.shapes import read_prompt, with_context
+from axo_core.data.summary import EMPTY_PROMPT, UnusableRow
+from axo_core.data.tokenised import integers, read_tokens
+from axo_core.labels import IGNORE
+
+_OF_TOKENS = {*COLUMNS, *MASK_COLUMNS, "position_ids", "shift_labels", "response_ids"}
+
+
+class PromptEncoder(Encoder):
+    """Makes rows with `prompt` (turns), `prompt_ids`, `length` and the source's own columns."""
+
+    def _drafts(self, where: str, record: object) -> list[Draft]:
+        row = _prompt_row(self, as_record(record))
+        return [Draft(where, "prompt", {}, row=row)]
+
+    def _rows(self, drafts: list[Draft], sequences: Iterator[tuple[Tokens, object]]) -> list[NewRow]:
+        rows = []
+        for draft in drafts:
+            assert draft.row is not None
+            length = len(draft.row["prompt_ids"])
+            if self.max_seq_length is not None and length > self.max_seq_length:
+                self._leave_out(draft.where, length, self.max_seq_length)
+                continue
+            rows.append({**draft.row, "length": length, TARGETS: 0, OPENS_RECORD: True})
+            self.summary.shapes[draft.shape] += 1
+            self.summary.tokens += length
+        return rows
+
+    def _leave_out(self, where: str, length: int, limit: int) -> None:
+        if self.strategy not in (None, "drop"):
+            raise ValueError(
+                f"{where}: the prompt has {length:,} tokens, more than the {limit:,} that it has room for, and a "
+                "prompt cannot be cut. Raise max_seq_length, or set excess_length_strategy to drop."
+            )
+        self.summary.drop(drop_reason(limit), where, length)
+
+
+class AnswerEncoder(Encoder):
+    """Makes the usual rows, each with its record's prompt and columns besides, so that an answer can be scored."""
+
+    def _drafts(self, where: str, record: object) -> list[Draft]:
+        drafts = super()._drafts(where, record)
+        beside = _prompt_row(self, as_record(record))
+        return [replace(draft, kept=beside | draft.kept) for draft in drafts]
+
+
+def _prompt_row(encoder: Encoder, record: Row) -> NewRow:
+    layout = encoder.columns.prompt_layout(tuple(record))
+    fields = {name: record[column] for name, column in layout.fields.items()}
+    kept = {name: record[column] for name, column in layout.kept.items() if name not in _OF_TOKENS}
+    if layout.shape == "prompt tokens":
+        ids = integers(fields["prompt_ids"], "prompt_ids")
+        if not len(ids):
+            raise UnusableRow(EMPTY_PROMPT)
+        return {**kept, "prompt_ids": ids}
+    if layout.shape == "tokens":
+        return {**kept, "prompt_ids": ids_before_answer(read_tokens(fields, train_all=False)[0])}
+    turns = _turns(layout, fields)
+    if all(map(is_empty, turns)):
+        raise UnusableRow(EMPTY_PROMPT)
+    chat = Chat(with_context(fields, turns), read_tools(fields.get("tools")), 0)
+    ids = prompt_ids(chat, encoder.labeller(chat, "last").template)
+    return {**kept, "prompt": [unmarked(turn) for turn in chat.messages], "prompt_ids": ids}
+
+
+def _turns(layout: Layout, fields: Row) -> list[Message]:
+    """A conversation's are those before its last answer, and a pair's those that its two sides start with."""
+    if layout.shape == "prompt":
+        return read_prompt(fields)
+    if layout.shape == "messages":
+        turns = read_messages(fields["messages"], "messages")
+    else:
+        sides = (as_turns(fields[side], "assistant", f"{side} response") for side in ("chosen", "rejected"))
+        turns = [one for one, _ in takewhile(lambda both: both[0] == both[1], zip(*sides, strict=False))]
+        if not turns:
+            raise ValueError('the pair has no prompt. Name its column, as in columns={"prompt": "my_question"}.')
+    while turns and turns[-1]["role"] == "assistant":
+        turns.pop()
+    return turns
+
+
+def prompt_ids(chat: Chat, template: Template) -> Tokens:
+    """The tokens of a conversation that asks for the assistant's next turn."""
+    if chat.messages[-1]["role"] == "assistant":
+        raise ValueError("the prompt ends with the assistant's turn. Remove that, so that the model writes it.")
+    text = template.render(chat.messages, chat.tools, prompt=True)
+    return np.array(template.tokenizer.encode(text, add_special_tokens=False, verbose=False), np.int32)
+
+
+def ids_before_answer(row: Row) -> Tokens:
+    """A tokenised sample's tokens before its last run of trained ones. A pair's are those of its chosen side."""
+    (sequence,) = SAMPLE.sequences(row)
+    is_trained = sequence.labels != IGNORE
+    starts = np.flatnonzero(is_trained[1:] & ~is_trained[:-1]) + 1
+    if not len(starts):
+        raise ValueError("its labels do not tell a prompt from an answer. Give it `prompt` or `prompt_ids`.")
+    return sequence.ids[: starts[-1]].astype(np.int32)

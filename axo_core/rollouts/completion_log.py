@@ -1,0 +1,37 @@
+"""`completions.jsonl`: one prompt's completions from each set of rollouts, a line each, with their rewards."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from axo_core.monitoring import logfile
+from axo_core.rollouts.groups import Group
+from axo_core.rollouts.rewards import Floats
+
+FILE_NAME = "completions.jsonl"
+
+
+class CompletionLog:
+    """As with `logging.jsonl`, a new run moves an earlier file aside, and a resumed one drops what it will redo."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / FILE_NAME
+
+    def begin(self, steps_done: int) -> None:
+        if steps_done:
+            logfile.resume(self.path, steps_done, history=(), evaluates_again=False)
+        else:
+            logfile.start(self.path)
+
+    def write(self, step: int, group: Group, names: Sequence[str], advantages: Floats) -> None:
+        with logfile.open_to_append(self.path) as file:
+            for at, text in enumerate(group.texts):
+                record = {
+                    "prompt": group.prompt,
+                    "completion": text,
+                    "finished": group.finished[at],
+                    "reward": group.rewards[at],
+                    "rewards": dict(zip(names, group.scores[at], strict=True)),
+                    "advantage": advantages[at],
+                    "extra": {name: values[at] for name, values in group.extras.items()},
+                }
+                file.write(logfile.line_for(record, step))

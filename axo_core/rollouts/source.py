@@ -1,0 +1,197 @@
+"""Rollouts as a source of batches. A step's are sampled when it asks for them: never ahead, and never in a worker."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import islice
+from typing import Any
+
+from axo_core.batch.batch import Batch
+from axo_core.batch.dataset import Rows
+from axo_core.batch.samplers import Order, SeededOrder, for_whole_job
+from axo_core.batch.seeding import mixed_seed
+from axo_core.batch.sources import BatchSource, LoaderPlan
+from axo_core.labels import IGNORE
+from axo_core.loss.engine import StoreMetrics
+from axo_core.parallel.ranks import Ranks, failing_together
+from axo_core.rollouts.completion_log import CompletionLog
+from axo_core.rollouts.groups import ScoredGroups
+from axo_core.rollouts.micro_batches import Rollout, Share, collate, deal
+from axo_core.rollouts.rewards import Floats
+from axo_core.rollouts.sampler import Sampler
+from axo_core.rollouts.steps import PromptSets
+
+logger = logging.getLogger(__name__)
+_FORMAT = 1
+_IDLE_SETS = 10  # in a row without an advantage, at which that is pointed out
+_EVALUATION = -1  # stands for the epoch in its seed, so that every evaluation draws alike
+
+
+@dataclass
+class RolloutSource(BatchSource):
+    """Training's rollouts. Every rank holds all of a step's, and trains its own share.
+
+    Attributes:
+        order: of the prompts, for the whole job.
+        log: where this rank writes completions, if it does.
+        show: is given a completion's text after each set.
+    """
+
+    sampler: Sampler
+    order: Order
+    store_metrics: StoreMetrics
+    log: CompletionLog | None = None
+    show: Callable[[str], None] | None = None
+    _pending: list[list[Rollout]] = field(default_factory=list)  # those that a later step trains again
+    _tokens: int = 0
+    _idle_sets: int = 0
+    _has_begun: bool = False
+
+    def loader(self, plan: LoaderPlan) -> "RolloutLoader":
+        size = plan.batch_size * plan.micro_batches * plan.ranks.dp_size
+        repeats = plan.micro_batches * self.sampler.options.grpo_iterations
+        order = SeededOrder(for_whole_job(self.order), plan.seed)
+        return RolloutLoader(self, plan, PromptSets(order, size, plan.drop_last, repeats), self.sampler.prompts.dataset)
+
+    def state_dict(self) -> dict[str, Any]:
+        pending = [[asdict(rollout) for rollout in group] for group in self._pending]
+        return {"format": _FORMAT, "pending": pending, "tokens": self._tokens, "idle_sets": self._idle_sets}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("format") != _FORMAT:
+            raise ValueError(
+                "The checkpoint's rollouts are from another source of batches, or from a later axo-core. Upgrade, or "
+                "start a new run from its weights."
+            )
+        self._pending = [[Rollout(**rollout) for rollout in group] for group in state["pending"]]
+        self._tokens, self._idle_sets = state["tokens"], state["idle_sets"]
+
+    def batches(self, sets: PromptSets, plan: LoaderPlan) -> Iterator[Batch]:
+        """This replica's micro-batches, for the rest of the epoch."""
+        options, runner = self.sampler.options, self.sampler.runner
+        remaining, batches_done = sets.remaining()
+        iterations, iterations_done = sets.repeats // plan.micro_batches, batches_done // plan.micro_batches
+        self._begin_log()
+        for indices in remaining:
+            groups = self._pending if iterations_done else []
+            groups = groups or self._sample(indices, mixed_seed(plan.seed, sets.epoch))
+            shares = deal(groups, plan.micro_batches * plan.ranks.dp_size, runner().objective.skips_zero_advantages)
+            if iterations > 1 and any(each.old_logp is None for share in shares for each in share.computed):
+                self._add_old_logp(shares, plan.ranks)
+            for iteration in range(iterations_done, iterations):
+                self._pending = groups if iteration + 1 < iterations else []
+                for share in _own(shares, plan.ranks):
+                    yield collate(share, options)
+            iterations_done = 0
+
+    def _begin_log(self) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            with failing_together():
+                if self.log is not None:
+                    self.log.begin(self.sampler.state().global_step)
+
+    def _sample(self, indices: Sequence[int], seed: int) -> list[list[Rollout]]:
+        scored = self.sampler.sample(indices, seed)
+        advantages = scored.advantages(self.sampler.options.grpo_scale_rewards)
+        self._tokens += scored.tokens()
+        self.store_metrics(_statistics(scored, self.sampler) | {"num_tokens": (self._tokens, "max")}, "train", 1)
+        with failing_together():
+            if self.log is not None:
+                self.log.write(self.sampler.state().global_step + 1, scored.groups[0], scored.names, advantages[0])
+        if self.show is not None:
+            self.show(scored.groups[0].texts[0])
+        groups = _rollouts(scored, advantages, self.sampler)
+        self._watch_signal(groups, has_advantages=bool(advantages.any()))
+        return groups
+
+    def _watch_signal(self, groups: list[list[Rollout]], has_advantages: bool) -> None:
+        teaches = any(rollout.advantage and not rollout.is_masked for group in groups for rollout in group)
+        self._idle_sets = 0 if teaches else self._idle_sets + 1
+        if self._idle_sets != _IDLE_SETS or not self.sampler.runner().ranks.is_first:
+            return
+        if has_advantages:
+            cause = "mask_truncated_completions has left out all that differs. Raise max_completion_length"
+        else:
+            cause = (
+                "each prompt's completions have had equal rewards. Read completions.jsonl to check the reward "
+                "function. Easier prompts, partial credit, or a higher num_generations or rollout_temperature may help"
+            )
+        logger.warning("The last %d sets of rollouts had nothing to learn from: %s.", _IDLE_SETS, cause)
+
+    def _add_old_logp(self, shares: list[Share], ranks: Ranks) -> None:
+        """From a pass as training makes it. In half precision the sampler's own would differ by enough to clip."""
+        runner, options, found = self.sampler.runner(), self.sampler.options, []
+        for share in _own(shares, ranks):
+            batch = runner.objective.model_inputs(collate(share, options))
+            values, _ = runner.read(runner.model, batch, options.rollout_temperature)
+            found.append(values.cpu()[batch.targets != IGNORE].tolist())
+        by_replica = dict(ranks.gather([(ranks.dp_rank, found)]))
+        for replica, theirs in by_replica.items():
+            for share, logprobs in zip(shares[replica :: ranks.dp_size], map(iter, theirs), strict=True):
+                for rollout in share.computed:
+                    rollout.old_logp = list(islice(logprobs, len(rollout.token_ids)))
+
+
+@dataclass
+class RolloutLoader:
+    """It has a length, a `batch_sampler` and a `dataset`, so that epochs and resuming work as for any other data."""
+
+    source: RolloutSource
+    plan: LoaderPlan
+    batch_sampler: PromptSets
+    dataset: Rows
+
+    def set_epoch(self, epoch: int) -> None:
+        self.batch_sampler.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return len(self.batch_sampler)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.source.batches(self.batch_sampler, self.plan)
+
+
+@dataclass
+class EvaluationRollouts:
+    """The loader of an evaluation. All its prompts are one set, so its metrics do not depend on the batch size."""
+
+    sampler: Sampler
+    plan: LoaderPlan
+    store_metrics: StoreMetrics
+
+    @property
+    def dataset(self) -> Rows:
+        return self.sampler.prompts.dataset
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.dataset) / (self.plan.batch_size * self.plan.ranks.dp_size))
+
+    def __iter__(self) -> Iterator[Batch]:
+        sampler, ranks = self.sampler, self.plan.ranks
+        scored = sampler.sample(range(len(self.dataset)), mixed_seed(self.plan.seed, _EVALUATION))
+        self.store_metrics(_statistics(scored, sampler), "eval", 1)
+        groups = _rollouts(scored, scored.advantages(sampler.options.grpo_scale_rewards), sampler)
+        shares = deal(groups, len(self) * ranks.dp_size, sampler.runner().objective.skips_zero_advantages)
+        return (collate(share, sampler.options) for share in _own(shares, ranks))
+
+
+def _own(shares: list[Share], ranks: Ranks) -> list[Share]:
+    return shares[ranks.dp_rank :: ranks.dp_size]
+
+
+def _statistics(scored: ScoredGroups, sampler: Sampler) -> dict[str, object]:
+    without_spread = scored.share_without_spread(sampler.options.grpo_scale_rewards)
+    return {**scored.statistics(), "frac_reward_zero_std": without_spread}
+
+
+def _rollouts(scored: ScoredGroups, advantages: Floats, sampler: Sampler) -> list[list[Rollout]]:
+    masks = sampler.options.mask_truncated_completions
+    return [
+        [
+            Rollout(group.prompt_ids, token_ids, advantage, is_masked=masks and not finished)
+            for token_ids, finished, advantage in zip(group.completion_ids, group.finished, own, strict=True)
+        ]
+        for group, own in zip(scored.groups, advantages.tolist(), strict=True)
+    ]

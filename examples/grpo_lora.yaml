@@ -1,0 +1,19 @@
+# GRPO with a LoRA adapter: the model is rewarded for a sum that is right, and that comes without another word.
+#   axo train examples/grpo_lora.yaml
+model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+dataset: examples/data/sums.jsonl
+eval_fraction: 0.2
+output_dir: outputs/grpo-lora
+
+use_peft: true
+objective: grpo
+reward_funcs: [exact_match, examples/rewards.py:share_of_digits]
+num_generations: 8
+max_completion_length: 6
+
+per_device_train_batch_size: 4
+max_steps: 30
+learning_rate: 3e-4
+eval_on_start: true
+eval_steps: 10
+logging_steps: 2
