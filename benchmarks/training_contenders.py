@@ -4,7 +4,9 @@ import copy
 
 import torch
 from datasets import Dataset
-from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
+from transformers import DataCollatorForSeq2Seq, DataCollatorWithFlattening, Trainer, TrainingArguments
+
+from axo_kernels import cpu_matmul
 
 PAIRED = ("orpo", "dpo")
 OBJECTIVES = {
@@ -20,9 +22,9 @@ def common(job):
     return {
         "output_dir": job["folder"],
         "use_cpu": not cuda,
-        "bf16": cuda,
+        "bf16": cuda or job["bf16"],
         "activation_checkpointing": job["checkpointing"],
-        "num_train_epochs": 1,
+        "num_train_epochs": 2,  # the first is the warm-up
         "learning_rate": 1e-5,
         "report_to": "none",
         "save_strategy": "no",
@@ -37,14 +39,23 @@ def batches(job):
 
 
 def ordered(data, grouped):
-    """The samples come shuffled. `group_by_length` leaves so few as they are, so grouping sorts them outright."""
+    """The samples come shuffled. `group_by_length` leaves so few as they are, so grouping sorts them outright.
+
+    The longest come first, as they do there, so the warm-up touches all the memory that a step needs.
+    """
     sides = [name for name in data.column_names if name.endswith("input_ids")]
-    return Dataset.from_list(sorted(data, key=lambda row: max(len(row[name]) for name in sides))) if grouped else data
+    return Dataset.from_list(sorted(data, key=lambda row: -max(len(row[name]) for name in sides))) if grouped else data
 
 
 def stock(model, tokenizer, data, job, grouped=False):
     args = TrainingArguments(**common(job), **batches(job))
     return Trainer(model, args, DataCollatorForSeq2Seq(tokenizer), ordered(data, grouped))
+
+
+def stock_flattened(model, tokenizer, data, job):
+    """One row with no padding. Without a cache or a mask, transformers keeps its samples apart by their positions."""
+    model.config.use_cache = False
+    return Trainer(model, TrainingArguments(**common(job), **batches(job)), DataCollatorWithFlattening(), data)
 
 
 def trl_sft(model, tokenizer, data, job, grouped=False, rows=0):
@@ -105,13 +116,15 @@ def trl_distill(model, tokenizer, data, job, grouped=False):
     return GKDTrainer(model, job["teacher"], args, collator, ordered(data, grouped), processing_class=tokenizer)
 
 
-def axo(model, tokenizer, data, job, **options):
+def axo(model, tokenizer, data, job, packed=False, onednn=True, **options):
+    """With no option of its own, unless it is packed or has shots."""
     from axo_core import AxolotlTrainer, AxolotlTrainingArguments
 
+    if not onednn:
+        cpu_matmul.mkl_is_slow = lambda: False
     options |= OBJECTIVES[job["task"]]
-    if job["task"] in PAIRED:
-        layout = batches(job)
-    else:
+    layout = batches(job)
+    if packed or job["shots"]:
         layout = {"sample_packing": True, "max_seq_length": job["step_tokens"], "per_device_train_batch_size": 1}
     if job["shots"]:
         layout |= {"tree_packing": True, "max_seq_length": 4096}
@@ -124,6 +137,7 @@ CONTENDERS = {
         "axo": (axo, {}),
         "stock-padded": (stock, {}),
         "stock-grouped": (stock, {"grouped": True}),
+        "stock-flattened": (stock_flattened, {}),
         "trl-padded": (trl_sft, {}),
         "trl-grouped": (trl_sft, {"grouped": True}),
         "trl-packed": (trl_sft, {"rows": 1}),
@@ -139,7 +153,9 @@ CONTENDERS = {
 }
 ON_REQUEST = {
     "axo-unfused": (axo, {"fused_layers": False}),
-    "axo-trees": (axo, {"tree_packing": True}),
+    "axo-packed": (axo, {"packed": True}),
+    "axo-trees": (axo, {"packed": True, "tree_packing": True}),
+    "axo-mkl": (axo, {"onednn": False}),  # what the choice of the matmul library is worth
     "axo-compiled": (axo, {"torch_compile": True}),
     "axo-fp8": (axo, {"torch_compile": True, "fp8": True}),
 }

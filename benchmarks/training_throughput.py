@@ -35,6 +35,8 @@ from training_contenders import CONTENDERS, ON_REQUEST, PAIRED
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, TrainerCallback
 from tree_packing import few_shot
 
+from axo_kernels.cpu_matmul import onednn_matmul
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LLAMA = {"model_type": "llama", "num_attention_heads": 32, "num_key_value_heads": 8}
 _SMALL = {"vocab_size": 49152, "hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}
@@ -122,16 +124,29 @@ def now():
 
 
 class Stopwatch(TrainerCallback):
+    """Times the second epoch. On CUDA compilation needs all of the first, and on a CPU one step touches the memory."""
+
+    def __init__(self, *counters):
+        self.counters, self.epochs = counters, 0
+
     def on_epoch_begin(self, *_, **__):
-        self.start = now()
+        for counter in self.counters:
+            counter.clear()
+        self.epochs, self.steps, self.start = self.epochs + 1, 0, now()
 
-    def on_step_end(self, *_, **__):
-        self.end = now()
-
-
-class OneStep(TrainerCallback):
     def on_step_end(self, args, state, control, **_):
-        control.should_training_stop = True
+        self.steps, self.end = self.steps + 1, now()
+        control.should_epoch_stop = DEVICE == "cpu" and self.epochs == 1
+
+
+def timed(function, seconds):
+    def call(*args, **kwargs):
+        start = now()
+        result = function(*args, **kwargs)
+        seconds.append(now() - start)
+        return result
+
+    return call
 
 
 def measure(job, name):
@@ -142,59 +157,44 @@ def measure(job, name):
         model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
     job["teacher"] = job["teacher"] and load_model(job["teacher"])
     trainer = build(model, tokenizer, Dataset.from_list(job["rows"]), job, **settings)
-    watch = Stopwatch()
-    trainer.add_callback(watch)
-    # On CUDA a whole epoch is cheap, and compilation needs it. A CPU needs a full-sized step, to touch its memory.
-    if DEVICE == "cpu":
-        trainer.add_callback(OneStep)
     positions, loading, scoring = [], [], []
+    watch = Stopwatch(positions, loading)
+    trainer.add_callback(watch)
     model.get_input_embeddings().register_forward_hook(lambda _, ids, __: positions.append(ids[0].numel()))
-    trainer.train()
-    trainer.pop_callback(OneStep)
-    positions.clear()
-    fetch = trainer.get_batch_samples
+    if DEVICE == "cpu":  # on CUDA the clock would wait for the step before
+        trainer.get_batch_samples = timed(trainer.get_batch_samples, loading)
+    if name.startswith("axo"):  # it scores a reference before its first step. A peer's memory has none of our imports
+        from axo_core.loss.reference import Reference
 
-    def timed_fetch(*args):
-        start = time.perf_counter()
-        batches = fetch(*args)
-        loading.append(time.perf_counter() - start)
-        return batches
-
-    trainer.get_batch_samples = timed_fetch
-    if (reference := getattr(trainer, "_axo_reference", None)) is not None:  # it is scored anew, on the clock
-        trainer._axo_reference, score = None, type(reference).prepare
-        Path(job["folder"], "reference_scores.safetensors").unlink()
-
-        def timed_scoring(*args, **kwargs):
-            start = now()
-            score(*args, **kwargs)
-            scoring.append(now() - start)
-
-        type(reference).prepare = timed_scoring
+        Reference.prepare = timed(Reference.prepare, scoring)
     trainer.train()
     peak = torch.cuda.max_memory_reserved() if DEVICE == "cuda" else resource.getrusage(resource.RUSAGE_SELF)[2] * 1024
     head, body = model.get_output_embeddings().weight.numel(), model.num_parameters(exclude_embeddings=True)
+    trained_body = model.num_parameters(only_trainable=True, exclude_embeddings=True)
     targets = sum(label != -100 for row in job["rows"] for key in row if key.endswith("labels") for label in row[key])
     return {
         "seconds": watch.end - watch.start + sum(scoring),
         "scoring": sum(scoring),
-        "steps": trainer.state.global_step,
+        "steps": watch.steps,
         "weights": model.num_parameters(),
         "GiB": peak / 2**30,
         "positions": sum(positions),
         "loading": sum(loading),
-        "operations": 6 * (body * job["tokens"] + head * targets),
+        "operations": 2 * ((2 * body + trained_body) * job["tokens"] + (2 + (not job["lora"])) * head * targets),
     }
 
 
-def matrix_rate():
-    """The most floating-point operations a second that a large matmul reaches here."""
-    size, dtype = (8192, torch.bfloat16) if DEVICE == "cuda" else (1024, torch.float32)
-    matrix, best = torch.randn(size, size, dtype=dtype, device=DEVICE), 0.0
-    for _ in range(6):
-        start = now()
-        matrix @ matrix
-        best = max(best, 2 * size**3 / (now() - start))
+def matrix_rate(bf16):
+    """The most floating-point operations a second that a large matmul reaches here, by any library or dtype in use."""
+    size, best = 8192 if DEVICE == "cuda" else 1024, 0.0
+    routes = [(torch.matmul, torch.bfloat16)] if bf16 or DEVICE == "cuda" else []
+    if DEVICE == "cpu":
+        routes += [(torch.matmul, torch.float32), (onednn_matmul, torch.float32)]
+    for multiply, dtype in routes:
+        matrix, seconds = torch.randn(size, size, dtype=dtype, device=DEVICE), []
+        for _ in range(10):
+            timed(multiply, seconds)(matrix, matrix.T)
+        best = max(best, 2 * size**3 / min(seconds))
     return best
 
 
@@ -227,6 +227,7 @@ def main():
     parser.add_argument("--model", default=SMOL, help=f"or one of {[*FROM_CONFIG]}")
     parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="for distill")
     parser.add_argument("--lora", action="store_true", help="train LoRA of rank 16 on every linear layer")
+    parser.add_argument("--bf16", action="store_true", help="mixed precision on a CPU too, for every contender")
     parser.add_argument("--checkpointing", action="store_true", help="gradient checkpointing, for every contender")
     parser.add_argument("--shots", type=int, default=0, help="put this many rows before each question, and pack trees")
     parser.add_argument("--data", help="anything that prepare_dataset reads; by default, seeded random tokens")
@@ -250,7 +251,7 @@ def main():
         # The slack lets every packer fit the samples into as many steps as the padded trainers take.
         job |= {"batch_size": batch_size, "step_tokens": int(tokens / options.steps * 1.05)}
         job |= {"lora": options.lora, "teacher": options.teacher if options.task == "distill" else None}
-        job |= {"checkpointing": options.checkpointing, "shots": options.shots}
+        job |= {"checkpointing": options.checkpointing, "shots": options.shots, "bf16": options.bf16}
         job["longest"] = max(len(row["input_ids"]) for row in rows)
         for number in range(options.rounds):
             for name in list(results)[:: -1 if number % 2 else 1]:
@@ -263,7 +264,7 @@ def main():
                     del results[name]
                     continue
                 print(f"round {number + 1}, {name}: {results[name][-1]}", flush=True)
-    table = report(job, results, matrix_rate())
+    table = report(job, results, matrix_rate(options.bf16))
     if options.json:
         options.json.write_text(json.dumps({"table": table, "runs": results}, indent=1))
     sys.exit(len(results) < len(names))

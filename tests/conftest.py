@@ -1,5 +1,6 @@
 import gc
 import os
+import platform
 import signal
 import tempfile
 
@@ -8,6 +9,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_DATASETS_CACHE"] = (_datasets_cache := tempfile.TemporaryDirectory(prefix="axo-tests-")).name
+if platform.machine() == "x86_64":  # the command would compute in bf16 on some CPUs, and the tests expect float32
+    os.environ.setdefault("ATEN_CPU_CAPABILITY", "avx2")
 
 import pytest
 

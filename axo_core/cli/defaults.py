@@ -33,7 +33,7 @@ def make_arguments(
 ) -> TrainingArguments:
     """`args_cls` from the settings `given` and the run's `lasting` defaults. A subclass's own default wins."""
     _check_ranges(given)
-    ours = _defaults(given, data) | lasting
+    ours = _defaults(given, data) | default_precision(given, lasting.get("bf16_on_cpu", False)) | lasting
     defaults = {key: value for key, value in ours.items() if not declared_by_user(args_cls, key)}
     settings = defaults | given
     if str(settings.get("run_store")).lower() in ("none", "false", "no", "off"):
@@ -92,7 +92,7 @@ def _defaults(given: OptionValues, data: DataOptions) -> OptionValues:
         defaults["remove_unused_columns"] = False
     if not torch.accelerator.is_available():
         defaults["use_cpu"] = True  # without it, each rank of a CPU job would train alone
-    return defaults | default_precision(given)
+    return defaults
 
 
 def _check_installed(args: TrainingArguments) -> None:

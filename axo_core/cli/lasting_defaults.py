@@ -8,6 +8,7 @@ from pathlib import Path
 from axo_core.cli.datasets import DataOptions
 from axo_core.cli.run_config import read_run_config
 from axo_core.options import OptionValues
+from axo_kernels.cpu_matmul import has_native_bfloat16
 
 _PREFERENCE = ("dpo", "simpo", "grpo")
 
@@ -16,13 +17,14 @@ def for_new_run(given: OptionValues, args_cls: type, has_own_objective: bool = F
     objective, orpo_alpha = (given.get(key, getattr(args_cls, key, None)) for key in ("objective", "orpo_alpha"))
     is_sft = objective in (None, "sft") and orpo_alpha is None and not has_own_objective
     rate = 2e-4 if is_sft and _has_adapter(given) else _usual_rate(objective, given)
-    return {"learning_rate": rate, "train_on": DataOptions.train_on, "max_seq_length": None}
+    data = {"train_on": DataOptions.train_on, "max_seq_length": None}
+    return {"learning_rate": rate, **data, "bf16_on_cpu": has_native_bfloat16()}
 
 
 def of_saved_run(folder: Path, given: OptionValues) -> OptionValues:
     """Those in the record of a run or a checkpoint, and otherwise those of 0.1 and 0.2."""
     rate = _usual_rate(given.get("objective"), given)
-    earlier = {"learning_rate": rate, "train_on": "assistant", "max_seq_length": 2048}
+    earlier = {"learning_rate": rate, "train_on": "assistant", "max_seq_length": 2048, "bf16_on_cpu": False}
     recorded: OptionValues = (read_run_config(folder) or {}).get("defaults", {})
     return earlier | recorded
 

@@ -11,7 +11,7 @@ _NAMES = {"bf16": "bfloat16", "fp16": "float16"}
 COMPUTE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}  # by the arguments' `mixed_precision`
 
 
-def default_precision(given: OptionValues) -> dict[str, bool]:
+def default_precision(given: OptionValues, bf16_on_cpu: bool = False) -> dict[str, bool]:
     """`{"bf16": True}`, `{"fp16": True}`, or nothing for float32."""
     if given.get("bf16") or given.get("fp16"):
         return {}
@@ -21,10 +21,13 @@ def default_precision(given: OptionValues) -> dict[str, bool]:
     for name in _NAMES:
         if engine.get(name) is True or launcher == name:
             return {name: True}
-    if launcher != "no" or given.get("use_cpu") or given.get("dtype") in ("float32", "float16"):
+    if launcher != "no" or given.get("dtype") in ("float32", "float16"):
         return {}
-    if not torch.cuda.is_available() or given.get("bf16") is False or engine.get("bf16") is False:
+    if given.get("bf16") is False or engine.get("bf16") is False:
         return {}
+    if given.get("use_cpu") or not torch.cuda.is_available():
+        is_on_cpu = given.get("use_cpu", not torch.accelerator.is_available())
+        return {"bf16": True} if is_on_cpu and bf16_on_cpu else {}
     if has_bfloat16():
         return {"bf16": True}
     declined = given.get("fp16") is False or engine.get("fp16") is False

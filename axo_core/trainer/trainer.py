@@ -37,6 +37,7 @@ from axo_core.objectives.sequence import GroupLoss, as_objective
 from axo_core.packing import MultipackBatchSampler
 from axo_core.quantised import keep_trainable
 from axo_core.trainer import accelerator, setup_checks
+from axo_core.trainer.allocator import keeping_freed_memory
 from axo_core.trainer.arguments import with_all_options
 from axo_core.trainer.exactness import ExactnessReport, check_exactness
 from axo_core.trainer.loader_hooks import Loader, LoaderHooks
@@ -171,7 +172,8 @@ class AxolotlTrainer(
         if self.model_init is None:
             self._prepare_weights(self.model)
         try:
-            output: TrainOutput = super().train(*args, **kwargs)
+            with keeping_freed_memory(self.args.device):
+                output: TrainOutput = super().train(*args, **kwargs)
         except ScoringStopped:
             self.interrupted = True
             return TrainOutput(self.state.global_step, math.nan, {})

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from accelerate.state import AcceleratorState
 
 from axo_core import AxolotlTrainingArguments, main
 from axo_core.cli.job import Job
@@ -58,7 +59,8 @@ def test_a_released_run_keeps_its_rate_through_two_resumes(caplog):
     assert rates(main(argv=["lora.yaml", *RESUME, "--max_steps", 5])) == {5e-5}
     assert "other settings" not in caplog.text
     record = json.loads(Path("lora/checkpoint-4/run_config.json").read_text())
-    assert record["defaults"] == {"learning_rate": 5e-5, "train_on": "assistant", "max_seq_length": 2048}
+    earlier = {"learning_rate": 5e-5, "train_on": "assistant", "max_seq_length": 2048, "bf16_on_cpu": False}
+    assert record["defaults"] == earlier
     assert rates(main(argv=["lora.yaml", *RESUME, "--max_steps", 6, "--learning_rate", 0.01])) == {0.01}
 
 
@@ -70,6 +72,22 @@ def test_a_new_run_records_its_defaults_and_keeps_them_when_they_change(monkeypa
     assert rates(main(argv=words)) == {2e-4}
     assert rates(main(argv=[*words, "--output_dir", "newer", "--max_steps", 1])) == {0.5}
     assert rates(main(argv=[*words, "--output_dir", "fork", "--resume_from_checkpoint", "new/checkpoint-2"])) == {2e-4}
+
+
+@pytest.mark.usefixtures("_released")
+def test_a_cpu_with_bfloat16_computes_in_it_and_a_resume_keeps_the_precision(monkeypatch):
+    def precision(*words, native):
+        monkeypatch.setattr("axo_core.cli.lasting_defaults.has_native_bfloat16", lambda: native)
+        AcceleratorState._reset_state(reset_partial_state=True)
+        return main(argv=["lora.yaml", *RESUME, *words]).accelerator.mixed_precision
+
+    try:
+        assert precision("--output_dir", "new", "--max_steps", 2, native=True) == "bf16"
+        assert precision("--output_dir", "new", native=False) == "bf16"
+        assert precision(native=True) == "no"  # the released run
+        assert precision("--output_dir", "declined", "--max_steps", 1, "--bf16", "false", native=True) == "no"
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.mark.parametrize(("folder", "name"), [("runs", "gemma3/lora"), ("ranked", "run")])
