@@ -5,6 +5,7 @@ import warnings
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers.cache_utils import ALL_COMPRESSED_CACHES
 
 from axo_core.devices import to_device
 from axo_core.model.patches.attention_hooks import place_limit, rope_limit
@@ -14,11 +15,18 @@ from axo_core.model.structure import device_of, model_name, routes_across_tokens
 from axo_core.model.watch import ProbedState, settings_of
 from axo_core.parallel.ranks import Ranks
 from axo_core.rollouts.batches import MOST_PREFILL_TOKENS
-from axo_core.rollouts.decoders import Decoder, LeftPaddedDecoder, OwnCacheDecoder, SharedPrefixDecoder, UncachedDecoder
+from axo_core.rollouts.decoders import (
+    Decoder,
+    FixedBatchDecoder,
+    LeftPaddedDecoder,
+    OwnCacheDecoder,
+    SharedPrefixDecoder,
+    UncachedDecoder,
+)
 from axo_core.rollouts.prefix_tree import Prompt
 from axo_core.rollouts.projections import direct_projections
 
-_FASTEST_FIRST = (SharedPrefixDecoder, LeftPaddedDecoder, OwnCacheDecoder, UncachedDecoder)
+_FASTEST_FIRST = (SharedPrefixDecoder, LeftPaddedDecoder, OwnCacheDecoder, FixedBatchDecoder, UncachedDecoder)
 _STEPS = 4
 
 
@@ -87,15 +95,17 @@ def _obstacle(model: nn.Module, kind: type[Decoder], longest: int) -> str | None
     widest_row = max(longest, MOST_PREFILL_TOKENS) if kind.shares_prefixes else longest
     if limit is not None and kind.mixes_lengths and widest_row >= limit:
         return "it scales attention by a token's place in the row"
-    if kind.shares_prefixes and (has_recurrent_layers(model) or _has_convolutions(model)):
+    if kind.shares_prefixes and _keeps_other_state(model):
         return "it has layers with a state other than keys and values"
     return None
 
 
-def _has_convolutions(model: nn.Module) -> bool:
-    """In the text decoder, and not in a tower for sound."""
-    decoder = getattr(model, "get_decoder", lambda: model)()
-    return any(isinstance(module, nn.Conv1d) and module.kernel_size[0] > 1 for module in decoder.modules())
+def _keeps_other_state(model: nn.Module) -> bool:
+    """A weak mixer may hide in the probe's tolerance, and sparse attention drops no key of a short sequence."""
+    is_sparse = not ALL_COMPRESSED_CACHES.isdisjoint(getattr(text_config(model), "layer_types", None) or ())
+    text_modules = getattr(model, "get_decoder", lambda: model)().modules()  # a tower for sound has convolutions too
+    convolves = any(isinstance(module, nn.Conv1d) and module.kernel_size[0] > 1 for module in text_modules)
+    return is_sparse or convolves or has_recurrent_layers(model)
 
 
 def _fault(model: nn.Module, kind: type[Decoder], ranks: Ranks) -> str | None:

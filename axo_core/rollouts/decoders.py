@@ -59,6 +59,8 @@ class Decoder(ABC):
         selected: list[bool] = []
 
         def select(head: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            if not args or args[0].ndim != 3:
+                return args
             selected.append(True)
             index = at.to(args[0].device) if isinstance(at, Tensor) else at
             return (args[0][:, index], *args[1:])
@@ -142,15 +144,7 @@ class OwnCacheDecoder(Decoder):
     """The model's own cache. Each prompt is prefilled once, and its state is copied to its sequences."""
 
     def prefill(self) -> Tensor:
-        lengths = np.array([len(prompt) for prompt in self.prompts])
-        width = lengths.max()
-        token_ids = to_device([prompt[:1] * (width - len(prompt)) + prompt for prompt in self.prompts], self.device)
-        is_real = np.arange(width) >= width - lengths[:, None]
-        self.mask = to_device(is_real.astype(np.int64), self.device)
-        base: Any = base_model(self.model)
-        takes_cache = base._supports_default_dynamic_cache()
-        self.cache: Any = DynamicCache(config=text_config(self.model)) if takes_cache else None
-        logits = self._run(token_ids)
+        logits = self._begin(self.prompts)
         self.keep(self.owners)
         return logits.index_select(0, to_device(self.owners, self.device))
 
@@ -162,6 +156,17 @@ class OwnCacheDecoder(Decoder):
         index = to_device(rows, self.device)
         self.mask = self.mask.index_select(0, index)
         self.cache.reorder_cache(index)
+
+    def _begin(self, prompts: Sequence[Prompt]) -> Tensor:
+        lengths = np.array([len(prompt) for prompt in prompts])
+        width = lengths.max()
+        token_ids = to_device([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts], self.device)
+        is_real = np.arange(width) >= width - lengths[:, None]
+        self.mask = to_device(is_real.astype(np.int64), self.device)
+        base: Any = base_model(self.model)
+        takes_cache = base._supports_default_dynamic_cache()
+        self.cache: Any = DynamicCache(config=text_config(self.model)) if takes_cache else None
+        return self._run(token_ids)
 
     def _run(self, token_ids: Tensor) -> Tensor:
         padding = {}
@@ -177,6 +182,21 @@ class LeftPaddedDecoder(OwnCacheDecoder):
     """The model's own cache, for a model that left padding does not affect."""
 
     mixes_lengths = True
+
+
+class FixedBatchDecoder(OwnCacheDecoder):
+    """The model's own cache, where its rows cannot be copied or dropped. Every sequence runs from start to end."""
+
+    def prefill(self) -> Tensor:
+        self.kept = torch.arange(len(self.owners), device=self.device)
+        return self._begin([self.prompts[owner] for owner in self.owners])
+
+    def step(self, tokens: Tensor) -> Tensor:
+        all_tokens = tokens.new_zeros(len(self.owners)).index_copy_(0, self.kept, tokens)
+        return super().step(all_tokens).index_select(0, self.kept)
+
+    def keep(self, rows: Indices) -> None:
+        self.kept = self.kept.index_select(0, to_device(rows, self.device))
 
 
 class UncachedDecoder(Decoder):

@@ -20,7 +20,7 @@ from tests.sweep.families import family_model
 from tests.tiny import tiny_config, tiny_model, token_rows
 from tests.training import make_trainer, with_lora
 
-SHARED, PADDED, OWN, UNCACHED = "SharedPrefixDecoder", "LeftPaddedDecoder", "OwnCacheDecoder", "UncachedDecoder"
+SHARED, PADDED, OWN = "SharedPrefixDecoder", "LeftPaddedDecoder", "OwnCacheDecoder"
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
 
 
@@ -40,7 +40,9 @@ MODELS = {
     "sinks": (lambda: family_model("gpt_oss"), SHARED),
     "latent attention and experts": (lambda: family_model("deepseek_v3"), SHARED),
     "learned positions": (lambda: tiny_model("gpt2"), SHARED),
+    "beside a vision tower": (lambda: family_model("gemma3"), SHARED),
     "a hybrid": (hybrid, PADDED),
+    "a cache whose rows are fixed": (lambda: family_model("minimax"), "FixedBatchDecoder"),
     "attention scaled by the place": (lambda: family_model("llama4_text", floor_scale=20), OWN),
 }
 

@@ -97,7 +97,7 @@ class AttentionHooks:
     def _enter_packed(self, model: PreTrainedModel, args: Args, kwargs: Keywords) -> tuple[Args, Keywords]:
         segments, owner = kwargs.get("segments"), self._owner
         if isinstance(segments, PackedCall):
-            self._switch(model, model.config)
+            self._switch(model, model.config, model.config.get_text_config())
         elif segments is not None or owner is None or owner is model or model not in owner.modules():
             self._finish()  # Ctrl-C skips the hook that would have done it
             if segments is None:
