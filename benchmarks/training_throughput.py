@@ -33,7 +33,6 @@ from processes import in_fresh_process
 from tokenizers import Tokenizer, models
 from training_contenders import CONTENDERS, ON_REQUEST, PAIRED
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, TrainerCallback
-from tree_packing import few_shot
 
 from axo_kernels.cpu_matmul import onednn_matmul
 
@@ -86,6 +85,8 @@ def load_model(name):
 
 def read_rows(options):
     if options.data:
+        from tree_packing import few_shot
+
         from axo_core import prepare_dataset
 
         tokenizer = load_tokenizer(SMOL if options.model in FROM_CONFIG else options.model)
