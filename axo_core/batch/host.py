@@ -7,7 +7,7 @@ from torch import Tensor
 
 from axo_core.batch.batch import Batch
 
-_NAMES = ("input_ids", "position_ids", "labels", "shift_labels", "sample_ids")
+_NAMES = ("input_ids", "attention_mask", "position_ids", "labels", "shift_labels", "sample_ids")
 _COPY = "_axo_host_copy"
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -29,30 +30,32 @@ class Pass:
     is_divisible: bool = False
 
 
-def plan_passes(batch: Batch, limit: float, together: str | None = None) -> list[Pass]:
-    """Consecutive samples share a pass of at most `limit` tokens, as do all with one value in the column `together`."""
+def plan_passes(batch: Batch, limit: float, together: str | None = None, unpadded: bool = False) -> list[Pass]:
+    """Consecutive samples share a pass of at most `limit` tokens, as do all with one value in the column `together`.
+
+    With `unpadded`, the model will not compute a padded batch's padding.
+    """
     ids = _ids_of_samples(batch)
     labels = range(len(ids)) if together is None else np.asarray(batch[together]).tolist()
     sets: dict[str, list[int]] = {}
     for sample, label in zip(range(len(ids)), labels, strict=False):
         sets.setdefault(str(label), []).append(sample)
 
-    def grown(start: Pass, samples: list[int]) -> Pass:
-        joined, tokens = start.samples + samples, start.tokens
-        if not batch.is_packed:
-            return Pass(joined, len(joined) * max(len(ids[sample]) for sample in joined), bool(start.samples))
-        for at in range(len(start.samples), len(joined)):
-            shared = common_length(ids[joined[at - 1]], ids[joined[at]]) if batch.is_tree and at else 0
-            tokens += len(ids[joined[at]]) - shared
-        return Pass(joined, tokens, bool(start.samples))
+    def tokens_with(start: Pass, samples: list[int]) -> int:
+        if not (batch.is_packed or unpadded):
+            width = max(start.tokens // max(len(start.samples), 1), *(len(ids[sample]) for sample in samples))
+            return width * (len(start.samples) + len(samples))
+        neighbours = pairwise(start.samples[-1:] + samples) if batch.is_tree else ()
+        shared = sum(common_length(ids[before], ids[sample]) for before, sample in neighbours)
+        return start.tokens + sum(len(ids[sample]) for sample in samples) - shared
 
     passes = [Pass([])]
     for samples in sets.values():
-        larger = grown(passes[-1], samples)
-        if larger.tokens <= limit or not passes[-1].samples:
-            passes[-1] = larger
-        else:
-            passes.append(grown(Pass([]), samples))
+        if passes[-1].samples and tokens_with(passes[-1], samples) > limit:
+            passes.append(Pass([]))
+        last = passes[-1]
+        last.tokens, last.is_divisible = tokens_with(last, samples), bool(last.samples)
+        last.samples += samples
     return passes
 
 

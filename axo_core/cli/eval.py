@@ -131,7 +131,7 @@ def _saved(folder: Path, types: Mapping[str, object]) -> OptionValues:
         return {}
     if config["has_own_loss"]:
         print("axo: this run had a trainer or an objective of its own. These are the built-in objective's metrics.")
-    settings = of_saved_run(folder, config["settings"]) | config["settings"]
+    settings = of_saved_run(folder, config["settings"], keeps_layout=False) | config["settings"]
     settings["model_init_kwargs"] = saved_init_kwargs(folder)  # also where a resume or an adapter supplied them
     has_own_policy_loss = config["has_own_loss"] and settings.get("objective") != "grpo"
     of_subclass = _OF_ROLLOUTS if has_own_policy_loss else ()

@@ -82,7 +82,6 @@ _REWRITTEN = {
     "saves_per_epoch": "use save_strategy: epoch, or save_steps (a count, or a fraction of the run)",
     "auto_resume_from_checkpoints": "use resume_from_checkpoint: auto",
     "group_by_length": "use sample_packing: true, or train_sampling_strategy: group_by_length",
-    "padding_free": "use sample_packing: true",
     "packing_strategy": "remove it, or see sample_packing_effort and excess_length_strategy",
     "use_tensorboard": "use report_to: tensorboard",
     "early_stopping_patience": "pass an EarlyStoppingCallback to axo_core.main(callbacks=...)",

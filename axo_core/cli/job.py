@@ -75,7 +75,8 @@ class Job:
 
     def resuming(self, folder: str) -> "Job":
         """This job, with the defaults that the run or checkpoint in `folder` started with."""
-        lasting = lasting_defaults.of_saved_run(Path(folder), self.given)
+        is_packed = self.objective.counts_groups or getattr(self.args, "trains_on_segments", False)
+        lasting = lasting_defaults.of_saved_run(Path(folder), self.given, keeps_layout=not is_packed)
         if lasting == self.lasting:
             return self
         return Job(self.given, type(self.args), self.function, self.evaluates_only, lasting)

@@ -18,15 +18,19 @@ def for_new_run(given: OptionValues, args_cls: type, has_own_objective: bool = F
     is_sft = objective in (None, "sft") and orpo_alpha is None and not has_own_objective
     rate = 2e-4 if is_sft and _has_adapter(given) else _usual_rate(objective, given)
     data = {"train_on": DataOptions.train_on, "max_seq_length": None}
-    return {"learning_rate": rate, **data, "bf16_on_cpu": has_native_bfloat16()}
+    return {"learning_rate": rate, **data, "bf16_on_cpu": has_native_bfloat16(), "padding_free": None}
 
 
-def of_saved_run(folder: Path, given: OptionValues) -> OptionValues:
-    """Those in the record of a run or a checkpoint, and otherwise those of 0.1 and 0.2."""
+def of_saved_run(folder: Path, given: OptionValues, keeps_layout: bool) -> OptionValues:
+    """Those in the record of a run or a checkpoint, and otherwise those of 0.1 and 0.2.
+
+    `keeps_layout` is for training on padded batches, where another layout would draw other dropout masks.
+    """
     rate = _usual_rate(given.get("objective"), given)
     earlier = {"learning_rate": rate, "train_on": "assistant", "max_seq_length": 2048, "bf16_on_cpu": False}
+    earlier["padding_free"] = False
     recorded: OptionValues = (read_run_config(folder) or {}).get("defaults", {})
-    return earlier | recorded
+    return earlier | recorded | ({} if keeps_layout else {"padding_free": None})
 
 
 def _usual_rate(objective: str | None, given: OptionValues) -> float:

@@ -4,9 +4,11 @@ import logging
 import math
 import sys
 
+import torch
 from datasets import Dataset
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
+from axo_core.batch.batch import Batch
 from axo_core.batch.dataset import get_dataset_lengths
 from axo_core.batch.samplers import row_capacity
 from axo_core.data.layouts import layout_of
@@ -22,27 +24,50 @@ _FEW_STEPS = 20
 
 
 class Outline(TrainerCallback):
-    """A model that cannot be probed before its first step has its line on fusion after that step."""
+    """A model that cannot be probed before its first step has its lines on layout and fusion after that step."""
 
     def __init__(self, trainer: AxolotlTrainer) -> None:
         self.trainer = trainer
-        self._owes_fusion = False
+        self._waits_for_probes = False
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *more: object, **kwargs: object) -> None:
         if args.process_index != 0:
             return
         trainer, runner = self.trainer, self.trainer._runner
-        print(f"Layout: {_layout(trainer)}.", f"Steps: {_steps(trainer)}.", sep="\n", file=sys.stderr)
-        self._owes_fusion = runner.fuses and runner.model not in runner.probed.scorers
-        if not self._owes_fusion:
-            print(_fusion(trainer), file=sys.stderr)
+        print(f"Steps: {_steps(trainer)}.", file=sys.stderr)
+        if not runner.has_engine:
+            runner.refresh(_like_a_batch(trainer))
+        may_be_probed = runner.fuses or not runner.why_plain(runner.model)
+        self._waits_for_probes = may_be_probed and runner.model not in runner.probed.scorers
+        if not self._waits_for_probes:
+            self._state_the_layout()
         _warn_of_few_steps(trainer)
         _warn_of_long_samples(trainer)
 
     def on_step_end(self, *args: object, **kwargs: object) -> None:
-        if self._owes_fusion:
-            self._owes_fusion = False
-            print(_fusion(self.trainer), file=sys.stderr)
+        if self._waits_for_probes:
+            self._waits_for_probes = False
+            self._state_the_layout()
+
+    def _state_the_layout(self) -> None:
+        print(f"Layout: {_layout(self.trainer)}.", _fusion(self.trainer), sep="\n", file=sys.stderr)
+
+
+def _like_a_batch(trainer: AxolotlTrainer) -> Batch:
+    """A padded batch with those of the data's columns that decide whether it stays padded."""
+    has_positions = "position_ids" in (getattr(trainer.train_dataset, "column_names", None) or ())
+    names = ["input_ids", "labels", *(["position_ids"] if has_positions else [])]
+    return Batch() if trainer._trains_on_segments else Batch(dict.fromkeys(names, torch.zeros(1, 2, dtype=torch.long)))
+
+
+def _why_padded(trainer: AxolotlTrainer) -> str | None:
+    runner = trainer._runner
+    if not trainer._trains_on_segments:
+        return runner.why_padded(_like_a_batch(trainer))
+    if trainer.args.padding_free is False:
+        return runner.why_plain(runner.model)
+    scorer = runner.probed.scorers.get(runner.model)
+    return scorer.capabilities.shares_prefixes.reason if scorer and trainer._counts_groups else None
 
 
 def _layout(trainer: AxolotlTrainer) -> str:
@@ -53,7 +78,10 @@ def _layout(trainer: AxolotlTrainer) -> str:
     elif args.sample_packing or args.pretraining:
         layout = "packed as the data is read"
     else:
-        layout = "each micro-batch in one row, with no padding" if trainer._trains_on_segments else "padded"
+        reason = _why_padded(trainer)
+        layout = f"padded ({reason})" if reason else "each micro-batch in one row, with no padding"
+        if not reason and trainer._has_own_loss and not trainer._trains_on_segments:
+            layout += ", unless the trainer's own loss asks for logits"
     degree = args.sequence_parallel_degree
     return layout if degree == 1 else f"{layout}; {degree} ranks share each row"
 
@@ -105,7 +133,7 @@ def _why_loss_is_not_fused(runner: Runner, capabilities: Capabilities | None) ->
     if runner.demands.needs_logits:
         return f"{runner.demands.needs_logits} needs logits"
     if not runner.fuses:
-        return "on padded batches that needs fused_loss: true"
+        return f"{runner.why_plain(runner.model)}, so it needs fused_loss: true"
     if capabilities is None:
         return "the trainer calls the model itself"
     if runner.objective.is_cross_entropy and capabilities.shifts_labels and not capabilities.plain_loss:

@@ -68,7 +68,6 @@ class LossEngine:
     ) -> tuple[Tensor, ModelOutput | None]:
         """The objective's sum over the step's count. With `logits`, also the model's outputs, laid out as the batch."""
         objective, runner, batch = self.objective, self.runner, micro_batch.inputs
-        scorer = runner.scorer(model, batch.is_packed)
         has_padded_pairs = objective.counts_groups and not batch.is_packed  # as `predict` has them
         if has_padded_pairs:
             rows = rows_of(send_to_device(batch, "cpu"))
@@ -84,7 +83,7 @@ class LossEngine:
             logits=logits,
             padded=has_padded_pairs,
         )
-        scores = scorer.score(model, inputs, request)
+        scores = runner.score(model, inputs, request)
         total, metrics = objective.loss(batch, scores)
         self.record(model, metrics, items)
         if scores.auxiliary is not None:
@@ -127,7 +126,7 @@ class LossEngine:
     ) -> Tensor:
         """Log-probabilities, or `terms`, for a subclass's own loss. The cross-entropy's metrics are logged too."""
         request = ScoreRequest(self.runner.demands.fused_loss is not False, terms=terms, hidden_states=hidden_states)
-        scores = self.runner.scorer(model, batch.is_packed).score(model, self.objective.model_inputs(batch), request)
+        scores = self.runner.score(model, self.objective.model_inputs(batch), request)
         if self.objective.is_cross_entropy:
             logprobs = scores.values if terms is None else scores.values[..., LOGPROB]
             _, metrics = self.objective.loss(batch, scores._replace(values=logprobs))

@@ -10,16 +10,34 @@ from transformers.utils.generic import ModelOutput
 
 from axo_core.batch.batch import Batch, MicroBatch, in_micro_batch, labels_are_tokens
 from axo_core.labels import IGNORE
-from axo_core.loss.runner import Runner
+from axo_core.loss.runner import Runner, refuse_padding
 from axo_core.model.structure import auxiliary_loss, may_not_shift_labels, model_name, unwrapped
+from axo_core.model.unpadding import PaddedRows, other_inputs, why_batch_stays_padded, why_rows_stay_padded
 
 # The stock Trainer's loss and outputs, from the inputs and the count.
 StockLoss = Callable[[dict[str, Any], Tensor | int], tuple[Tensor, ModelOutput]]
 
 
-def needs_own_loss(runner: Runner, model: nn.Module, batch: Batch, wants_metrics: bool) -> bool:
+def needs_own_loss(runner: Runner, model: nn.Module, batch: Batch, wants_metrics: bool, wants_logits: bool) -> bool:
     """Whether the cross-entropy is left to the model. With `wants_metrics` it is ours, for its perplexity."""
-    prefers_ours = batch.is_packed or runner.fuses or wants_metrics
+    is_own = _needs_own_loss(runner, model, batch, wants_metrics, wants_logits)
+    if is_own and runner.demands.padding_free and not (batch.is_packed or wants_logits):
+        refuse_padding(runner.why_padded(batch) or "the model computes its own loss")
+    return is_own
+
+
+def _is_ours_by_default(runner: Runner, model: nn.Module, batch: Batch) -> bool:
+    """The probes vouch for text alone. A loss that is written by hand may also read the mask."""
+    if runner.why_plain(model) or other_inputs(model, batch):
+        return False
+    if not may_not_shift_labels(unwrapped(model)):
+        return True
+    return not (why_batch_stays_padded(unwrapped(model), batch) or why_rows_stay_padded(PaddedRows.of(batch)))
+
+
+def _needs_own_loss(runner: Runner, model: nn.Module, batch: Batch, wants_metrics: bool, wants_logits: bool) -> bool:
+    is_asked = batch.is_packed or runner.asks_for_fusion or wants_metrics
+    prefers_ours = is_asked or (not wants_logits and _is_ours_by_default(runner, model, batch))
     if runner.demands.needs_logits or not (prefers_ours or may_not_shift_labels(unwrapped(model))):
         return True
     scorer = runner.scorer(model, batch.is_packed)

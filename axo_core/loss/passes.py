@@ -74,23 +74,30 @@ class Passes:
         """None if any rank has run out of memory."""
         ranks, whole = runner.ranks, batch.segments.whole if batch.is_shard else batch
         assert whole is not None
-        waiting = plan_passes(whole, self.limit * ranks.sequence_degree, self.together)
+        # Planning reads the tokens on the host, so with no limit it waits for a failure. None stands for all samples.
+        waiting: list[Pass | None] = [*self._plan(whole, runner)] if math.isfinite(self.limit) else [None]
         # A rank that fails in a pass that reduces gradients would leave the others waiting, so an empty one does that.
         reduces_apart = self.finds_limit and syncs and ranks.size > 1 and _can_retry(runner)
         total, is_last = torch.zeros((), device=runner.device), False
         while not is_last:
             is_last = not ranks.any(len(waiting) + reduces_apart > 1)
             current = waiting.pop(0) if waiting else Pass([])
-            part = select(whole, current.samples)
+            part = whole if current is None else select(whole, current.samples)
             loss = self._run(
                 batch if part is whole else shard_batch(part, ranks), model, runner, run_pass, syncs and is_last
             )
             others_failed = self.finds_limit and _can_retry(runner) and ranks.any(loss is None)
             if loss is None or others_failed:
-                self._halve([current] if loss is None else [], runner)
+                failed = self._plan(whole, runner) if current is None else [current]
+                self._halve(failed if loss is None else [], runner)
                 return None
             total = total + loss
         return total
+
+    def _plan(self, batch: Batch, runner: Runner) -> list[Pass]:
+        """A subclass's loss may call the model on the padded rows, so there the padding counts."""
+        unpadded = not (batch.is_packed or runner.demands.has_own_loss or runner.why_padded(batch))
+        return plan_passes(batch, self.limit * runner.ranks.sequence_degree, self.together, unpadded)
 
     def _run(
         self, batch: Batch, model: nn.Module, runner: Runner, run_pass: Callable[[Batch], Tensor], syncs: bool

@@ -6,6 +6,7 @@ from torch import nn
 
 from axo_core.batch.batch import Batch
 from axo_core.loss.runner import Runner
+from axo_core.model.forward import ScoreRequest
 from axo_core.model.probes.tools import untouched
 from axo_kernels.soft import Head
 
@@ -30,4 +31,6 @@ class Teacher(ScoreProvider):
 
     def head(self, batch: Batch, runner: Runner) -> Head:
         with untouched(self.model), runner.autocast():
-            return runner.scorer(self.model, batch.is_packed).head_for(batch, runner.fuses)
+            scores = runner.score(self.model, batch, ScoreRequest(runner.fuses, head_only=True))
+        assert scores.head is not None
+        return scores.head._replace(hidden=scores.values)

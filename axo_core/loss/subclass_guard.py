@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from axo_core.batch.batch import Batch, MicroBatch, current_micro_batch, in_micro_batch
 from axo_core.labels import IGNORE
+from axo_core.loss.runner import refuse_padding
 from axo_core.model.patches.direct_calls import watch_calls
 from axo_core.model.probes.isolation import install_segment_attention
 from axo_core.model.structure import is_causal, unwrapped
@@ -48,6 +49,18 @@ def guarded_loss(
     if watch is not None and not watch.is_used_by(loss):
         warnings.warn(_UNREAD_COUNT, stacklevel=2)
     return loss
+
+
+def refusing_padded_calls(model: nn.Module) -> AbstractContextManager[object]:
+    """For `padding_free=True`: a subclass's own call of the model gets the padded rows that it passes."""
+
+    def refuse(model: nn.Module, args: object, kwargs: dict[str, object]) -> None:
+        if torch.is_grad_enabled() and "segments" not in kwargs:
+            refuse_padding(
+                "compute_loss needs the logits of padded rows, which self.token_logprobs and self.token_scores do not"
+            )
+
+    return model.register_forward_pre_hook(refuse, with_kwargs=True)
 
 
 class WatchedCount(Tensor):

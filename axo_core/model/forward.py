@@ -16,12 +16,13 @@ from axo_core.batch.batch import Batch, target_logprobs
 from axo_core.batch.padded import sequence_indices
 from axo_core.labels import IGNORE
 from axo_core.model.capabilities import NOT_ASKED, probe, with_fused_layers
-from axo_core.model.forward_plan import ForwardPlan, plan_forward
+from axo_core.model.forward_plan import ForwardPlan, plan_forward, plan_unpadded
 from axo_core.model.patches.attention_function import PackingError
 from axo_core.model.patches.direct_calls import refuse_media, without_unread_columns
 from axo_core.model.patches.fused_head import FusedHead, FusionError, Request, logprobs, output_layer
 from axo_core.model.probes.isolation import refusal
 from axo_core.model.structure import auxiliary_loss, balances_experts, base_model, is_sharded
+from axo_core.model.unpadding import PaddedRows, why_batch_stays_padded, why_rows_stay_padded
 from axo_core.model.watch import ProbedState, settings_of
 from axo_core.objectives.base import SampleLoss, Scores
 from axo_kernels.api import check_targets
@@ -44,6 +45,7 @@ class ScoreRequest(NamedTuple):
         head_only: only what the head reads, for a teacher.
         logits: the model's outputs must be laid out as the batch, so no prefix is shared.
         padded: each sequence of a packed batch gets a padded row.
+        unpadded: a padded batch goes to the model as one row, if that gives the same result.
     """
 
     fuse: bool
@@ -54,6 +56,7 @@ class ScoreRequest(NamedTuple):
     head_only: bool = False
     logits: bool = False
     padded: bool = False
+    unpadded: bool = False
 
 
 class Scorer:
@@ -96,6 +99,11 @@ class Scorer:
             return "its load-balancing loss counts every token of every sample"
         return self.capabilities.shares_prefixes.reason
 
+    def why_padded(self, batch: Batch) -> str | None:
+        """Why a padded batch cannot go to the model as one row."""
+        reason = self._why_padded_by_shape(batch)
+        return reason or why_rows_stay_padded(PaddedRows.of(batch))
+
     def may_read_columns(self, batch: Batch) -> bool:
         """Whether the batch has a column that a `forward` of the user's names. Its loss may depend on that."""
         forward = type(base_model(self.model)).forward
@@ -118,19 +126,28 @@ class Scorer:
                 return self._padded(wrapped, batch, request)
         inputs = {"use_cache": False, **batch.without(_NOT_FOR_MODEL), "return_dict": True}
         fuses = request.fuse and self.can_fuse()
-        wants_sharing = fuses or (batch.is_tree and not request.logits)
-        plan = plan_forward(batch, wants_sharing and self._may_share_prefixes(batch, inputs))
+        plan = self._unpadded_plan(batch, shares=fuses) if request.unpadded else None
+        if plan is None:
+            wants_sharing = fuses or (batch.is_tree and not request.logits)
+            plan = plan_forward(batch, wants_sharing and self._may_share_prefixes(batch, inputs))
+        else:
+            inputs = {"use_cache": False, "return_dict": True}
         run = self._fused if fuses else self._on_logits
         scores = run(wrapped, inputs | plan.shorter_row, batch.targets, request, plan)
         if scores.outputs is None:  # only the head's input was asked for
             return scores
         return scores._replace(auxiliary=auxiliary_loss(self.model, scores.outputs))
 
-    def head_for(self, batch: Batch, fuse: bool) -> Head:
-        """This model as a teacher: what its output layer reads, laid out as the batch, and that layer."""
-        scores = self.score(self.model, batch, ScoreRequest(fuse, head_only=True))
-        assert scores.head is not None
-        return scores.head._replace(hidden=scores.values)
+    def _why_padded_by_shape(self, batch: Batch) -> str | None:
+        return why_batch_stays_padded(self.model, batch) or self.capabilities.isolates_samples.reason
+
+    def _unpadded_plan(self, batch: Batch, shares: bool) -> ForwardPlan | None:
+        if self._why_padded_by_shape(batch):
+            return None
+        rows = PaddedRows.of(batch)
+        if why_rows_stay_padded(rows):
+            return None
+        return plan_unpadded(rows, shares and not self.why_no_trees(), batch.input_ids.device)
 
     def _padded(self, wrapped: nn.Module, batch: Batch, request: ScoreRequest) -> Scores:
         """The groups' first responses take the first rows. A prompt's targets count only there."""

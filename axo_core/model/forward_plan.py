@@ -6,12 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from axo_core.attention.segments import Segments
 from axo_core.batch.batch import Batch
+from axo_core.batch.collator import SHORTEST_ROW
 from axo_core.batch.host import on_host
 from axo_core.batch.prefix_sharing import share_prefixes
 from axo_core.data.example import Ints
 from axo_core.devices import to_device
 from axo_core.labels import IGNORE
+from axo_core.model.unpadding import PaddedRows
 
 
 class ForwardPlan(NamedTuple):
@@ -20,7 +23,7 @@ class ForwardPlan(NamedTuple):
     Attributes:
         in_batch, in_model: its flat index in the batch, and among the tokens that the model is given.
         tokens: how many those are.
-        shorter_row: the inputs that replace the batch's own, if prefixes are shared.
+        shorter_row: the inputs that replace the batch's own, if prefixes are shared or padding is left out.
         labels, owners: the target itself, and in a packed batch its sample.
     """
 
@@ -34,7 +37,8 @@ class ForwardPlan(NamedTuple):
 
 def plan_forward(batch: Batch, shares: bool) -> ForwardPlan:
     """With `shares`, each common prefix is computed once, and tokens that no target needs are left out."""
-    host = on_host(batch if batch.is_packed else {"shift_labels": batch.targets})
+    is_as_collated = batch.is_packed or "shift_labels" not in batch
+    host = on_host(batch.without(["attention_mask"]) if is_as_collated else {"shift_labels": batch.targets})
     labels = host.targets.numpy().ravel()
     is_target = labels != IGNORE
     in_batch = in_model = np.flatnonzero(is_target)
@@ -58,4 +62,29 @@ def plan_forward(batch: Batch, shares: bool) -> ForwardPlan:
         shorter_row={} if segments is None else {**shorter_row, "segments": segments},
         labels=labels[in_batch],
         owners=host["sample_ids"].numpy().ravel()[in_batch] if "sample_ids" in host else None,
+    )
+
+
+def plan_unpadded(rows: PaddedRows, shares: bool, device: torch.device) -> ForwardPlan:
+    """The real tokens of right-padded rows, end to end in one row. `shares` is as for `plan_forward`."""
+    lengths = [length for length in rows.is_real.sum(1).tolist() if length]
+    tokens = np.flatnonzero(rows.is_real)
+    is_target = rows.targets.ravel()[tokens] != IGNORE
+    in_batch, in_model = tokens[is_target], np.flatnonzero(is_target)
+    filler = max(0, SHORTEST_ROW - len(tokens))  # each is the batch's first token, as a sample of its own
+    tokens, segments = np.pad(tokens, (0, filler)), Segments(lengths + [1] * filler)
+
+    ids, positions = rows.ids.ravel()[tokens], tokens % rows.ids.shape[1]
+    shared = share_prefixes(segments, ids, positions, is_target) if shares and not filler else None
+    if shared is not None:
+        segments, in_model = shared.segments, shared.indices
+        ids, positions = ids[shared.tokens], positions[shared.tokens]
+    row = {"input_ids": to_device(ids[None], device), "position_ids": to_device(positions[None], device)}
+    return ForwardPlan(
+        in_batch=to_device(in_batch, device),
+        in_model=to_device(in_model, device),
+        tokens=segments.tokens,
+        shorter_row={**row, "segments": segments},
+        labels=rows.targets.ravel()[in_batch],
+        owners=None,
     )

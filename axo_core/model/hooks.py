@@ -1,5 +1,6 @@
 """Puts our code around a module's own, and tells the user's hooks from those of the libraries and of this package."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from torch.nn.modules import module as torch_module
 Keywords = dict[str, Any]  # of a call of a model or a layer: each family has its own, of any type
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _LIBRARIES = {"accelerate", "axo_core", "deepspeed", "kernels", "peft", "torch", "transformers"}
+_LAYER_LIBRARIES = ("bitsandbytes.", "torchao.")
 
 
 def wrap_forward(module: nn.Module, wrapper: Callable[..., object], name: str = "forward") -> None:
@@ -50,6 +52,13 @@ def users_global_hooks() -> Iterator[object]:
     """As `users_hooks`, for those that torch runs around every module."""
     tables = (getattr(torch_module, f"_global{table}") for table in HOOK_TABLES)
     return filter(None, (_users_code(hook) for table in tables for hook in table.values()))
+
+
+def is_users_function(function: Callable[..., object]) -> bool:
+    """Whether a function, such as a class's `forward`, is the user's. A library's decorator does not hide that."""
+    inner = inspect.unwrap(function)
+    is_quantised_layer = getattr(inner, "__module__", "").startswith(_LAYER_LIBRARIES)
+    return not is_quantised_layer and any(map(_users_code, (function, inner)))
 
 
 def _users_code(function: object) -> object | None:

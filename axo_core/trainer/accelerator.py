@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import AORecipeKwargs, TorchDynamoPlugin
+from accelerate.utils import AORecipeKwargs, DynamoBackend, TorchDynamoPlugin
 from torch import nn
 
 from axo_core.extras import require_extra
 from axo_core.model.patches.compile import decoder_layers
 from axo_core.trainer.arguments import AxolotlTrainingArguments
+from axo_core.trainer.padding import why_padding_is_needed
 
 Keywords = dict[str, Any]  # for `Accelerator`
 
@@ -47,8 +48,15 @@ def merged_keywords(stock: Keywords, further: Keywords, args: AxolotlTrainingArg
 
 
 def compiles_by_layer(args: AxolotlTrainingArguments, model: nn.Module | None, packed: bool) -> bool:
-    is_wanted = args.torch_compile and packed and not _zero_3_prevents_compiling(args)
-    return bool(is_wanted and model is not None and decoder_layers(model))
+    """As it must wherever the model may be called with segments: on `packed` batches, or on unpadded ones."""
+    if model is None or not args.torch_compile or _zero_3_prevents_compiling(args):
+        return False
+    may_unpad = args.padding_free is not False and not why_padding_is_needed(args, model)
+    return (packed or may_unpad) and bool(decoder_layers(model))
+
+
+def compiles_whole(accelerator: Accelerator) -> bool:
+    return bool(accelerator.state.dynamo_plugin.backend != DynamoBackend.NO)
 
 
 def check_engine(accelerator: Accelerator, args: AxolotlTrainingArguments) -> None:

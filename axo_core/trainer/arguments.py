@@ -48,6 +48,9 @@ _FSDP_KEYS = {*_FSDP_1_AND_2.split(), *_FSDP_1.split()}
 
 @dataclass
 class PackingOptions:
+    padding_free: bool | None = option(
+        None, "Give the model each micro-batch in one row, with no padding. Unset: wherever nothing else changes."
+    )
     sample_packing: bool = option(False, "Pack training samples into rows, with no padding.")
     eval_sample_packing: bool | None = option(None, "Pack evaluation samples. Unset, it follows sample_packing.")
     max_seq_length: int | None = option(
@@ -70,7 +73,7 @@ class PackingOptions:
 
 @dataclass
 class LossOptions:
-    fused_loss: bool | None = option(None, "Compute the loss without logits. Unset: wherever batches are packed.")
+    fused_loss: bool | None = option(None, "Compute the loss without logits. Unset: wherever nothing needs them.")
     fused_layers: bool | None = option(
         None, "Run norms, gated MLPs and LoRA with a backward pass that keeps less. Unset: wherever the loss is fused."
     )
@@ -191,6 +194,9 @@ class AxolotlTrainingArguments(
         segments = setting if groups else "sample_packing or sequence_parallel_degree"
         sampling = f"train_sampling_strategy={self.train_sampling_strategy!r}"
         by_length = self.train_sampling_strategy in ("group_by_length", "batch_rebalance")
+        pads_nothing = split or ((self.sample_packing or self.pretraining) and self.eval_sample_packing is not False)
+        if self.padding_free is False and pads_nothing:
+            yield "padding_free=False", "sample_packing, pretraining or sequence_parallel_degree", "those pad no sample"
         if self.fp8 and self.fp16:
             yield "fp8", "fp16", "what is not float8 runs in bfloat16"
         for name in _PLAN_AHEAD if objective.is_online else ():

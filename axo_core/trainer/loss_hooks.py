@@ -1,7 +1,7 @@
 """The documented hooks around the loss and evaluation, as adapters to the `LossEngine`."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from axo_core.labels import IGNORE
 from axo_core.loss import models_own, orpo_on_logits
 from axo_core.loss.engine import TokenScores
 from axo_core.loss.metrics import MetricBuffer
-from axo_core.loss.subclass_guard import guarded_loss
+from axo_core.loss.subclass_guard import guarded_loss, refusing_padded_calls
 from axo_core.model.structure import is_causal, unwrapped
 from axo_core.options import number
 from axo_core.overrides import shadowed
@@ -66,7 +66,7 @@ class LossHooks(TrainerParts):
         ranks_by_ours = (self.args.metric_for_best_model or "").endswith(("perplexity", "mean_token_accuracy"))
         wants_metrics = ranks_by_ours and not self.model.training
         if not engine.objective.is_cross_entropy or not models_own.needs_own_loss(
-            engine.runner, model, micro_batch.inputs, wants_metrics
+            engine.runner, model, micro_batch.inputs, wants_metrics, return_outputs
         ):
             loss, outputs = engine.loss(model, micro_batch, logits=return_outputs)
         elif self.label_smoother is not None and self.compute_loss_func is None:
@@ -194,7 +194,7 @@ class LossHooks(TrainerParts):
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         engine = self._loss_engine
-        engine.runner.refresh(packed=isinstance(inputs, Mapping) and "segments" in inputs)
+        engine.runner.refresh(inputs)
         if not self._counts(inputs):
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
         batch = Batch.of(inputs)
@@ -269,7 +269,9 @@ class LossHooks(TrainerParts):
                 return compute_loss(model, Batch.of(inputs), *args, **kwargs | watched)
 
             if is_users and self._counts(inputs):
-                loss = guarded_loss(with_count, model, step, self._starts_watching_count(step))
+                must_unpad = self.args.padding_free and not step.inputs.is_packed
+                with refusing_padded_calls(model) if must_unpad else nullcontext():
+                    loss = guarded_loss(with_count, model, step, self._starts_watching_count(step))
             else:
                 with in_micro_batch(step):
                     loss = compute_loss(model, inputs, *args, **kwargs)

@@ -18,9 +18,11 @@ from axo_core.objectives.base import Objective
 from axo_core.rollouts.reward_sources import load_rewards
 from axo_core.rollouts.rewards import Rewards
 from axo_core.rollouts.sampler import Sampler
+from axo_core.trainer.accelerator import compiles_whole
 from axo_core.trainer.datasets import vocabulary_of
 from axo_core.trainer.mixins.sequence_parallel import SequenceParallelMixin
 from axo_core.trainer.online import as_prompts, check_online_setup
+from axo_core.trainer.padding import why_padding_is_needed
 
 if TYPE_CHECKING:
     from axo_core.trainer.arguments import AxolotlTrainingArguments
@@ -77,10 +79,21 @@ class TrainerParts(SequenceParallelMixin):
     def _runner(self) -> Runner:
         args = self.args
         smoothing = "label_smoothing_factor" if self.label_smoother else None
+        needs_padding = why_padding_is_needed(
+            args,
+            self.model,
+            tensor_degree=self.get_tp_size(),
+            has_loss_func=self.compute_loss_func is not None,
+            is_compiled=compiles_whole(self.accelerator),
+            has_own_step=self._has_own_loss or self._is_users("training_step"),
+        )
         demands = Demands(
             packed=self._uses_segments,
             sample_packing=args.sample_packing,
             tree_packing=args.tree_packing,
+            padding_free=args.padding_free,
+            needs_padding=needs_padding,
+            has_own_loss=self._has_own_loss,
             fused_loss=args.fused_loss,
             fused_layers=args.fused_layers,
             needs_logits="compute_loss_func" if self.compute_loss_func else smoothing,

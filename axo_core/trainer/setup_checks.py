@@ -8,7 +8,7 @@ from axo_core.batch.dataset import Rows
 from axo_core.batch.samplers import makes_trees
 from axo_core.batch.trees import estimated_gain
 from axo_core.data.vocabulary import is_readable
-from axo_core.loss.runner import Runner
+from axo_core.loss.runner import Runner, refuse_padding
 from axo_core.model.structure import is_causal, model_name, routes_across_tokens
 from axo_core.objectives.base import Objective
 from axo_core.packing import MultipackBatchSampler
@@ -26,6 +26,8 @@ def check_second_models(objective: Objective, ref_model: nn.Module | None, teach
 def check_setup(runner: Runner, gpus: int, sharing: int) -> None:
     """`gpus` are this one process's, and `sharing` the ranks between which accelerate splits the model or a row."""
     model, objective, demands = runner.model, runner.objective, runner.demands
+    if demands.padding_free and not demands.packed:
+        refuse_padding(demands.needs_padding)
     stays_whole = any(getattr(model, f"is_loaded_in_{bits}bit", False) for bits in (4, 8))
     if demands.packed and gpus > 1 and not stays_whole:
         raise ValueError(
@@ -45,7 +47,7 @@ def check_setup(runner: Runner, gpus: int, sharing: int) -> None:
             f"{model_name(model)} cannot learn the next token: its router picks a token's experts from later "
             "tokens and from other rows of the batch. Choose a Doge checkpoint without experts."
         )
-    if (demands.packed or runner.fuses) and not is_causal(model):
+    if (demands.packed or runner.asks_for_fusion) and not is_causal(model):
         raise ValueError(
             "sample_packing, orpo_alpha, objective, fused_loss and sequence_parallel_degree need a causal "
             f"language model, and {model_name(model)} is not one."

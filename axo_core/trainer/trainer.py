@@ -246,7 +246,7 @@ class AxolotlTrainer(
         self._has_started = True
         if resumed is None or not self._runs_before_loading:
             self._prepare_reference()
-        if accelerator.compiles_by_layer(args, self.model, self._trains_on_segments):
+        if accelerator.compiles_by_layer(args, self.model, True) and not accelerator.compiles_whole(self.accelerator):
             compile_layers(self.model, backend=args.torch_compile_backend, mode=args.torch_compile_mode)
         if self._train_source is not None:
             self._checkpointer.register("source", self._train_source)
@@ -339,7 +339,7 @@ class AxolotlTrainer(
         args, runner = self.args, self._runner
         if self._axo_reference is not None:
             self._axo_reference.before_pass(runner)
-        runner.refresh(packed=isinstance(inputs, Mapping) and "segments" in inputs)
+        runner.refresh(inputs)
         is_scaled = num_items_in_batch is not None and self._counts(inputs) and not self._returns_mean
         # Engines average gradients over ranks, where we want their sum.
         factor = (
@@ -363,7 +363,7 @@ class AxolotlTrainer(
         if not isinstance(inputs, Mapping):
             return super()._prepare_inputs(inputs)
         moved: Any = inputs
-        if "segments" in inputs:  # the stock Trainer's copies would each be a host sync
+        if "segments" in inputs or isinstance(inputs, Batch):  # the stock Trainer's copies would each be a host sync
             moved = Batch(
                 {name: to_device(x, self.args.device) if torch.is_tensor(x) else x for name, x in inputs.items()}
             )

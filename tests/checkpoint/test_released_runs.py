@@ -37,8 +37,8 @@ def loaded(name, folder):
     return PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(f"{Path(name).parent}/base"), folder)
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_resumes_whole(name, caplog):
+@pytest.mark.parametrize(("name", "more"), [*((name, ()) for name in RUNS), ("qwen3_moe/lora", ["--padding_free"])])
+def test_resumes_whole(name, more, caplog):
     expected, seen = loaded(name, f"{name}/checkpoint-2").state_dict(), []
     finished = loaded(name, name)(IDS).logits if name.endswith("lora") else None
 
@@ -47,7 +47,7 @@ def test_resumes_whole(name, caplog):
             torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
             seen.append(state.global_step)
 
-    trainer = main(callbacks=[Compare()], argv=command(name))
+    trainer = main(callbacks=[Compare()], argv=command(name, *more))
     assert (seen, trainer.state.global_step) == ([2], 4)
     assert "other settings" not in caplog.text
     if finished is not None:  # the release's unbroken run

@@ -60,6 +60,7 @@ def test_a_released_run_keeps_its_rate_through_two_resumes(caplog):
     assert "other settings" not in caplog.text
     record = json.loads(Path("lora/checkpoint-4/run_config.json").read_text())
     earlier = {"learning_rate": 5e-5, "train_on": "assistant", "max_seq_length": 2048, "bf16_on_cpu": False}
+    earlier["padding_free"] = False
     assert record["defaults"] == earlier
     assert rates(main(argv=["lora.yaml", *RESUME, "--max_steps", 6, "--learning_rate", 0.01])) == {0.01}
 
@@ -95,3 +96,6 @@ def test_a_run_of_either_release_gets_the_old_defaults(folder, name):
     given = {"model_name_or_path": "m", "dataset": "d", "use_peft": True}
     job = Job(given).resuming(str(FIXTURES / folder / name / "checkpoint-2"))
     assert (job.args.learning_rate, job.data.train_on, job.args.max_seq_length) == (5e-5, "assistant", 2048)
+    assert job.args.padding_free is False  # so its dropout draws the masks that the unbroken run drew
+    for packed in ({"sample_packing": True}, {"objective": "simpo"}):
+        assert Job(given | packed).resuming(str(FIXTURES / folder / name / "checkpoint-2")).args.padding_free is None

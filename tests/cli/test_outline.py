@@ -50,10 +50,22 @@ class OwnLoss(AxolotlTrainer):
         return model(**inputs, num_items_in_batch=num_items_in_batch).loss
 
 
+def test_the_default_run(train):
+    _, lines = train()
+    assert (lines["Layout"], lines["Fused"]) == ("each micro-batch in one row, with no padding", "the loss; all layers")
+
+
+def test_a_run_that_must_stay_padded_says_why(train, tmp_path):
+    _, lines = train(model=save_model(tmp_path / "model", family="bloom"))
+    assert lines["Layout"].startswith("padded (its attention does not go through")
+    assert lines["Fused"].startswith("the loss; ")
+
+
 def test_a_padded_run(train, caplog):
-    trainer, lines = train("--per_device_train_batch_size", 4, trainer_cls=OwnLoss)
+    trainer, lines = train("--per_device_train_batch_size", 4, "--padding_free", "false", trainer_cls=OwnLoss)
     tokens = sum(map(len, trainer.train_dataset["input_ids"]))
-    assert (lines["Layout"], lines["Steps"]) == ("padded", f"3, each of about 4 samples and {tokens / 3:.0f} tokens")
+    assert lines["Layout"] == "padded (padding_free is false)"
+    assert lines["Steps"] == f"3, each of about 4 samples and {tokens / 3:.0f} tokens"
     assert lines["Fused"].startswith("not the loss (")
     assert "Packing leaves" not in caplog.text
 
@@ -61,7 +73,7 @@ def test_a_padded_run(train, caplog):
 @pytest.mark.parametrize(
     ("more", "fused"),
     [
-        (["--fused_loss"], "the loss; all layers"),
+        (["--fused_loss", "--padding_free", "false"], "the loss; all layers"),
         (["--sample_packing", "--fused_loss", "false"], "not the loss (fused_loss is false); no layers (they were"),
         (["--sample_packing", "--label_smoothing_factor", 0.1], "not the loss (label_smoothing_factor needs logits)"),
     ],

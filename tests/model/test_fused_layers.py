@@ -218,18 +218,21 @@ class Syncs(TorchFunctionMode, TrainerCallback):
         return function(*args, **(kwargs or {}))
 
 
+@pytest.mark.parametrize("layout", [PACKED, {"per_device_train_batch_size": 3}], ids=["packed", "default"])
 @pytest.mark.parametrize("objective", ["sft", "dpo", "distill"])
-def test_a_step_that_does_not_log_has_at_most_two_host_syncs(tmp_path, objective):
+def test_a_step_that_does_not_log_has_at_most_two_host_syncs(tmp_path, objective, layout):
     rows = pair_rows([(9, 7, 3)] * 40) if objective == "dpo" else ROWS * 9
     parts = {"callbacks": [syncs := Syncs()], "teacher_model": tiny_model() if objective == "distill" else None}
     options = {"objective": objective, "max_steps": 3, "gradient_accumulation_steps": 3, "logging_steps": 50}
-    trainer = make_trainer(tmp_path, with_lora(tiny_model()), rows, trainer_options=parts, **PACKED, **options)
+    trainer = make_trainer(tmp_path, with_lora(tiny_model()), rows, trainer_options=parts, **layout, **options)
     with syncs:
         trainer.train()
     assert len(syncs.places) <= 2, syncs.places
 
 
-@pytest.mark.parametrize("layout", [PACKED, {"fused_loss": True}], ids=["packed", "padded"])
+@pytest.mark.parametrize(
+    "layout", [PACKED, {}, {"fused_loss": True, "padding_free": False}], ids=["packed", "default", "padded"]
+)
 def test_the_guards_around_a_subclass_add_no_host_sync(tmp_path, layout):
     class Own(AxolotlTrainer):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):

@@ -33,7 +33,8 @@ def test_git_trains_on_pairs(tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"fused_loss": True, "activation_checkpointing": True}], ids=str)
 def test_an_indexer_that_assumes_left_padding_takes_right_padded_rows(tmp_path, options):
-    assert sft_error(tmp_path, family_model("kolibri1_1"), per_device_train_batch_size=3, **options) < 1e-5
+    padded = {"per_device_train_batch_size": 3, "padding_free": False}
+    assert sft_error(tmp_path, family_model("kolibri1_1"), **padded, **options) < 1e-5
 
 
 def test_a_router_that_sees_later_tokens_is_refused(tmp_path):

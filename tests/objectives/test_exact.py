@@ -65,8 +65,13 @@ def error(folder, task, model=None, other=None, engine="ddp", **layout):
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize(
     "layout",
-    [{"per_device_train_batch_size": 2}, PACKED, {"per_device_train_batch_size": 4, "fused_loss": False}],
-    ids=["padded", "packed", "on logits"],
+    [
+        {"per_device_train_batch_size": 2},
+        {"per_device_train_batch_size": 2, "padding_free": False},
+        PACKED,
+        {"per_device_train_batch_size": 4, "fused_loss": False},
+    ],
+    ids=["default", "padded", "packed", "on logits"],
 )
 def test_a_step_equals_each_sequence_alone(tmp_path, task, layout):
     assert error(tmp_path, task, **layout) < 1e-5
@@ -95,7 +100,7 @@ def test_a_second_model_that_cannot_be_packed_beside_one_that_is(tmp_path, task)
 
 
 def errors_on_ranks(folder, engine):
-    layouts = {"packed": PACKED, "padded": {}, "split": {**PACKED, "sequence_parallel_degree": 2}}
+    layouts = {"packed": PACKED, "default": {}, "split": {**PACKED, "sequence_parallel_degree": 2}}
     chosen = layouts if engine == "ddp" else ["packed"]
     return {(task, name): error(folder, task, engine=engine, **layouts[name]) for task in MAIN for name in chosen}
 
@@ -109,7 +114,7 @@ def test_two_ranks(tmp_path, engine):
 
 
 @pytest.mark.parametrize("task", MAIN)
-@pytest.mark.parametrize("layout", [{"per_device_eval_batch_size": 4}, PACKED], ids=["padded", "packed"])
+@pytest.mark.parametrize("layout", [{"per_device_eval_batch_size": 4}, PACKED], ids=["default", "packed"])
 def test_the_evaluation_loss(tmp_path, task, layout):
     name, rows, keyword, options = TASKS[task]
     model, other = tiny_model(), keyword and tiny_model(seed=1)

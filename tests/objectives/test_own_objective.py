@@ -20,7 +20,7 @@ GROUPS = [
     {**row, "gain": [rng.random() for _ in row["scores"]]} for row in group_rows([(3, 2, 4), (5, 1, 3, 2), (2, 6, 2)])
 ]
 PACKED = {"sample_packing": True, "max_seq_length": 20}
-LAYOUTS = {"padded": {"per_device_train_batch_size": 2}, "packed": PACKED, "tree": {**PACKED, "tree_packing": True}}
+LAYOUTS = {"default": {"per_device_train_batch_size": 2}, "packed": PACKED, "tree": {**PACKED, "tree_packing": True}}
 
 
 class WeightedTargets(Objective):

@@ -53,9 +53,14 @@ def alone(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "options", [{"size": 2, "gradient_accumulation_steps": 3}, {"size": 6, "max_tokens_per_pass": 35}]
+    "options",
+    [
+        {"size": 2, "gradient_accumulation_steps": 3},
+        {"size": 6, "max_tokens_per_pass": 35},
+        {"size": 6, "padding_free": False},
+    ],
 )
-def test_accumulation_and_passes_change_nothing(tmp_path, alone, options):
+def test_accumulation_passes_and_padding_change_nothing(tmp_path, alone, options):
     assert_same(outcome(tmp_path, **options), alone[0.0])
 
 

@@ -98,7 +98,17 @@ def _compared(trainer, family, build):
 
 @column
 def padded(family, folder):
-    return _step(family, folder, per_device_train_batch_size=3, gradient_accumulation_steps=2)
+    return _step(family, folder, per_device_train_batch_size=3, gradient_accumulation_steps=2, padding_free=False)
+
+
+@column
+def defaults(family, folder):
+    """Exact with a reason, if the batches had to stay padded."""
+    layout = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2}
+    trainer = make_trainer(folder, family_model(family), ROWS, **layout)
+    result = _compared(trainer, family, family_model)
+    reason = trainer._runner.why_padded(next(iter(trainer.get_train_dataloader())))
+    return Result(EXACT, f"padded: {reason}") if result.status == EXACT and reason else result
 
 
 @column
@@ -200,4 +210,11 @@ def resumed_with_lora(family, folder):
     return _save_and_resume(build, folder)
 
 
-COLUMNS = {"padded": padded, "packed": packed, "resume": resumed, "LoRA": lora, "fused layers": fused}
+COLUMNS = {
+    "padded": padded,
+    "packed": packed,
+    "resume": resumed,
+    "LoRA": lora,
+    "fused layers": fused,
+    "defaults": defaults,
+}

@@ -19,7 +19,7 @@ def line(family, row):
 
 
 def summary(results):
-    counts = {name: Counter(row[name].status for row in results.values()) for name in COLUMNS}
+    counts = {name: Counter(row[name].status for row in results.values() if name in row) for name in COLUMNS}
     rows = (f"| {status} | {' | '.join(str(count[status]) for count in counts.values())} |" for status in STATUSES)
     return "\n".join([_header(f"of {len(results)} families"), *rows])
 

@@ -75,6 +75,8 @@ def test_the_table_has_only_real_families_and_every_one_that_trains_resumes():
     results = table.read()
     assert len(results.keys() & set(FAMILIES)) > 190
     assert all(row["resume"].status == checks.EXACT for row in results.values() if row["padded"].status == checks.EXACT)
+    tried = [row for row in results.values() if row["padded"].status == checks.EXACT and "defaults" in row]
+    assert all(row["defaults"].status == checks.EXACT for row in tried)
     bad = (checks.WRONG, checks.CRASHED)
     faults = [(family, name) for family, row in results.items() for name in row if row[name].status in bad]
     assert faults == []

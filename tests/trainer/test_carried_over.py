@@ -75,7 +75,7 @@ def test_a_collator_may_edit_either_kind_of_labels(tmp_path, key, cls):
     )
 
 
-@pytest.mark.parametrize("layout", ["accumulated", "padded"])
+@pytest.mark.parametrize("layout", ["accumulated", "default", "padded"])
 def test_data_with_shift_labels_alone(tmp_path, layout):
     given = [{"input_ids": row["input_ids"], "shift_labels": [*row["labels"][1:], -100]} for row in ROWS]
     check_step(

@@ -13,7 +13,12 @@ from tests.training import make_trainer
 ROWS = token_rows([3, 30, 5, 12, 7])
 DATA = Dataset.from_list(ROWS)
 PACKED = {"sample_packing": True, "max_seq_length": 30}
-LAYOUTS = {"packed": PACKED, "padded": {}, "packed training only": {**PACKED, "eval_sample_packing": False}}
+LAYOUTS = {
+    "packed": PACKED,
+    "default": {},
+    "padded": {"padding_free": False},
+    "packed training only": {**PACKED, "eval_sample_packing": False},
+}
 
 
 def true_loss(rows, family="llama"):

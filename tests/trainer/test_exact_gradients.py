@@ -12,6 +12,7 @@ from tests.training import make_trainer, one_step, with_lora
 
 ROWS = token_rows([14, 3, 9, 20, 2, 7, 11])
 PACKED = {"sample_packing": True, "max_seq_length": 24}
+DEFAULT = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
 LAYOUTS = {
     "one row": {**PACKED, "per_device_train_batch_size": 3},
     "accumulated": {**PACKED, "gradient_accumulation_steps": 4},
@@ -23,8 +24,9 @@ LAYOUTS = {
         "multipack_real_batches": True,
     },
     "logits": {**PACKED, "gradient_accumulation_steps": 4, "fused_loss": False},
-    "padded": {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4},
-    "padded and fused": {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "fused_loss": True},
+    "default": DEFAULT,
+    "padded": {**DEFAULT, "padding_free": False},
+    "padded and fused": {**DEFAULT, "padding_free": False, "fused_loss": True},
 }
 
 
@@ -47,7 +49,7 @@ def test_a_packed_step_equals_each_sample_alone(tmp_path, family, layout, lora):
     check_step(tmp_path, with_lora(model) if lora else model, **LAYOUTS[layout])
 
 
-@pytest.mark.parametrize("layout", ["real batches", "logits", "padded", "padded and fused"])
+@pytest.mark.parametrize("layout", ["real batches", "logits", "default", "padded", "padded and fused"])
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_other_layouts_give_the_same_step(tmp_path, family, layout):
     check_step(tmp_path, tiny_model(family), **LAYOUTS[layout])
@@ -140,7 +142,7 @@ def test_a_subclass_that_calls_the_model_is_exact(tmp_path, cls, model):
     check_step(tmp_path, model(), rows, cls=cls, **LAYOUTS["accumulated"], remove_unused_columns=False)
 
 
-@pytest.mark.parametrize("layout", ["accumulated", "real batches", "logits", "padded"])
+@pytest.mark.parametrize("layout", ["accumulated", "real batches", "logits", "default", "padded"])
 def test_per_sample_weights_from_a_column(tmp_path, layout):
     rows = [{**row, "weight": 0.5 * (i + 1)} for i, row in enumerate(ROWS)]
     check_step(tmp_path, tiny_model(), rows, lambda row, x: row["weight"] * x, cls=Weighted, **LAYOUTS[layout])

@@ -51,13 +51,15 @@ def causes(folder, fault, **options):
 
 @PRECISIONS
 @pytest.mark.parametrize(
-    "objective", ["sft", "padded", "trees", "lora", "moe", "orpo", "dpo", "simpo", "distill", "focal"]
+    "objective", ["sft", "default", "padded", "trees", "lora", "moe", "orpo", "dpo", "simpo", "distill", "focal"]
 )
 def test_what_is_built_in_passes_with_dropout(tmp_path, objective, bf16):
     model, rows, options = tiny_model("gpt2", attn_pdrop=0.3, resid_pdrop=0.2), ROWS, dict(PACKED)
     match objective:
-        case "padded":
+        case "default":
             options = {}
+        case "padded":
+            options = {"padding_free": False}
         case "trees":
             options["tree_packing"] = True
         case "lora":

@@ -50,7 +50,7 @@ def classifier():
 
 @pytest.mark.parametrize("strategy", ["random", "group_by_length"])
 @pytest.mark.parametrize("kind", ["causal", "classifier"])
-def test_default_options_end_on_the_stock_trainers_weights(tmp_path, kind, strategy):
+def test_padded_batches_end_on_the_stock_trainers_weights(tmp_path, kind, strategy):
     rows, tokenizer = token_rows([6, 7, 8, 5, 4, 8, 12]), tiny_tokenizer()
     build, collator = lambda: tiny_model(attention_dropout=0.2), DataCollatorForSeq2Seq(tokenizer)
     if kind == "classifier":
@@ -78,11 +78,13 @@ def test_default_options_end_on_the_stock_trainers_weights(tmp_path, kind, strat
     }
     stock = Trainer(build(), TrainingArguments(str(tmp_path), **QUIET, **options), collator, **parts)
     stock.train()
+    layout = {"padding_free": False} if kind == "causal" else {}  # a classifier is padded by default
     for ours in (
-        lambda: make_trainer(tmp_path, build(), trainer_options=parts, **options),
+        lambda: make_trainer(tmp_path, build(), trainer_options=parts, **options, **layout),
         lambda: AxolotlTrainer(build(), TrainingArguments(str(tmp_path), **QUIET, **options), collator, **parts),
     ):
         trainer = ours()
+        vars(trainer.args).update(layout)
         trainer.train()
         assert all(torch.equal(a, b) for a, b in zip(trainer.model.parameters(), stock.model.parameters(), strict=True))
 

@@ -100,7 +100,8 @@ def test_the_page_runs():
 @pytest.mark.parametrize("name", NAMES)
 def test_one_loss_serves_packed_and_padded_batches(tmp_path, name):
     assert error(tmp_path, name, **PACKED) < 1e-5
-    assert name == "GroupRelativeTrainer" or error(tmp_path, name, per_device_train_batch_size=2) < 1e-5
+    for padding_free in () if name == "GroupRelativeTrainer" else (None, False):
+        assert error(tmp_path, name, per_device_train_batch_size=2, padding_free=padding_free) < 1e-5
 
 
 def test_two_ranks_and_sequence_parallelism(tmp_path):

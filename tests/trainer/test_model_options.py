@@ -17,7 +17,7 @@ from tests.training import make_trainer, one_step, with_lora
 ROWS = token_rows([14, 5, 9, 16])
 REENTRANT = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": True}}
 LAYOUTS = {
-    "padded": {},
+    "padded": {"padding_free": False},
     "packed": {"sample_packing": True, "max_seq_length": 16, "sample_packing_bin_size": 1},
 }
 

@@ -1,6 +1,7 @@
 """A micro-batch in several passes has the gradient that it has in one."""
 
 import copy
+import os
 from functools import partial
 
 import pytest
@@ -28,6 +29,7 @@ PAIRS = pair_rows([(5, 7, 3), (1, 2, 9), (12, 1, 1), (3, 10, 11), (2, 2, 2)])
 PACKED = {"sample_packing": True, "max_seq_length": 128}
 LAYOUTS = {
     "batch": {"per_device_train_batch_size": 5},
+    "padded": {"per_device_train_batch_size": 5, "padding_free": False},
     "packed": PACKED,
     "rows": {**PACKED, "max_seq_length": 32, "per_device_train_batch_size": 3, "multipack_real_batches": True},
     "tree": {**PACKED, "tree_packing": True},
@@ -67,12 +69,19 @@ def test_the_gradient_is_that_of_one_pass(tmp_path, objective, layout):
 
 def errors_on_ranks(folder, name):
     """The ranks' loads are unequal, so one makes passes that hold nothing."""
-    cases = [("sft", LAYOUTS["batch"]), ("sft", PACKED), ("dpo", PACKED)]
+    cases = [("sft", LAYOUTS["padded"]), ("sft", PACKED), ("dpo", PACKED), ("dpo", LAYOUTS["padded"])]
+    cases += [("sft", {**LAYOUTS["batch"], "max_tokens_per_pass": None})]
+    cases += [(objective, LAYOUTS["batch"]) for objective in (OBJECTIVES if name == "ddp" else ("sft", "distill"))]
     if name == "ddp":
         cases += [
             (objective, {**LAYOUTS[layout], "sequence_parallel_degree": 2, "max_tokens_per_pass": 8})
-            for objective, layout in (("sft", "tree"), ("dpo", "packed"))
+            for objective, layout in (("sft", "tree"), ("dpo", "packed"), ("sft", "batch"))
         ]
+    if name == "fsdp2":  # the ranks must not probe apart
+        model = tiny_model()
+        if os.environ["RANK"] == "0":
+            model.register_forward_hook(lambda *_: None)
+        assert step_error(folder, model, ROWS, OBJECTIVES["sft"][1], name, **LAYOUTS["batch"]) < 1e-5
     return [error(folder, objective, name, **options) for objective, options in cases]
 
 
@@ -94,7 +103,8 @@ def sizes_of_passes(model):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_only_a_longer_sample_passes_the_limit(tmp_path, layout):
     sizes = sizes_of_passes(model := tiny_model())
-    make_trainer(tmp_path, model, ROWS, max_tokens_per_pass=24, **LAYOUTS[layout]).train()
+    options = {"padding_free": True, **LAYOUTS[layout]}  # the hook would keep the default padded
+    make_trainer(tmp_path, model, ROWS, max_tokens_per_pass=24, **options).train()
     assert len([size for size in sizes if size > 24]) == 1
 
 
@@ -146,9 +156,22 @@ def compare_with_enough_memory(folder, **options):
     return failures
 
 
-@pytest.mark.parametrize("layout", [{"per_device_train_batch_size": 4}, {**PACKED, "max_seq_length": 48}])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"per_device_train_batch_size": 4, "padding_free": True},
+        {"per_device_train_batch_size": 4, "padding_free": False},
+        {**PACKED, "max_seq_length": 48},
+    ],
+)
 def test_running_out_of_memory_does_not_change_the_run(tmp_path, layout):
     assert compare_with_enough_memory(tmp_path, **layout) >= 1
+
+
+def test_with_enough_memory_no_pass_is_planned(tmp_path, monkeypatch):
+    """Planning copies the batch to the host."""
+    monkeypatch.setattr("axo_core.loss.passes.plan_passes", None)
+    assert run_in(tmp_path, 10**9, per_device_train_batch_size=4)[2] == 0
 
 
 def test_one_of_two_ranks_runs_out_of_memory(tmp_path):

@@ -56,7 +56,15 @@ def errors(folder, **layout):
     )
 
 
-@pytest.mark.parametrize("layout", [{"per_device_train_batch_size": 4}, PACKED, {**PACKED, "fused_loss": False}])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"per_device_train_batch_size": 4},
+        {"per_device_train_batch_size": 4, "padding_free": False},
+        PACKED,
+        {**PACKED, "fused_loss": False},
+    ],
+)
 def test_one_process(tmp_path, layout):
     assert max(errors(tmp_path, **layout)) < 1e-5
 

@@ -11,7 +11,7 @@ from axo_core.cli.foreign_keys import ADVICE, RENAMED, is_harmless
 # For any other key, false or 0 may be what turns a default off.
 _OFF_BY_DEFAULT = """
     s2_attention sage_attention gptq relora reward_model process_reward_model use_comet use_ray use_otel_metrics
-    save_first_step drop_system_message split_thinking dpo_use_weighting dpo_padding_free peft_use_qalora
+    save_first_step drop_system_message split_thinking dpo_use_weighting peft_use_qalora
     resize_token_embeddings_to_32x shrink_embeddings skip_prepare_dataset do_bench_eval do_causal_lm_eval tiled_mlp
     use_weighting sync_ref_model generate_during_eval is_encoder_decoder ignore_bias_buffers
 """.split()  # noqa: SIM905
@@ -53,6 +53,8 @@ class Ledger:
 
     def finish(self, options: Collection[str], defaults: dict[str, object]) -> None:
         """Carry over what has the same meaning here, and write out the other tool's `defaults`."""
+        # There, false is the default and true needs flash-attention. Here either would be a demand.
+        self.ignore("padding_free", "dpo_padding_free", because="padding is left out wherever the model allows that")
         for key, value in self.left.items():
             if key in options or key in RENAMED:
                 self._carry_over(key, RENAMED.get(key, key), value)

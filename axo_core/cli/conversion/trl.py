@@ -116,7 +116,6 @@ def _labels(ledger: Ledger) -> None:
         source = ledger.take("chat_template_path")
         ledger.lose("chat_template_path", f"TRL copies the template and the special tokens of {source}; name a file")
     out["sample_packing"] = ledger.take("packing") or None
-    ledger.ignore("padding_free", because="it does not change the result")
     strategy = ledger.take("packing_strategy", default="bfd")
     if out["sample_packing"] and strategy != "bfd":
         out["excess_length_strategy"] = "split"
@@ -143,7 +142,7 @@ def _preferences(ledger: Ledger, objective: str) -> None:
         ledger.ignore("label_smoothing", because=f"TRL does not read it under loss_type {loss}")
         ledger.require("f_divergence_type", "reverse_kl")
         ledger.require("loss_weights", [1])
-    same = ("precompute_ref_log_probs", "precompute_ref_batch_size", "padding_free", "remove_unused_columns")
+    same = ("precompute_ref_log_probs", "precompute_ref_batch_size", "remove_unused_columns")
     ledger.ignore(*same, because="it does not change the result")
 
 

@@ -117,7 +117,7 @@ class AttentionHooks:
                 "are. Use self.token_logprobs or self.token_scores in compute_loss."
             )
         config = model.config.get_text_config()
-        _check_limits(config, segments)
+        check_limits(config, segments)
         original = config._attn_implementation or ""
         flash = FlashAttention(original) if "flash" in original else None
         self.last_call = PackedCall(segments, shape, flash, frozenset(kwargs))
@@ -209,7 +209,7 @@ def segments_from_positions(args: Args, kwargs: Keywords) -> Segments | None:
     return Segments(torch.diff(starts.nonzero()[:, 0].cpu(), append=torch.tensor([len(starts)])).tolist())
 
 
-def _check_limits(config: PreTrainedConfig, segments: Segments) -> None:
+def check_limits(config: PreTrainedConfig, segments: Segments) -> None:
     """Refuse a batch so long that the model would treat a sample differently than it does alone."""
     floor = place_limit(config)
     tokens = segments.tokens if segments.exchange is None else segments.bounds[-1]

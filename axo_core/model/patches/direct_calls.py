@@ -37,7 +37,7 @@ def watch_calls(model: nn.Module, leak: str | None = None) -> None:
 
 def without_unread_columns(model: nn.Module, batch: Keywords) -> Keywords:
     """A model hands unknown keywords down to its attention and its loss, where a column named `source` would clash."""
-    named = _parameters(type(base_model(model)).forward)
+    named = parameters_of(type(base_model(model)).forward)
     return {key: value for key, value in batch.items() if key in named or key not in batch["segments"].columns}
 
 
@@ -45,7 +45,7 @@ def refuse_media(model: nn.Module, batch: Batch) -> None:
     """An input such as `pixel_values` has its own place in a sample's positions and mask, which packing would lose."""
     forwards = (vars(cls)["forward"] for cls in type(base_model(model)).__mro__ if "forward" in vars(cls))
     stock = next((each for each in forwards if each.__module__.startswith("transformers.")), None)
-    for name in () if stock is None else sorted(_parameters(stock) & batch.keys() - _ABOUT_THE_CALL):
+    for name in () if stock is None else sorted(parameters_of(stock) & batch.keys() - _ABOUT_THE_CALL):
         if isinstance(batch[name], torch.Tensor | list) and batch.kind_of(name) is not ColumnKind.TOKEN:
             raise PackingError(
                 f"The batch has `{name}`, which {model_name(model)} reads and which has no value for each token, so it "
@@ -54,7 +54,7 @@ def refuse_media(model: nn.Module, batch: Batch) -> None:
 
 
 @cache
-def _parameters(forward: Callable[..., object]) -> frozenset[str]:
+def parameters_of(forward: Callable[..., object]) -> frozenset[str]:
     return frozenset(inspect.signature(forward).parameters) | {"token_type_ids"}
 
 
