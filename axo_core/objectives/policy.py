@@ -86,7 +86,7 @@ class PolicyObjective(Objective):
         return completions.sum() * each
 
     def terms(self, batch: Batch, teacher: Head | None) -> Terms:
-        return Terms(batch["rollout_temperature"], entropy=True, tempers_all=True)
+        return Terms(batch["rollout_temperature"], entropy=True, tempers_all=True, trains_logprob_only=not self.entropy)
 
     def loss(self, batch: Batch, scores: Scores) -> tuple[Tensor, dict[str, Statistic]]:
         lengths, _ = counted(batch)

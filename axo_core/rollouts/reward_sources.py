@@ -72,6 +72,8 @@ def _function(
 def _read_file(path: Path) -> dict[str, object]:
     if not path.is_file():
         raise FileNotFoundError(f"reward_funcs names a function in {path}, but there is no such file.")
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # for the modules beside it
     name = f"axo_rewards_{path.stem}"
     spec: Any = spec_from_file_location(name, path)
     module = sys.modules[name] = module_from_spec(spec)  # dataclasses and pickle look a module up by its name

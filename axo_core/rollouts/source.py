@@ -14,7 +14,7 @@ from axo_core.batch.seeding import mixed_seed
 from axo_core.batch.sources import BatchSource, LoaderPlan
 from axo_core.labels import IGNORE
 from axo_core.loss.engine import StoreMetrics
-from axo_core.parallel.ranks import Ranks, failing_together
+from axo_core.parallel.ranks import Ranks
 from axo_core.rollouts.completion_log import CompletionLog
 from axo_core.rollouts.groups import ScoredGroups
 from axo_core.rollouts.micro_batches import Rollout, Share, collate, deal
@@ -86,20 +86,17 @@ class RolloutSource(BatchSource):
             iterations_done = 0
 
     def _begin_log(self) -> None:
-        if not self._has_begun:
+        if self.log is not None and not self._has_begun:
             self._has_begun = True
-            with failing_together():
-                if self.log is not None:
-                    self.log.begin(self.sampler.state().global_step)
+            self.log.begin(self.sampler.state().global_step)
 
     def _sample(self, indices: Sequence[int], seed: int) -> list[list[Rollout]]:
         scored = self.sampler.sample(indices, seed)
         advantages = scored.advantages(self.sampler.options.grpo_scale_rewards)
         self._tokens += scored.tokens()
         self.store_metrics(_statistics(scored, self.sampler) | {"num_tokens": (self._tokens, "max")}, "train", 1)
-        with failing_together():
-            if self.log is not None:
-                self.log.write(self.sampler.state().global_step + 1, scored.groups[0], scored.names, advantages[0])
+        if self.log is not None:
+            self.log.write(self.sampler.state().global_step + 1, scored.groups[0], scored.names, advantages[0])
         if self.show is not None:
             self.show(scored.groups[0].texts[0])
         groups = _rollouts(scored, advantages, self.sampler)

@@ -61,6 +61,7 @@ class Terms:
         weights: [positions, 3 + k], if the loss is known to be the values' sum under these weights. Its gradients are
             then formed while each chunk of logits is at hand, which saves a matmul.
         tempers_all: the target's log-probability and the entropy are at `temperature` too.
+        trains_logprob_only: no other value will get a gradient. Under a frozen head, that too saves the matmul.
     """
 
     temperature: float = 1.0
@@ -70,6 +71,7 @@ class Terms:
     divergence: str = "forward_kl"
     weights: Tensor | None = None
     tempers_all: bool = False
+    trains_logprob_only: bool = False
 
     def row_settings(self, scale: float, softcap: float | None) -> RowSettings:
         if self.teacher is None:
@@ -157,9 +159,14 @@ class _SoftHead(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
         *inputs, plan, needs, terms, kernel = arguments
-        at_once = terms.weights is not None and any(needs)
+        # A position's own gradient can be weighted afterwards.
+        by_position = terms.weights is None and terms.trains_logprob_only and needs == (True, False, False)
+        at_once = by_position or (terms.weights is not None and any(needs))
         head = _SoftPass(inputs, plan, needs if at_once else (False,) * 3, terms, kernel)
-        if at_once:
+        if by_position:
+            is_logprob = torch.arange(head.values.shape[1], device=head.values.device) == LOGPROB
+            head.weigh(is_logprob.to(head.values.dtype).expand_as(head.values))
+        elif at_once:
             head.weigh(terms.weights)
         else:
             head.score(slice(0, len(head.values)))
@@ -176,7 +183,9 @@ class _SoftHead(torch.autograd.Function):
     def backward(ctx: Any, grad_values: Tensor, grad_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         inputs, terms = ctx.saved_tensors, ctx.arguments[2]
         formed, ctx.formed = ctx.formed, None  # the buffers are handed on, so a second backward pass computes anew
-        if formed is None:
+        if formed is not None and terms.weights is None:
+            formed = formed[0], formed[1] * grad_values[:, LOGPROB, None]
+        elif formed is None:
             with torch.autocast(inputs[0].device.type, enabled=False):
                 head = _SoftPass(inputs, *ctx.arguments)
                 head.weigh(grad_values if terms.weights is None else terms.weights)

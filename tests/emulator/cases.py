@@ -15,7 +15,7 @@ from axo_core.model import forward_plan
 from tests import reference
 from tests.checkpoint.runs import assert_continues, axolotl_trainer, small_model, train
 from tests.objectives import formulas
-from tests.rollouts import on_device
+from tests.rollouts import on_device, online
 from tests.tiny import pair_rows, tiny_model, token_rows
 from tests.training import make_trainer, one_step, with_lora
 
@@ -80,6 +80,12 @@ def gradient_is_exact(folder, task, family="llama", config=None, lora=None, spli
         assert capabilities.fused_layers, capabilities.fused_layers.reason
 
 
+def grpo_is_exact(folder, lora=False, **options):
+    model = with_lora(online.policy()) if lora else online.policy()
+    twice = {"grpo_iterations": 2, "max_steps": 2, "grpo_beta": 0.3, "rollout_temperature": 0.8}
+    online.assert_exact(folder, model, twice, cls=OnDevice, **options)
+
+
 def evaluation_is_exact(folder, splits=False):
     expected = reference.token_loss(reference.reference_copy(tiny_model()), ROWS).item()
     model = split(tiny_model()) if splits else tiny_model()
@@ -134,6 +140,8 @@ CASES = {
     "passes": exact(task="sft", max_tokens_per_pass=20, max_seq_length=64),
     "offload": exact(task="trees", lora={}, **OFFLOAD),
     "offload of a hybrid": exact(task="sft", **HYBRID, **OFFLOAD),
+    "grpo with lora in passes": partial(grpo_is_exact, lora=True, max_tokens_per_pass=40),
+    "split grpo": partial(grpo_is_exact, place=split),
     "evaluation": evaluation_is_exact,
     "resume": resume_continues,
     "generation with a window": lambda _: on_device.generates_as_on_the_cpu(whole, "mistral"),

@@ -79,6 +79,19 @@ def test_everything_at_one_temperature_with_no_teacher(small_chunks, backend, vo
     assert max(case.errors(Terms(0.7, True, case.token_ids, tempers_all=True), 1.5, 4.0)) < 1e-5
 
 
+@pytest.mark.parametrize("backend", ["torch", TRITON])
+def test_a_frozen_head_projects_once_if_only_the_log_probability_is_trained(small_chunks, backend):
+    case = Case(backend)
+    case.weights[:, 1:] = 0
+    terms = Terms(0.7, True, case.token_ids, tempers_all=True, trains_logprob_only=True)
+    hidden = case.student[0].clone().requires_grad_()
+    values, _, _ = soft_project(Head(hidden, *case.student[1:], 1.5, 4.0), case.targets, terms, backend)
+    assert values.grad_fn.formed is not None
+    (gradient,) = torch.autograd.grad((values * case.weights).sum(), hidden)
+    for found, expected in zip((values, gradient), case.expected(terms, 1.5, 4.0), strict=False):
+        assert (found - expected).norm() < 1e-5 * expected.norm()
+
+
 @pytest.mark.parametrize("backend", [TRITON])
 def test_float16_is_as_good_as_plain_torch(backend):
     case = Case(backend, 9000)

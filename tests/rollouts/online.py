@@ -3,13 +3,14 @@
 import copy
 from collections import defaultdict
 
+import pytest
 import torch
 from transformers import TrainerCallback
 
 from tests import reference
 from tests.checkpoint.runs import _whole
 from tests.tiny import tiny_model, tiny_tokenizer
-from tests.training import make_trainer
+from tests.training import Gradients, make_trainer
 
 STOPS = list(range(40))  # so many that a random model ends most completions, each at its own length
 PROMPTS = [{"prompt": [{"role": "user", "content": "Count" + "!" * n}], "number": n} for n in range(8)]
@@ -129,3 +130,15 @@ def expected_gradients(start, recorder, options, per_token=None):
         first = step - step % options.get("grpo_iterations", 1)
         loss = grpo_loss(model, models[first], start, recorder.sets[first], options, per_token)
         yield reference.gradients(model, loss), loss.item()
+
+
+def assert_exact(folder, model, options, tolerance=1e-5, place=lambda model: model, **more):
+    start, gradients = reference.reference_copy(model), Gradients()
+    parts = {"callbacks": [gradients]}
+    trainer, recorder = recorded_run(folder, place(model), parts, **options | more)
+    logs = [entry for entry in trainer.state.log_history if "loss" in entry]
+    expected = expected_gradients(start, recorder, options)
+    for found, log, (gradient, loss) in zip(gradients.steps, logs, expected, strict=True):
+        assert reference.relative_error(found, gradient) < tolerance
+        assert log["loss"] == pytest.approx(loss, abs=10 * tolerance)
+    return logs, recorder

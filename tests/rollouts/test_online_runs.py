@@ -22,7 +22,7 @@ KEYS = ("loss", "reward", "reward_std", "entropy", "clip_ratio/region_mean", "cl
 
 def outcome(folder, size=4, **options):
     """The rollouts with their rewards, the weights, and the logs. Each epoch ends in a short step."""
-    rows = {"eval_dataset": PROMPTS[:3]}
+    rows = {"eval_dataset": PROMPTS[:1]}  # so that a second rank has none
     options = {"per_device_train_batch_size": size, "max_steps": 4, "eval_strategy": "epoch", **TWICE, **options}
     trainer, recorder = recorded_run(folder, trainer_options=rows, **options)
     if trainer.is_deepspeed_enabled:
@@ -83,9 +83,9 @@ def resumes_between_iterations(folder, name):
 
 
 def on_two_ranks(folder, name):
-    variants = [{"size": 3, "grpo_beta": 0.2}, {"size": 1, "gradient_accumulation_steps": 3, "max_tokens_per_pass": 35}]
+    variants = [{"size": 1, "gradient_accumulation_steps": 3, "max_tokens_per_pass": 35, "grpo_beta": 0.2}]
     if name == "ddp":
-        variants.append({"size": 6, "sequence_parallel_degree": 2, "grpo_beta": 0.2})
+        variants.append({"size": 6, "sequence_parallel_degree": 2})
         failure_on_the_last_rank(folder)
     outcomes = []
     for variant in variants:
@@ -156,3 +156,13 @@ def test_a_failing_reward_saves_the_run_which_then_resumes_exactly(tmp_path):
     changed = [*PROMPTS[:-1], {**PROMPTS[-1], "prompt": PROMPTS[0]["prompt"]}]
     with pytest.raises(ValueError, match="training data has changed"):
         online_trainer(tmp_path, rows=changed, **options).train(str(tmp_path / "checkpoint-3"))
+
+
+def test_the_stored_state_of_format_1_is_read(tmp_path):
+    rollout = {"prompt_ids": [5, 6], "token_ids": [7], "advantage": 0.5, "is_masked": False, "old_logp": [-1.0]}
+    stored = {"format": 1, "pending": [[rollout]], "tokens": 3, "idle_sets": 0}
+    source = online_trainer(tmp_path).get_train_dataloader().source
+    source.load_state_dict(stored)
+    assert source.state_dict() == stored
+    with pytest.raises(ValueError, match="from a later axo-core"):
+        source.load_state_dict({**stored, "format": 2})

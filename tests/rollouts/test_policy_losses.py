@@ -11,6 +11,8 @@ from tests.rollouts.online import (
     LONGEST,
     PROMPTS,
     RATE,
+    STOPS,
+    assert_exact,
     expected_gradients,
     online_trainer,
     policy,
@@ -18,6 +20,7 @@ from tests.rollouts.online import (
     recorded_run,
     varied,
 )
+from tests.sweep.families import family_model
 from tests.tiny import tiny_tokenizer
 from tests.training import QUIET, Gradients, with_lora
 
@@ -31,18 +34,6 @@ CASES = {
     "cispo": {"grpo_loss_type": "cispo", "grpo_beta": 0.3, "grpo_epsilon_high": 1.2},
     "gspo": {"grpo_loss_type": "grpo", "grpo_importance_sampling_level": "sequence", "grpo_beta": 0.3},
 }
-
-
-def assert_exact(folder, model, options, function=None, per_token=None, **more):
-    start, gradients = reference.reference_copy(model), Gradients()
-    parts = {"callbacks": [gradients], "objective": function}
-    trainer, recorder = recorded_run(folder, model, parts, **options | more)
-    logs = [entry for entry in trainer.state.log_history if "loss" in entry]
-    expected = expected_gradients(start, recorder, options, per_token)
-    for found, log, (gradient, loss) in zip(gradients.steps, logs, expected, strict=True):
-        assert reference.relative_error(found, gradient) < 1e-5
-        assert log["loss"] == pytest.approx(loss, abs=1e-4)
-    return logs, recorder
 
 
 def trl_logs(folder, recorder, options):
@@ -94,6 +85,12 @@ def test_a_loss_is_exact_and_equals_trls(tmp_path, options):
 )
 def test_lora_against_its_starting_adapter(tmp_path, family, options):
     assert_exact(tmp_path, with_lora(policy(family)), CASES["dapo"] | TWICE, **options)
+
+
+def test_a_hybrid(tmp_path):
+    model = family_model("qwen3_5_text")
+    model.generation_config.eos_token_id = STOPS
+    assert_exact(tmp_path, model, {"grpo_iterations": 2, "max_steps": 2}, tolerance=1e-4)
 
 
 def test_a_function_reads_the_reference_and_the_entropy(tmp_path):
