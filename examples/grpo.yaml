@@ -1,7 +1,7 @@
 # GRPO on all weights, with two steps on each set of rollouts and a KL term that keeps the model near its start.
 #   axo train examples/grpo.yaml
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
-dataset: examples/data/sums.jsonl
+dataset: examples/data/counts.jsonl
 eval_fraction: 0.2
 output_dir: outputs/grpo
 
@@ -9,7 +9,7 @@ objective: grpo
 reward_funcs: [exact_match, examples/rewards.py:share_of_digits]
 reward_weights: [1, 0.5]
 num_generations: 8
-max_completion_length: 6
+max_completion_length: 3
 grpo_iterations: 2
 grpo_beta: 0.02
 

@@ -1,7 +1,7 @@
-# GRPO with a LoRA adapter: the model is rewarded for a sum that is right, and that comes without another word.
+# GRPO with a LoRA adapter: the model is rewarded for the right number, without another word.
 #   axo train examples/grpo_lora.yaml
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
-dataset: examples/data/sums.jsonl
+dataset: examples/data/counts.jsonl
 eval_fraction: 0.2
 output_dir: outputs/grpo-lora
 
@@ -9,7 +9,7 @@ use_peft: true
 objective: grpo
 reward_funcs: [exact_match, examples/rewards.py:share_of_digits]
 num_generations: 8
-max_completion_length: 6
+max_completion_length: 3
 
 per_device_train_batch_size: 4
 max_steps: 30
