@@ -2,7 +2,9 @@
 
 import copy
 import pickle
+from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from transformers.models.lfm2 import modeling_lfm2
 from axo_core import PackedCollator, enable_packing
 from axo_core.attention.segments import Segments
 from axo_core.model.gradient_checkpointing import use_non_reentrant_checkpointing
-from axo_core.model.patches.mixers import plan_buckets
+from axo_core.model.patches.mixers import Mixer, plan_buckets
 from tests import reference
 from tests.checkpoint.jobs import fork
 from tests.parallel.steps import step_error
@@ -174,6 +176,19 @@ def test_samples_of_similar_length_share_a_call():
     buckets = plan_buckets(Segments([10, 500, 12, 480, 1]).blocks, 96, torch.device("cpu"))
     assert [tuple(rows.shape) for rows in buckets.rows] == [(2, 500), (3, 12)]
     assert torch.cat([rows.flatten() for rows in buckets.rows])[buckets.back].tolist() == list(range(1003))
+
+
+@pytest.mark.parametrize("samples", [200, 2000])
+def test_on_an_accelerator_a_mixer_is_called_at_most_eight_times(samples):
+    lengths = torch.empty(samples).log_normal_(5.5, 0.8, generator=torch.Generator().manual_seed(0)).ceil().long()
+    segments, shapes = Segments(lengths.tolist()), []
+    module = torch.nn.Identity()
+    module.forward = lambda hidden: shapes.append(hidden.shape[:2]) or hidden
+    Mixer(module, SimpleNamespace(call=SimpleNamespace(segments=segments), is_unpacked=False, unpacked=nullcontext))
+    module(torch.empty(1, segments.tokens, 4, device="meta"))
+    assert len(shapes) <= 8
+    assert sum(rows for rows, _ in shapes) == samples
+    assert sum(shape.numel() for shape in shapes) < 1.3 * segments.tokens
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "mamba2"])

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 from transformers import Cache
 
+from axo_core.attention.backend import is_autocasting
 from axo_core.attention.blocks import Block
 from axo_core.attention.segments import VARLEN_KEYS, Segments
 from axo_core.devices import forked_rng, to_device
@@ -29,6 +30,7 @@ Output = Tensor | tuple[object, ...]  # what a mixer returns: its hidden states,
 # A further call costs about as much as this many tokens of padding.
 _CALL_IN_TOKENS = {"cpu": 96}
 _CALL_ON_ACCELERATOR = 1024
+_MOST_CALLS_ON_ACCELERATOR = 8
 _SLACK = "slack of mixers"
 
 
@@ -49,17 +51,27 @@ def set_slack(segments: Segments, tokens: int | None) -> None:
     segments.once(_SLACK, lambda: tokens)
 
 
-def plan_buckets(blocks: list[Block], slack: float, device: torch.device) -> Buckets:
+def _calls(lengths: list[int], slack: float) -> list[list[int]]:
     """Longest first, a call takes sequences until their padding would pass `slack` tokens."""
-    sequences = [np.concatenate([np.arange(*span) for span in block.keys]) for block in blocks]
     calls: list[list[int]] = []
     padding = longest = 0
-    for index in sorted(range(len(sequences)), key=lambda index: -len(sequences[index])):
-        padding += longest - len(sequences[index])
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        padding += longest - lengths[index]
         if not calls or padding > slack:
             calls.append([])
-            padding, longest = 0, len(sequences[index])
+            padding, longest = 0, lengths[index]
         calls[-1].append(index)
+    return calls
+
+
+def plan_buckets(blocks: list[Block], slack: float, device: torch.device) -> Buckets:
+    """Calls with at most `slack` tokens of padding each. On an accelerator, with more if that keeps them few."""
+    sequences = [np.concatenate([np.arange(*span) for span in block.keys]) for block in blocks]
+    lengths = [len(sequence) for sequence in sequences]
+    calls = _calls(lengths, slack)
+    while device.type != "cpu" and len(calls) > _MOST_CALLS_ON_ACCELERATOR:
+        slack = 1.25 * slack + 1
+        calls = _calls(lengths, slack)
 
     rows, back, start = [], np.empty(sum(block.queries for block in blocks), np.int64), 0
     for members in calls:
@@ -159,7 +171,7 @@ class Mixer:
 
     def _has_varlen_kernel(self, run: Callable[..., Output], hidden: Tensor, first: int) -> bool:
         """Whether, given offsets, it isolates the first sample. A module picks its kernel by device, dtype and mode."""
-        key = (hidden.device, hidden.dtype, self.module.training, torch.is_autocast_enabled(hidden.device.type))
+        key = (hidden.device, hidden.dtype, self.module.training, is_autocasting(hidden.device))
         if key not in self._kernel_isolates:
             # A convolution that starts at zero shows its leak only after training.
             can_leak = (each.weight[..., :-1].any() for each in self.module.modules() if isinstance(each, nn.Conv1d))
