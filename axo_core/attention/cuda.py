@@ -1,6 +1,6 @@
 """torch's two variable-length CUDA kernels. They are called as aten operators, which give and take the log-sum-exp."""
 
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -95,6 +95,17 @@ class Efficient(Varlen):
     def head_sizes(self, key_size: int, value_size: int) -> tuple[int, int]:
         return rounded_up(key_size, _HEAD_ALIGNMENT), rounded_up(value_size, _HEAD_ALIGNMENT)
 
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, rule: Rule) -> Pair:
+        return super().forward(query, _repeated(key, query), _repeated(value, query), blocks, rule)
+
+    def backward(
+        self, query: Tensor, key: Tensor, value: Tensor, outcome: Outcome, blocks: Blocks, rule: Rule
+    ) -> Gradients:
+        grad_query, grad_key, grad_value = super().backward(
+            query, _repeated(key, query), _repeated(value, query), outcome, blocks, rule
+        )
+        return grad_query, _summed_over_groups(grad_key, key), _summed_over_groups(grad_value, value)
+
     def forward_call(self, query: Tensor, key: Tensor, value: Tensor, call: Call, rule: Rule) -> Pair:
         output, log_sum_exp, *_ = torch.ops.aten._efficient_attention_forward(
             *_as_one_row(query, key, value),
@@ -119,7 +130,8 @@ class Efficient(Varlen):
         sequences, numbers = _places(call)
         log_sum_exp[sequences, :, numbers] = outcome.log_sum_exp
         unused_seed = torch.empty((), dtype=torch.long, device="cpu")
-        grad_query, grad_key, grad_value, _ = torch.ops.aten._efficient_attention_backward(
+        kernel = _shapes_of_gradients if query.is_meta else torch.ops.aten._efficient_attention_backward
+        grad_query, grad_key, grad_value, *_ = kernel(
             outcome.grad_output.contiguous().unsqueeze(0),
             *_as_one_row(query, key, value),
             None,
@@ -134,9 +146,14 @@ class Efficient(Varlen):
             custom_mask_type=_CAUSAL_FROM_BOTTOM_RIGHT if call.causal else _NO_MASK,
             bias_requires_grad=False,
             scale=rule.scale,
-            window_size=None if query.is_meta else call.window,  # torch's function for shapes lacks this argument
+            window_size=call.window,
         )
-        return grad_query[0], _summed_over_groups(grad_key[0], key), _summed_over_groups(grad_value[0], value)
+        return grad_query[0], grad_key[0], grad_value[0]
+
+
+def _shapes_of_gradients(grad_output: Tensor, *tensors: Any, **options: object) -> list[Tensor]:
+    """Stands in on the meta device, where torch's own function takes other arguments than its operator."""
+    return [torch.empty_like(x) for x in tensors[:3]]
 
 
 def _places(call: Call) -> Pair:
@@ -146,11 +163,13 @@ def _places(call: Call) -> Pair:
     return cast(Pair, call.derived)
 
 
-def _as_one_row(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-    group = query.shape[1] // key.shape[1]
-    if group > 1:
-        key, value = (x.repeat_interleave(group, dim=1) for x in (key, value))
-    return [x.contiguous().unsqueeze(0) for x in (query, key, value)]
+def _as_one_row(*tensors: Tensor) -> list[Tensor]:
+    return [x.contiguous().unsqueeze(0) for x in tensors]
+
+
+def _repeated(x: Tensor, query: Tensor) -> Tensor:
+    """Keys or values with a head for each of the query's."""
+    return x if x.shape[1] == query.shape[1] else x.repeat_interleave(query.shape[1] // x.shape[1], dim=1)
 
 
 def _summed_over_groups(gradient: Tensor, like: Tensor) -> Tensor:

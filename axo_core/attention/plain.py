@@ -2,22 +2,22 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import dropout
 
 from axo_core.attention.backend import Gradients, Outcome, Pair, at_least_float32
-from axo_core.attention.blocks import Blocks, Rule
-from axo_core.attention.tiled import Tile, Tiled
+from axo_core.attention.blocks import Block, Blocks, Rule
+from axo_core.attention.tiled import LARGE_TILE, SMALL_TILE, Tile, Tiled
 
 
 class Plain(Tiled):
     """A tile's scores are computed again in the backward pass. Heads that share a key are rows of one matmul."""
 
     name = "plain operations, a tile at a time"
-    tile_size = 256
-    masks_samples = True
 
     def obstacle(self, query: Tensor, value: Tensor, blocks: Blocks, rule: Rule) -> str | None:
         return None
+
+    def tile_size(self, block: Block, window: int | None, device: torch.device) -> int:
+        return SMALL_TILE if device.type == "cpu" else LARGE_TILE
 
     def forward_tile(self, query: Tensor, key: Tensor, value: Tensor, tile: Tile, rule: Rule) -> Pair:
         rows, key, value = (_grouped(x, key) for x in (query, key, value))
@@ -70,7 +70,9 @@ def _masked(scores: Tensor, tile: Tile) -> Tensor:
 
 
 def _dropout_factors(weights: Tensor, rule: Rule) -> Tensor:
-    return dropout(torch.ones_like(weights), rule.dropout)
+    """0 for a dropped weight. On a CPU this takes half the time of torch's `dropout`."""
+    is_kept = torch.rand_like(weights).ge_(rule.dropout)
+    return is_kept.div_(1 - rule.dropout) if rule.dropout < 1 else is_kept
 
 
 PLAIN = Plain()

@@ -12,6 +12,10 @@ from torch import Tensor
 
 from axo_core.attention.backend import Backend, Gradients, Outcome, Pair, at_least_float32
 from axo_core.attention.blocks import Block, Blocks, Rule, Span, cut_at_chunks
+from axo_kernels.cpu_matmul import compute_dtype
+
+SMALL_TILE, LARGE_TILE = 96, 512
+_FEW_KEYS = 768
 
 
 class Tile(NamedTuple):
@@ -26,8 +30,9 @@ class Tile(NamedTuple):
 class Tiled(Backend):
     """The loop over tiles. A subclass attends within one, on tensors of [1, heads, tokens, size]."""
 
-    tile_size: int
-    masks_samples: bool  # whether a whole sample needs a mask, and so tiles
+    @abstractmethod
+    def tile_size(self, block: Block, window: int | None, device: torch.device) -> int | None:
+        """The most queries in a call. None: the whole block, which then needs no mask."""
 
     @abstractmethod
     def forward_tile(self, query: Tensor, key: Tensor, value: Tensor, tile: Tile, rule: Rule) -> Pair: ...
@@ -69,12 +74,12 @@ class Tiled(Backend):
     def _plan(self, blocks: list[Block], window: int | None, like: Tensor) -> list[Tile]:
         parts: list[tuple[Block, bool]] = []  # each tile's block, and whether it needs a mask
         for block in blocks:
-            is_simple = (block.is_whole or not block.causal) and not block.is_narrowed_by(window)
-            if is_simple and not self.masks_samples:
+            size = self.tile_size(block, window, like.device)
+            if size is None:
                 parts.append((block, False))
                 continue
-            for first in range(0, block.queries, self.tile_size):
-                part = block.part_in_window(first, min(first + self.tile_size, block.queries), window)
+            for first in range(0, block.queries, size):
+                part = block.part_in_window(first, min(first + size, block.queries), window)
                 parts.append((part, part.causal or part.is_narrowed_by(window)))
 
         masks = _Masks([part for part, is_masked in parts if is_masked], window, like)
@@ -130,13 +135,19 @@ class CpuFlash(Tiled):
     """The kernel behind SDPA on a CPU, called directly because SDPA hides its log-sum-exp."""
 
     name = "torch's flash kernel for CPUs"
-    tile_size = 512
-    masks_samples = False
 
     def obstacle(self, query: Tensor, value: Tensor, blocks: Blocks, rule: Rule) -> str | None:
         if rule.softcap is not None:
             return "has no soft-cap"
         return "has no dropout" if rule.dropout else None
+
+    def tile_size(self, block: Block, window: int | None, device: torch.device) -> int | None:
+        # The kernel skips hidden keys only 512 at a time, so over a few hundred keys small tiles save a fifth.
+        is_short = min(block.key_count, window or block.key_count) <= _FEW_KEYS
+        needs_mask = block.is_narrowed_by(window) or (block.causal and not block.is_whole)
+        if is_short and (needs_mask or (block.causal and block.queries > SMALL_TILE)):
+            return SMALL_TILE
+        return LARGE_TILE if needs_mask else None
 
     def head_sizes(self, key_size: int, value_size: int) -> tuple[int, int]:
         size = max(key_size, value_size)
@@ -151,10 +162,12 @@ class CpuFlash(Tiled):
     def backward_tile(
         self, query: Tensor, key: Tensor, value: Tensor, outcome: Outcome, tile: Tile, rule: Rule
     ) -> Gradients:
-        grad_output, output, log_sum_exp = outcome
+        dtype = compute_dtype(query.dtype)  # half precision is six times slower on a CPU without matmuls for it
+        query, key, value, grad_output, output = (x.to(dtype) for x in (query, key, value, *outcome[:2]))
+        mask = None if tile.mask is None else tile.mask.to(dtype)
         gradients: Gradients = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *(grad_output, query, key, value, output, log_sum_exp, 0.0, tile.is_causal),
-            attn_mask=tile.mask,
+            *(grad_output, query, key, value, output, outcome.log_sum_exp, 0.0, tile.is_causal),
+            attn_mask=mask,
             scale=rule.scale,
         )
         return gradients

@@ -7,7 +7,7 @@ import torch
 from torch.nn.attention import flex_attention
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from axo_core.attention import dispatch, first_use, flex
+from axo_core.attention import dispatch, first_use, flex, plain, tiled
 from axo_core.attention.blocks import Block, Blocks, Rule
 from axo_core.attention.dispatch import attend, segment_attention
 from axo_core.attention.flash_attention import FlashAttention
@@ -24,8 +24,10 @@ _names = count()
 
 @pytest.fixture(params=kernels.NAMES)
 def backend(request, monkeypatch):
-    for tiled in (PLAIN, CPU_FLASH):
-        monkeypatch.setattr(tiled, "tile_size", 7)  # so that short segments take several tiles
+    for module in (plain, tiled):
+        monkeypatch.setattr(module, "SMALL_TILE", 7)  # so that short segments take several tiles
+    monkeypatch.setattr(tiled, "LARGE_TILE", 11)
+    monkeypatch.setattr(tiled, "_FEW_KEYS", 20)
     with kernels.only(request.param):
         yield kernels.KERNELS.get(request.param, PLAIN)
 
@@ -121,10 +123,8 @@ def test_queries_that_are_not_keys_read_a_cache(backend):
 
 
 @pytest.mark.parametrize("window", [None, 300])
-def test_long_and_short_samples_together(backend, window, monkeypatch):
+def test_long_and_short_samples_together(backend, window):
     """These cross FlexAttention's tiles, and take two calls of a kernel that pads."""
-    for tiled in (PLAIN, CPU_FLASH):
-        monkeypatch.setattr(tiled, "tile_size", 200)
     lengths = [3, 2, 420, *[5] * 12]
     inputs, segments = tensors(sum(lengths), heads=(2, 1, 1)), Segments(lengths)
     assert len(plan_calls(segments.blocks, window, pads=True)) == 2
