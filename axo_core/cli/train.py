@@ -10,6 +10,7 @@ from typing import Any
 from transformers import Trainer, TrainingArguments
 
 from axo_core.cli import output_folder
+from axo_core.cli.attention_line import AttentionLine
 from axo_core.cli.datasets import DataOptions
 from axo_core.cli.errors import exit_status, printable
 from axo_core.cli.eval import print_metrics
@@ -132,6 +133,7 @@ def _train_and_save(trainer: Trainer, checkpoint: str | None, files: ResultFiles
     trainer.add_callback(files)
     if isinstance(trainer, AxolotlTrainer):
         trainer.add_callback(Outline(trainer))
+        trainer.add_callback(AttentionLine(trainer.model))
     if not isinstance(trainer, CheckpointMixin):
         trainer.train(resume_from_checkpoint=checkpoint)
         if trainer.is_fsdp_enabled:

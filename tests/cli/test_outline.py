@@ -106,3 +106,11 @@ def test_the_context_follows_rope_scaling():
     assert context(rope_type="yarn", factor=4.0) == context(rope_type="linear", factor=4.0) == 400
     assert context(rope_type="yarn", factor=4.0, original_max_position_embeddings=25) == 100
     assert context_length(MambaConfig()) is None
+
+
+def test_the_attention_kernel_is_named_or_why_there_is_none(base, chat, tmp_path, capsys):
+    capped = save_model(tmp_path / "capped", "gemma2")
+    for model, line in ((base, "torch's flash kernel for CPUs"), (capped, r"plain operations.* has no soft-cap\)")):
+        words = ["--model_name_or_path", model, "--dataset", chat, "--output_dir", tmp_path / f"from {model.name}"]
+        main(argv=[*words, "--sample_packing", "--max_steps", 2])
+        assert len(re.findall(rf"Attention: {line}\.$", capsys.readouterr().err, re.MULTILINE)) == 1

@@ -178,6 +178,15 @@ class AttentionHooks:
         return {**vars(self), "last_call": None}
 
 
+def last_backends(model: nn.Module) -> list[str]:
+    """Descriptions of the attention backends that the model's last packed call used."""
+    marks = (vars(module).get("_axo_hooks") for module in model.modules())
+    hooks: AttentionHooks | None = next(filter(None, marks), None)
+    if hooks is None or hooks.last_call is None:
+        return []
+    return sorted(hooks.last_call.segments.shared_blocks.backends)
+
+
 def _tokens_of(args: Args, kwargs: Keywords) -> Tensor:
     names = ("input_ids", "inputs_embeds", "position_ids")
     return next(x for x in (*args[:1], *map(kwargs.get, names)) if x is not None)
