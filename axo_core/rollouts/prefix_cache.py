@@ -15,7 +15,7 @@ from axo_core.devices import to_device
 from axo_core.rollouts.prefix_tree import Indices, Node, PrefixTree
 
 # A further call of attention costs about as much as this many masked pairs of a sequence and a key.
-_CALL_IN_PAIRS = {"cpu": 4096}
+_CALL_IN_PAIRS = {"cpu": 6144}
 _CALL_ON_ACCELERATOR = 2**18
 _HIDDEN = -1e30  # finite, so that a query that sees nothing of a piece gives that piece no weight, and not NaN
 

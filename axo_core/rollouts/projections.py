@@ -12,10 +12,11 @@ from torch.nn import functional
 from axo_core.model.hooks import is_wrapped, users_global_hooks, wrap_forward
 from axo_core.model.patches.fused_layers import Unfusable, is_projection, projection_of
 from axo_core.model.structure import is_sharded
-from axo_kernels.cpu_matmul import onednn_matmul, suits_onednn, suits_transposed_onednn
+from axo_core.rollouts.thin_linear import ThinLinear, suits_thin_linear
+from axo_kernels.cpu_matmul import onednn_matmul, suits_onednn
 from axo_kernels.projection import Projection
 
-Route = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # as `functional.linear`, on [rows, in_features]
+Route = Callable[[Tensor], Tensor]  # from [rows, in_features] to [rows, out_features]
 
 
 @contextmanager
@@ -31,8 +32,9 @@ def direct_projections(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         for layer, forward in before.items():
-            vars(layer).pop("forward", None)
-            if forward is not None:
+            if forward is None:
+                vars(layer).pop("forward", None)
+            else:
                 layer.forward = forward
 
 
@@ -67,36 +69,31 @@ class _Direct:
     def __call__(self, own: Callable[..., Tensor], /, *args: Tensor, **kwargs: object) -> Tensor:
         if kwargs or len(args) != 1:
             return own(*args, **kwargs)
-        weight, bias, a, b, scale, _ = self.projection
-        assert isinstance(weight, Tensor)
         *leading, width = args[0].shape
         x = args[0].reshape(-1, width)
         kind = x.shape, x.dtype
         if kind not in self._routes:
-            self._routes[kind] = _fastest_route(x, weight)
-        output = self._routes[kind](x, weight, bias)
-        if a is not None and b is not None:
-            if x.dtype == output.dtype == a.dtype == b.dtype:
-                output.addmm_(functional.linear(x, a), b.T, alpha=scale)
-            else:  # a float32 adapter on a half-precision base, or autocast
-                update = functional.linear(functional.linear(x.to(a.dtype), a), b)
-                output = torch.add(output, update, alpha=scale).to(output.dtype)
+            self._routes[kind] = _fastest_route(x, self.projection)
+        output = self._routes[kind](x)
         return output.view(*leading, output.shape[1])
 
 
-def _fastest_route(x: Tensor, weight: Tensor) -> Route:
-    if x.is_cpu and x.dtype == weight.dtype and not torch.is_autocast_enabled("cpu"):
-        if suits_transposed_onednn(x, weight.T):
-            return _by_transposed_onednn
-        if suits_onednn(x, weight.T):
-            return _by_onednn
-    return functional.linear
+def _fastest_route(x: Tensor, projection: Projection) -> Route:
+    weight, bias, a, b, scale = projection[:5]
+    assert isinstance(weight, Tensor)
+    is_as_given = x.is_cpu and x.dtype == weight.dtype and not torch.is_autocast_enabled("cpu")
+    if is_as_given and suits_thin_linear(x, weight, a, b):
+        return ThinLinear(weight, bias, a, b, scale)
+    by_onednn = is_as_given and suits_onednn(x, weight.T)
 
+    def route(x: Tensor) -> Tensor:
+        output = onednn_matmul(x, weight.T, bias) if by_onednn else functional.linear(x, weight, bias)
+        if a is None or b is None:
+            return output
+        if x.dtype == output.dtype == a.dtype == b.dtype:
+            return output.addmm_(functional.linear(x, a), b.T, alpha=scale)
+        # A float32 adapter on a half-precision base, or autocast.
+        update = functional.linear(functional.linear(x.to(a.dtype), a), b)
+        return torch.add(output, update, alpha=scale).to(output.dtype)
 
-def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return onednn_matmul(x, weight.T, bias)
-
-
-def _by_transposed_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    output = onednn_matmul(weight, x.contiguous().T).T.contiguous()
-    return output if bias is None else output.add_(bias)
+    return route

@@ -14,7 +14,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 # oneDNN returns a new tensor, and prepares a kernel for each shape. Thin and small matmuls do not repay that.
 _NARROWEST = 64
 _FEWEST_PRODUCTS = 2**21
-_FEW_ROWS = 64
 
 
 def has_native_bfloat16() -> bool:
@@ -43,13 +42,6 @@ def suits_onednn(left: Tensor, right: Tensor) -> bool:
     return is_wanted and mkl_is_slow() and _onednn_agrees()
 
 
-def suits_transposed_onednn(left: Tensor, right: Tensor) -> bool:
-    """Whether (`right`ᵀ @ `left`ᵀ)ᵀ is faster: with few rows, as in decoding, it spares repacking a large weight."""
-    is_thin = len(left) <= _FEW_ROWS and right.numel() >= _FEWEST_PRODUCTS and right.T.is_contiguous()
-    is_wanted = is_thin and is_exact_float32(left) and torch.backends.mkldnn.enabled
-    return is_wanted and _has_mkl_on_amd() and _onednn_agrees()
-
-
 def onednn_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left` [m, k] @ `right` [k, n] + `bias` [n]."""
     weight = right.T if right.is_contiguous() else right.T.contiguous()  # any other strides get a reference kernel
@@ -60,10 +52,10 @@ def onednn_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Te
 
 @cache
 def mkl_is_slow() -> bool:
-    return _has_mkl_on_amd() and _uses_avx512()
+    return has_mkl_on_amd() and _uses_avx512()
 
 
-def _has_mkl_on_amd() -> bool:
+def has_mkl_on_amd() -> bool:
     return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "") and torch.backends.mkl.is_available()
 
 

@@ -4,7 +4,6 @@ import copy
 import random
 import re
 from itertools import chain
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,8 +11,7 @@ import torch
 from peft import PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig, TrainerCallback
 
-from axo_core.model.patches.fused_head import FusedHead
-from axo_core.rollouts import prefix_cache, projections
+from axo_core.rollouts import prefix_cache
 from axo_core.rollouts.decoders import SharedPrefixDecoder
 from tests.rollouts.full_pass import PROMPTS, SHOTS, STOPS, decoder_of, logits_alone, sample, token_ids_of, worst_error
 from tests.sweep.families import family_model
@@ -76,17 +74,6 @@ def test_models_that_no_cache_serves_are_right_and_warn():
             with torch.no_grad():
                 logits = model(input_ids=torch.tensor([PROMPTS[0] + completion.token_ids[:at]])).logits[0, -1]
             assert completion.logprobs[at] == pytest.approx(float(logits.log_softmax(-1)[token]), abs=1e-4)
-
-
-def test_a_head_so_large_that_the_cpu_takes_another_route(monkeypatch):
-    monkeypatch.setattr("axo_kernels.cpu_matmul._has_mkl_on_amd", lambda: True)
-    model = family_model("phi", vocab_size=70_001)  # its head has a bias
-    FusedHead.of(model)
-    decoder_of(model)
-    routed = mock.Mock(wraps=projections.onednn_matmul)
-    monkeypatch.setattr(projections, "onednn_matmul", routed)
-    assert worst_error(model, PROMPTS, sample(model, num_generations=1, max_new_tokens=3)) < 1e-4
-    assert routed.call_count == 3 * torch.backends.mkldnn.is_available()
 
 
 def test_lora_on_a_4_bit_base(tmp_path):
