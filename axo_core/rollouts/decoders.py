@@ -143,6 +143,8 @@ class _Step(_CachedCall):
 class OwnCacheDecoder(Decoder):
     """The model's own cache. Each prompt is prefilled once, and its state is copied to its sequences."""
 
+    mask: Tensor
+
     def prefill(self) -> Tensor:
         logits = self._begin(self.prompts)
         self.keep(self.owners)

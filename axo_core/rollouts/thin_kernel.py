@@ -6,12 +6,12 @@ the rows are transposed, so that each vector holds eight of them, and the weight
 
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+from numba.np.numpy_support import carray
 from numpy.typing import NDArray
 
 from axo_core.packing.compiled import compiled, helper, int64
@@ -95,7 +95,7 @@ def _type_next_ticket(typing_context: object, address: object) -> tuple[object, 
 _tile_1, _tile_2, _tile_3, _tile_4 = map(_tile, (1, 2, 3, 4))
 _pointer: Any = intrinsic(_type_pointer)
 _next_ticket: Any = intrinsic(_type_next_ticket)
-_array_at: Any = numba.carray
+_array_at: Any = carray
 _unsigned: Any = np.uint64  # such an index needs no test for its sign
 
 
