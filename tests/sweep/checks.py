@@ -13,6 +13,7 @@ from axo_core.loading.adapters import add_adapter
 from axo_core.loading.options import ModelOptions
 from axo_core.model.patches.attention_function import PackingError
 from tests import reference
+from tests.rollouts.full_pass import PROMPTS, decoder_of, sample, token_ids_of, worst_error
 from tests.sweep.families import family_model
 from tests.tiny import token_rows
 from tests.training import make_trainer, one_step, with_lora
@@ -210,6 +211,27 @@ def resumed_with_lora(family, folder):
     return _save_and_resume(build, folder)
 
 
+_SLOWER_DECODERS = {
+    "LeftPaddedDecoder": "own cache",
+    "OwnCacheDecoder": "own cache, one prompt length a batch",
+    "FixedBatchDecoder": "own cache, with fixed rows",
+    "UncachedDecoder": "no cache",
+}
+
+
+@column
+def generated(family, folder):
+    """Exact with a reason, if it cannot share prefixes."""
+    model, options = with_default_lora(family), {"num_generations": 2, "max_new_tokens": 8}
+    groups = sample(model, **options)
+    error = worst_error(model, PROMPTS, groups)
+    if not error <= 1e-4:
+        return Result(WRONG, f"a log-probability is off by {error:.1g}")
+    if token_ids_of(sample(model, PROMPTS[3:4], **options)) != token_ids_of(groups[3:4]):
+        return Result(WRONG, "a completion depends on the other prompts")
+    return Result(EXACT, _SLOWER_DECODERS.get(decoder_of(model), ""))
+
+
 COLUMNS = {
     "padded": padded,
     "packed": packed,
@@ -217,4 +239,5 @@ COLUMNS = {
     "LoRA": lora,
     "fused layers": fused,
     "defaults": defaults,
+    "generate": generated,
 }
