@@ -17,8 +17,6 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from processes import in_fresh_process
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
-from axo_core import generate
-
 
 def load_model(options: argparse.Namespace) -> PeftModel:
     torch.manual_seed(0)
@@ -38,6 +36,8 @@ def read_prompts(tokenizer: PreTrainedTokenizerBase, options: argparse.Namespace
 
 
 def with_axo(model: PeftModel, prompts: list[list[int]], copies: int, limit: int) -> int:
+    from axo_core import generate  # here, so that the other contender's process has none of our code
+
     groups = generate(model, prompts, num_generations=copies, max_new_tokens=limit)
     return sum(len(completion.token_ids) for group in groups for completion in group)
 
