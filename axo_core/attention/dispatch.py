@@ -23,6 +23,7 @@ KERNELS: dict[str, Sequence[Backend]] = {
     "cuda": [FLASH, EFFICIENT, FLEX],
     "meta": [FLASH, EFFICIENT, FLEX],
 }
+_QUIET_DEVICES = ("cpu", "meta")  # where a call for each tile costs next to nothing
 _NO_RULE = Rule()
 _told: set[str] = set()
 
@@ -110,8 +111,7 @@ def _choose(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, rule: Rul
         reasons.append(f"{kernel.name} {reason}")
     why = "; ".join(reasons) or f"there is no kernel for {query.device.type}"
     blocks.backends.add(f"{PLAIN.name} ({why})")
-    # On a CPU a call for each tile costs next to nothing.
-    if query.device.type not in ("cpu", "meta") and why not in _told:
+    if query.device.type not in _QUIET_DEVICES and why not in _told:
         _told.add(why)
         warnings.warn(f"Attention falls back to {PLAIN.name}, which is slower: {why}.", stacklevel=2)
     return PLAIN

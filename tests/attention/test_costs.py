@@ -187,10 +187,12 @@ def test_under_all_gather_a_rank_keeps_only_its_shard(monkeypatch):
     assert len(gathers) == 2
 
 
-def test_where_no_kernel_fits_the_reasons_are_given():
-    blocks = Blocks(Segments([5, 7]).blocks)
-    attend(*tensors(12, device="meta"), blocks, Rule(dropout=0.1))
+def test_where_no_kernel_fits_the_reasons_are_given_once(monkeypatch):
+    monkeypatch.setattr(dispatch, "_QUIET_DEVICES", ())
+    monkeypatch.setattr(dispatch, "_told", set())
+    blocks, reasons = Blocks(Segments([5, 7]).blocks), "needs half precision; .* has no dropout.*; .* has no dropout"
+    with pytest.warns(UserWarning, match=f"falls back to plain operations.*{reasons}") as caught:
+        [attend(*tensors(12, device="meta"), blocks, Rule(dropout=0.1)) for _ in range(2)]
+    assert len(caught) == 1
     (description,) = blocks.backends
-    assert all(f"{kernel.name} " in description for kernel in dispatch.KERNELS["cuda"])
-    assert "needs half precision" in description
-    assert "has no dropout" in description
+    assert all(kernel.name in description for kernel in dispatch.KERNELS["cuda"])

@@ -84,8 +84,9 @@ def test_flash_with_dropout(layout):
 @pytest.mark.parametrize(
     ("layout", "reach"), [*((name, {}) for name in LAYOUTS), ("samples", WINDOW), ("trees", CHUNK)]
 )
-def test_efficient(layout, reach):
-    assert_exact(EFFICIENT, layout, torch.float32, reach, has_sinks=True)
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_efficient(layout, reach, has_sinks):
+    assert_exact(EFFICIENT, layout, torch.float32, reach, has_sinks=has_sinks)
 
 
 @each_layout
