@@ -33,12 +33,14 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def is_exact_float32(x: Tensor) -> bool:
     """Whether matmuls with `x` run on a CPU in full float32, which the user has not traded for speed."""
-    return x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+    if not x.is_cpu or x.dtype != torch.float32:
+        return False
+    return torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
 
 
 def suits_onednn(left: Tensor, right: Tensor) -> bool:
     is_large = min(right.shape) >= _NARROWEST and len(left) * right.numel() >= _FEWEST_PRODUCTS
-    is_wanted = is_large and is_exact_float32(left) and torch.backends.mkldnn.enabled
+    is_wanted = is_large and is_exact_float32(left) and bool(torch.backends.mkldnn.enabled)
     return is_wanted and mkl_is_slow() and _onednn_agrees()
 
 

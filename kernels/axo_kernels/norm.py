@@ -37,9 +37,8 @@ def rms_norm(
 
 def recipe_of(x: Tensor) -> Recipe:
     """The norm that made `x`. If none did, or either side has been written to since, `x` itself is kept."""
-    recipe: Recipe | None
     recipe, versions = vars(x).get(_RECIPE, (None, None))
-    if recipe is not None and versions == (x._version, recipe.kept[0]._version):
+    if isinstance(recipe, Recipe) and versions == (x._version, recipe.kept[0]._version):
         return recipe
     return Recipe((x,), lambda kept: kept)
 
