@@ -64,6 +64,8 @@ STAGES = {
         "fp16": training("fp16"),
         "float32": training("float32"),
         "host syncs and bad labels": training("host"),
+        "offloaded activations": training("offload"),
+        "a split model": training("split_model"),
         "device generators": training("generators"),
         "generation": Check("tests/gpu/test_generation.py", "datasets peft"),
         "NCCL on one rank": training("nccl"),

@@ -23,11 +23,12 @@ LAYOUTS = (
     [Block(140, ((0, 140),)), *(Block(2, ((0, 135), (end - 2, end))) for end in range(142, 160, 2))],  # shared keys
 )
 faults: dict[tuple[Hashable, ...], str | None] = {}
+without_values = {"meta"}  # the types of device on which there is nothing to compare
 
 
 def fault_of(name: str, run: Run, takes: Takes, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> str | None:
     """What is wrong with a kernel on tensors like these, or None. A fault gives a warning when it is found."""
-    if query.is_meta:
+    if query.device.type in without_values:
         return None
     # A short window or chunk and a low cap stand for any, so that they act on the small input.
     rule = replace(rule, window=rule.window and 5, chunk=rule.chunk and 7, softcap=rule.softcap and 2.0)
@@ -39,6 +40,7 @@ def fault_of(name: str, run: Run, takes: Takes, query: Tensor, key: Tensor, valu
             with (
                 _disable_current_modes(),
                 torch.inference_mode(False),
+                torch.autograd.set_multithreading_enabled(False),  # which the line above turns on, whatever it was
                 torch.enable_grad(),
                 without_autocast(query.device),
                 forked_rng(query.device),

@@ -24,7 +24,7 @@ _POSITIVE = (
     "max_seq_length",
 )
 _NOT_NEGATIVE = ("learning_rate", "weight_decay", "max_grad_norm", "logging_steps", "eval_steps", "save_steps", "seed")
-_BITSANDBYTES_OPTIMIZER = re.compile(r"paged_|lion|ademamix|adamw_8bit|\w+_bnb")
+BITSANDBYTES_OPTIMIZER = re.compile(r"paged_|lion|ademamix|adamw_8bit|\w+_bnb")
 _TRACKERS = ("tensorboard", "wandb", "mlflow", "trackio", "comet_ml", "clearml", "dvclive", "swanlab")  # as on PyPI
 
 
@@ -100,7 +100,7 @@ def _check_installed(args: TrainingArguments) -> None:
     if getattr(args, "fp8", False):
         require_extra("torchao", "fp8", "fp8")
     optimizer = str(getattr(args.optim, "value", args.optim))
-    if _BITSANDBYTES_OPTIMIZER.match(optimizer):
+    if BITSANDBYTES_OPTIMIZER.match(optimizer):
         require_extra("bitsandbytes", "bitsandbytes", f"optim: {optimizer}")
     for name in args.report_to or ():
         if name in _TRACKERS and name not in get_available_reporting_integrations():

@@ -90,7 +90,6 @@ _REWRITTEN = {
     "fsdp_version": "use fsdp: true, and move this key inside fsdp_config",
     "offload_params": "use fsdp: true, and move this key inside fsdp_config",
     "env": "set the variables in the shell",
-    "activation_offloading": "use activation_checkpointing: true; activations stay on the device",
     "max_prompt_length": "no prompt is shortened on its own; see max_seq_length and excess_length_strategy",
     "save_first_step": "pass a callback that asks for the save to axo_core.main(callbacks=...)",
 }

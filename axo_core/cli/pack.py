@@ -1,6 +1,7 @@
 """`axo pack`: a dataset's lengths, what each limit would cut, and the steps with and without packing."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from itertools import takewhile
 
@@ -9,11 +10,12 @@ usage: axo pack DATA... --model_name_or_path MODEL [--key value ...]
        axo pack CONFIG.yaml [--key value ...]
 
 Tokenises the data as `axo train` would, and reports its lengths, what each max_seq_length would cut, and the steps
-and efficiency of an epoch, packed against padded. Only the model's tokenizer is loaded.
+and efficiency of an epoch, packed against padded. The model's weights are not loaded.
 
   --show N                          print the first N samples, with the trained tokens marked
   --capacities N ...                the values of max_seq_length to compare (default: powers of two)
   --ranks N                         the data-parallel processes of the job (default: 1)
+  --device_memory GIB               estimate the peak memory, and the max_tokens_per_pass that fits so large a device
 
 Every option of `axo train` is accepted. These change the report:
 
@@ -29,12 +31,15 @@ class ReportOptions:
     show: int = 0
     capacities: list[int] | None = None
     ranks: int = 1
+    device_memory: float | None = None
 
     def __post_init__(self) -> None:
         if self.show < 0:
             raise ValueError(f"--show is {self.show}, but cannot be negative.")
         if any(capacity < 2 for capacity in self.capacities or ()):
             raise ValueError("--capacities takes numbers of tokens, each 2 or more.")
+        if self.device_memory is not None and not 0 < self.device_memory < math.inf:
+            raise ValueError(f"--device_memory is {self.device_memory}, but takes a device's size in GiB, such as 80.")
 
 
 def run(argv: Sequence[str]) -> None:
@@ -44,7 +49,7 @@ def run(argv: Sequence[str]) -> None:
     if not argv:
         raise ValueError("Give the data and --model_name_or_path, or a config. `axo pack --help` lists the options.")
     # Imported here, so that --help does not wait for torch.
-    from axo_core.cli import pack_report
+    from axo_core.cli import pack_memory, pack_report
     from axo_core.cli.datasets import DataOptions
     from axo_core.cli.settings import build, read_settings
     from axo_core.data.layouts import layout_of
@@ -94,7 +99,11 @@ def run(argv: Sequence[str]) -> None:
         encoder = data.encoder(tokenizer, steps.limit, chosen, context)
         mixture = prepare_mixture(data.dataset, encoder, data.encoding, steps.seed)
     dataset = mixture.split(data.eval_fraction)[0] if data.eval_fraction else mixture.whole()
-    print(pack_report.verdict(pack_report.Lengths(dataset), steps))
-    print(pack_report.sharing(dataset, steps))
+    kept = pack_report.Lengths(dataset)
+    print(pack_report.verdict(kept, steps))
+    print(pack_report.sharing(dataset, steps), flush=True)
+    if report.device_memory is not None:
+        question = pack_memory.question(given, kept, steps, report.device_memory)
+        print(f"\n{pack_memory.report(question, pack_memory.ask(question), report.device_memory)}")
     for index in range(min(report.show, len(dataset))):
         print(f"\n{pack_report.sample(index, dataset[index], tokenizer)}")

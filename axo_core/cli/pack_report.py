@@ -62,11 +62,13 @@ class Steps:
         self.seed: int = args["seed"] if args["data_seed"] is None else args["data_seed"]
         self.keeps_order = args["curriculum_sampling"] or args["train_sampling_strategy"] == "sequential"
 
+    def packing_options(self, lengths: Ints, limit: int | None) -> OptionValues:
+        args = SimpleNamespace(**self.args | {"max_seq_length": limit})
+        return packing_options(args, self.batch, longest=0 if self.has_groups else int(lengths.max()))
+
     def sampler(self, lengths: Ints, limit: int | None, **overrides: object) -> MultipackBatchSampler:
         """The sampler that training would use at this `max_seq_length`."""
-        args = SimpleNamespace(**self.args | {"max_seq_length": limit})
-        longest = 0 if self.has_groups else int(lengths.max())
-        options: OptionValues = {**packing_options(args, self.batch, longest=longest), **overrides}
+        options = self.packing_options(lengths, limit) | overrides
         lengths = lengths.clip(max=options["batch_max_len"])  # a pair longer than a row has one to itself
         order = range(len(lengths)) if self.keeps_order else None
         return MultipackBatchSampler(order, lengths=lengths, num_replicas=self.ranks, **options)

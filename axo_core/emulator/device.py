@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 from transformers import TrainingArguments
 
+from axo_core.emulator.arguments import map_tensors, tensors_in
 from axo_core.emulator.memory import Memory, on_host
 
 NAME = "emu"
@@ -25,6 +25,20 @@ _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _TAKE_HOST_INDICES = (aten.index, aten.index_put_, aten._index_put_impl_)
 _IN_HALF_PRECISION = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "conv1d", "scaled_dot_product_attention")
 _IN_FLOAT32 = ("softmax.int", "log_softmax.int", "layer_norm", "rsqrt", "exp", "log", "pow.Tensor_Scalar")
+# Only a GPU has these. They run where a test has given the CPU a stand-in, or where no values are computed.
+GPU_ATTENTION = (
+    aten._flash_attention_forward.default,
+    aten._flash_attention_backward.default,
+    aten._efficient_attention_forward.default,
+    aten._efficient_attention_backward.default,
+)
+_WITHOUT_CPU_KERNEL = (
+    aten.copy_.default,
+    aten.convolution.default,
+    aten.convolution_backward.default,
+    aten.addmm.dtype_out,
+    aten._grouped_mm.default,
+)
 _registrations: list[torch.library.Library] = []  # torch drops a library's kernels with the library
 
 
@@ -48,6 +62,11 @@ class _Module(_DummyBackendModule):
 
 
 def compute_values(operation: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if operation is aten.addmm.dtype_out:  # a GPU adds a half-precision matmul to float32, and a CPU does not
+        *operands, dtype = args
+        return torch.addmm(*(operand.to(dtype) for operand in operands), **kwargs)
+    if operation is aten.histc.default:  # and counts integers, as for a router
+        return operation(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
     return operation(*args, **kwargs)
 
 
@@ -68,7 +87,7 @@ def install(compute: Compute = compute_values) -> Memory:
             only_describes = operation.is_view or operation.overloadpacket is aten.set_
             kernel = partial(operation.redispatch, _CPU) if only_describes else partial(run, operation)
             kernels.impl(operation, kernel, "PrivateUse1")
-    for operation in (aten.copy_.default, aten.convolution.default, aten.convolution_backward.default):
+    for operation in (*_WITHOUT_CPU_KERNEL, *GPU_ATTENTION):
         kernels.impl(operation, partial(run, operation), "PrivateUse1")
     kernels.impl("_has_compatible_shallow_copy_type", lambda *_: True, "PrivateUse1")  # so `.to` keeps weights tied
     kernels.impl("scaled_dot_product_attention", _attention, "AutogradPrivateUse1")
@@ -113,7 +132,7 @@ def _run(memory: Memory, compute: Compute, operation: OpOverload, /, *args: Any,
     def take(host: Tensor) -> Tensor:
         return originals[id(host)] if id(host) in originals else memory.adopt(host, device, operation.__name__)
 
-    host_args, host_kwargs = tree_map_only(Tensor, lend, (args, kwargs))
+    host_args, host_kwargs = map_tensors(lend, (args, kwargs))
     if "device" in kwargs:
         host_kwargs["device"] = torch.device("cpu")
     result = compute(operation, host_args, host_kwargs)
@@ -121,12 +140,12 @@ def _run(memory: Memory, compute: Compute, operation: OpOverload, /, *args: Any,
         if host.shape != tensor.shape:
             storage = memory.adopt(host, device, operation.__name__).untyped_storage()
             tensor.set_(storage, 0, host.shape, host.stride())
-    return tree_map_only(Tensor, take, result)
+    return map_tensors(take, result)
 
 
 def _device_of_result(operation: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device:
     """As on CUDA, only a copy, a number on the host and indices on the host may meet another device's tensors."""
-    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+    tensors = list(tensors_in((args, kwargs)))
     if operation is aten.copy_.default:
         tensors = tensors[:1]
     elif operation.overloadpacket in _TAKE_HOST_INDICES:
@@ -168,5 +187,5 @@ def _autocast(operation: OpOverload, widens: bool, /, *args: Any, **kwargs: Any)
         return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
 
     with torch.autocast(NAME, enabled=False):
-        args, kwargs = tree_map_only(Tensor, cast, (args, kwargs))
+        args, kwargs = map_tensors(cast, (args, kwargs))
         return operation(*args, **kwargs)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 _EXTENSION_DEVICE = 12  # DLPack's device type for what torch calls PrivateUse1
 _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -39,7 +38,7 @@ class Memory:
 
     def adopt(self, host: Tensor, device: torch.device, operation: str) -> Tensor:
         """`host`, which must be new, as a plain tensor of `device`. DLPack changes its device without a copy."""
-        capsule = to_dlpack(host)
+        capsule = torch._C._to_dlpack(host)
         description = _DLTensor.from_address(_pointer_in(capsule, b"dltensor"))
         description.device_type, description.device_id = _EXTENSION_DEVICE, device.index or 0
         tensor = torch._C._from_dlpack(capsule)

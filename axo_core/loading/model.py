@@ -90,7 +90,7 @@ def load_base(
     return cast(PreTrainedModel, model)
 
 
-def _without_weights(
+def without_weights(
     options: ModelOptions, config: PreTrainedConfig, stored: StoredRun | None, dtype: torch.dtype
 ) -> PreTrainedModel:
     """The model with its parameters on the meta device. Buffers that no file holds are real."""
@@ -118,6 +118,7 @@ def load_model(
     tokenizer: PreTrainedTokenizerBase,
     tokens: list[int],
     checkpoint: str | None = None,
+    reads_weights: bool = True,
 ) -> PreTrainedModel:
     """The model, ready to train or to resume `checkpoint`. `tokens` are the ids whose embeddings must be trained."""
     stored = StoredRun.read(options.adapter_path or checkpoint)
@@ -129,8 +130,8 @@ def load_model(
             loading["device_map"] = {"": "cpu" if args.device.type == "cpu" else args.device}
     model: Any = (  # peft's wrapper passes on the attributes of the model
         load_base(options, config, stored, **loading)
-        if _loads_weights(args, options)
-        else _without_weights(options, config, stored, dtype)
+        if reads_weights and _loads_weights(args, options)
+        else without_weights(options, config, stored, dtype)
     )
     keep_trainable(model)
     set_seed(args.seed)  # for new embeddings and a new adapter; loading draws differently under each engine

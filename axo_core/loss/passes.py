@@ -121,7 +121,7 @@ class Passes:
         if not smallest.is_divisible:
             raise MemoryError(
                 f"A single sample or group of {smallest.tokens:,} tokens does not fit in memory. Lower max_seq_length, "
-                "or set activation_checkpointing or sequence_parallel_degree."
+                "or set activation_checkpointing, activation_offloading or sequence_parallel_degree."
             )
         if not _can_retry(runner):
             raise MemoryError(

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from axo_core.model.hooks import is_wrapped
 
@@ -24,6 +26,15 @@ def use_non_reentrant_checkpointing(model: nn.Module) -> None:
             function = function.args[0]  # the next packed call wraps the new one
         if isinstance(function, partial) and function.keywords.get("use_reentrant", True):
             attributes[_OF_TRANSFORMERS] = partial(function, use_reentrant=False)
+
+
+def release_embeddings(model: nn.Module) -> None:
+    """transformers makes frozen embeddings' output ask for a gradient, which only reentrant checkpointing needs.
+
+    The graph then holds that output on the device until the backward pass ends, whatever is offloaded.
+    """
+    if getattr(model, "_require_grads_hooks", None):
+        cast(PreTrainedModel, model).disable_input_require_grads()
 
 
 def bind_checkpointed_functions(model: nn.Module, bind: Callable[[Function], Function]) -> None:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from typing import Any, cast
 
+import torch
 from accelerate.utils import patch_environment
 from transformers import TrainingArguments
 
@@ -94,6 +95,9 @@ class NonFiniteOptions:
 
 @dataclass
 class AcceleratorOptions:
+    activation_offloading: bool = option(
+        False, "Checkpoint each layer, and keep its input in the host's memory until the backward pass."
+    )
     fp8: bool = option(False, "Multiply in float8, through torchao. Use with torch_compile.")
 
 
@@ -121,6 +125,8 @@ class AxolotlTrainingArguments(
             self.metric_for_best_model = "reward"
         if self.greater_is_better is None and is_better_when_lower(self.metric_for_best_model):
             self.greater_is_better = False
+        if self.activation_offloading and self.activation_checkpointing is None:
+            self.activation_checkpointing = True
         with fsdp_set_up(self):
             super().__post_init__()
         self._complete()
@@ -128,6 +134,11 @@ class AxolotlTrainingArguments(
     def _complete(self) -> None:
         self._check_values()
         self._check_combinations()
+        checkpointing = as_mapping(self.activation_checkpointing_kwargs)
+        if self.activation_offloading or checkpointing.get("offload"):
+            # transformers' own option. It asks for pinned memory, which a torch for the CPU alone does not have.
+            has_accelerator = torch.accelerator.current_accelerator() is not None
+            self.activation_checkpointing_kwargs = checkpointing | {"offload": has_accelerator}
 
     def to_dict(self) -> dict[str, Any]:
         """What trackers record. transformers hides only the names that end in `_token`."""
@@ -197,6 +208,8 @@ class AxolotlTrainingArguments(
         pads_nothing = split or ((self.sample_packing or self.pretraining) and self.eval_sample_packing is not False)
         if self.padding_free is False and pads_nothing:
             yield "padding_free=False", "sample_packing, pretraining or sequence_parallel_degree", "those pad no sample"
+        if self.activation_offloading and not self.activation_checkpointing:
+            yield "activation_offloading", "activation_checkpointing=False", "it offloads what checkpointing keeps"
         if self.fp8 and self.fp16:
             yield "fp8", "fp16", "what is not float8 runs in bfloat16"
         for name in _PLAN_AHEAD if objective.is_online else ():

@@ -26,7 +26,7 @@ from axo_core.loss.prescoring import ScoringStopped
 from axo_core.loss.runner import Probed
 from axo_core.model.dropout import KnownDropout, zeroed
 from axo_core.model.frozen import frozen
-from axo_core.model.gradient_checkpointing import use_non_reentrant_checkpointing
+from axo_core.model.gradient_checkpointing import release_embeddings, use_non_reentrant_checkpointing
 from axo_core.model.patches.compile import compile_layers
 from axo_core.model.patches.neftune import add_noise
 from axo_core.model.patches.right_padding import allow_right_padding
@@ -232,6 +232,8 @@ class AxolotlTrainer(
         """For training, this is the last call before an engine takes the model."""
         if training and self.is_in_train:
             use_non_reentrant_checkpointing(self.model)
+            if (self.args.activation_checkpointing_kwargs or {}).get("offload"):
+                release_embeddings(self.model)
             if self.neftune_noise_alpha is not None and is_causal(self.model):
                 self.neftune_hook_handle.remove()
                 self.neftune_hook_handle = self.model.get_input_embeddings().register_forward_hook(add_noise)

@@ -9,7 +9,8 @@ from torch import Tensor
 # The longest row that is computed whole, and the tokens in a tile of a longer one. An accelerator's limit is the
 # default packed row, of 8 × 2,048 tokens. A CPU's tiles fit its cache.
 _ON_CPU = 8192, 1024
-_ON_ACCELERATOR = 16384, 4096
+LONGEST_WHOLE_ROW = 16384
+_ON_ACCELERATOR = LONGEST_WHOLE_ROW, 4096
 
 
 def tiles_of(x: Tensor) -> list[slice]:

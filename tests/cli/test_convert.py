@@ -232,7 +232,7 @@ def test_other_tokens_or_another_loss_give_status_2(convert, tool, more, lost):
         ("axolotl", "wandb_entity: a", {"report_to": None}),
         ("axolotl", "", {"save_total_limit": 4, "activation_checkpointing": None}),
         ("axolotl", "save_total_limit: 2", {"save_total_limit": 2}),
-        ("axolotl", "activation_offloading: true", {"activation_checkpointing": True}),
+        ("axolotl", "activation_offloading: true", {"activation_checkpointing": True, "activation_offloading": True}),
         (
             "axolotl",
             "excess_length_strategy: drop\ntrain_on_inputs: true",

@@ -84,6 +84,7 @@ def test_both_sides_of_a_pair_are_shown(report, tmp_path):
     ("words", "message"),
     [
         (["--ranks", 0], "--ranks must be at least 1"),
+        (["--device_memory", 0], "size in GiB"),
         (["--show", -1], "cannot be negative"),
         (["--capacities", 0], "each 2 or more"),
         (["--max_seq_length", 0], "max_seq_length must be at least 2"),

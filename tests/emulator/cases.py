@@ -2,61 +2,53 @@
 
 import traceback
 import warnings
+from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
 import pytest
 import torch
-from accelerate import dispatch_model
 
 from axo_core import AxolotlTrainer
+from axo_core.attention.cuda import EFFICIENT, FLASH
 from axo_core.emulator import device
 from axo_core.model import forward_plan
-from tests import reference
-from tests.checkpoint.runs import assert_continues, axolotl_trainer, small_model, train
+from tests import reference, tasks
+from tests.attention import kernels
+from tests.checkpoint.runs import assert_continues, axolotl_trainer, train
 from tests.objectives import formulas
 from tests.rollouts import on_device, online
-from tests.tiny import pair_rows, tiny_model, token_rows
+from tests.tasks import PAIRS, ROWS
+from tests.tiny import tiny_model
 from tests.training import make_trainer, one_step, with_lora
 
-ROWS, PAIRS = token_rows([14, 3, 9, 20]), pair_rows([(9, 7, 3), (3, 10, 11)])
-TREES = [{name: ROWS[3][name][:cut] + row[name] for name in row} for cut, row in zip((6, 12, 12), ROWS, strict=False)]
-OFFLOAD = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"offload": True}}
-
-
-def token_loss(model, other, rows):
-    return reference.token_loss(model, rows)
-
-
-def orpo_loss(model, other, rows):
-    return reference.orpo_terms(model, rows, 0.5)["loss"]
-
-
-# name: its rows, its arguments, the keyword of its second model, and its loss from the model, that one and the rows
-TASKS = {
-    "sft": (ROWS, {}, None, token_loss),
-    "padded": (ROWS, {"sample_packing": False, "per_device_train_batch_size": 2}, None, token_loss),
-    "trees": (TREES, {"tree_packing": True}, None, token_loss),
-    "orpo": (PAIRS, {"orpo_alpha": 0.5}, None, orpo_loss),
+OFFLOAD = {"activation_offloading": True}
+PADDED = {"sample_packing": False, "padding_free": False, "per_device_train_batch_size": 2}
+TASKS = tasks.TASKS | {
+    "padded": (ROWS, PADDED, *tasks.TASKS["sft"][2:]),
     "simpo": (PAIRS, {"objective": "simpo"}, None, formulas.simpo),
-    "dpo": (PAIRS, {"objective": "dpo"}, "ref_model", formulas.dpo),
-    "distill": (ROWS, {"objective": "distill"}, "teacher_model", formulas.distill),
 }
+split = partial(tasks.split_between, first="emu:0", second="emu:1")
+
+
+class FlexOnDevice(kernels.DenseFlex):
+    def kernel(self, query, *rest):
+        with query.device:
+            return super().kernel(query, *rest)
+
+
+@contextmanager
+def emulated():
+    """Installs the device, with stand-ins for a GPU's attention kernels. Gives the count of its memory."""
+    memory = device.install()
+    with kernels.only(FLASH, EFFICIENT, FlexOnDevice(), device=device.NAME):
+        yield memory
 
 
 class OnDevice(AxolotlTrainer):
     def __init__(self, model, args, **parts):
         device.place(args)
         super().__init__(model, args, **parts)
-
-
-def split(model):
-    """As `device_map="auto"` lays a model out on two GPUs. The head never lies with the norm before it."""
-    head = "emu:0" if model.config.tie_word_embeddings else "emu:1"
-    places = {f"model.{name}": "emu:0" for name, _ in model.model.named_children() if name != "layers"}
-    places |= {"model.layers.0": "emu:0", "model.layers.1": "emu:1", "lm_head": head}
-    places |= {name: "emu:1" for name in places if name.endswith("norm") and head == "emu:0"}
-    return dispatch_model(model, places, main_device="emu:0", skip_keys=model._skip_keys_device_placement)
 
 
 def gradient_is_exact(folder, task, family="llama", config=None, lora=None, splits=(), limit=1e-5, **options):
@@ -71,7 +63,10 @@ def gradient_is_exact(folder, task, family="llama", config=None, lora=None, spli
     other = split(make(seed=1)) if "other" in splits else make(seed=1)
     options = {"sample_packing": True, "max_seq_length": 32, "gradient_accumulation_steps": 4, **objective, **options}
     trainer = make_trainer(folder, model, rows, OnDevice, keyword and {keyword: other}, **options)
-    found, _ = one_step(trainer)
+    hooks = torch.autograd.graph.save_on_cpu
+    with mock.patch("transformers.modeling_utils.save_on_cpu", wraps=hooks) as offloading:
+        found, _ = one_step(trainer)
+    assert offloading.called == ("activation_offloading" in options)
     assert {str(x.device) for x in found.values()} == ({"emu:0", "emu:1"} if "model" in splits else {"emu:0"})
     assert reference.relative_error(found, expected) < limit
     if task != "padded" and options.get("fused_loss", True):
@@ -96,7 +91,7 @@ def evaluation_is_exact(folder, splits=False):
 
 def resume_continues(folder, splits=False, **options):
     def run(output, checkpoint=None):
-        model = split(tiny_model(attention_dropout=0.3)) if splits else small_model()
+        model = with_lora(split(tiny_model()), lora_dropout=0.3) if splits else tiny_model()
         trainer = axolotl_trainer(output, model=model, cls=OnDevice, max_steps=3, save_steps=2, **options)
         return train(trainer, checkpoint)
 
@@ -136,10 +131,9 @@ CASES = {
     "dpo with lora": exact(task="dpo", lora={}),
     "bf16": exact(task="sft", lora={}, bf16=True, limit=4e-2),
     "trees with a window and a soft-cap": exact(task="trees", family="gemma2"),
-    "a hybrid": exact(task="orpo", **HYBRID),
+    "a hybrid": exact(task="orpo", **HYBRID, **OFFLOAD),
     "passes": exact(task="sft", max_tokens_per_pass=20, max_seq_length=64),
     "offload": exact(task="trees", lora={}, **OFFLOAD),
-    "offload of a hybrid": exact(task="sft", **HYBRID, **OFFLOAD),
     "grpo with lora in passes": partial(grpo_is_exact, lora=True, max_tokens_per_pass=40),
     "split grpo": partial(grpo_is_exact, place=split),
     "evaluation": evaluation_is_exact,
@@ -162,9 +156,9 @@ CASES = {
 }
 
 
+@emulated()
 def run_all(folder, names):
     """Each case's traceback, or None."""
-    device.install()
     warnings.filterwarnings("error", ".*(falls back|full logits|failed its check)")
     failures = dict.fromkeys(names)
     for number, name in enumerate(names):

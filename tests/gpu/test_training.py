@@ -1,5 +1,6 @@
 """Training on a GPU, against each sequence alone in float64. Each function is one path of gpu/check.py."""
 
+import gc
 import socket
 import warnings
 from contextlib import ExitStack
@@ -19,23 +20,13 @@ from axo_kernels import backends
 from tests import reference
 from tests.checkpoint.runs import At, assert_continues, axolotl_trainer, train
 from tests.gpu.device import DEVICE, REHEARSES, host_syncs
-from tests.objectives import formulas
 from tests.parallel.engines import in_use
-from tests.tiny import pair_rows, tiny_model, token_rows
+from tests.tasks import ROWS, TASKS, split_between
+from tests.tiny import tiny_model, token_rows
 from tests.trainer.test_precision_and_compile import Emulating
 from tests.training import make_trainer, one_step, with_lora
 
 pytestmark = pytest.mark.cuda
-ROWS, PAIRS = token_rows([14, 3, 9, 20]), pair_rows([(9, 7, 3), (3, 10, 11)])
-TREES = [{name: ROWS[3][name][:cut] + row[name] for name in row} for cut, row in zip((6, 12, 12), ROWS, strict=False)]
-# name: its rows, its arguments, the keyword of its second model, and its loss from the model, that one and the rows
-TASKS = {
-    "sft": (ROWS, {}, None, lambda model, _, rows: reference.token_loss(model, rows)),
-    "trees": (TREES, {"tree_packing": True}, None, lambda model, _, rows: reference.token_loss(model, rows)),
-    "orpo": (PAIRS, {"orpo_alpha": 0.5}, None, lambda model, _, rows: reference.orpo_terms(model, rows, 0.5)["loss"]),
-    "dpo": (PAIRS, {"objective": "dpo"}, "ref_model", formulas.dpo),
-    "distill": (ROWS, {"objective": "distill"}, "teacher_model", formulas.distill),
-}
 ON_DEVICE = {"use_cpu": REHEARSES, "sample_packing": True, "max_seq_length": 32}
 wide = partial(tiny_model, hidden_size=128, intermediate_size=256, initializer_range=0.05)
 MODELS = {
@@ -48,12 +39,12 @@ CASES = [*((task, "llama") for task in TASKS), ("dpo", "lora"), ("trees", "windo
 each_case = pytest.mark.parametrize(("task", "kind"), CASES)
 
 
-def error(folder, task, model, **options):
+def error(folder, task, model, place=lambda model: model, **options):
     rows, objective, keyword, formula = TASKS[task]
     alone, other = reference.reference_copy(model), keyword and wide(seed=1)
     expected = reference.gradients(alone, formula(alone, other and reference.reference_copy(other), rows))
     options = {**ON_DEVICE, **objective, "gradient_accumulation_steps": 4, **options}
-    trainer = make_trainer(folder, model, rows, trainer_options=keyword and {keyword: other}, **options)
+    trainer = make_trainer(folder, place(model), rows, trainer_options=keyword and {keyword: other}, **options)
     if (scaler := trainer.accelerator.scaler) is not None:
         scaler._init_scale = 256.0  # the usual start overflows by design, and the step would be skipped
     return reference.relative_error(one_step(trainer)[0], expected)
@@ -103,6 +94,31 @@ def test_flash_attention(tmp_path, task):
     assert error(tmp_path, task, model, bf16=True) < 4e-2
     checked = {case[0] for case in first_use.faults}
     assert REHEARSES or (FLASH.name if task != "sft" else "flash_attention_2") in checked
+
+
+@pytest.mark.parametrize("task", ["sft", "dpo"])
+def test_offload(tmp_path, task):
+    assert error(tmp_path, task, MODELS["lora"](), bf16=True, activation_offloading=True) < 4e-2
+    if task == "sft" and not REHEARSES:
+        kept, offloaded = (peak_memory(tmp_path, offloads) for offloads in (False, True))
+        assert kept - offloaded > 0.7 * 16 * 8192 * 128 * 4  # each layer's input
+
+
+def peak_memory(folder, offloads):
+    options = {**ON_DEVICE, "max_seq_length": 8192, "activation_checkpointing": True, "activation_offloading": offloads}
+    trainer = make_trainer(folder, with_lora(wide(num_hidden_layers=16)), token_rows([8192]), **options)
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    trainer.train()
+    return torch.cuda.max_memory_allocated()
+
+
+@pytest.mark.parametrize("task", ["sft", "dpo", "distill"])
+def test_split_model(tmp_path, task):
+    """With one GPU in sight, both halves lie on it, and only accelerate's hooks are tried."""
+    first, second = ("cpu", "cpu") if REHEARSES else (0, torch.cuda.device_count() - 1)
+    place = partial(split_between, first=first, second=second)
+    assert error(tmp_path, task, wide(), place, bf16=True, fused_layers=True) < 4e-2
 
 
 def test_qlora(tmp_path):

@@ -122,10 +122,7 @@ def _schedule(ledger: Ledger) -> None:
             out[f"{ours}_strategy"] = "epoch"
     if ledger.take("auto_resume_from_checkpoints"):
         out["resume_from_checkpoint"] = "auto"
-    offloads = ledger.left.get("activation_offloading")
     ledger.gradient_checkpointing(default=False)
-    if offloads:  # Axolotl then checkpoints the layers itself, whatever gradient_checkpointing says
-        out["activation_checkpointing"] = True
 
 
 def _outputs(ledger: Ledger) -> None:

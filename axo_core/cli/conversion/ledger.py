@@ -92,7 +92,8 @@ class Ledger:
         chosen = self.take("activation_checkpointing", "gradient_checkpointing", default=default)
         self.result["activation_checkpointing"] = bool(chosen) or None
         self.ignore("gradient_checkpointing_kwargs", because="it does not change the result")
-        self.ignore("activation_offloading", because="activations stay on the device, which needs more of its memory")
+        if self.take("activation_offloading"):  # ours offloads what checkpointing keeps
+            self.result |= {"activation_checkpointing": True, "activation_offloading": True}
 
     def simpo(self, beta: object, tool: str) -> None:
         self.result |= {"objective": "simpo", "simpo_beta": beta}
