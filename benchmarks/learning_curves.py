@@ -47,7 +47,7 @@ def main():
     )
     parser.add_argument("--config", default="examples/grpo_lora.yaml")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--metric", default="eval_rewards/exact_match/mean")
+    parser.add_argument("--metric", default="eval_rewards/starts_with_answer/mean")
     parser.add_argument("--plot", type=Path)
     options, flags = parser.parse_known_args()
     if options.plot:

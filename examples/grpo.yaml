@@ -6,8 +6,8 @@ eval_fraction: 0.2
 output_dir: outputs/grpo
 
 objective: grpo
-reward_funcs: [exact_match, examples/rewards.py:share_of_digits]
-reward_weights: [1, 0.5]
+reward_funcs: [examples/rewards.py:starts_with_answer, examples/rewards.py:starts_with_digit]
+reward_weights: [1, 0.25]
 num_generations: 8
 max_completion_length: 3
 grpo_iterations: 2

@@ -1,4 +1,4 @@
-# GRPO with a LoRA adapter: the model is rewarded for the right number, without another word.
+# GRPO with a LoRA adapter: the model is rewarded for starting its reply with the right number.
 #   axo train examples/grpo_lora.yaml
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset: examples/data/counts.jsonl
@@ -7,7 +7,8 @@ output_dir: outputs/grpo-lora
 
 use_peft: true
 objective: grpo
-reward_funcs: [exact_match, examples/rewards.py:share_of_digits]
+reward_funcs: [examples/rewards.py:starts_with_answer, examples/rewards.py:starts_with_digit]
+reward_weights: [1, 0.25]
 num_generations: 8
 max_completion_length: 3
 

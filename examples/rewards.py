@@ -1,7 +1,11 @@
-"""A reward function for `reward_funcs: examples/rewards.py:share_of_digits`."""
+"""Reward functions, which a config names as in `reward_funcs: examples/rewards.py:starts_with_answer`."""
 
 
-def share_of_digits(completions, **_):
-    """Partial credit for a reply that is mostly a number, so that a model can learn before it is ever exactly right."""
-    texts = [completion[-1]["content"].strip() for completion in completions]
-    return [sum(map(str.isdigit, text)) / max(len(text), 1) for text in texts]
+def starts_with_answer(completions, answer, **_):
+    replies = (completion[-1]["content"].strip() for completion in completions)
+    return [float(reply.startswith(right)) for reply, right in zip(replies, answer, strict=True)]
+
+
+def starts_with_digit(completions, **_):
+    """Partial credit, which gives a model something to learn from before it is ever right."""
+    return [float(completion[-1]["content"].strip()[:1].isdigit()) for completion in completions]

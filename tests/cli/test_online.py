@@ -9,7 +9,7 @@ from axo_core.cli.entry import run
 from tests.cli.test_eval_and_chat import evaluate
 from tests.paths import ROOT
 
-REWARD = "examples/rewards.py:share_of_digits"
+REWARDS = ["examples/rewards.py:starts_with_answer", "examples/rewards.py:starts_with_digit"]
 
 
 def eval_rewards(trainer):
@@ -34,8 +34,8 @@ def test_an_example_learns_and_axo_eval_repeats_its_evaluation(base, tmp_path, m
     assert "each of 4 prompts × 8 completions" in capsys.readouterr().err
 
     assert run(["eval", str(tmp_path)]) != 0  # the folder alone does not get a file run
-    assert f"runs only if you name it: --reward_funcs exact_match {REWARD}" in capsys.readouterr().err
-    again, last = evaluate(capsys, tmp_path, "--reward_funcs", "exact_match", REWARD), trainer.state.log_history[-2]
+    assert f"runs only if you name it: --reward_funcs {' '.join(REWARDS)}" in capsys.readouterr().err
+    again, last = evaluate(capsys, tmp_path, "--reward_funcs", *REWARDS), trainer.state.log_history[-2]
     for key in ("eval_reward", "eval_entropy", *["eval_kl"] * (name == "grpo")):
         assert again[key] == pytest.approx(last[key], rel=1e-3)
 
