@@ -23,7 +23,6 @@ from peft import LoraConfig, get_peft_model
 from processes import in_fresh_process
 from training_throughput import DEVICE, SMOL, load_model, load_tokenizer, now
 from transformers import TrainerCallback
-from tree_packing import few_shot
 
 WARM_UP = {"prompt": "Say yes.", "completion": "#### 1"}
 
@@ -33,9 +32,11 @@ def varied(completions, **_):
 
 
 def reward_of(job):
+    if job.reward == "varied":
+        return varied
     from axo_core.rollouts.answers import math
 
-    return {"varied": varied, "math": math}[job.reward]
+    return math
 
 
 def common(job):
@@ -92,11 +93,11 @@ class StepEnds(TrainerCallback):
 
 
 def read_prompts(job):
+    from tree_packing import few_shot  # it imports axo_core, which a peer's process does not need
+
     records = [json.loads(line) for line in Path(job.data).read_text().splitlines()]
     rows = [WARM_UP] * job.prompts + few_shot(records, job.shots)[: job.prompts * job.steps]
-    return Dataset.from_list(
-        [{"prompt": [{"role": "user", "content": row["prompt"]}], "answer": row["completion"]} for row in rows]
-    )
+    return [{"prompt": [{"role": "user", "content": row["prompt"]}], "answer": row["completion"]} for row in rows]
 
 
 def measure(job, name):
@@ -104,7 +105,7 @@ def measure(job, name):
     build, settings = CONTENDERS[name]
     torch.manual_seed(0)
     model = get_peft_model(load_model(job.model), LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
-    trainer, ends = build(model, load_tokenizer(job.model), read_prompts(job), job, **settings), StepEnds()
+    trainer, ends = build(model, load_tokenizer(job.model), Dataset.from_list(job.rows), job, **settings), StepEnds()
     trainer.add_callback(ends)
     trainer.train()
     logs = [entry for entry in trainer.state.log_history if "reward" in entry][1:]
@@ -148,6 +149,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--against", nargs="*", choices=CONTENDERS, default=["trl-groups", "trl-pairs"])
     job = parser.parse_args()
+    job.rows = read_prompts(job)
     results = {name: [] for name in ["axo", *job.against]}
     for number in range(job.rounds):
         for name in list(results)[:: -1 if number % 2 else 1]:

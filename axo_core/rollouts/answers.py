@@ -16,7 +16,9 @@ _DECIMAL = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 _SECONDS = 30.0  # for one completion
 
 
-def exact_match(completions: Sequence[str | list[Message]], answer: Sequence[object]) -> list[float | None]:
+def exact_match(
+    completions: Sequence[str | list[Message]], answer: Sequence[object], **_: object
+) -> list[float | None]:
     """1 where the two texts are equal but for the space around them. Of either, what follows a last #### counts."""
     return [
         None if expected is None else float(_is_equal(_final(_text(completion)), expected))
@@ -24,7 +26,7 @@ def exact_match(completions: Sequence[str | list[Message]], answer: Sequence[obj
     ]
 
 
-def math(completions: Sequence[str | list[Message]], answer: Sequence[object]) -> list[float | None]:
+def math(completions: Sequence[str | list[Message]], answer: Sequence[object], **_: object) -> list[float | None]:
     """1 where math-verify finds the completion's result equal to the answer. None where it cannot read the answer."""
     return [
         None if expected is None else _grader.grade(_final(str(expected)), _final(_text(completion)))
