@@ -27,11 +27,12 @@ def gsm8k(tmp_path):
 @pytest.mark.parametrize("name", ["grpo", "grpo_lora"])
 def test_an_example_learns_and_axo_eval_repeats_its_evaluation(base, tmp_path, monkeypatch, capsys, name):
     monkeypatch.chdir(ROOT)
-    short = ["--max_steps", 16, "--eval_steps", 16, "--learning_rate", 0.03, "--eval_fraction", 0.05]
+    short = ["--max_steps", 8, "--eval_steps", 8, "--learning_rate", 0.02, "--eval_fraction", 0.04]
+    short += ["--num_generations", 48, "--max_completion_length", 1]  # a random model seldom draws a digit
     trainer = main(argv=[f"examples/{name}.yaml", "--model_name_or_path", base, "--output_dir", tmp_path, *short])
     before, after = eval_rewards(trainer)
     assert after > 1.5 * before > 0
-    assert "each of 4 prompts × 8 completions" in capsys.readouterr().err
+    assert "each of 4 prompts × 48 completions" in capsys.readouterr().err
 
     assert run(["eval", str(tmp_path)]) != 0  # the folder alone does not get a file run
     assert f"runs only if you name it: --reward_funcs {' '.join(REWARDS)}" in capsys.readouterr().err
