@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from axo_core import main, prepare_dataset
+from axo_core.cli.conversion.ledger import Ledger
 from axo_core.cli.entry import run
 from tests.checkpoint.jobs import fork
 from tests.cli.conftest import save_model
@@ -343,3 +344,12 @@ def test_the_migration_page_has_the_table_of_keys():
     from axo_core.cli.foreign_keys import table
 
     assert table() in (ROOT / "docs" / "migrating.md").read_text()
+
+
+@pytest.mark.parametrize("key", ["padding_free", "dpo_padding_free"])
+@pytest.mark.parametrize("value", [True, False])
+def test_padding_free_is_left_to_the_default(key, value):
+    ledger = Ledger({key: value})
+    ledger.finish({"padding_free"}, {})
+    assert (ledger.result, ledger.losses) == ({}, [])
+    assert ledger.notes[0].startswith(f"{key}: left out")

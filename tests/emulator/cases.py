@@ -26,6 +26,7 @@ OFFLOAD = {"activation_offloading": True}
 PADDED = {"sample_packing": False, "padding_free": False, "per_device_train_batch_size": 2}
 TASKS = tasks.TASKS | {
     "padded": (ROWS, PADDED, *tasks.TASKS["sft"][2:]),
+    "default": (ROWS, {**PADDED, "padding_free": None}, *tasks.TASKS["sft"][2:]),
     "simpo": (PAIRS, {"objective": "simpo"}, None, formulas.simpo),
 }
 split = partial(tasks.split_between, first="emu:0", second="emu:1")
@@ -145,6 +146,7 @@ CASES = {
     "split generation": lambda _: on_device.generates_as_on_the_cpu(split, "mistral"),
     **{f"split {task}": exact(task=task, splits=("model", "other")) for task in ("sft", "padded", "dpo", "distill")},
     **{f"split and tied {task}": exact(task=task, splits=("model",), **TIED) for task in ("sft", "dpo", "distill")},
+    "split default": exact(task="default", splits=("model",)),
     "split hybrid": exact(task="sft", splits=("model",), **HYBRID),
     "split distill on logits": exact(task="distill", splits=("model",), fused_loss=False),
     "split teacher": exact(task="distill", splits=("other",)),
