@@ -15,13 +15,14 @@ from transformers.training_args import OptimizerNames
 from axo_core import AxolotlTrainer, AxolotlTrainingArguments, main
 from axo_core.cli import foreign_keys
 from axo_core.cli.datasets import DataOptions
-from axo_core.cli.defaults import _BITSANDBYTES_OPTIMIZER, _defaults, make_arguments
+from axo_core.cli.defaults import BITSANDBYTES_OPTIMIZER, _defaults, make_arguments
 from axo_core.cli.entry import run
 from axo_core.cli.job import CheckOptions
 from axo_core.cli.overview import OVERVIEW
 from axo_core.cli.settings import option_types
 from axo_core.cli.values import convert
 from axo_core.loading.options import ModelOptions
+from axo_core.loading.precision import default_precision
 from axo_core.monitoring.store import default_store_path
 from tests.cli.conftest import eval_losses, files_of, save_model
 from tests.paths import ROOT
@@ -154,7 +155,7 @@ def test_a_missing_library_comes_with_its_command_before_the_model_is_read(
 
 
 def test_the_optimizers_that_need_bitsandbytes_are_those_of_transformers():
-    ours = {name for name in OptimizerNames if _BITSANDBYTES_OPTIMIZER.match(name.value)}
+    ours = {name for name in OptimizerNames if BITSANDBYTES_OPTIMIZER.match(name.value)}
     assert ours == set(_BITSANDBYTES_OPTIMIZERS)
 
 
@@ -315,9 +316,8 @@ def test_the_overview_has_real_options_with_their_defaults():
 def test_bf16_is_the_default_where_a_gpu_reports_it(monkeypatch, given, on):
     for name in ("accelerator.is_available", "cuda.is_available", "cuda.is_bf16_supported"):
         monkeypatch.setattr(f"torch.{name}", lambda *_: True)
-    defaults = _defaults(given, DataOptions("d"))
-    assert defaults.get("bf16", False) == on
-    assert "use_cpu" not in defaults
+    assert default_precision(given).get("bf16", False) == on
+    assert "use_cpu" not in _defaults(given, DataOptions("d"))
 
 
 @pytest.mark.parametrize(("more", "rows"), [([], 8), (["--excess_length_strategy", "truncate"], 10)])
