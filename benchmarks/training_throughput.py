@@ -150,6 +150,18 @@ def timed(function, seconds):
     return call
 
 
+def count_positions(weight, positions):
+    """Not by a hook on the model, for which our trainer would keep the padded layout."""
+    embed = torch.nn.functional.embedding
+
+    def counting(ids, table, *args, **kwargs):
+        if table is weight and not torch.compiler.is_compiling():
+            positions.append(ids.numel())
+        return embed(ids, table, *args, **kwargs)
+
+    torch.nn.functional.embedding = counting
+
+
 def measure(job, name):
     """Run one contender in this process."""
     build, settings = (CONTENDERS[job["task"]] | ON_REQUEST)[name]
@@ -161,7 +173,7 @@ def measure(job, name):
     positions, loading, scoring = [], [], []
     watch = Stopwatch(positions, loading)
     trainer.add_callback(watch)
-    model.get_input_embeddings().register_forward_hook(lambda _, ids, __: positions.append(ids[0].numel()))
+    count_positions(model.get_input_embeddings().weight, positions)
     if DEVICE == "cpu":  # on CUDA the clock would wait for the step before
         trainer.get_batch_samples = timed(trainer.get_batch_samples, loading)
     if name.startswith("axo"):  # it scores a reference before its first step. A peer's memory has none of our imports
