@@ -213,7 +213,7 @@ def matrix_rate(bf16):
 
 def report(job, results, rate):
     def median(name, value):
-        return statistics.median(value(run, ours) for run, ours in zip(results[name], results["axo"], strict=True))
+        return statistics.median(map(value, results[name], results["axo"]))
 
     columns = {
         "steps": lambda run, _: run["steps"],
@@ -234,6 +234,13 @@ def report(job, results, rate):
     return table
 
 
+def with_fastest_peer(results):
+    """Our contenders, and the peer that took the least time in the first round."""
+    ours = [name for name in results if name.startswith("axo")]
+    peers = sorted(results.keys() - ours, key=lambda name: results[name][0]["seconds"])
+    return ours + peers[:1]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--task", choices=CONTENDERS, default="sft")
@@ -248,6 +255,7 @@ def main():
     parser.add_argument("--batch-size", type=int, help="samples a step (default: 9, about 2,000 tokens; 4 pairs)")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--repeat-fastest", action="store_true", help="after round 1, keep only the fastest peer")
     parser.add_argument("--against", nargs="+", help=f"contenders besides axo; also {', '.join(ON_REQUEST)}")
     parser.add_argument("--json", type=Path, help="write the table and every run here")
     options = parser.parse_args()
@@ -267,7 +275,8 @@ def main():
         job |= {"checkpointing": options.checkpointing, "shots": options.shots, "bf16": options.bf16}
         job["longest"] = max(len(row["input_ids"]) for row in rows)
         for number in range(options.rounds):
-            for name in list(results)[:: -1 if number % 2 else 1]:
+            running = with_fastest_peer(results) if number and options.repeat_fastest else list(results)
+            for name in running[:: -1 if number % 2 else 1]:
                 try:
                     results[name].append(in_fresh_process(measure, job, name))
                 except Exception:  # such as fp8 on an older GPU, or a peer that runs out of memory

@@ -25,7 +25,6 @@ from axo_core.attention.cuda import EFFICIENT, FLASH, Flash
 from axo_core.cli.defaults import BITSANDBYTES_OPTIMIZER
 from axo_core.cli.job import Job
 from axo_core.cli.pack_memory import Estimate, Footprint, Question
-from axo_core.data.example import Row
 from axo_core.emulator import device
 from axo_core.emulator.hollow import Hollow
 from axo_core.emulator.memory import Memory
@@ -105,7 +104,7 @@ class DryRun:
         copies = 2 if ranks > 1 else 1  # DDP reduces the gradients in buckets of its own
         return Footprint(self.weights - self.saved_by_quantising, state + copies * gradients, memory.peak - at_rest)
 
-    def _rows(self, count: int, length: int) -> list[Row]:
+    def _rows(self, count: int, length: int) -> list[dict[str, object]]:
         """Of random tokens, since a common prefix would be computed once."""
         tokens = random_tokens(self.model, count * length)
         samples = [tokens[start : start + length] for start in range(0, len(tokens), length)]

@@ -68,7 +68,7 @@ class Steps:
 
     def sampler(self, lengths: Ints, limit: int | None, **overrides: object) -> MultipackBatchSampler:
         """The sampler that training would use at this `max_seq_length`."""
-        options = self.packing_options(lengths, limit) | overrides
+        options: OptionValues = {**self.packing_options(lengths, limit), **overrides}
         lengths = lengths.clip(max=options["batch_max_len"])  # a pair longer than a row has one to itself
         order = range(len(lengths)) if self.keeps_order else None
         return MultipackBatchSampler(order, lengths=lengths, num_replicas=self.ranks, **options)

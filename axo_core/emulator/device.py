@@ -76,7 +76,7 @@ def install(compute: Compute = compute_values) -> Memory:
     _setup_privateuseone_for_python_backend(NAME, _Module())
     torch.autograd.set_multithreading_enabled(False)  # torch would have a backward thread for the first device only
     os.environ["ACCELERATE_TORCH_DEVICE"] = f"{NAME}:0"
-    torch.serialization.register_package(0, lambda _: None, _loaded)
+    torch.serialization.register_package(0, lambda _: None, _loaded)  # type: ignore[arg-type]
     kernels, fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     _registrations.extend([kernels, fallbacks])
 

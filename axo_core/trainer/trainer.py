@@ -34,6 +34,7 @@ from axo_core.model.structure import is_causal
 from axo_core.model.trained_weights import frozen_additions, upcast_trained_weights
 from axo_core.objectives.base import Objective
 from axo_core.objectives.sequence import GroupLoss, as_objective
+from axo_core.options import as_mapping
 from axo_core.packing import MultipackBatchSampler
 from axo_core.quantised import keep_trainable
 from axo_core.trainer import accelerator, setup_checks
@@ -232,7 +233,7 @@ class AxolotlTrainer(
         """For training, this is the last call before an engine takes the model."""
         if training and self.is_in_train:
             use_non_reentrant_checkpointing(self.model)
-            if (self.args.activation_checkpointing_kwargs or {}).get("offload"):
+            if as_mapping(self.args.activation_checkpointing_kwargs).get("offload"):
                 release_embeddings(self.model)
             if self.neftune_noise_alpha is not None and is_causal(self.model):
                 self.neftune_hook_handle.remove()

@@ -121,7 +121,7 @@ class Linear(NamedTuple):
             grad_a = _long_sum(dropped, grad_low) if needs[2] else None
             grad_b = matmul(grad_outputs[dtype].T, self._low_rank(dropped, self.a)) if needs[3] else None
         if grad_input is not None and self.mask is not None:
-            grad_input.add_(matmul(grad_low, self.a.to(dtype)).mul_(self.mask))
+            grad_input.add_(self._dropped(matmul(grad_low, self.a.to(dtype))))
         elif grad_input is not None and not is_merged:
             linear_into(grad_input, grad_low, self.a.to(dtype), add=True)
         return [grad_weight, grad_bias, grad_a, grad_b, None]
@@ -143,7 +143,8 @@ class Linear(NamedTuple):
         return torch.addmm(zero, x.to(dtype), factor.to(dtype).T, beta=0, alpha=self.settings.scale).to(x.dtype)
 
     def _dropped(self, x: Tensor) -> Tensor:
-        return x if self.mask is None else x * self.mask
+        """A CPU takes six times as long to multiply by a boolean mask."""
+        return x if self.mask is None else torch.where(self.mask, x, 0)
 
     def _dtype(self, weight: Tensor) -> torch.dtype:
         return self.settings.autocast or weight.dtype
