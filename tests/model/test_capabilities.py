@@ -27,7 +27,7 @@ def test_a_run_probes_its_model_once(tmp_path):
     assert len(passes) == 3 + 1
 
 
-def test_a_run_with_default_options_leaves_the_model_alone(tmp_path):
+def test_a_padded_run_leaves_the_model_alone(tmp_path):
     model = tiny_model()
-    make_trainer(tmp_path, model, token_rows([9] * 3)).train()
+    make_trainer(tmp_path, model, token_rows([9] * 3), padding_free=False).train()
     assert not any(name.startswith("_axo") for module in model.modules() for name in vars(module))
