@@ -1,7 +1,7 @@
-"""A float32 matmul of a few rows with a large weight and its LoRA factors, compiled for a CPU with AVX2.
+"""A float32 matmul of a few rows with a large weight and its LoRA factors, compiled for a CPU with AVX2 or AVX-512.
 
 A BLAS first copies the weight into a layout of its own, which for a few rows costs as much as the products. Here only
-the rows are transposed, so that each vector holds eight of them, and the weight is read once, as it lies.
+the rows are transposed, so that each vector holds several of them, and the weight is read once, as it lies.
 """
 
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, codegen
 from numba.extending import intrinsic
 from numba.np.numpy_support import carray
 from numpy.typing import NDArray
@@ -17,11 +17,14 @@ from numpy.typing import NDArray
 from axo_core.packing.compiled import compiled, helper, int64
 
 Floats = NDArray[np.float32]
-_LANES = 8
-_REGISTERS = 12  # of the 16, those that hold sums
-_PANEL = 4 * _LANES  # the rows of the input that are multiplied together
-_BLOCK = 48  # the rows of the weight that a thread takes at a time
-_JOB_FIELDS = 10
+# numba keeps compiled code for each set of features. The width does not change the order of any sum.
+_LANES = 16 if "+avx512f" in codegen.get_host_cpu_features() else 8  # type: ignore[no-untyped-call]
+_REGISTERS = 3 * _LANES // 2  # the three in four that hold sums
+_MOST_POINTERS = 12  # to rows of the weight, each in an integer register
+_PANEL = 32  # the rows of the input that are multiplied together
+_STRIP = 8
+_BLOCK = 48  # the rows of the weight whose sums are held at a time
+_JOB_FIELDS = 11
 _FLOAT, _INT32, _INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _VECTOR = ir.VectorType(_FLOAT, _LANES)
 
@@ -29,9 +32,9 @@ _VECTOR = ir.VectorType(_FLOAT, _LANES)
 def _tile(vectors: int) -> Any:
     """The innermost loop, for a panel that fills so many vectors. numba would not keep its sums in registers.
 
-    `sums[r] += weight[r] @ panel` for `_REGISTERS // vectors` rows r. Those after `last_row` repeat that one.
+    `sums[r] += weight[r] @ panel` for as many rows r as the registers hold. Those after `last_row` repeat it.
     """
-    rows = _REGISTERS // vectors
+    rows = min(_REGISTERS // vectors, _MOST_POINTERS)
 
     def emit(context: Any, builder: Any, signature: object, arguments: list[Any]) -> object:
         sums, weight, panel = (builder.inttoptr(address, _FLOAT.as_pointer()) for address in arguments[:3])
@@ -103,7 +106,7 @@ _unsigned: Any = np.uint64  # such an index needs no test for its sign
 def _add_block(sums: Floats, weight: int, count: int, depth: int, panel: int, rows: int) -> None:
     """Add to `sums` [_BLOCK, _PANEL] the products of `count` rows of a weight with a panel of `rows` inputs."""
     vectors = (min(rows, _PANEL) + _LANES - 1) // _LANES
-    for row in range(0, count, _REGISTERS // vectors):
+    for row in range(0, count, min(_REGISTERS // vectors, _MOST_POINTERS)):
         arguments = (int64(sums[row].ctypes.data), weight + 4 * row * depth, panel, depth, count - 1 - row)
         if vectors == 4:
             _tile_4(*arguments)
@@ -118,11 +121,11 @@ def _add_block(sums: Floats, weight: int, count: int, depth: int, panel: int, ro
 @helper
 def _transpose(source: Floats, target: Floats, rows: int, columns: int) -> None:
     """A few rows at a time, since many that lie far apart would evict each other from the cache."""
-    for top in range(0, rows, _LANES):
-        bottom = min(top + _LANES, rows)
+    for top in range(0, rows, _STRIP):
+        bottom = min(top + _STRIP, rows)
         for column in range(_unsigned(columns)):
-            if bottom - top == _LANES:  # a fixed count, which the compiler unrolls
-                for row in range(_LANES):
+            if bottom - top == _STRIP:  # a fixed count, which the compiler unrolls
+                for row in range(_STRIP):
                     target[column, _unsigned(top + row)] = source[_unsigned(top + row), column]
             else:
                 for row in range(top, bottom):
@@ -131,7 +134,7 @@ def _transpose(source: Floats, target: Floats, rows: int, columns: int) -> None:
 
 @compiled
 def plan_job(
-    x: Floats, weight: Floats, a: Floats, b: Floats, scale: float, out: Floats
+    x: Floats, weight: Floats, a: Floats, b: Floats, scale: float, out: Floats, threads: int
 ) -> tuple[int, NDArray[np.int64], Floats, Floats]:
     """Describe `out = x weightᵀ + scale · x aᵀ bᵀ` for `work`. All are contiguous, and LoRA's rank may be 0.
 
@@ -151,28 +154,32 @@ def plan_job(
     for index in range(len(scaled)):
         scaled[index] *= scale
 
-    job = np.zeros(_JOB_FIELDS, np.int64)  # the first field counts the blocks that threads have taken
+    job = np.zeros(_JOB_FIELDS, np.int64)  # the first field counts the shares that threads have taken
     job[1], job[2], job[3], job[4] = rows, depth, len(weight), rank
     job[5], job[6], job[7] = panels.ctypes.data, low_rank.ctypes.data, out.ctypes.data
     job[8], job[9] = weight.ctypes.data, b.ctypes.data
+    job[10] = -(-len(weight) // (threads * _BLOCK)) * _BLOCK
     return int64(job.ctypes.data), job, panels, low_rank
 
 
 @compiled
 def work(address: int) -> None:
-    """Take blocks of the job at this address until none is left. Any number of threads give the same result."""
+    """Take shares of the job at this address until none is left. Any number of threads give the same result.
+
+    A share is one run of the weight's rows, so that a thread prefetches what it will read itself.
+    """
     job = _array_at(_pointer(address), _JOB_FIELDS, np.int64)
-    _, rows, depth, width, rank, panels, low_rank, out_address, weight, b = job
+    _, rows, depth, width, rank, panels, low_rank, out_address, weight, b, share = job
     out = _array_at(_pointer(out_address), (rows, width), np.float32)
     padded_rank = (rank + _BLOCK - 1) // _BLOCK * _BLOCK
     sums = np.empty((_BLOCK, _PANEL), np.float32)
-    while True:
-        first = _next_ticket(address) * _BLOCK
-        if first >= width:
-            return
-        count = min(_BLOCK, width - first)
-        for top in range(0, rows, _PANEL):
-            sums.fill(0)
-            _add_block(sums, weight + 4 * first * depth, count, depth, panels + 4 * top * depth, rows - top)
-            _add_block(sums, b + 4 * first * rank, count, rank, low_rank + 4 * top * padded_rank, rows - top)
-            _transpose(sums, out[top:, first:], count, min(_PANEL, rows - top))
+    start = _next_ticket(address) * share
+    while start < width:
+        for first in range(start, min(start + share, width), _BLOCK):
+            count = min(_BLOCK, width - first)
+            for top in range(0, rows, _PANEL):
+                sums.fill(0)
+                _add_block(sums, weight + 4 * first * depth, count, depth, panels + 4 * top * depth, rows - top)
+                _add_block(sums, b + 4 * first * rank, count, rank, low_rank + 4 * top * padded_rank, rows - top)
+                _transpose(sums, out[top:, first:], count, min(_PANEL, rows - top))
+        start = _next_ticket(address) * share

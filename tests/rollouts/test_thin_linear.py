@@ -15,9 +15,7 @@ from tests.training import with_lora
 
 
 @pytest.fixture(autouse=True)
-def _on_any_makers_cpu(monkeypatch):
-    monkeypatch.setattr(thin_linear, "has_mkl_on_amd", lambda: True)
-    monkeypatch.setattr(thin_linear, "_suits_this_cpu", thin_linear._suits_this_cpu.__wrapped__)
+def _on_a_cpu_that_it_suits():
     if not thin_linear._suits_this_cpu():
         pytest.skip("needs AVX2 and Linux")
 
