@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from axo_kernels.cpu_matmul import compute_dtype, is_exact_float32
+from axo_kernels.cpu_matmul import compute_dtype, has_mkl_on_amd, is_exact_float32
 from axo_kernels.matmul import linear_into, matmul
 
 TENSORS = 5  # that a projection gives to autograd: its weight, its bias, LoRA's two factors and the dropout's mask
@@ -118,8 +118,9 @@ class Linear(NamedTuple):
         grad_low = self._low_rank(grad_outputs[dtype], self.b.T)
         if inputs is not None and (needs[2] or needs[3]):
             dropped = self._dropped(inputs[dtype])
-            grad_a = _long_sum(dropped, grad_low) if needs[2] else None
-            grad_b = matmul(grad_outputs[dtype].T, self._low_rank(dropped, self.a)) if needs[3] else None
+            grad_a = _sum_over_tokens(grad_low, dropped).contiguous() if needs[2] else None
+            if needs[3]:
+                grad_b = _sum_over_tokens(self._low_rank(dropped, self.a), grad_outputs[dtype]).T.contiguous()
         if grad_input is not None and self.mask is not None:
             grad_input.add_(self._dropped(matmul(grad_low, self.a.to(dtype))))
         elif grad_input is not None and not is_merged:
@@ -150,6 +151,6 @@ class Linear(NamedTuple):
         return self.settings.autocast or weight.dtype
 
 
-def _long_sum(x: Tensor, grad_low: Tensor) -> Tensor:
-    """grad_lowᵀ x. A CPU takes a third less time where the rank is the result's last dimension."""
-    return matmul(x.T, grad_low).T.contiguous() if x.is_cpu else matmul(grad_low.T, x)
+def _sum_over_tokens(low: Tensor, wide: Tensor) -> Tensor:
+    """lowᵀ wide, [rank, features]. MKL is a third faster with the rank last on AMD's CPUs, and first on Intel's."""
+    return matmul(wide.T, low).T if wide.is_cpu and has_mkl_on_amd() else matmul(low.T, wide)

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from axo_kernels import cpu_matmul, linear_cross_entropy, matmul
+from axo_kernels import cpu_matmul, linear_cross_entropy, matmul, projection
 from axo_kernels.layers import project
 from axo_kernels.projection import Projection
 from tests.kernels.test_layers import errors, lora_shapes, plain_projection
@@ -26,6 +26,7 @@ class Operations(TorchDispatchMode):
 @pytest.fixture(params=["mkl", "onednn"])
 def library(request, monkeypatch):
     monkeypatch.setattr(cpu_matmul, "mkl_is_slow", lambda: request.param == "onednn")
+    monkeypatch.setattr(projection, "has_mkl_on_amd", lambda: request.param == "onednn")
     with Operations() as operations:
         yield
     assert ("mkldnn" in operations.seen) == (request.param == "onednn")
