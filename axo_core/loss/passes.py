@@ -22,6 +22,9 @@ from axo_core.loss.runner import Runner
 
 logger = logging.getLogger(__name__)
 _RECORD = "passes.json"
+# The tokens in a pass over rollouts. So many keep the matmuls at their full rate.
+_ROLLOUT_TOKENS_ON_CPU, _ROLLOUT_TOKENS_ON_ACCELERATOR = 1024, 16384
+_ROLLOUTS_IN_A_PASS = 4  # at least, since each pass computes their prompt again
 
 
 @dataclass
@@ -32,6 +35,7 @@ class Passes:
         limit: the most tokens that a rank computes in one.
         finds_limit: whether running out of memory halves that, and starts the step again.
         together: the column whose equal values keep samples in one pass.
+        of_rollouts: whether the policy decides how large a micro-batch is. It is then cut even without a limit.
     """
 
     accelerator: Accelerator
@@ -39,6 +43,7 @@ class Passes:
     limit: float = math.inf
     finds_limit: bool = False
     together: str | None = None
+    of_rollouts: bool = False
     _step: list[Batch] = field(default_factory=list)  # the micro-batches that the gradient holds so far
     _metrics_before: MetricBuffers | None = None
 
@@ -75,7 +80,8 @@ class Passes:
         ranks, whole = runner.ranks, batch.segments.whole if batch.is_shard else batch
         assert whole is not None
         # Planning reads the tokens on the host, so with no limit it waits for a failure. None stands for all samples.
-        waiting: list[Pass | None] = [*self._plan(whole, runner)] if math.isfinite(self.limit) else [None]
+        is_planned = math.isfinite(self.limit) or self.of_rollouts
+        waiting: list[Pass | None] = [*self._plan(whole, runner)] if is_planned else [None]
         # A rank that fails in a pass that reduces gradients would leave the others waiting, so an empty one does that.
         reduces_apart = self.finds_limit and syncs and ranks.size > 1 and _can_retry(runner)
         total, is_last = torch.zeros((), device=runner.device), False
@@ -97,7 +103,12 @@ class Passes:
     def _plan(self, batch: Batch, runner: Runner) -> list[Pass]:
         """A subclass's loss may call the model on the padded rows, so there the padding counts."""
         unpadded = not (batch.is_packed or runner.demands.has_own_loss or runner.why_padded(batch))
-        return plan_passes(batch, self.limit * runner.ranks.sequence_degree, self.together, unpadded)
+        limit = self.limit * runner.ranks.sequence_degree
+        if self.of_rollouts and math.isinf(limit):
+            usual = _ROLLOUT_TOKENS_ON_CPU if runner.device.type == "cpu" else _ROLLOUT_TOKENS_ON_ACCELERATOR
+            longest = int(batch["position_ids"].max()) + 1
+            limit = max(usual * runner.ranks.sequence_degree, _ROLLOUTS_IN_A_PASS * longest)
+        return plan_passes(batch, limit, self.together, unpadded)
 
     def _run(
         self, batch: Batch, model: nn.Module, runner: Runner, run_pass: Callable[[Batch], Tensor], syncs: bool

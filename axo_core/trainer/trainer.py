@@ -254,9 +254,12 @@ class AxolotlTrainer(
         if self._train_source is not None:
             self._checkpointer.register("source", self._train_source)
         self._passes = None
-        if args.max_tokens_per_pass or (args.auto_find_batch_size and self._adds_up):
+        of_rollouts = self._get_objective().is_online and not self._has_own_loss
+        if args.max_tokens_per_pass or ((args.auto_find_batch_size or of_rollouts) and self._adds_up):
             limit, finds_limit = args.max_tokens_per_pass or math.inf, args.auto_find_batch_size
-            self._passes = Passes(self.accelerator, self._metric_buffers, limit, finds_limit, args.keep_together)
+            self._passes = Passes(
+                self.accelerator, self._metric_buffers, limit, finds_limit, args.keep_together, of_rollouts
+            )
             self._checkpointer.register("passes", self._passes)
         self.pop_callback(NonFiniteGuard)
         self._guard = None

@@ -9,6 +9,7 @@ import pytest
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
+from axo_core.loss import passes
 from tests import reference
 from tests.checkpoint.jobs import attempt, fork
 from tests.checkpoint.runs import assert_continues, train
@@ -62,6 +63,21 @@ def alone(tmp_path_factory):
 )
 def test_accumulation_passes_and_padding_change_nothing(tmp_path, alone, options):
     assert_same(outcome(tmp_path, **options), alone[0.0])
+
+
+def test_a_step_runs_in_passes_with_no_option_set(tmp_path, alone, monkeypatch):
+    monkeypatch.setattr(passes, "_ROLLOUT_TOKENS_ON_CPU", 1)
+    monkeypatch.setattr(passes, "_ROLLOUTS_IN_A_PASS", 2)
+    sizes, plan_passes = [], passes.plan_passes
+
+    def recording(*args):
+        plan = plan_passes(*args)
+        sizes.append(len(plan))
+        return plan
+
+    monkeypatch.setattr(passes, "plan_passes", recording)
+    assert_same(outcome(tmp_path, size=6), alone[0.0])
+    assert max(sizes) > 1
 
 
 def failure_on_the_last_rank(folder):
