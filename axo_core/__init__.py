@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from axo_core.monitoring.progress import ProgressLogCallback
     from axo_core.monitoring.recorder import RunStoreCallback
     from axo_core.monitoring.tracing import TracingCallback
-    from axo_core.objectives.base import Objective, Unit
+    from axo_core.objectives.base import HeadKind, Objective, Unit
     from axo_core.objectives.policy import Tokens, token_objective
     from axo_core.objectives.sequence import Responses, sequence_objective
     from axo_core.packing import MultipackBatchSampler, Packing, pack
@@ -51,7 +51,7 @@ _NAMES = {
     "monitoring.progress": "ProgressLogCallback",
     "monitoring.recorder": "RunStoreCallback",
     "monitoring.tracing": "TracingCallback",
-    "objectives.base": "Objective Unit",
+    "objectives.base": "HeadKind Objective Unit",
     "objectives.policy": "Tokens token_objective",
     "objectives.sequence": "Responses sequence_objective",
     "packing": "pack Packing MultipackBatchSampler",

@@ -8,11 +8,13 @@ from transformers import DataCollatorForSeq2Seq, DataCollatorWithFlattening, Tra
 
 from axo_kernels import cpu_matmul
 
-PAIRED = ("orpo", "dpo")
+PAIRED = ("orpo", "dpo", "reward")
 OBJECTIVES = {
     "sft": {},
     "orpo": {"orpo_alpha": 0.1},
     "dpo": {"objective": "dpo"},
+    "reward": {"objective": "reward"},
+    "kto": {"objective": "kto"},
     "distill": {"objective": "distill", "distill_alpha": 1.0},
 }
 
@@ -36,6 +38,11 @@ def common(job):
 
 def batches(job):
     return {"per_device_train_batch_size": job["batch_size"], "train_sampling_strategy": "sequential"}
+
+
+def trl_padding():
+    """By default TRL pads to a multiple of 128. That serves cuDNN, and on a CPU only adds tokens."""
+    return {"pad_to_multiple_of": "auto" if torch.cuda.is_available() else None}
 
 
 def ordered(data, grouped):
@@ -108,6 +115,38 @@ def trl_dpo(model, tokenizer, data, job, grouped=False):
     return OnTokens(model, reference, args, train_dataset=data, processing_class=tokenizer)
 
 
+def trl_reward(model, tokenizer, data, job, grouped=False):
+    from trl import RewardConfig, RewardTrainer
+
+    sides = [
+        {"chosen_ids": row["input_ids"], "rejected_ids": row["rejected_input_ids"]} for row in ordered(data, grouped)
+    ]
+    args = RewardConfig(**common(job), **batches(job), **trl_padding(), max_length=None)
+    return RewardTrainer(model, args, train_dataset=Dataset.from_list(sides), processing_class=tokenizer)
+
+
+def trl_kto(model, tokenizer, data, job, grouped=False):
+    from trl import KTOConfig, KTOTrainer
+
+    class OnTokens(KTOTrainer):
+        """It keeps the order, and mismatches completions within each batch as TRL does."""
+
+        def _prepare_dataset(self, dataset, *_):
+            def rotated(batch):
+                return {"KL_completion_ids": batch["completion_ids"][-1:] + batch["completion_ids"][:-1]}
+
+            return dataset.map(rotated, batched=True, batch_size=job["batch_size"])
+
+    def parts(row):
+        ids, prompt = row["input_ids"], row["labels"].count(-100)
+        return {"prompt_ids": ids[:prompt], "completion_ids": ids[prompt:], "label": row["label"]}
+
+    data = Dataset.from_list([parts(row) for row in ordered(data, grouped)])
+    reference = None if job["lora"] else copy.deepcopy(model)
+    args = KTOConfig(**common(job), **batches(job), **trl_padding(), max_length=None)
+    return OnTokens(model, reference, args, train_dataset=data, processing_class=tokenizer)
+
+
 def trl_distill(model, tokenizer, data, job, grouped=False):
     from trl.experimental.gkd import GKDConfig, GKDTrainer
 
@@ -149,6 +188,8 @@ CONTENDERS = {
         "trl": (trl_dpo, {}),
         "trl-grouped": (trl_dpo, {"grouped": True}),
     },
+    "reward": {"axo": (axo, {}), "trl": (trl_reward, {}), "trl-grouped": (trl_reward, {"grouped": True})},
+    "kto": {"axo": (axo, {}), "trl": (trl_kto, {}), "trl-grouped": (trl_kto, {"grouped": True})},
     "distill": {"axo": (axo, {}), "trl": (trl_distill, {}), "trl-grouped": (trl_distill, {"grouped": True})},
 }
 ON_REQUEST = {

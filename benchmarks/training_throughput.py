@@ -3,6 +3,8 @@
     python benchmarks/training_throughput.py --data gsm8k_train.jsonl
     python benchmarks/training_throughput.py --task orpo --data sharegpt_dpo_en_demo.json
     python benchmarks/training_throughput.py --task dpo --lora --data sharegpt_dpo_en_demo.json
+    python benchmarks/training_throughput.py --task reward --lora --data sharegpt_dpo_en_demo.json
+    python benchmarks/training_throughput.py --task kto --lora --data sharegpt_dpo_en_demo.json
     python benchmarks/training_throughput.py --task distill --data gsm8k_train.jsonl
     python benchmarks/training_throughput.py --model llama-1b     # random weights and tokens; nothing is downloaded
 
@@ -32,7 +34,14 @@ from peft import LoraConfig, get_peft_model
 from processes import in_fresh_process
 from tokenizers import Tokenizer, models
 from training_contenders import CONTENDERS, ON_REQUEST, PAIRED
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, TrainerCallback
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+    TrainerCallback,
+)
 
 from axo_kernels.cpu_matmul import onednn_matmul
 
@@ -75,12 +84,25 @@ def load_tokenizer(name):
     return PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<end>")
 
 
-def load_model(name):
+def load_model(name, scores=False):
+    auto, head = (AutoModelForSequenceClassification, {"num_labels": 1}) if scores else (AutoModelForCausalLM, {})
     if name not in FROM_CONFIG:
-        return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    config = AutoConfig.for_model(**FROM_CONFIG[name], tie_word_embeddings=True)
+        return auto.from_pretrained(name, dtype=torch.float32, **head)
+    config = AutoConfig.for_model(**FROM_CONFIG[name], tie_word_embeddings=True, **head)
     with torch.device(DEVICE):
-        return AutoModelForCausalLM.from_config(config)
+        return auto.from_config(config)
+
+
+def as_completions(rows):
+    """For KTO: each response is a sample with a `label`."""
+    from axo_core.data.unpaired import single_responses
+
+    samples = []
+    for single in (each for row in rows for each in single_responses(row)):
+        prompt, (response,) = single["prompt_ids"], single["response_ids"]
+        labels = [-100] * len(prompt) + response
+        samples.append({"input_ids": prompt + response, "labels": labels, "label": single["scores"] == [1]})
+    return samples
 
 
 def read_rows(options):
@@ -93,12 +115,12 @@ def read_rows(options):
         source = options.data
         if options.shots:
             source = few_shot([json.loads(line) for line in Path(source).read_text().splitlines()], options.shots)
-        data = prepare_dataset(source, tokenizer, max_seq_length=options.max_seq_length)
+        data = prepare_dataset(source, tokenizer, max_seq_length=options.max_seq_length, unpaired=options.task == "kto")
         return data.remove_columns("length").to_list()
     rng, rows = np.random.default_rng(0), []
     for sizes in np.clip(rng.lognormal(4.6, 0.45, (4000, 3)), 4, options.max_seq_length // 2).astype(int):
         prompt, *responses = (rng.integers(2, 512, size).tolist() for size in sizes)
-        sides = dict(zip(("", "rejected_") if options.task in PAIRED else ("",), responses, strict=False))
+        sides = dict(zip(("", "rejected_") if options.task in (*PAIRED, "kto") else ("",), responses, strict=False))
         rows.append({f"{side}input_ids": prompt + response for side, response in sides.items()})
         rows[-1] |= {f"{side}labels": [-100] * len(prompt) + response for side, response in sides.items()}
     return rows
@@ -165,9 +187,11 @@ def count_positions(weight, positions):
 def measure(job, name):
     """Run one contender in this process."""
     build, settings = (CONTENDERS[job["task"]] | ON_REQUEST)[name]
-    model, tokenizer = load_model(job["model"]), load_tokenizer(job["model"])
+    scores = job["task"] == "reward"
+    model, tokenizer = load_model(job["model"], scores), load_tokenizer(job["model"])
     if job["lora"]:
-        model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
+        task_type = "SEQ_CLS" if scores else "CAUSAL_LM"
+        model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", task_type=task_type))
     job["teacher"] = job["teacher"] and load_model(job["teacher"])
     trainer = build(model, tokenizer, Dataset.from_list(job["rows"]), job, **settings)
     positions, loading, scoring = [], [], []
@@ -182,7 +206,8 @@ def measure(job, name):
         Reference.prepare = timed(Reference.prepare, scoring)
     trainer.train()
     peak = torch.cuda.max_memory_reserved() if DEVICE == "cuda" else resource.getrusage(resource.RUSAGE_SELF)[2] * 1024
-    head, body = model.get_output_embeddings().weight.numel(), model.num_parameters(exclude_embeddings=True)
+    head = 0 if scores else model.get_output_embeddings().weight.numel()
+    body = model.num_parameters(exclude_embeddings=True)
     trained_body = model.num_parameters(only_trainable=True, exclude_embeddings=True)
     targets = sum(label != -100 for row in job["rows"] for key in row if key.endswith("labels") for label in row[key])
     return {
@@ -252,7 +277,9 @@ def main():
     parser.add_argument("--shots", type=int, default=0, help="put this many rows before each question, and pack trees")
     parser.add_argument("--data", help="anything that prepare_dataset reads; by default, seeded random tokens")
     parser.add_argument("--max-seq-length", type=int, default=768, help="longer samples are left out")
-    parser.add_argument("--batch-size", type=int, help="samples a step (default: 9, about 2,000 tokens; 4 pairs)")
+    parser.add_argument(
+        "--batch-size", type=int, help="samples a step (default: 9, about 2,000 tokens; 4 pairs; 8 for KTO)"
+    )
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--repeat-fastest", action="store_true", help="after round 1, keep only the fastest peer")
@@ -263,8 +290,9 @@ def main():
     if unknown := set(names) - {*CONTENDERS[options.task], *ON_REQUEST}:
         parser.error(f"unknown contenders {sorted(unknown)}; choose from {[*CONTENDERS[options.task], *ON_REQUEST]}")
 
-    batch_size = options.batch_size or (4 if options.task in PAIRED else 9)
-    rows = typical_draw(read_rows(options), batch_size, options.steps)
+    batch_size = options.batch_size or (4 if options.task in PAIRED else 8 if options.task == "kto" else 9)
+    rows = read_rows(options)
+    rows = typical_draw(as_completions(rows) if options.task == "kto" else rows, batch_size, options.steps)
     tokens = sum(map(real_tokens, rows))
     results = {name: [] for name in names}
     with tempfile.TemporaryDirectory() as folder:

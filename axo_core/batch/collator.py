@@ -11,7 +11,7 @@ from torch import Tensor
 from axo_core.attention.segments import VARLEN_KEYS, Segments
 from axo_core.batch.batch import Batch, ColumnKind, Columns
 from axo_core.data.example import Example, Row
-from axo_core.data.layouts import COLUMNS, GROUP_COLUMNS, has_length, layout_of
+from axo_core.data.layouts import COLUMNS, GROUP_COLUMNS, SUFFIXES, has_length, layout_of
 from axo_core.labels import IGNORE
 
 SHORTEST_ROW = 2  # one token would look like a decoding step to a model
@@ -106,7 +106,7 @@ def further_columns(
     columns: dict[str, Tensor | list[object]] = {}
     kinds = {}
     for name in sources[0] if sources else ():
-        if name in OWN_COLUMNS or (name in GROUP_COLUMNS and "input_ids" not in sources[0]):
+        if name in OWN_COLUMNS or (name in (*GROUP_COLUMNS, SUFFIXES) and "input_ids" not in sources[0]):
             continue
         if any(name not in row for row in sources):
             raise ValueError(f"Some samples have the column {name!r} and others do not.")

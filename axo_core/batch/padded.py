@@ -67,18 +67,27 @@ def _keep_boundaries(batch: Batch) -> None:
         del batch["attention_mask"]
 
 
+def last_segments(batch: Batch) -> list[list[int]]:
+    """For each sample or group, the segment that each of its sequences ends with. The rows must be whole."""
+    segments = batch.segments
+    groups: list[list[int]] = [[] for _ in range(segments.samples)]
+    for index, owner in enumerate(batch["sample_ids"].flatten()[segments.bounds[:-1]].tolist()):
+        if owner >= 0 and index not in segments.parents[index + 1 : index + 2]:
+            groups[owner].append(index)
+    return groups
+
+
 def sequence_indices(batch: Batch) -> list[list[Tensor]]:
     """For each group, each sequence's flat indices in the batch. A batch with no group gives one filler sequence."""
     segments = batch.segments
     if batch.is_shard:
         raise ValueError("Padded pairs need whole rows, but sequence_parallel_degree splits them between ranks.")
-    owners = batch["sample_ids"].flatten()[segments.bounds[:-1]].tolist()
     spans = torch.arange(segments.tokens, device=batch.input_ids.device).split(segments.lengths)
-    groups: list[list[Tensor]] = [[] for _ in range(segments.samples)]
-    for index, (owner, parent) in enumerate(zip(owners, segments.parents, strict=True)):
-        if owner >= 0 and index not in segments.parents[index + 1 : index + 2]:
-            groups[owner].append(spans[index] if parent < 0 else torch.cat([spans[parent], spans[index]]))
-    return groups or [[spans[0]]]
+
+    def whole(end: int) -> Tensor:
+        return spans[end] if segments.parents[end] < 0 else torch.cat([spans[segments.parents[end]], spans[end]])
+
+    return [list(map(whole, ends)) for ends in last_segments(batch)] or [[spans[0]]]
 
 
 def padded_sides(batch: Batch, pad_token: int = 0) -> dict[str, Tensor]:

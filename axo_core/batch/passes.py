@@ -1,6 +1,6 @@
 """Cuts a micro-batch into smaller ones whose losses add up to its own, so that memory need not set the batch size."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -64,7 +64,7 @@ def select(batch: Batch, samples: Sequence[int]) -> Batch:
     count = batch.segments.samples if batch.is_packed else len(batch.input_ids)
     if len(samples) == count > 0:
         return batch
-    return _select_packed(batch, samples) if batch.is_packed else _select_padded(batch, samples)
+    return select_packed(batch, samples) if batch.is_packed else _select_padded(batch, samples)
 
 
 def _ids_of_samples(batch: Batch) -> list[Ints]:
@@ -100,11 +100,12 @@ def _select_padded(batch: Batch, samples: Sequence[int]) -> Batch:
     return part
 
 
-def _select_packed(batch: Batch, samples: Sequence[int]) -> Batch:
+def select_packed(batch: Batch, samples: Sequence[int], dropped: Collection[int] = ()) -> Batch:
+    """One row of these samples, without the `dropped` segments, none of which may be another's parent."""
     whole, targets = batch.segments, batch.targets
     new_number = {sample: number for number, sample in enumerate(samples)}
     owners = batch["sample_ids"].flatten()[whole.bounds[:-1]].tolist()
-    kept = [segment for segment, owner in enumerate(owners) if owner in new_number]
+    kept = [segment for segment, owner in enumerate(owners) if owner in new_number and segment not in dropped]
     kept.sort(key=lambda segment: new_number[owners[segment]])
     new_segment = {segment: number for number, segment in enumerate(kept)}
     lengths = [whole.lengths[segment] for segment in kept]
@@ -126,7 +127,8 @@ def _select_packed(batch: Batch, samples: Sequence[int]) -> Batch:
             part[name] = part[name][:, : max(map(len, scores), default=2)]
     numbers = torch.tensor([new_number[owners[segment]] for segment in kept] + [-1] * len(padding))
     part["sample_ids"] = numbers.repeat_interleave(torch.tensor(lengths + padding))[None].to(targets.device)
-    part["labels"] = pad(part["shift_labels"][:, :-1], (1, 0), value=IGNORE)
+    if "labels" in batch:
+        part["labels"] = pad(part["shift_labels"][:, :-1], (1, 0), value=IGNORE)
     segments = Segments(
         lengths + padding,
         parents + [-1] * len(padding),

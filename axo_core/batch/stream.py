@@ -45,6 +45,7 @@ class StreamSettings:
     replica: int = 0
     workers: int = 0
     pairs: bool = False  # whether scored groups are cut to pairs
+    suffixes: bool = False  # whether those pairs keep what follows each response
 
 
 @dataclass
@@ -128,7 +129,8 @@ class PackedStream(IterableDataset[list[Bin]]):
         settings, wanted = self.settings, self.settings.bins * self.settings.replicas
         options = self.loader_options if start.workers else {}
         rows = read_rows(self.source, self._epoch, settings.seed, start.workers, **options)
-        feed = _Feed(fitted(rows, settings.max_seq_length, settings.strategy, summary, settings.pairs), settings)
+        samples = fitted(rows, settings.max_seq_length, settings.strategy, summary, settings.pairs, settings.suffixes)
+        feed = _Feed(samples, settings)
         feed.replay(start)
         feed.fill()
         if compare is not None:
@@ -233,13 +235,15 @@ def read_rows(source: Rows, epoch: int, seed: int, workers: int, **loader_option
     return chain.from_iterable(loader)
 
 
-def fitted(rows: Iterator[object], max_seq_length: int, strategy: str, summary: Summary, pairs: bool) -> Iterator[Row]:
+def fitted(
+    rows: Iterator[object], max_seq_length: int, strategy: str, summary: Summary, pairs: bool, suffixes: bool = False
+) -> Iterator[Row]:
     """The samples that `strategy` makes of `rows`. `summary` counts what is lost."""
     for number, row in enumerate(rows):
         where = f"row {number} of the stream"
         if isinstance(row, Mapping) and layout_of(row) is GROUP:
             summary.read += 1
-            kept = best_and_worst(dict(row), summary, where) if pairs else [dict(row)]
+            kept = best_and_worst(dict(row), summary, where, suffixes) if pairs else [dict(row)]
             yield from (piece for each in kept for piece in fit_row(each, max_seq_length, strategy, summary, where))
             continue
         if not isinstance(row, Mapping) or row.get("input_ids") is None:

@@ -17,6 +17,7 @@ from axo_core.data.chat.template import TODAY
 from axo_core.data.example import Row
 from axo_core.data.layouts import GROUP, GROUP_COLUMNS, TOKEN_COLUMNS, layout_of
 from axo_core.data.length_limit import EARLIER_LIMIT
+from axo_core.data.vocabulary import column_of
 
 _ROWS_SAMPLED = 256
 _RULES = "label_rules"  # recorded for prepared data since axo-core 0.3
@@ -32,6 +33,7 @@ _MASKS = (
     "rejected_attention_mask",
     "prompt_attention_mask",
 )
+_OF_SAMPLES = ("label", "margin")  # the targets of a scalar head
 _Part = tuple[ArrayLike, ArrayLike]  # the lengths of some rows, and their values end to end
 
 
@@ -57,6 +59,10 @@ def fingerprint(dataset: object, lengths: ArrayLike | None = None) -> Record:
         elif "input_ids" not in found and dataset[0].keys() & {"prompt", "prompt_ids"}:
             prompts = [[as_python(row.get(name)) for name in ("prompt", "prompt_ids")] for row in dataset]
             found["prompts"] = hashlib.sha256(repr(prompts).encode()).hexdigest()[:32]
+    for name in _OF_SAMPLES if "input_ids" in found else ():
+        values = column_of(dataset, name)
+        if values:
+            found[name] = hashlib.sha256(repr(values).encode()).hexdigest()[:32]
     if lengths is not None and "input_ids" not in found:
         found["lengths"] = _digest([(lengths, ())])
     return found

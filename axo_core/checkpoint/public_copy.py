@@ -57,7 +57,7 @@ def copy_checkpoint(checkpoint: Path, copy: Path) -> None:
 
 def outdated_patterns(copy: Path) -> list[str]:
     """The files of an earlier push that would be read as a part of this model, unless it brings its own."""
-    patterns = [model_files.TRAINED_PARTS, model_files.INIT_KWARGS]
+    patterns = [model_files.TRAINED_PARTS, model_files.INIT_KWARGS, model_files.HEAD]
     if (copy / "tokenizer_config.json").exists():
         patterns += model_files.OPTIONAL_TOKENIZER_FILES
     if model_files.matching(copy, model_files.WEIGHTS):

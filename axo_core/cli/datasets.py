@@ -13,6 +13,7 @@ from axo_core.checkpoint.fingerprint import DAY
 from axo_core.checkpoint.position import Position
 from axo_core.data.encode import Encoder
 from axo_core.data.example import Row
+from axo_core.data.label_column import LabelledColumns
 from axo_core.data.length_limit import drop_reason, sample_limit
 from axo_core.data.mixture import TRAIN_ON, Mixture
 from axo_core.data.prepare import make_encoder, prepare_mixture
@@ -94,6 +95,8 @@ class DataOptions:
         if kind is PromptEncoder and (self.streaming or self.trl_tokenization is not None):
             raise ValueError("streaming and trl_tokenization cannot go with prompts to complete. Remove that option.")
         if self.trl_tokenization is not None:
+            if isinstance(encoder.columns, LabelledColumns):
+                raise ValueError("trl_tokenization cannot go with an objective that reads labels. Remove that option.")
             encoder.trl = TrlTokenizer(self.trl_tokenization, tokenizer, encoder.chat_template)
         return encoder
 
@@ -135,8 +138,8 @@ def load_data(
         if objective.is_online:
             room = _room_for_prompt(args, limit, context) if strategy else None  # or a long one is refused later
             return data.encoder(tokenizer, room, strategy, context, PromptEncoder)
-        is_scored = is_eval and getattr(args, "reward_funcs", None)
-        return data.encoder(tokenizer, limit, strategy, context, AnswerEncoder if is_scored else Encoder)
+        is_scored = is_eval and getattr(args, "reward_funcs", None) and objective.encoder is Encoder
+        return data.encoder(tokenizer, limit, strategy, context, AnswerEncoder if is_scored else objective.encoder)
 
     def prepare(key: str, sources: Sources | None, is_eval: bool = False) -> Mixture:
         mixture = prepare_mixture(sources, encoder(is_eval), data.encoding, seed)

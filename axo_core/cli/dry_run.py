@@ -28,6 +28,7 @@ from axo_core.cli.pack_memory import Estimate, Footprint, Question
 from axo_core.emulator import device
 from axo_core.emulator.hollow import Hollow
 from axo_core.emulator.memory import Memory
+from axo_core.heads import output_module
 from axo_core.loading.adapters import adopt_adapter
 from axo_core.loading.model import load_model, load_model_config, without_weights
 from axo_core.loading.options import ModelOptions
@@ -168,6 +169,10 @@ def _settings(given: OptionValues) -> OptionValues:
     settings["bf16"] = bool(given.get("bf16") or given.get("fp16") or not is_declined)
     if settings.get("objective") == "distill" and not settings.get("teacher_model_name_or_path"):  # a stored top k
         settings = {key: value for key, value in settings.items() if not key.startswith(("objective", "distill_"))}
+    if settings.get("objective") == "kto":  # its pass with a gradient is that of DPO
+        settings = {key: value for key, value in settings.items() if not key.startswith("kto_")} | {"objective": "dpo"}
+    if settings.get("objective") == "classify":  # a few more labels take no memory to speak of
+        settings |= {"objective": "reward", "class_names": None}
     if settings.get("objective") == "dpo" and not settings.get("ref_model_name_or_path"):  # its scores are stored
         settings = {key: value for key, value in settings.items() if not key.startswith("dpo_")}
         settings["objective"] = "simpo"
@@ -186,6 +191,7 @@ def _hollow_model(job: Job) -> tuple[PreTrainedModel, int]:
     if options.adapter_path:
         adopt_adapter(options, job.given)
     config = load_model_config(options)
+    job.objective.prepare_run(config, None, job._choose_head(config))
     tokenizer, tokens = load_tokenizer(options)
     model = load_model(options, config, job.args, tokenizer, tokens, reads_weights=False)
     _allocate(model)
@@ -193,7 +199,7 @@ def _hollow_model(job: Job) -> tuple[PreTrainedModel, int]:
         return model, 0
     scale_bits = 8 if options.use_bnb_nested_quant else 32  # for each block of 64 weights
     bits = 8 if options.load_in_8bit else 4 + scale_bits / 64
-    head = set(model.get_output_embeddings().modules())
+    head = set(output_module(model).modules())
     linears = [module for module in model.modules() if isinstance(module, nn.Linear) and module not in head]
     frozen = [linear.weight for linear in linears if not linear.weight.requires_grad]
     return model, int(sum(weight.nbytes - weight.numel() * bits / 8 for weight in frozen))

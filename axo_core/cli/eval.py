@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
+from types import SimpleNamespace
 
 from axo_core.cli.errors import printable
 from axo_core.cli.run_config import read_run_config, trained_model
@@ -66,6 +67,7 @@ def _evaluate(words: list[str], folder: Path | None, model: dict[str, str], scra
     from axo_core.checkpoint.reference import FILE_NAME
     from axo_core.cli.job import OPTION_CLASSES, Job
     from axo_core.loading.adapters import read_adapter_config
+    from axo_core.objectives import objective_of
 
     flags = read_settings(words, OPTION_CLASSES)
     saved = _saved(folder, option_types(OPTION_CLASSES)) if folder else {}
@@ -86,9 +88,7 @@ def _evaluate(words: list[str], folder: Path | None, model: dict[str, str], scra
     has_scores = folder and (folder / FILE_NAME).exists() and not flags.keys() & {*_DATA, "max_seq_length"}
     has_scores = has_scores and given.get("objective") != "grpo"  # its completions are new each time
     given |= {"do_train": False, "output_dir": scratch, "run_store": "none", "progress": "none"}
-    lacks_reference = (given.get("objective") == "dpo" or given.get("grpo_beta")) and not given.get(
-        "ref_model_name_or_path"
-    )
+    lacks_reference = objective_of(SimpleNamespace(**given)).reference and not given.get("ref_model_name_or_path")
     parts: OptionValues = {}
     if lacks_reference and folder and not has_scores:
         if saved.keys() & {"model_name_or_path", "adapter_path"}:
@@ -152,6 +152,8 @@ def _without_code(saved: OptionValues) -> OptionValues:
 
 def _settings_for_result(saved: OptionValues, flags: OptionValues, is_adapter: bool) -> OptionValues:
     """The run's settings, less those that its result has taken in and those that `flags` replace."""
+    from axo_core.objectives import ObjectiveOptions
+
     dropped = {*_ONLY_FOR_THE_START, *(key for key in saved if key.startswith("lora_"))}
     dropped |= set() if is_adapter else {"model_revision"}
     if flags.keys() & set(_DATA[:2]):
@@ -159,8 +161,8 @@ def _settings_for_result(saved: OptionValues, flags: OptionValues, is_adapter: b
     elif "eval_fraction" in flags:
         dropped.add("eval_dataset")
     if flags.keys() & {"objective", "orpo_alpha"} and flags.get("objective") != saved.get("objective", "unset"):
-        prefixes = ("objective", "orpo_", "dpo_", "simpo_", "distill_", "ref_model", "teacher_model")
-        dropped |= {key for key in saved if key.startswith(prefixes + _OF_ROLLOUTS)}
+        dropped |= {key for key in saved if key.startswith(("ref_model", "teacher_model", *_OF_ROLLOUTS))}
+        dropped |= option_types([ObjectiveOptions]).keys()
     if flags.get("reward_funcs", saved.get("reward_funcs")) != saved.get("reward_funcs"):
         dropped.add("reward_weights")
     return {key: value for key, value in saved.items() if key not in dropped}

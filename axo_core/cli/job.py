@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback, TrainingArguments
+from transformers import PreTrainedConfig, TrainerCallback, TrainingArguments
 
 from axo_core.cli import lasting_defaults
 from axo_core.cli.datasets import DataOptions, EvaluationData, load_data, rows_in_sight
 from axo_core.cli.defaults import make_arguments
 from axo_core.cli.settings import build
 from axo_core.loading.adapters import adopt_adapter
+from axo_core.loading.heads import ask_for_scalar_head, require_language_model
 from axo_core.loading.inference import check_frozen_model, load_frozen_model
 from axo_core.loading.init_kwargs import saved_init_kwargs
 from axo_core.loading.lora_targets import describe_training
@@ -33,7 +34,7 @@ from axo_core.rollouts.options import check_rollout_options
 from axo_core.rollouts.reward_sources import load_rewards
 from axo_core.rollouts.rewards import Rewards
 from axo_core.trainer.arguments import AxolotlTrainingArguments
-from axo_core.trainer.datasets import by_name
+from axo_core.trainer.datasets import by_name, prepare_run
 from axo_core.trainer.online import as_prompts
 from axo_core.trainer.trainer import AxolotlTrainer
 
@@ -91,6 +92,7 @@ class Job:
         if options.adapter_path:
             adopt_adapter(options, self.given)
         config = load_model_config(options)
+        has_new_head = self._choose_head(config)
         tokenizer, tokens = load_tokenizer(options)
         others = {
             key: check_frozen_model(name, f"{key}_name_or_path", options, tokenizer)
@@ -104,6 +106,7 @@ class Job:
         train_data, eval_data, has_chats = load_data(
             data, args, tokenizer, strategy, self.objective, has_teacher, limit, context_length(config)
         )
+        prepare_run(self.objective, config, train_data, eval_data, has_new_head)
         turn_end = adopt_template(tokenizer, data.chat_template, has_chats)
         self.tokenizer, self.has_own_turn_end = tokenizer, has_own_turn_end(tokenizer, config, has_chats)
         if rewards:
@@ -111,9 +114,10 @@ class Job:
             for name, rows in ((name, rows) for name, rows in scored.items() if rows is not None):
                 rewards.check_columns(as_prompts(rows, name, args, tokenizer, config).columns, name)
             parts["reward_funcs"] = rewards.functions
-        if not options.adapter_path:
+        learns_tokens = not (options.adapter_path or self.objective.has_scalar_head)
+        if learns_tokens:
             tokens += turn_end
-        if options.use_peft and not options.adapter_path and not self.objective.is_online:
+        if options.use_peft and learns_tokens and not self.objective.is_online:
             tokens += untrained_targets(options, config, args, tokenizer, rows_in_sight(train_data), checkpoint)
         # A subclass's constructor may read or copy the weights, so there every rank has them unless told otherwise.
         if cls.__init__ is AxolotlTrainer.__init__:
@@ -132,6 +136,20 @@ class Job:
             **({} if self.function is None else {"objective": self.function}),
             **parts,
         )
+
+    def _choose_head(self, config: PreTrainedConfig) -> bool:
+        """Give `config` the objective's head. Returns whether that is a new one, which the data has yet to size."""
+        options = self.options
+        if not self.objective.has_scalar_head:
+            require_language_model(options, config)
+            return False
+        ask_for_scalar_head(options, config, self.objective.setting)
+        is_new = options.adds_head and not options.adapter_path
+        if is_new and self.evaluates_only:
+            raise ValueError(
+                f"{options.model_name_or_path} has no scalar head to evaluate. Train one with `axo train`."
+            )
+        return is_new
 
     def _rewards(self) -> Rewards:
         args = self.args
@@ -158,7 +176,7 @@ def _frozen_models(options: ModelOptions, objective: Objective) -> dict[str, str
     """The trainer's keyword for each reference or teacher that is named."""
     found = {"ref_model": options.ref_model_name_or_path, "teacher_model": options.teacher_model_name_or_path}
     if found["ref_model"] and not objective.reference:
-        raise ValueError("ref_model_name_or_path would have no effect without objective: dpo, or grpo_beta.")
+        raise ValueError("ref_model_name_or_path would have no effect without objective: dpo or kto, or grpo_beta.")
     if found["teacher_model"] and not objective.teacher:
         raise ValueError("teacher_model_name_or_path would have no effect without objective: distill.")
     return {key: name for key, name in found.items() if name}

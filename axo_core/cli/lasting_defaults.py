@@ -7,10 +7,9 @@ from pathlib import Path
 
 from axo_core.cli.datasets import DataOptions
 from axo_core.cli.run_config import read_run_config
+from axo_core.objectives import OBJECTIVES
 from axo_core.options import OptionValues
 from axo_kernels.cpu_matmul import has_native_bfloat16
-
-_PREFERENCE = ("dpo", "simpo", "grpo")
 
 
 def for_new_run(given: OptionValues, args_cls: type, has_own_objective: bool = False) -> OptionValues:
@@ -34,9 +33,8 @@ def of_saved_run(folder: Path, given: OptionValues, keeps_layout: bool) -> Optio
 
 
 def _usual_rate(objective: str | None, given: OptionValues) -> float:
-    if objective not in _PREFERENCE:
-        return 5e-5
-    return 1e-5 if _has_adapter(given) else 1e-6
+    whole, with_lora = OBJECTIVES.get(str(objective), OBJECTIVES["sft"]).learning_rates
+    return float(with_lora if _has_adapter(given) else whole)
 
 
 def _has_adapter(given: OptionValues) -> bool:

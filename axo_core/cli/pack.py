@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from itertools import takewhile
+from types import SimpleNamespace
 
 _HELP = """\
 usage: axo pack DATA... --model_name_or_path MODEL [--key value ...]
@@ -60,6 +61,7 @@ def run(argv: Sequence[str]) -> None:
     from axo_core.loading.options import ModelOptions
     from axo_core.loading.tokenizer import load_tokenizer
     from axo_core.model.structure import context_length
+    from axo_core.objectives import objective_of
     from axo_core.trainer.arguments import AxolotlTrainingArguments
 
     loose = list(takewhile(lambda word: not word.startswith("--"), argv))
@@ -85,7 +87,9 @@ def run(argv: Sequence[str]) -> None:
     tokenizer, _ = load_tokenizer(options)
 
     chosen = given.get("excess_length_strategy")
-    mixture = prepare_mixture(data.dataset, data.encoder(tokenizer, _NO_LIMIT, chosen), data.encoding, steps.seed)
+    kind = objective_of(SimpleNamespace(**given)).encoder
+    encoder = data.encoder(tokenizer, _NO_LIMIT, chosen, kind=kind)
+    mixture = prepare_mixture(data.dataset, encoder, data.encoding, steps.seed)
     whole = mixture.whole()
     lengths = pack_report.Lengths(whole)
     steps.has_groups = layout_of(whole[0]).is_group
@@ -96,7 +100,7 @@ def run(argv: Sequence[str]) -> None:
 
     if lengths.sides.max() > (steps.limit or USUAL_LENGTH):
         context = None if steps.limit else context_length(load_model_config(options))
-        encoder = data.encoder(tokenizer, steps.limit, chosen, context)
+        encoder = data.encoder(tokenizer, steps.limit, chosen, context, kind)
         mixture = prepare_mixture(data.dataset, encoder, data.encoding, steps.seed)
     dataset = mixture.split(data.eval_fraction)[0] if data.eval_fraction else mixture.whole()
     kept = pack_report.Lengths(dataset)

@@ -43,7 +43,7 @@ class ResultFiles(TrainerCallback):
         self._write_records(folder)
         save_init_kwargs(folder, job.options.model_init_kwargs)
         copy_processor_files(job.model, job.options, folder)
-        if job.options.use_peft:
+        if job.options.use_peft and not job.objective.has_scalar_head:
             job.model.generation_config.save_pretrained(folder)  # peft does not, and it holds the stop token
         if job.has_own_turn_end:
             save_turn_end(job.tokenizer, folder)

@@ -17,6 +17,13 @@ def has_transform(dataset: Dataset) -> bool:
     return bool(dataset.format["type"] == "custom")
 
 
+def as_table(dataset: Any) -> Dataset:
+    """Rows that can be indexed, as a `Dataset`."""
+    if isinstance(dataset, Dataset):
+        return dataset
+    return Dataset.from_list([dict(dataset[index]) for index in range(len(dataset))])
+
+
 def as_python(value: object) -> object:
     """An array or a tensor as lists, and anything else as it is."""
     return value.tolist() if hasattr(value, "tolist") else value

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from functools import lru_cache
 from unicodedata import normalize
 
-from axo_core.data.layouts import TEACHER_COLUMNS
+from axo_core.data.layouts import SUFFIXES, TEACHER_COLUMNS
 from axo_core.data.summary import excerpt
 
 _TOKEN_FIELDS = (
@@ -47,7 +47,7 @@ _NAMES = {
     "text": ("text",),
     "responses": ("responses", "completions"),
     "scores": ("scores", "rewards"),
-    **{name: (name,) for name in (*_TOKEN_FIELDS, "prompt_ids", "response_ids")},
+    **{name: (name,) for name in (*_TOKEN_FIELDS, "prompt_ids", "response_ids", SUFFIXES)},
 }
 _FIELD_OF = {name: field for field, names in _NAMES.items() for name in names}
 _CONTEXT = ("system", "history", "tools")
@@ -62,7 +62,7 @@ _SHAPES = (
     ("input and output", ("input", "completion"), _CONTEXT),
     ("text", ("text",), ()),
     ("scored group", ("responses", "scores", "prompt"), ("input", *_CONTEXT)),
-    ("scored tokens", ("prompt_ids", "response_ids", "scores"), ()),
+    ("scored tokens", ("prompt_ids", "response_ids", "scores"), (SUFFIXES,)),
 )
 _PROMPT_SHAPES = (
     ("prompt tokens", ("prompt_ids",), ()),
@@ -187,6 +187,8 @@ class Columns:
                 fields = {field: _only(field, found[field]) for field in (*needed, *optional) if field in found}
                 kept = {name: _find(name, names, "keep_columns") for name in self.keep}
                 kept |= {name: name for name in TEACHER_COLUMNS if shape == "tokens" and name in names}
+                if fields.keys() & {"rejected", "rejected_input_ids", "scores"} and "margin" in names:
+                    kept["margin"] = "margin"
                 used = {*fields.values(), *kept.values()}
                 return Layout(shape, fields, kept, tuple(name for name in names if name not in used))
         if {"role", "from"} & set(map(plain_name, names)):

@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain, compress, pairwise
+from typing import ClassVar
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -67,6 +68,7 @@ class Encoder:
     strategy: str | None
     context: int | None = None  # the model's, if it is known
     trl: TrlTokenizer | None = None  # tokenises in our place
+    columns_class: ClassVar[type[Columns]] = Columns
 
     def __post_init__(self) -> None:
         self.summary = Summary()
@@ -297,7 +299,8 @@ def _refuse_bad_answer(record: Row, unused: Iterable[str], is_answer: bool) -> N
     for column in unused:
         if is_bad_answer(column, record[column], is_answer):
             raise ValueError(
-                f"{column}={record[column]} marks this answer as a bad one, and it would be learned. Remove such "
+                f"{column}={record[column]} marks this answer as a bad one, and it would be learned. For KTO, set "
+                "objective: kto, or pass unpaired=True to prepare_dataset. Otherwise remove such "
                 f"rows, or name {column!r} in keep_columns, for a loss of your own that reads it. If it means "
                 "something else, name it in ignore_keys."
             )

@@ -15,6 +15,7 @@ from axo_core.labels import IGNORE
 TOKEN_COLUMNS = ("input_ids", "labels", "rejected_input_ids", "rejected_labels")
 COLUMNS = (*TOKEN_COLUMNS, "attention_mask", "rejected_attention_mask", "prompt_attention_mask")
 GROUP_COLUMNS = ("prompt_ids", "response_ids", "scores")
+SUFFIXES = "suffix_ids"  # of a group, if given: what a template writes after each response's last trained token
 LOSS_MASKS = ("completion_mask", "assistant_masks")
 MASK_COLUMNS = (*LOSS_MASKS, "seq_lengths")
 TEACHER_COLUMNS = ("teacher_token_ids", "teacher_logprobs")
@@ -175,20 +176,32 @@ class GroupLayout(PairLayout):
         return []
 
     def cut(self, row: Row, start: int, stop: int) -> NewRow:
-        return {**row, "response_ids": [each[: max(0, stop - len(row["prompt_ids"]))] for each in row["response_ids"]]}
+        room, responses = max(0, stop - len(row["prompt_ids"])), row["response_ids"]
+        part = {**row, "response_ids": [each[:room] for each in responses]}
+        if row.get(SUFFIXES) is not None:
+            part[SUFFIXES] = [
+                end[: max(0, room - len(each))] for end, each in zip(row[SUFFIXES], responses, strict=True)
+            ]
+        return part
 
     def tokens(self, row: Row) -> Ints:
         return np.concatenate([row["prompt_ids"], *row["response_ids"]])
 
-    def as_pair(self, row: Row) -> NewRow | None:
-        """The best and the worst response, of which the first wins a tie. None if all scores are equal."""
+    def as_pair(self, row: Row, suffixes: bool = False) -> NewRow | None:
+        """The best and the worst response, of which the first wins a tie. None if all scores are equal.
+
+        With `suffixes` each ends as its whole conversation does, which is where a scalar head is read.
+        """
         (example,) = self.examples(row)
         best, worst = int(np.argmax(example.scores)), int(np.argmin(example.scores))
         if best == worst:
             return None
-        pair = {name: value for name, value in row.items() if name not in GROUP_COLUMNS}
-        for prefix, sequence in zip(PAIR.prefixes, (example.sequences[best], example.sequences[worst]), strict=True):
-            pair |= {f"{prefix}input_ids": sequence.ids, f"{prefix}labels": sequence.labels}
+        pair = {name: value for name, value in row.items() if name not in (*GROUP_COLUMNS, SUFFIXES)}
+        for prefix, number in zip(PAIR.prefixes, (best, worst), strict=True):
+            sequence = example.sequences[number]
+            suffix = np.asarray(row[SUFFIXES][number] if suffixes and row.get(SUFFIXES) is not None else (), np.int64)
+            pair[f"{prefix}input_ids"] = np.append(sequence.ids, suffix)
+            pair[f"{prefix}labels"] = np.append(sequence.labels, np.full_like(suffix, IGNORE))
         return pair | ({"length": PAIR.packed_length(pair)} if "length" in row else {})
 
 

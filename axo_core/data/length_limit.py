@@ -25,7 +25,7 @@ EARLIER_LIMIT = (
 )
 _MASKS = ("attention_mask", "rejected_attention_mask")
 _TITLE = "the dataset"
-_BATCH_ROWS = 256
+BATCH_ROWS = 256
 
 
 def sample_limit(max_seq_length: int | None, context: int | None) -> int:
@@ -65,7 +65,7 @@ def fit_dataset(dataset: Dataset, max_seq_length: int, strategy: str) -> Dataset
         summary.require_samples(_TITLE)
         fitted = dataset.select(np.delete(np.arange(len(dataset)), too_long), keep_in_memory=True)
     else:
-        batches = _remade(dataset, pieces) if has_transform(dataset) else _with_rows_replaced(dataset, too_long, pieces)
+        batches = remade(dataset, pieces) if has_transform(dataset) else _with_rows_replaced(dataset, too_long, pieces)
         inputs = [dataset_digest(dataset), max_seq_length, strategy]
         fitted, summary, _ = cached_dataset(inputs, batches, summary, _TITLE)
         fitted.info.description = dataset.info.description
@@ -75,10 +75,10 @@ def fit_dataset(dataset: Dataset, max_seq_length: int, strategy: str) -> Dataset
     return fitted
 
 
-def _remade(dataset: Dataset, pieces: Callable[[int, NewRow], list[NewRow]]) -> Iterator[list[NewRow]]:
+def remade(dataset: Dataset, pieces: Callable[[int, NewRow], list[NewRow]]) -> Iterator[list[NewRow]]:
     """Batches of what `pieces` makes of every row, which it gets as plain Python or as a transform gives it."""
     rows = enumerate(dataset if has_transform(dataset) else dataset.with_format(None))
-    for batch in iter(lambda: list(islice(rows, _BATCH_ROWS)), []):
+    for batch in iter(lambda: list(islice(rows, BATCH_ROWS)), []):
         yield [piece for index, row in batch for piece in pieces(index, row)]
 
 
@@ -154,10 +154,10 @@ def _refusal(size: int, max_seq_length: int, count: int = 1) -> str:
     )
 
 
-def best_and_worst(row: Row, summary: Summary, where: str) -> list[NewRow]:
+def best_and_worst(row: Row, summary: Summary, where: str, suffixes: bool = False) -> list[NewRow]:
     """The pair, or nothing. `summary` counts a group that is dropped."""
     try:
-        pair = GROUP.as_pair(row)
+        pair = GROUP.as_pair(row, suffixes)
     except ValueError as error:
         raise ValueError(f"{where}: {error}") from None
     if pair is None:
@@ -165,11 +165,11 @@ def best_and_worst(row: Row, summary: Summary, where: str) -> list[NewRow]:
     return [] if pair is None else [pair]
 
 
-def as_pairs(dataset: Dataset, name: str) -> Dataset:
+def as_pairs(dataset: Dataset, name: str, suffixes: bool = False) -> Dataset:
     """A dataset of scored groups as one of pairs, from the cache if it is there."""
     summary = Summary(read=len(dataset))
 
-    batches = _remade(dataset, lambda index, row: best_and_worst(row, summary, f"group {index} of {name}"))
-    pairs, summary, _ = cached_dataset([dataset_digest(dataset), "pairs", name], batches, summary, name)
+    batches = remade(dataset, lambda index, row: best_and_worst(row, summary, f"group {index} of {name}", suffixes))
+    pairs, summary, _ = cached_dataset([dataset_digest(dataset), "pairs", name, suffixes], batches, summary, name)
     summary.report(f"Cut {name} to its best and worst responses")
     return pairs

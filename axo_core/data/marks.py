@@ -214,7 +214,8 @@ def checked_row(row: Row, where: str = "A sample") -> Row:
         if not layout_of(row).is_group and is_bad_answer(column, value, has_prompt(row)):
             raise ValueError(
                 f"{where} has {column}={value}, which marks its answer as a bad one, and the built-in loss would "
-                "learn that answer. Remove such samples, or read the column in a loss of your own. If it means "
+                "learn that answer. Train with objective='kto', remove such samples, or read the column in a loss of "
+                "your own. If it means "
                 "something else, remove the column, or in `axo train` name it in ignore_keys and not in keep_columns."
             )
         if column != "weight" and _changes_loss(column, value) and not _repeats_labels(row, value):

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from axo_core.data.cache import cached_dataset, tokenizer_digest, variables_digest
 from axo_core.data.chat.corrections import described
 from axo_core.data.chat.template import TODAY, checked_variables, resolve_template
-from axo_core.data.columns import Columns
+from axo_core.data.classes import ClassEncoder, with_class_label
 from axo_core.data.encode import Encoder
 from axo_core.data.example import NewRow
 from axo_core.data.length_limit import check_limit
@@ -19,6 +19,7 @@ from axo_core.data.mixture import TRAIN_ON, Mixture, Part, find_parts
 from axo_core.data.prompts import PromptEncoder
 from axo_core.data.readers.text import known_encoding
 from axo_core.data.streamed import prepare_lazily
+from axo_core.data.unpaired import UnpairedEncoder
 
 _MADE = {"input_ids", "labels", "length", "rejected_input_ids", "rejected_labels"}
 
@@ -38,6 +39,8 @@ def prepare_dataset(
     seed: int = 42,
     ignore_keys: Iterable[str] = (),
     prompts_only: bool = False,
+    unpaired: bool = False,
+    classify: bool = False,
 ) -> Any:
     """Tokenise and label data for training, and print what became of its rows. docs/data.md has the details.
 
@@ -62,6 +65,9 @@ def prepare_dataset(
         ignore_keys: columns, and keys of turns and parts, to read as if they were absent, such as a `weight` in kilos.
         prompts_only: make prompts for the model to complete, as reinforcement learning needs. `max_seq_length` then
             limits the prompt.
+        unpaired: read a `label` as saying whether the answer is desirable, as KTO needs. Each record becomes a scored
+            group of one.
+        classify: make `input_ids` and `label` for a classifier, from a text, a prompt or a conversation.
 
     Returns:
         A `Dataset` (for a stream, an `IterableDataset`) with `input_ids`, `labels` (unshifted, -100 where untrained)
@@ -69,7 +75,10 @@ def prepare_dataset(
         has `prompt` (turns), `prompt_ids`, `length`, and the source's columns under their own names.
     """
     options = (columns, keep_columns, chat_template, chat_template_kwargs, ignore_keys)
-    kind = PromptEncoder if prompts_only else Encoder
+    asked = {PromptEncoder: prompts_only, UnpairedEncoder: unpaired, ClassEncoder: classify}
+    kind, *others = [each for each in asked if asked[each]] or [Encoder]
+    if others:
+        raise ValueError("prompts_only, unpaired and classify each make their own kind of row. Choose one.")
     encoder = make_encoder(tokenizer, max_seq_length, train_on, excess_length_strategy, *options, kind=kind)
     if isinstance(source, datasets.IterableDataset | TorchStream):
         if prompts_only:
@@ -97,10 +106,12 @@ def make_encoder(
         raise ValueError(f"train_on must be one of {', '.join(TRAIN_ON)}; got {train_on!r}.")
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise ValueError(f"Expected a tokenizer, but got {type(tokenizer).__name__}. Load it with AutoTokenizer.")
-    layouts = Columns(columns, keep_columns, ignore_keys)
+    layouts = kind.columns_class(columns, keep_columns, ignore_keys)
     layouts.prompts_only = kind is PromptEncoder
     if layouts.prompts_only and train_on != "auto":
         raise ValueError("train_on would have no effect on prompts alone, whose completions are sampled.")
+    if kind is ClassEncoder and train_on != "auto":
+        raise ValueError("train_on would have no effect on a classifier, which trains no tokens.")
     clashes = _MADE.intersection(layouts.keep)
     if clashes:
         raise ValueError(f"keep_columns names {clashes.pop()!r}, which prepare_dataset makes itself. Leave it out.")
@@ -128,6 +139,8 @@ def prepare_mixture(source: object, encoder: Encoder, encoding: str | None, seed
     batches = _batches(parts, encoder, encoding, seed)
     dataset, summary, cached = cached_dataset(inputs, batches, encoder.summary, title)
     summary.report(f"Prepared {title}{' (cached)' if cached else ''}")
+    if summary.class_names:
+        dataset = with_class_label(dataset, summary.class_names)
     dataset.info.description = described(summary, encoder.template_variables.get(TODAY))
     return Mixture(dataset, parts, summary, seed)
 

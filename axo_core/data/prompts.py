@@ -11,14 +11,14 @@ from axo_core.data.chat.template import Template
 from axo_core.data.columns import Layout
 from axo_core.data.encode import OPENS_RECORD, TARGETS, Draft, Encoder, as_record
 from axo_core.data.example import NewRow, Row, Tokens
-from axo_core.data.layouts import COLUMNS, MASK_COLUMNS, SAMPLE
+from axo_core.data.layouts import COLUMNS, MASK_COLUMNS, SAMPLE, SUFFIXES
 from axo_core.data.length_limit import drop_reason
 from axo_core.data.shapes import read_prompt, with_context
 from axo_core.data.summary import EMPTY_PROMPT, UnusableRow
 from axo_core.data.tokenised import integers, read_tokens
 from axo_core.labels import IGNORE
 
-_OF_TOKENS = {*COLUMNS, *MASK_COLUMNS, "position_ids", "shift_labels", "response_ids"}
+_OF_TOKENS = {*COLUMNS, *MASK_COLUMNS, "position_ids", "shift_labels", "response_ids", SUFFIXES}
 
 
 class PromptEncoder(Encoder):

@@ -34,6 +34,7 @@ class Summary:
     remarks: list[str] = field(default_factory=list)
     source_ends: list[int] = field(default_factory=list)  # the samples so far, after each source
     corrections: dict[str, list[list[int]]] = field(default_factory=dict)  # see chat/corrections.py
+    class_names: list[str] = field(default_factory=list)  # of the sources' ClassLabel features
     reported_news: int = 0  # how much there was to say at the last `report_progress`
 
     def cut(self, reason: str, where: str, lost_tokens: int) -> None:

@@ -46,7 +46,9 @@ class TokenLabeller:
                 raise ValueError(f"the chat template renders the prompt differently on the two sides. {ADVICE}")
         if scores is None:
             return pair_row(ids[0], labels[0], ids[1], labels[1], prompt)
-        return group_row(ids[0][:prompt], [_response(*each, prompt) for each in zip(ids, labels, strict=True)], scores)
+        responses = [_response(*each, prompt) for each in zip(ids, labels, strict=True)]
+        suffixes = [whole[prompt + len(response) :] for whole, response in zip(ids, responses, strict=True)]
+        return group_row(ids[0][:prompt], responses, scores, suffixes)
 
     def _document(self, ids: Tokens) -> Tokens:
         """Bare text between one start token, if the tokenizer uses one, and one end token."""

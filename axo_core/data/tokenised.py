@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from axo_core.data.chat.messages import as_structure
 from axo_core.data.example import Ints, NewRow, Row, Tokens
-from axo_core.data.layouts import LOSS_MASKS, MASK_COLUMNS, checked_scores, common_length
+from axo_core.data.layouts import LOSS_MASKS, MASK_COLUMNS, SUFFIXES, checked_scores, common_length
 from axo_core.data.summary import EMPTY_PROMPT, EMPTY_RESPONSE, IDENTICAL, UnusableRow, excerpt
 from axo_core.labels import IGNORE
 
@@ -55,16 +55,21 @@ def read_group(fields: Row) -> NewRow:
     if not isinstance(responses, list | tuple):
         raise ValueError(f"response_ids must be a list of lists, but is {excerpt(responses)}.")
     prompt = integers(fields["prompt_ids"], "prompt_ids")
-    return group_row(prompt, [integers(response, "a response") for response in responses], fields["scores"])
+    suffixes = as_structure(fields.get(SUFFIXES), SUFFIXES) or [[]] * len(responses)
+    if not isinstance(suffixes, list | tuple) or len(suffixes) != len(responses):
+        raise ValueError(f"{SUFFIXES} must have a list for each response, but is {excerpt(suffixes)}.")
+    ends = [integers(suffix, "a suffix") for suffix in suffixes]
+    return group_row(prompt, [integers(response, "a response") for response in responses], fields["scores"], ends)
 
 
-def group_row(prompt: Tokens, responses: list[Tokens], scores: object) -> NewRow:
+def group_row(prompt: Tokens, responses: list[Tokens], scores: object, suffixes: list[Tokens]) -> NewRow:
     numbers = checked_scores(as_structure(scores, "scores"), len(responses))
     if not len(prompt):
         raise UnusableRow(EMPTY_PROMPT)
     if not responses or not all(map(len, responses)):
         raise UnusableRow(EMPTY_RESPONSE)
-    return {"prompt_ids": prompt, "response_ids": [each.tolist() for each in responses], "scores": list(numbers)}
+    row = {"prompt_ids": prompt, "response_ids": [each.tolist() for each in responses], "scores": list(numbers)}
+    return row | {SUFFIXES: [each.tolist() for each in suffixes]}
 
 
 def first_label(labels: ArrayLike) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from torch import Tensor
 
-from axo_core.data.arrow import arrow_parts, has_transform
+from axo_core.data.arrow import arrow_parts, as_python, has_transform
 from axo_core.data.example import Ints, Row
 from axo_core.data.layouts import GROUP, TOKEN_COLUMNS, layout_of
 from axo_core.labels import IGNORE
@@ -76,6 +76,16 @@ def is_readable(dataset: object) -> bool:
     if isinstance(dataset, datasets.Dataset):
         return not has_transform(dataset)
     return isinstance(dataset, list | tuple) and all(isinstance(row, Mapping) for row in dataset[:1])
+
+
+def column_of(dataset: Any, name: str) -> list[object]:
+    """Each row's value. Empty if no row has one, or reading them would run the user's code."""
+    if not is_readable(dataset):
+        return []
+    if isinstance(dataset, datasets.Dataset):
+        parts = arrow_parts(dataset, [name]) if name in dataset.column_names else ()
+        return [value for part in parts for value in part[name].to_pylist()]
+    return [as_python(row.get(name)) for row in dataset] if any(name in row for row in dataset) else []
 
 
 def _id_columns(dataset: datasets.Dataset) -> Iterator[_IdColumn]:

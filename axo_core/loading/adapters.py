@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from axo_core.checkpoint.adapters import is_second_name, keeping_own_keys, saved_adapters
 from axo_core.checkpoint.folders import checkpoints_in
 from axo_core.checkpoint.weights import read_tensors
+from axo_core.heads import output_module, score_layer
 from axo_core.loading.init_kwargs import saved_init_kwargs
 from axo_core.loading.lora_targets import unsuited_modules, without_dropout_on_experts
 from axo_core.loading.options import LORA_KEYS, ModelOptions
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from peft import PeftModel
 
 logger = logging.getLogger(__name__)
+_HEADS = {"score", "classifier", "pre_classifier"}  # peft adds these to a classifier's modules_to_save
 _PEFT_NAMES = {
     "lora_r": "r",
     "lora_target_modules": "target_modules",
@@ -70,7 +72,7 @@ def adopt_adapter(options: ModelOptions, given: OptionValues) -> None:
         if not given.get(key) or ours == "all-linear":
             continue
         if isinstance(ours, list) and isinstance(theirs, list | set):
-            ours, theirs = sorted(last_names(ours)), sorted(last_names(theirs))
+            ours, theirs = (sorted(last_names(names) - _HEADS) for names in (ours, theirs))
             if key == "lora_modules_to_save" and getattr(config, "ensure_weight_tying", False):
                 continue  # peft rewrites the list for tied embeddings
         if ours != theirs:
@@ -92,9 +94,10 @@ def add_adapter(
     from peft import LoraConfig, get_peft_model
 
     names = {module: name for name, module in model.named_modules()}
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = model.get_input_embeddings(), output_module(model)
     tied = embedding.weight is head.weight
-    ends = [names[embedding], names[head]]
+    is_classifier = score_layer(model) is not None  # peft then trains and saves the whole head
+    ends = [names[embedding]] if is_classifier else [names[embedding], names[head]]
     targets = options.lora_target_modules or ([] if options.lora_target_parameters else "all-linear")
     trained_whole = list(options.lora_modules_to_save or ())
     listed = [*trained_whole, *(targets if isinstance(targets, list) else ())]
@@ -120,7 +123,7 @@ def add_adapter(
         left_out = _in_towers(model, targets) if isinstance(targets, list) else unsuited_modules(model)
         targeting["exclude_modules"] = [name for name in left_out if not (stored and stored.trains([name]))] or None
     config = LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type="SEQ_CLS" if is_classifier else "CAUSAL_LM",
         r=options.lora_r,
         lora_alpha=options.lora_alpha,
         lora_dropout=options.lora_dropout,
@@ -176,7 +179,7 @@ def merge_adapter(model: PreTrainedModel, adapter: str) -> PreTrainedModel:
     """`model` with the saved adapter added to its weights."""
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-    head = model.get_output_embeddings()
+    head = output_module(model)
     tied = head.weight is model.get_input_embeddings().weight
     wrapped: Any = load_adapter(model, adapter, trainable=False)
     ends = model.get_input_embeddings(), model.get_output_embeddings()

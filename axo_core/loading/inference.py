@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
 
+from axo_core.heads import names_classifier
 from axo_core.loading import adapters
 from axo_core.loading.base_record import check_record
+from axo_core.loading.heads import require_language_model, set_up_head
 from axo_core.loading.model import load_base, load_model_config
 from axo_core.loading.options import ModelOptions
 from axo_core.loading.precision import COMPUTE_DTYPES
 from axo_core.loading.stored import StoredRun
-from axo_core.loading.tokenizer import fit_embeddings, load_tokenizer, set_stop_tokens
+from axo_core.loading.tokenizer import fit_embeddings, load_tokenizer
 
 
 def load_for_inference(options: ModelOptions) -> tuple[Any, PreTrainedTokenizerBase]:
@@ -21,9 +23,24 @@ def load_for_inference(options: ModelOptions) -> tuple[Any, PreTrainedTokenizerB
         adapters.adopt_adapter(options, given={})
     on_device = torch.accelerator.is_available()
     loading = {"dtype": "auto", "device_map": "auto"} if on_device else {"dtype": torch.float32}
-    base, tokenizer = load_fitted_base(options, load_model_config(options), **loading)
+    config = load_model_config(options)
+    require_language_model(options, config)
+    base, tokenizer = load_fitted_base(options, config, **loading)
     model = adapters.load_adapter(base, options.adapter_path, trainable=False) if options.adapter_path else base
     return model.eval(), tokenizer
+
+
+def load_reward_adapter(folder: str) -> tuple[Any, PreTrainedTokenizerBase]:
+    """An adapter with a scalar head on its base, and its tokenizer."""
+    options = ModelOptions(adapter_path=folder)
+    adapters.adopt_adapter(options, given={})
+    config = load_model_config(options)
+    if not names_classifier(config):
+        raise ValueError(f"{folder} is not a reward model, but a language model's adapter.")
+    base, tokenizer = load_fitted_base(
+        options, config, dtype="auto" if torch.accelerator.is_available() else torch.float32
+    )
+    return adapters.load_adapter(base, folder, trainable=False), tokenizer
 
 
 def load_fitted_base(
@@ -35,7 +52,7 @@ def load_fitted_base(
     if options.adapter_path:
         check_record(Path(options.adapter_path), str(options.model_name_or_path), options.model_revision)
     fit_embeddings(model, tokenizer)
-    set_stop_tokens(model, tokenizer)
+    set_up_head(model, options, tokenizer)
     return model, tokenizer
 
 
@@ -47,7 +64,7 @@ def check_frozen_model(name: str, key: str, options: ModelOptions, tokenizer: Pr
         attn_implementation=options.attn_implementation,
         model_init_kwargs=options.model_init_kwargs if key == "ref_model_name_or_path" else None,
     )
-    load_model_config(own)
+    require_language_model(own, load_model_config(own))
     ours, theirs = tokenizer.get_vocab(), load_tokenizer(own)[0].get_vocab()
     differ = [token for token in ours if theirs.get(token) != ours[token]]
     if differ:

@@ -19,13 +19,15 @@ from transformers import (
     set_seed,
 )
 
+from axo_core.heads import names_classifier
 from axo_core.loading import adapters
 from axo_core.loading.base_record import check_record
+from axo_core.loading.heads import follow_adapter, set_up_head
 from axo_core.loading.init_kwargs import changed_config
 from axo_core.loading.options import ModelOptions
 from axo_core.loading.precision import COMPUTE_DTYPES, has_bfloat16
 from axo_core.loading.stored import StoredRun
-from axo_core.loading.tokenizer import fit_embeddings, set_stop_tokens
+from axo_core.loading.tokenizer import fit_embeddings
 from axo_core.loading.towers import freeze_towers, model_class, tower_modules
 from axo_core.quantised import keep_trainable
 
@@ -61,7 +63,11 @@ def load_model_config(options: ModelOptions) -> PreTrainedConfig:
         raise ValueError(f"Cannot load the model {name} as a folder or from the Hub: {cause}") from error
     if model_class(config) is None:
         raise ValueError(f"{name} is a {config.model_type} model, and not a causal language model.")
-    return changed_config(config, options.model_init_kwargs) if options.model_init_kwargs else config
+    if options.model_init_kwargs:
+        config = changed_config(config, options.model_init_kwargs)
+    if options.adapter_path:
+        follow_adapter(options, config)
+    return config
 
 
 def load_base(
@@ -69,7 +75,7 @@ def load_base(
 ) -> PreTrainedModel:
     """`from_pretrained`, refusing files that would leave some weights random."""
     name = options.model_name_or_path
-    if options.model_init_kwargs:
+    if options.model_init_kwargs or names_classifier(config):
         loading |= {"config": config, "ignore_mismatched_sizes": True}  # which are refused below
     try:
         model, report = model_class(config, stored).from_pretrained(
@@ -84,7 +90,7 @@ def load_base(
         raise ValueError(f"Cannot load the model {name}: {error}") from error
     if report["mismatched_keys"]:
         raise ValueError(f"The weights of {name} do not fit model_init_kwargs: {min(report['mismatched_keys'])[0]}.")
-    missing = sorted(report["missing_keys"])
+    missing = sorted(key for key in report["missing_keys"] if not (options.adds_head and key.startswith("score.")))
     if missing:
         raise ValueError(f"{name} lacks {len(missing)} of a causal language model's weights, such as {missing[0]}.")
     return cast(PreTrainedModel, model)
@@ -136,7 +142,7 @@ def load_model(
     keep_trainable(model)
     set_seed(args.seed)  # for new embeddings and a new adapter; loading draws differently under each engine
     tokens = sorted({*tokens, *fit_embeddings(model, tokenizer)})
-    set_stop_tokens(model, tokenizer)
+    set_up_head(model, options, tokenizer)
     if options.adapter_path:
         check_record(Path(options.adapter_path), str(options.model_name_or_path), options.model_revision)
         model = adapters.load_adapter(model, options.adapter_path, trainable=True)

@@ -47,9 +47,10 @@ class ModelOptions(ModelConfig):
     model_init_kwargs: dict[str, object] | None = option(
         None, "Changes to the model's config, such as {rope_parameters: {rope_type: yarn, factor: 4.0}}."
     )
-    ref_model_name_or_path: str | None = option(None, "DPO's reference. Unset: the model as it starts, with no copy.")
+    ref_model_name_or_path: str | None = option(None, "The reference. Unset: the model as it starts, with no copy.")
     teacher_model_name_or_path: str | None = option(None, "The teacher for distillation, with the model's vocabulary.")
     sets_dropout = False  # whether `lora_dropout` is the user's choice
+    adds_head = False  # whether the model gets a scalar head that its files lack
 
     def __post_init__(self) -> None:
         self.lora_target_modules = _split_names(self.lora_target_modules)
@@ -61,8 +62,10 @@ class ModelOptions(ModelConfig):
             self.adapter_path, self.use_peft = os.path.expanduser(self.adapter_path), True
         elif not self.model_name_or_path:
             raise ValueError("model_name_or_path is not set. Add it to the config, or pass --model_name_or_path NAME.")
-        if self.lora_task_type != "CAUSAL_LM":
-            raise ValueError(f"lora_task_type is {self.lora_task_type}, but axo train fine-tunes CAUSAL_LM only.")
+        if self.lora_task_type not in ("CAUSAL_LM", "SEQ_CLS"):
+            raise ValueError(
+                f"lora_task_type is {self.lora_task_type}, but axo train takes only CAUSAL_LM and SEQ_CLS."
+            )
         if self.lora_r < 1 or self.lora_alpha <= 0 or not 0 <= self.lora_dropout < 1:
             raise ValueError("lora_r and lora_alpha must be positive, and lora_dropout at least 0 and below 1.")
         if any(token == "" for token in (self.eos_token, self.pad_token, *(self.added_tokens or ()))):

@@ -10,11 +10,13 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForMultimodalLM,
     AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
     PreTrainedConfig,
     PreTrainedModel,
 )
 from transformers.utils.hub import cached_file
 
+from axo_core.heads import names_classifier, output_module
 from axo_core.loading.options import ModelOptions
 from axo_core.loading.stored import StoredRun
 
@@ -23,6 +25,8 @@ _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_
 
 def model_class(config: PreTrainedConfig, stored: StoredRun | None = None) -> Any:
     """The auto class that loads the whole checkpoint, or None. A run that trained only the text model keeps that."""
+    if names_classifier(config):
+        return AutoModelForSequenceClassification
     autos: tuple[Any, ...] = (AutoModelForCausalLM, AutoModelForMultimodalLM, AutoModelForSeq2SeqLM)
     suited = [auto for auto in autos if type(config) in auto._model_mapping]
     causal = AutoModelForCausalLM if AutoModelForCausalLM in suited or hasattr(config, "auto_map") else None
@@ -43,7 +47,7 @@ def tower_modules(model: PreTrainedModel) -> list[str]:
         towers = [getattr(config, name) for name in config.sub_configs if name.startswith(("vision", "audio"))]
         submodels = {name: each for name, each in model.named_modules() if isinstance(each, PreTrainedModel)}
         return [name for name, submodel in submodels.items() if submodel.config in towers]
-    text = [model.get_input_embeddings(), model.get_output_embeddings(), model.get_decoder()]
+    text = [model.get_input_embeddings(), output_module(model), model.get_decoder()]
 
     def outside(module: nn.Module, name: str) -> list[str]:
         if not any(each in text for each in module.modules()):
@@ -60,7 +64,7 @@ def tower_weights(model: PreTrainedModel) -> list[nn.Parameter]:
 
 def freeze_towers(model: PreTrainedModel) -> None:
     """A weight that a tower shares with the text's embeddings stays as it is."""
-    shared = {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}
+    shared = {*model.get_input_embeddings().parameters(), *output_module(model).parameters()}
     for weight in set(tower_weights(model)) - shared:
         weight.requires_grad_(False)
 

@@ -1,25 +1,30 @@
 """Every loss is a local sum over the step's global count, so the layout of a step never changes its gradient."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from transformers.modeling_outputs import SequenceClassifierOutput
 from transformers.utils.generic import ModelOutput
 
 from axo_core.batch.batch import Batch, MicroBatch
 from axo_core.batch.collator import PackedCollator
+from axo_core.batch.last_tokens import with_last_tokens
 from axo_core.batch.sharding import shard_batch
+from axo_core.batch.sums import response_sums
 from axo_core.batch.wrappers import rows_of
 from axo_core.devices import to_device
 from axo_core.loss.metrics import MetricBuffers
 from axo_core.loss.providers import ScoreProvider
 from axo_core.loss.runner import Runner
 from axo_core.model.forward import ScoreRequest
-from axo_core.model.structure import unwrapped
+from axo_core.model.structure import text_config, unwrapped
 from axo_core.objectives.base import Objective, Statistic
+from axo_core.parallel.ranks import Ranks
 from axo_kernels.soft import ENTROPY, LOGPROB, SELECTED, Terms
 
 StoreMetrics = Callable[[Mapping[str, object], str, Tensor | int], None]
@@ -55,13 +60,15 @@ class LossEngine:
 
     def prepare(self, batches: list[Batch]) -> list[Batch]:
         """A step's batches with all that needs whole rows, and then cut to this rank's share."""
-        runner = self.runner
+        return [shard_batch(batch, self.runner.ranks) for batch in self.as_step(batches, self.runner.ranks)]
+
+    def as_step(self, batches: Iterable[Batch], ranks: Ranks) -> list[Batch]:
+        """Whole rows, with what the providers and the objective add to the batches that `ranks` have in one step."""
 
         def logprobs(batch: Batch) -> Tensor:
-            return runner.read(runner.model, self.objective.model_inputs(batch))[0]
+            return self.runner.read(self.runner.model, self.objective.model_inputs(batch))[0]
 
-        whole = self.objective.annotate_step([self._annotated(batch) for batch in batches], logprobs, runner.ranks)
-        return [shard_batch(batch, runner.ranks) for batch in whole]
+        return self.objective.annotate_step([self._annotated(batch) for batch in batches], logprobs, ranks)
 
     def loss(
         self, model: nn.Module, micro_batch: MicroBatch, logits: bool = False
@@ -69,10 +76,9 @@ class LossEngine:
         """The objective's sum over the step's count. With `logits`, also the model's outputs, laid out as the batch."""
         objective, runner, batch = self.objective, self.runner, micro_batch.inputs
         has_padded_pairs = objective.counts_groups and not batch.is_packed  # as `predict` has them
-        if has_padded_pairs:
-            rows = rows_of(send_to_device(batch, "cpu"))
-            batch = send_to_device(PackedCollator(columns=objective.columns)(rows), runner.device)
-        batch = self._annotated(batch)  # if it has not come through `prepare`
+        batch = self._annotated(self._packed(batch) if has_padded_pairs else batch)  # if `prepare` has not seen it
+        if objective.sees_whole_step:
+            (batch,) = self.as_step([batch], Ranks())
         inputs, items = self.objective.model_inputs(batch), objective.count(batch)
         heads = (provider.head(inputs, runner) for provider in self.providers)
         request = ScoreRequest(
@@ -84,6 +90,8 @@ class LossEngine:
             padded=has_padded_pairs,
         )
         scores = runner.score(model, inputs, request)
+        if objective.has_scalar_head:
+            scores = scores._replace(values=_of_responses(scores.values, batch))
         total, metrics = objective.loss(batch, scores)
         self.record(model, metrics, items)
         if scores.auxiliary is not None:
@@ -91,12 +99,19 @@ class LossEngine:
         if objective.counts_groups and batch.is_shard:
             total = total / runner.ranks.sequence_degree  # every rank that shares the row holds the same sum
         loss = total / micro_batch.divisor(items)
+        if logits and objective.has_scalar_head:
+            return loss, SequenceClassifierOutput(loss=loss, logits=scores.values.flatten(1))  # type: ignore[arg-type]
         if not logits or scores.outputs is None:
             return loss, None
         outputs = {**scores.outputs, "loss": loss}
         if has_padded_pairs:
             outputs["logits"] = outputs["logits"][: batch.segments.samples]
         return loss, type(scores.outputs)(**outputs)
+
+    def predictions(self, model: nn.Module, batch: Batch) -> Tensor:
+        """A scalar head's results for a padded batch that has no labels: [samples, labels]."""
+        batch = self._annotated(self._packed(batch))
+        return _of_responses(self.runner.score(model, batch, ScoreRequest(False)).values, batch).flatten(1)
 
     def token_scores(self, model: nn.Module, batch: Batch, terms: Terms, hidden_states: bool) -> TokenScores:
         ids, targets = terms.token_ids, batch.targets
@@ -125,6 +140,10 @@ class LossEngine:
         self, model: nn.Module, batch: Batch, terms: Terms | None = None, hidden_states: bool = False
     ) -> Tensor:
         """Log-probabilities, or `terms`, for a subclass's own loss. The cross-entropy's metrics are logged too."""
+        if self.objective.has_scalar_head:
+            raise ValueError(
+                "A scalar head gives no log-probabilities. Pass an Objective with `head = HeadKind.SCALAR`."
+            )
         request = ScoreRequest(self.runner.demands.fused_loss is not False, terms=terms, hidden_states=hidden_states)
         scores = self.runner.score(model, self.objective.model_inputs(batch), request)
         if self.objective.is_cross_entropy:
@@ -133,10 +152,40 @@ class LossEngine:
             self.record(model, metrics, self.objective.count(batch))
         return scores.values
 
+    def _packed(self, batch: Batch) -> Batch:
+        rows = rows_of(send_to_device(batch, "cpu"))
+        packed: Batch = send_to_device(PackedCollator(columns=self.objective.columns)(rows), self.runner.device)
+        return packed
+
     def _annotated(self, batch: Batch) -> Batch:
         if batch.is_shard:
             return batch
         batch = batch.with_declared(self.objective.columns)
+        if self.objective.has_scalar_head and batch.is_packed:
+            batch = with_last_tokens(batch, getattr(text_config(self.runner.model), "pad_token_id", None))
         for provider in self.providers:
             batch = provider.annotate(batch, self.runner)
         return batch
+
+
+def _of_responses(values: Tensor, batch: Batch) -> Tensor:
+    """[groups, k, labels], from a scalar head's [rows, tokens, labels]."""
+    return response_sums(values, batch)[: batch.segments.samples, 1:]
+
+
+@dataclass
+class AsOneStep:
+    """An evaluation's loader, whose batches the objective first sees together. Their size then makes no difference."""
+
+    loader: DataLoader[Batch]
+    engine: LossEngine
+
+    def __iter__(self) -> Iterator[Batch]:
+        return iter(self.engine.as_step(map(Batch.of, self.loader), self.engine.runner.ranks))
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    @property
+    def dataset(self) -> object:
+        return self.loader.dataset

@@ -151,6 +151,9 @@ class Runner:
         fused = is_asked and self.demands.fused_loss is not False
         scorer = Scorer(model, packed, fused, self._obstacle_to_fused_layers() if is_trained else NOT_ASKED)
         if known is None or known.capabilities != scorer.capabilities:
+            if is_trained and self.objective.has_scalar_head and not scorer.capabilities.scalar_head:
+                reason = scorer.capabilities.scalar_head.reason
+                raise ValueError(f"{self.objective.setting} cannot train {model_name(model)}: {reason}.")
             if is_padding_free:
                 self._check_padding_free(scorer)
             if needs_packing:
@@ -260,7 +263,7 @@ class Runner:
 
     def _check_loss(self, scorer: Scorer) -> None:
         capabilities, name = scorer.capabilities, model_name(scorer.model)
-        if self.demands.needs_logits:
+        if self.demands.needs_logits or capabilities.scalar_head:
             return
         if self.objective.is_cross_entropy and capabilities.shifts_labels and not capabilities.plain_loss:
             if self.ranks.sequence_degree > 1:

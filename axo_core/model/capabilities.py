@@ -4,9 +4,17 @@ from dataclasses import dataclass, field, replace
 
 from torch import nn
 
+from axo_core.heads import score_layer
 from axo_core.model.patches.fused_head import FusionError, LogitTransform
 from axo_core.model.patches.fused_layers import remove_patches
-from axo_core.model.probes.head import probe_head, why_labels_are_not_shifted, why_loss_is_not_plain, why_not_causal
+from axo_core.model.patches.scalar_head import ScalarHead
+from axo_core.model.probes.head import (
+    probe_head,
+    why_labels_are_not_shifted,
+    why_loss_is_not_plain,
+    why_not_causal,
+    why_not_last_token,
+)
 from axo_core.model.probes.isolation import Isolation, install_segment_attention
 from axo_core.model.probes.layers import install_fused_layers
 from axo_core.model.structure import base_model
@@ -38,6 +46,7 @@ class Capabilities:
         causal: no position sees a later one. It is probed only where the labels are not shifted.
         fused_head: its output layer, followed by `logit_transform`, can run as the fused head.
         fused_layers: all its norms, gated MLPs and projections run fused. After a "no", `fused_modules` still may.
+        scalar_head: its result is that of a score layer at each sequence's last token.
     """
 
     logit_transform: LogitTransform
@@ -50,10 +59,13 @@ class Capabilities:
     fused_head: Verdict
     fused_layers: Verdict = field(default=Verdict(NOT_ASKED), kw_only=True)
     fused_modules: int = field(default=0, kw_only=True)
+    scalar_head: Verdict = field(default=Verdict("it has no scalar head"), kw_only=True)
 
 
 def probe(model: nn.Module, packed: bool, fused: bool) -> Capabilities:
     """Run the probes, which all ranks must do together. `packed` and `fused` allow them to put patches on the model."""
+    if score_layer(model) is not None:
+        return _probe_classifier(model, packed)
     isolation = install_segment_attention(model) if packed else Isolation(NOT_ASKED)
     try:
         transform, unfusable = (probe_head(model), None) if fused else (LogitTransform(), NOT_ASKED)
@@ -69,6 +81,30 @@ def probe(model: nn.Module, packed: bool, fused: bool) -> Capabilities:
         shifts_labels=Verdict(unshifted),
         causal=Verdict(sees_ahead),
         fused_head=Verdict(unfusable),
+    )
+
+
+def _probe_classifier(model: nn.Module, packed: bool) -> Capabilities:
+    """Samples are compared by what the head reads, since its one number a token may be 0 throughout."""
+    try:
+        other_pooling = why_not_last_token(model)
+    except _OTHER_INTERFACE as error:
+        other_pooling = f"it needs more than input_ids to run ({error})"
+    isolation = Isolation(other_pooling or NOT_ASKED)
+    if packed and other_pooling is None:
+        with ScalarHead.of(model).serving(model, states=True):
+            isolation = install_segment_attention(model)
+    no_tokens = Verdict("it has a scalar head, and so no logits to save")
+    return Capabilities(
+        logit_transform=LogitTransform(),
+        isolates_samples=Verdict(isolation.leak),
+        shares_prefixes=Verdict(isolation.leak or isolation.misplaced),
+        splits_between_ranks=Verdict(isolation.leak or isolation.misplaced or isolation.whole_rows),
+        plain_loss=no_tokens,
+        shifts_labels=no_tokens,
+        causal=Verdict(NOT_ASKED),
+        fused_head=no_tokens,
+        scalar_head=Verdict(other_pooling),
     )
 
 

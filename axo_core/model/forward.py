@@ -20,6 +20,7 @@ from axo_core.model.forward_plan import ForwardPlan, plan_forward, plan_unpadded
 from axo_core.model.patches.attention_function import PackingError
 from axo_core.model.patches.direct_calls import refuse_media, without_unread_columns
 from axo_core.model.patches.fused_head import FusedHead, FusionError, Request, logprobs, output_layer
+from axo_core.model.patches.scalar_head import ScalarHead
 from axo_core.model.probes.isolation import refusal
 from axo_core.model.structure import auxiliary_loss, balances_experts, base_model, is_sharded
 from axo_core.model.unpadding import PaddedRows, why_batch_stays_padded, why_rows_stay_padded
@@ -35,7 +36,7 @@ _LAYOUT = {"input_ids", "position_ids", "segments", "use_cache", "return_dict"}
 
 
 class ScoreRequest(NamedTuple):
-    """What a forward pass is to give. By default, each target's log-probability.
+    """What a forward pass is to give. By default, each target's log-probability, or a scalar head's result there.
 
     Attributes:
         fuse: whether the fused head may be used.
@@ -128,10 +129,12 @@ class Scorer:
         fuses = request.fuse and self.can_fuse()
         plan = self._unpadded_plan(batch, shares=fuses) if request.unpadded else None
         if plan is None:
-            wants_sharing = fuses or (batch.is_tree and not request.logits)
+            wants_sharing = fuses or bool(self.capabilities.scalar_head) or (batch.is_tree and not request.logits)
             plan = plan_forward(batch, wants_sharing and self._may_share_prefixes(batch, inputs))
         else:
             inputs = {"use_cache": False, "return_dict": True}
+        if self.capabilities.scalar_head:
+            return self._scalars(wrapped, inputs | plan.shorter_row, batch.targets, plan)
         run = self._fused if fuses else self._on_logits
         scores = run(wrapped, inputs | plan.shorter_row, batch.targets, request, plan)
         if scores.outputs is None:  # only the head's input was asked for
@@ -179,6 +182,14 @@ class Scorer:
             )
         is_noisy = self.model.training and hasattr(self.model.get_input_embeddings(), "neftune_noise_alpha")
         return not (is_noisy or further)
+
+    def _scalars(self, wrapped: nn.Module, inputs: Mapping[str, object], targets: Tensor, plan: ForwardPlan) -> Scores:
+        """The values are [rows, tokens, labels]."""
+        with ScalarHead.of(self.model).serving(self.model):
+            everywhere = wrapped(**inputs)["logits"].to(targets.device)
+        values = everywhere.flatten(0, 1).index_select(0, plan.in_model)
+        values = values.to(torch.promote_types(values.dtype, torch.float32))
+        return Scores(targets, _laid_out(values, plan.in_batch, targets), targets.new_zeros(()))
 
     def _on_logits(
         self,

@@ -7,16 +7,29 @@ from typing import Any
 from axo_core.data.example import Row
 from axo_core.data.layouts import GROUP, layout_of
 from axo_core.objectives.base import Objective
+from axo_core.objectives.classify import Classify
 from axo_core.objectives.distill import Distill
 from axo_core.objectives.dpo import Dpo
 from axo_core.objectives.grpo import Grpo
+from axo_core.objectives.kto import Kto
 from axo_core.objectives.orpo import Orpo
+from axo_core.objectives.reward import Reward
 from axo_core.objectives.sft import Sft
 from axo_core.objectives.simpo import Simpo
 from axo_core.options import option
 
 # Each is a dataclass, whose fields become training arguments.
-OBJECTIVES: dict[str, Any] = {"sft": Sft, "orpo": Orpo, "dpo": Dpo, "simpo": Simpo, "distill": Distill, "grpo": Grpo}
+OBJECTIVES: dict[str, Any] = {
+    "sft": Sft,
+    "orpo": Orpo,
+    "dpo": Dpo,
+    "simpo": Simpo,
+    "distill": Distill,
+    "grpo": Grpo,
+    "kto": Kto,
+    "reward": Reward,
+    "classify": Classify,
+}
 _CHOICE = f"What to train: {', '.join(OBJECTIVES)}. Unset: orpo if orpo_alpha is set, else sft."
 ObjectiveOptions: Any = make_dataclass(
     "ObjectiveOptions",
@@ -48,21 +61,21 @@ def check_data(objective: Objective, name: str, row: Row, has_teacher: bool = Fa
     """Refuse a dataset, by its first row, if it has the wrong shape for the objective."""
     if objective.is_online:  # its prompts are checked as they are tokenised
         return
-    layout = layout_of(row)
-    if layout.is_group and not objective.counts_groups:
+    layout, takes_groups = layout_of(row), objective.counts_groups and not objective.takes_samples
+    if layout.is_group and not takes_groups:
         kind = "scored groups" if layout is GROUP else "preference pairs"
         raise ValueError(
             f"{name} holds {kind}, but orpo_alpha is not set, nor an objective that compares responses. "
-            "Set orpo_alpha (such as 0.1), or objective to dpo or simpo."
+            "Set orpo_alpha (such as 0.1), or objective to dpo, simpo, kto or reward."
         )
-    if objective.counts_groups and not layout.is_group:
+    if takes_groups and not layout.is_group:
         raise ValueError(
             f"{objective.setting} is set, but {name} has no chosen and rejected responses (as tokens: no "
             "`rejected_input_ids`), and no `responses` with `scores`. Give it such data, or remove that setting."
         )
     if objective.columns and not has_teacher:
-        if not row.keys() >= objective.columns.keys():
+        if not row.keys() >= {*objective.required_columns}:
             teacher = "teacher_model (to axo train, teacher_model_name_or_path), or " if objective.teacher else ""
-            columns = " and ".join(objective.columns)
+            columns = " and ".join(objective.required_columns)
             raise ValueError(f"{objective.setting} needs {teacher}in {name} the columns {columns}.")
         objective.check_columns([row], name)

@@ -1,17 +1,19 @@
 """What an objective is: it declares what it needs, and turns a batch's scores into a summed loss."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from enum import Enum, auto
 from types import MappingProxyType
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 from transformers.utils.generic import ModelOutput
 
 from axo_core.batch.batch import Batch, Columns
 from axo_core.batch.dataset import Rows
+from axo_core.data.encode import Encoder
 from axo_core.data.example import Row
 from axo_core.labels import IGNORE
 from axo_core.parallel.ranks import Ranks
@@ -38,12 +40,20 @@ class Unit(Enum):
     GROUP = auto()
 
 
+class HeadKind(Enum):
+    """What the model's output layer gives."""
+
+    VOCABULARY = auto()  # the next token's logits
+    SCALAR = auto()  # a few numbers for a whole sequence, as a `...ForSequenceClassification` does
+
+
 class Scores(NamedTuple):
     """What a forward pass gives.
 
     Attributes:
         targets: [rows, tokens].
         values: their log-probabilities, 0 where there is no target. For the plain cross-entropy, the negated sum.
+            An objective with a scalar head gets that head's result for each response: [groups, k, labels].
         correct: how many targets are the argmax.
         auxiliary: a MoE's load-balancing loss.
         columns: with weighted `Terms`, their values [rows, tokens, 3 + k]. `values` is then the weighted sum.
@@ -64,7 +74,13 @@ class Objective(ABC):
 
     Attributes:
         unit: with any but `TARGET`, rows are groups of responses, and batches are always packed.
-        columns: the further columns that it reads, each with its kind.
+        takes_samples: whether rows are then plain samples instead, each of which is a group of one.
+        head: the output layer that the model must have.
+        columns: the further columns that it reads, each with its kind. The data may lack its `optional_columns`.
+        encoder: what makes its rows of records, in the command.
+        sees_whole_step: whether no batch has a loss before `annotate_step`, which must then leave alone those that it
+            has annotated. An evaluation set counts as one step.
+        learning_rates: the command's defaults, for all weights and for LoRA.
         reference: whether it reads the column `ref_logp`, which the reference model provides.
         teacher: whether it reads a teacher's output layer. With a teacher, it needs none of its `columns`.
         is_online: whether the data holds prompts, and it trains on completions that the model samples as it goes.
@@ -77,7 +93,13 @@ class Objective(ABC):
     """
 
     unit: ClassVar[Unit] = Unit.TARGET
+    takes_samples = False
+    head = HeadKind.VOCABULARY
     columns: Columns = MappingProxyType({})
+    optional_columns: Collection[str] = ()
+    encoder: type[Encoder] = Encoder
+    sees_whole_step = False
+    learning_rates = (5e-5, 5e-5)
     reference = False
     teacher = False
     is_online = False
@@ -96,6 +118,14 @@ class Objective(ABC):
     @property
     def counts_groups(self) -> bool:
         return self.unit is not Unit.TARGET
+
+    @property
+    def has_scalar_head(self) -> bool:
+        return self.head is HeadKind.SCALAR
+
+    @property
+    def required_columns(self) -> list[str]:
+        return [name for name in self.columns if name not in self.optional_columns]
 
     def count(self, batch: Batch) -> int | Tensor:
         """The items in a batch, in its `unit`."""
@@ -126,6 +156,17 @@ class Objective(ABC):
 
     def check(self, device: torch.device) -> None:  # noqa: B027 - most have nothing to check
         """Raise for a mistake of the user's that can be found before any work."""
+
+    def for_model(self, config: PreTrainedConfig | None) -> Self:
+        """This objective, for a model with that config."""
+        return self
+
+    def prepare_run(self, config: PreTrainedConfig, dataset: Rows, has_new_head: bool = False) -> None:  # noqa: B027
+        """Raise unless the model suits the training data, if any. With `has_new_head`, make `config` suit it."""
+
+    def arranged(self, dataset: Rows, name: str, limit: int, strategy: str) -> Rows:
+        """The rows that it needs, before they are checked. Doing it again must change nothing."""
+        return dataset
 
     def check_columns(self, dataset: Rows, name: str) -> None:  # noqa: B027
         """Raise for a row whose `columns` cannot be trained."""

@@ -19,6 +19,7 @@ class Dpo(GroupObjective):
     dpo_label_smoothing: float = option(0.0, "The share of preferences that DPO's sigmoid loss takes to be flipped.")
     dpo_nll_weight: float = option(0.0, "Weight of the chosen response's mean NLL in DPO's loss.")
     setting = "objective='dpo'"
+    learning_rates = (1e-6, 1e-5)
     pairs = True
     reference = True
 

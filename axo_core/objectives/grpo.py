@@ -28,6 +28,7 @@ class Grpo(PolicyObjective):
     )
     grpo_beta: float = option(0.0, "Weight of the KL divergence from the reference in GRPO's loss.")
     setting = "objective='grpo'"
+    learning_rates = (1e-6, 1e-5)
 
     def __post_init__(self) -> None:
         check_choice(self, "grpo_loss_type", _MEAN_OVER)

@@ -15,6 +15,7 @@ class Simpo(GroupObjective):
     simpo_beta: float = option(2.0, "SimPO's scale of the mean log-probabilities.")
     simpo_gamma: float = option(0.5, "The margin that SimPO asks for between the scaled rewards.")
     setting = "objective='simpo'"
+    learning_rates = (1e-6, 1e-5)
     pairs = True
 
     def __post_init__(self) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerBase
 
-from axo_core.data.chat.messages import Message
+from axo_core.checkpoint.model_files import ADAPTER_CONFIG
 from axo_core.data.summary import excerpt
 from axo_core.extras import require_extra
 from axo_core.model.frozen import placed
-from axo_core.model.structure import device_of
 from axo_core.rollouts import answers
+from axo_core.rollouts.reward_model import RewardModel
 from axo_core.rollouts.rewards import RewardFunction, Rewards
 
 BUILT_IN: dict[str, RewardFunction] = {"exact_match": answers.exact_match, "math": answers.math}
@@ -61,7 +61,8 @@ def _function(
             require_extra("math_verify", "math", "The reward math")
         return BUILT_IN[source]
     if not runs_a_file(source):
-        return RewardModel(placed(_load_model(source), device), tokenizer)
+        model, own_tokenizer = _load_model(source)
+        return RewardModel(placed(model, device), tokenizer or own_tokenizer, source)
     file, _, name = source.rpartition(":")
     function = read_file(Path(file).expanduser().resolve()).get(name)
     if not callable(function):
@@ -81,40 +82,19 @@ def _read_file(path: Path) -> dict[str, object]:
     return vars(module)
 
 
-def _load_model(name: str) -> nn.Module:
+def _load_model(name: str) -> tuple[nn.Module, PreTrainedTokenizerBase | None]:
+    """An adapter comes with its tokenizer."""
     folder = os.path.expanduser(name)
     if not os.path.isdir(folder) and (name.count("/") != 1 or name.endswith(".py")):
         raise ValueError(f"reward_funcs names {name!r}, which is none of {_KINDS}.")
+    if os.path.exists(os.path.join(folder, ADAPTER_CONFIG)):
+        from axo_core.loading.inference import load_reward_adapter  # imports TRL
+
+        return load_reward_adapter(folder)
     model, report = AutoModelForSequenceClassification.from_pretrained(folder, output_loading_info=True)
     if report["missing_keys"]:
         raise ValueError(
             f"{name} is not a reward model: it has no weights for {', '.join(sorted(report['missing_keys'])[:3])}, so "
             "its scores would be random. Name a model that was trained to score."
         )
-    loaded: nn.Module = model
-    return loaded
-
-
-class RewardModel:
-    """A classifier with one label, as a reward function. It reads each text alone, so no score depends on a batch."""
-
-    def __init__(self, model: Any, tokenizer: PreTrainedTokenizerBase | None) -> None:
-        path = model.config.name_or_path
-        self.__name__ = os.path.basename(path.rstrip("/")) or type(model).__name__
-        if model.config.num_labels != 1:
-            raise ValueError(f"The reward model {self.__name__} has {model.config.num_labels} labels, and needs one.")
-        if tokenizer is None and not path:
-            raise ValueError(f"The reward model {self.__name__} needs its tokenizer. Pass reward_processing_classes.")
-        self.model = model
-        self.tokenizer: Any = AutoTokenizer.from_pretrained(path) if tokenizer is None else tokenizer
-
-    def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float]:
-        scores = [self._score(prompt + completion) for prompt, completion in zip(prompts, completions, strict=True)]
-        return torch.stack(scores).tolist()
-
-    @torch.no_grad()
-    def _score(self, whole: str | list[Message]) -> torch.Tensor:
-        text = whole if isinstance(whole, str) else self.tokenizer.apply_chat_template(whole, tokenize=False)
-        inputs = self.tokenizer(text, add_special_tokens=False, return_tensors="pt")
-        score: torch.Tensor = self.model(**inputs.to(device_of(self.model))).logits[0, 0]
-        return score.float()
+    return model, None

@@ -226,7 +226,11 @@ class AxolotlTrainingArguments(
         if not objective.is_cross_entropy and self.label_smoothing_factor:
             yield setting, "label_smoothing_factor", "it has its own loss"
         if groups and self.excess_length_strategy == "split":
-            yield setting, "excess_length_strategy='split'", "a pair cannot be split"
+            yield setting, "excess_length_strategy='split'", "each piece would need a label or a pair of its own"
+        if objective.has_scalar_head and self.fused_loss:
+            yield setting, "fused_loss", "a scalar head has no logits to save"
+        if objective.has_scalar_head and (getattr(self, "fsdp_plugin_args", None) or {}).get("fsdp_version") == 1:
+            yield setting, "FSDP 1", "it hooks a model's output before the head's result is in it; use version 2"
         if self.fused_loss and self.label_smoothing_factor:
             yield "fused_loss", "label_smoothing_factor", "smoothing needs the logits"
         if self.tree_packing and self.label_smoothing_factor:

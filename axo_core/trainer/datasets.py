@@ -10,12 +10,14 @@ from torch import nn
 from torch.utils.data import Subset
 
 from axo_core.batch.dataset import Rows, get_dataset_lengths
+from axo_core.data.arrow import as_table
 from axo_core.data.chat.template import resolve_template, stop_token_ids
 from axo_core.data.example import Ints
 from axo_core.data.layouts import GROUP, layout_of
 from axo_core.data.length_limit import as_pairs, fit_dataset
 from axo_core.data.untrained_tokens import targets_among, with_twin_rows
 from axo_core.data.vocabulary import Vocabulary, is_readable
+from axo_core.heads import score_layer
 from axo_core.labels import IGNORE
 from axo_core.model.structure import is_causal
 from axo_core.objectives.base import Objective
@@ -35,7 +37,7 @@ class Fitted:
 def fit(dataset: Rows, name: str, objective: Objective, limit: int | None, strategy: str, measures: bool) -> Fitted:
     """Scored groups are cut to pairs if the objective needs that, and `strategy` is applied to what is over `limit`."""
     if objective.pairs and layout_of(dataset[0]) is GROUP:
-        dataset = as_pairs(_as_table(dataset), name)
+        dataset = as_pairs(as_table(dataset), name, objective.has_scalar_head)
     fitted = Fitted(dataset, get_dataset_lengths(dataset) if measures else None)
     if limit is not None and fitted.lengths is not None and fitted.lengths.max() > limit:
         within = _within_limit(dataset, limit, strategy)
@@ -51,7 +53,7 @@ def fit(dataset: Rows, name: str, objective: Objective, limit: int | None, strat
 
 def _within_limit(dataset: Rows, limit: int, strategy: str) -> Rows:
     """A dataset with code of its own may draw anew in each epoch. If rows are only left out, it stays their source."""
-    table = _as_table(dataset)
+    table = as_table(dataset)
     may_stay = strategy == "drop" and not isinstance(dataset, datasets.Dataset | list | tuple)
     if may_stay:
         table = table.add_column(_INDEX, range(len(table)))
@@ -65,10 +67,12 @@ def _within_limit(dataset: Rows, limit: int, strategy: str) -> Rows:
     return fitted.remove_columns(_INDEX) if lost_padding else Subset(dataset, list(fitted[_INDEX]))
 
 
-def _as_table(dataset: Rows) -> datasets.Dataset:
-    if isinstance(dataset, datasets.Dataset):
-        return dataset
-    return datasets.Dataset.from_list([dict(dataset[index]) for index in range(len(dataset))])
+def prepare_run(objective: Objective, config: Any, train: Rows, evaluated: Rows, has_new_head: bool = False) -> None:
+    """Let the objective hold the model against the data, and a scalar head against every label of every set."""
+    objective.prepare_run(config, train, has_new_head)
+    named = {"train_dataset": train, **by_name(evaluated)} if objective.has_scalar_head else {}
+    for name, dataset in named.items():
+        objective.for_model(config).check_columns(dataset, name)
 
 
 def vocabulary_of(model: Any, others: dict[str, Any], allows_marks: bool) -> Vocabulary | None:
@@ -76,7 +80,8 @@ def vocabulary_of(model: Any, others: dict[str, Any], allows_marks: bool) -> Voc
 
     None where a `forward` of the user's may give an id another meaning. With `allows_marks`, labels may be below 0.
     """
-    if not is_causal(model) or not type(model).forward.__module__.startswith("transformers."):
+    is_decoder = is_causal(model) or score_layer(model) is not None
+    if not is_decoder or not type(model).forward.__module__.startswith("transformers."):
         return None
     sizes = [each.num_embeddings for each in model.get_input_embeddings().modules() if isinstance(each, nn.Embedding)]
     if not sizes:

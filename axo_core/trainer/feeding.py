@@ -66,9 +66,13 @@ class Feeding:
         return [] if self.has_teacher else list(self.objective.columns)
 
     @property
+    def config(self) -> Any:
+        return getattr(self.model, "config", None)
+
+    @property
     def limit(self) -> int:
         """The most tokens in a packed sample, or in a response with its prompt."""
-        return sample_limit(self.args.max_seq_length, context_length(getattr(self.model, "config", None)))
+        return sample_limit(self.args.max_seq_length, context_length(self.config))
 
     def is_segmented(self, is_eval: bool) -> bool:
         """Whether a loader's batches are packed ones, whoever chooses their samples."""
@@ -86,13 +90,19 @@ class Feeding:
         is_usable = collator is not None and not isinstance(collator, PackedCollator)
         return collator if is_usable else PaddedCollator(self.pad_token_id, self.adds_sample_ids)
 
+    def arranged(self, dataset: Rows, name: str) -> Rows:
+        return self.objective.arranged(dataset, name, self.limit, self.args.excess_length_strategy)
+
     def fitted(self, dataset: Rows, collator: object, is_eval: bool) -> Fitted:
         """`dataset` checked, and with `excess_length_strategy` applied to packed samples and to groups."""
         args, objective, name = self.args, self.objective, "eval_dataset" if is_eval else "train_dataset"
+        if not is_stream(dataset) and len(dataset) == 0:
+            raise ValueError(f"{name} is empty.")
+        if not is_eval:
+            objective.prepare_run(self.config, dataset)
+        dataset = self.arranged(dataset, name)
         if is_stream(dataset):
             return Fitted(dataset)
-        if len(dataset) == 0:
-            raise ValueError(f"{name} is empty.")
         is_plain = type(collator) is PaddedCollator and is_readable(dataset)
         if self.uses_segments or objective.columns or (is_plain and layout_of(dataset[0]) is GROUP):
             check_data(objective, name, dataset[0], self.has_teacher)
@@ -218,6 +228,7 @@ def stream_settings(feeding: Feeding, ranks: Ranks, is_eval: bool, batch_size: i
         replica=ranks.dp_rank,
         workers=args.dataloader_num_workers,
         pairs=objective.pairs,
+        suffixes=objective.has_scalar_head,
     )
     is_packed = args.sample_packing or args.pretraining
     if is_eval and args.eval_sample_packing is not None:

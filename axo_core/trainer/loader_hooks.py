@@ -20,6 +20,7 @@ from axo_core.batch.sources import BatchSource, LoaderPlan, PackedSource, Padded
 from axo_core.batch.trees import forest_of
 from axo_core.batch.wrappers import Collator
 from axo_core.checkpoint.signals import StopRequest
+from axo_core.data.encode import Encoder
 from axo_core.data.marks import check_unread_columns
 from axo_core.data.vocabulary import Vocabulary, is_readable
 from axo_core.loss.prescoring import Prescoring, ScoringSet
@@ -109,7 +110,8 @@ class LoaderHooks(TrainerParts):
 
     def get_test_dataloader(self, test_dataset: Rows) -> Loader:
         """Padded batches of every sample, whatever its length, so that predictions line up with the dataset."""
-        return self._loader(test_dataset, "Test", self._get_eval_sampler, Purpose.PREDICTION)
+        rows = self._feeding.arranged(test_dataset, "test_dataset")
+        return self._loader(rows, "Test", self._get_eval_sampler, Purpose.PREDICTION)
 
     def get_bench_dataloader(self, bench_dataset: Rows) -> Loader:
         """Padded batches with all their columns, made by `bench_data_collator` and shared out by accelerate."""
@@ -324,7 +326,8 @@ class LoaderHooks(TrainerParts):
             if self.is_world_process_zero():
                 warn_of_unlearnable_targets(model, self.processing_class, given)
         if is_readable(given) and self._only_our_code_sees_rows:
-            check_unread_columns(given, "train_dataset")
+            reads_labels = self._get_objective().encoder is not Encoder
+            check_unread_columns(self.train_dataset if reads_labels else given, "train_dataset")
 
     @property
     def _only_our_code_sees_rows(self) -> bool:

@@ -15,12 +15,12 @@ from axo_core.batch import repeats
 from axo_core.batch.batch import Batch, MicroBatch, current_micro_batch, in_micro_batch
 from axo_core.batch.sources import reading_together
 from axo_core.batch.sums import response_sums, sample_sums
+from axo_core.devices import to_device
 from axo_core.labels import IGNORE
 from axo_core.loss import models_own, orpo_on_logits
-from axo_core.loss.engine import TokenScores
+from axo_core.loss.engine import AsOneStep, TokenScores
 from axo_core.loss.metrics import MetricBuffer
 from axo_core.loss.subclass_guard import guarded_loss, refusing_padded_calls
-from axo_core.model.structure import is_causal, unwrapped
 from axo_core.options import number
 from axo_core.overrides import shadowed
 from axo_core.parallel.collectives import shared_sum
@@ -174,9 +174,11 @@ class LossHooks(TrainerParts):
         self._eval_loss, prefix = MetricBuffer(), f"{metric_key_prefix}_"
         if self._axo_reference is not None:
             self._axo_reference.before_evaluation()
+        is_one_step = self._get_objective().sees_whole_step
+        batches: Any = AsOneStep(dataloader, self._loss_engine) if is_one_step else dataloader
         with reading_together():
             output: EvalLoopOutput = super().evaluation_loop(
-                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+                batches, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
         assert output.metrics is not None
         output.metrics.update({prefix + name: mean for name, mean in self._eval_loss.drain().items()})
@@ -197,7 +199,10 @@ class LossHooks(TrainerParts):
         engine.runner.refresh(inputs)
         if not self._counts(inputs):
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
-        batch = Batch.of(inputs)
+        batch, objective = Batch.of(inputs), engine.objective
+        if objective.has_scalar_head and not (batch.is_packed or batch.keys() >= {*objective.required_columns}):
+            with torch.no_grad():
+                return None, engine.predictions(model, batch), None
         rows = repeats.count_rows(batch)
         fresh = repeats.fresh_rows(batch, self.callback_handler.eval_dataloader, self._ranks)
         if fresh < rows:
@@ -219,6 +224,8 @@ class LossHooks(TrainerParts):
                     ).mean()
             else:
                 loss, logits, labels = super().prediction_step(model, batch, False, ignore_keys)
+                if objective.has_scalar_head and logits is not None:  # a pair's label is its chosen side's number
+                    labels = to_device(batch.get("label", [0] * len(logits)), logits.device)
         if loss is not None and fresh:
             self._eval_loss.add({"loss": loss if returns_mean else loss * degree}, count / degree)
         if fresh < rows and not prediction_loss_only:
@@ -309,7 +316,7 @@ class LossHooks(TrainerParts):
         batch = Batch.of(inputs)
         stock_parallel = getattr(self.accelerator.parallelism_config, "non_data_parallel_size", 1) > 1
         countable = batch.has_targets or self._is_users("count_items")
-        is_ours = countable and self.args.n_gpu <= 1 and not stock_parallel and is_causal(unwrapped(self.model))
+        is_ours = countable and self.args.n_gpu <= 1 and not stock_parallel and self._trains_a_decoder
         return batch.is_packed or is_ours
 
 

@@ -12,7 +12,7 @@ from axo_core.loss.metrics import MetricBuffers
 from axo_core.loss.providers import Teacher
 from axo_core.loss.reference import Reference
 from axo_core.loss.runner import Demands, Probed, Runner
-from axo_core.model.structure import base_model, unwrapped
+from axo_core.model.structure import base_model, is_causal, unwrapped
 from axo_core.objectives import objective_of
 from axo_core.objectives.base import Objective
 from axo_core.rollouts.reward_sources import load_rewards
@@ -68,7 +68,8 @@ class TrainerParts(SequenceParallelMixin):
         return Sampler(prompts, self._axo_rewards, self.args, lambda: self._runner, lambda: self.state)
 
     def _get_objective(self) -> Objective:
-        return self._axo_objective or objective_of(self.args)
+        config = getattr(getattr(self, "model", None), "config", None)
+        return (self._axo_objective or objective_of(self.args)).for_model(config)
 
     def _get_reference(self) -> Reference | None:
         if self._axo_reference is None and self._get_objective().reference:
@@ -118,6 +119,11 @@ class TrainerParts(SequenceParallelMixin):
         teacher = None if self._axo_teacher is None else Teacher(self._axo_teacher)
         providers = [provider for provider in (self._get_reference(), teacher) if provider is not None]
         return LossEngine(self._runner, providers, self.store_metrics)
+
+    @property
+    def _trains_a_decoder(self) -> bool:
+        """Whether the loss is ours to compute. Without an objective for its head, a classifier's is the Trainer's."""
+        return is_causal(unwrapped(self.model)) or self._get_objective().has_scalar_head
 
     @property
     def _counts_groups(self) -> bool:

@@ -7,7 +7,9 @@ from torch import nn
 from axo_core.batch.dataset import Rows
 from axo_core.batch.samplers import makes_trees
 from axo_core.batch.trees import estimated_gain
+from axo_core.checkpoint.adapters import adapter_configs
 from axo_core.data.vocabulary import is_readable
+from axo_core.heads import names_classifier, score_layer
 from axo_core.loss.runner import Runner, refuse_padding
 from axo_core.model.structure import is_causal, model_name, routes_across_tokens
 from axo_core.objectives.base import Objective
@@ -18,9 +20,41 @@ logger = logging.getLogger(__name__)
 
 def check_second_models(objective: Objective, ref_model: nn.Module | None, teacher: nn.Module | None) -> None:
     if ref_model is not None and not objective.reference:
-        raise ValueError("ref_model would have no effect: only dpo, grpo_beta and reference=True read it.")
+        raise ValueError("ref_model would have no effect: only dpo, kto, grpo_beta and reference=True read it.")
     if teacher is not None and not objective.teacher:
         raise ValueError("teacher_model would have no effect without objective='distill'.")
+    for name, model in (("ref_model", ref_model), ("teacher_model", teacher)):
+        if score_layer(model) is not None:
+            raise ValueError(f"{name} has a scalar head, and so gives no log-probabilities. Pass a language model.")
+
+
+def check_head(objective: Objective, model: nn.Module) -> None:
+    """Under the plain cross-entropy a classifier is left to the stock Trainer."""
+    has_scalar_head = score_layer(model) is not None
+    if objective.has_scalar_head and not has_scalar_head:
+        raise ValueError(
+            f"{objective.setting} needs a decoder with a scalar head, and {model_name(model)} is not one. Load a "
+            "causal checkpoint with AutoModelForSequenceClassification.from_pretrained(name, num_labels=...)."
+        )
+    if objective.has_scalar_head and (objective.reference or objective.teacher or not objective.counts_groups):
+        raise ValueError("An objective with a scalar head needs the unit GROUP or RESPONSE, and no second model.")
+    if has_scalar_head and not (objective.has_scalar_head or objective.is_cross_entropy):
+        raise ValueError(
+            f"{objective.setting} needs a causal language model, and {model_name(model)} has a scalar head. Load it "
+            "with AutoModelForCausalLM, or set objective to reward or classify."
+        )
+
+
+def check_head_is_saved(model: nn.Module) -> None:
+    """A head that was drawn at random when the model was loaded is lost, unless an adapter trains it."""
+    layer = score_layer(model)
+    assert layer is not None
+    is_trained = any(weight.requires_grad for name, weight in layer.named_parameters() if "lora_" not in name)
+    if adapter_configs(model) and not (is_trained or names_classifier(model.config)):
+        raise ValueError(
+            "The adapter would not train or save the new scalar head, so the result could not be loaded again. Give "
+            "its LoraConfig task_type='SEQ_CLS'."
+        )
 
 
 def check_setup(runner: Runner, gpus: int, sharing: int) -> None:
@@ -47,10 +81,11 @@ def check_setup(runner: Runner, gpus: int, sharing: int) -> None:
             f"{model_name(model)} cannot learn the next token: its router picks a token's experts from later "
             "tokens and from other rows of the batch. Choose a Doge checkpoint without experts."
         )
-    if (demands.packed or runner.asks_for_fusion) and not is_causal(model):
+    if (demands.packed or runner.asks_for_fusion) and not (is_causal(model) or objective.has_scalar_head):
         raise ValueError(
             "sample_packing, orpo_alpha, objective, fused_loss and sequence_parallel_degree need a causal "
-            f"language model, and {model_name(model)} is not one."
+            f"language model, and {model_name(model)} is not one. For a decoder with a scalar head, set objective to "
+            "reward or classify."
         )
     if demands.needs_logits == "compute_loss_func" and (demands.fused_loss or not objective.is_cross_entropy):
         option = "fused_loss" if objective.is_cross_entropy else objective.setting

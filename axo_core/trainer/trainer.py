@@ -18,8 +18,10 @@ from axo_core.batch.host import remember_host_copies
 from axo_core.batch.sources import reading_together
 from axo_core.batch.stream import PackedStream
 from axo_core.batch.wrappers import Collator
+from axo_core.checkpoint.head import check_same_classes, save_head
 from axo_core.checkpoint.tensors import non_finite_weights
 from axo_core.devices import to_device
+from axo_core.heads import output_module
 from axo_core.loss.metrics import MetricBuffer, MetricBuffers
 from axo_core.loss.passes import Passes
 from axo_core.loss.prescoring import ScoringStopped
@@ -40,6 +42,7 @@ from axo_core.quantised import keep_trainable
 from axo_core.trainer import accelerator, setup_checks
 from axo_core.trainer.allocator import keeping_freed_memory
 from axo_core.trainer.arguments import with_all_options
+from axo_core.trainer.datasets import prepare_run
 from axo_core.trainer.exactness import ExactnessReport, check_exactness
 from axo_core.trainer.loader_hooks import Loader, LoaderHooks
 from axo_core.trainer.loss_hooks import LossHooks
@@ -106,11 +109,15 @@ class AxolotlTrainer(
         self.bench_data_collator = bench_data_collator or self.bench_data_collator
         is_stock = self.data_collator is default_data_collator or type(self.data_collator) is DataCollatorWithPadding
         given = rest[0] if rest else kwargs.get("data_collator")
-        if given is None and is_stock and is_causal(self.model):
+        chosen, device = self._get_objective(), self.args.device
+        if is_stock and (chosen.has_scalar_head or (given is None and is_causal(self.model))):
             self.data_collator = self._feeding.packer() if self._trains_on_segments else self._feeding.padder()
 
-        chosen, device = self._get_objective(), self.args.device
         self.args._check_objective(chosen)
+        setup_checks.check_head(chosen, self.model)
+        prepare_run(chosen, getattr(self.model, "config", None), self.train_dataset, self.eval_dataset)
+        if chosen.has_scalar_head:
+            self._model_file_writers.append(lambda folder: save_head(self.model.config, folder))
         chosen.check(device)
         setup_checks.check_second_models(chosen, ref_model, teacher)
         self._axo_ref_model = None if ref_model is None else frozen(ref_model, self.model, device, "ref_model")
@@ -122,6 +129,8 @@ class AxolotlTrainer(
         runner, parallelism = self._runner, self.accelerator.parallelism_config
         sharing = max(self.get_tp_size(), getattr(parallelism, "non_data_parallel_size", 1))
         setup_checks.check_setup(runner, self.args.n_gpu, sharing)
+        if runner.objective.has_scalar_head and self._axo_rewards:
+            raise ValueError("reward_funcs score the model's answers, and a model with a scalar head writes none.")
         if self.args.max_tokens_per_pass and not self._adds_up:
             raise ValueError(
                 "max_tokens_per_pass needs a causal model on one device a process, and a loss that is a sum over "
@@ -143,7 +152,7 @@ class AxolotlTrainer(
 
     def additional_accelerator_args(self, fp8: bool | None = None, **kwargs: object) -> accelerator.Keywords:
         """Keywords for `Accelerator`. A handler in `kwargs_handlers` replaces only the Trainer's of its type."""
-        return accelerator.float8_keywords(lambda: self.model.get_output_embeddings()) if fp8 else {}
+        return accelerator.float8_keywords(lambda: output_module(self.model)) if fp8 else {}
 
     def _build_accelerator_args(self, **kwargs: Any) -> accelerator.Keywords:
         stock = super()._build_accelerator_args(**kwargs)
@@ -199,6 +208,8 @@ class AxolotlTrainer(
         allow_right_padding(model)
         if not self.args.keep_half_precision_weights:
             upcast_trained_weights(model, self._runner.is_half, self._runner.has_engine)
+        if self._get_objective().has_scalar_head:
+            setup_checks.check_head_is_saved(model)
         added = frozen_additions(model)
         if added:
             warnings.warn(
@@ -210,6 +221,8 @@ class AxolotlTrainer(
     def _check_resume(self, folder: Path) -> None:
         super()._check_resume(folder)
         self._resumed_from = folder
+        if self._get_objective().has_scalar_head:
+            check_same_classes(self.model.config, folder)
         if self._runs_before_loading:
             self._identify_reference()
             self._prepare_reference()
@@ -235,7 +248,7 @@ class AxolotlTrainer(
             use_non_reentrant_checkpointing(self.model)
             if as_mapping(self.args.activation_checkpointing_kwargs).get("offload"):
                 release_embeddings(self.model)
-            if self.neftune_noise_alpha is not None and is_causal(self.model):
+            if self.neftune_noise_alpha is not None and self._trains_a_decoder:
                 self.neftune_hook_handle.remove()
                 self.neftune_hook_handle = self.model.get_input_embeddings().register_forward_hook(add_noise)
             self._identify_reference()

@@ -13,10 +13,12 @@ class ClassIndex(int):
     """A class label: its name as text, and its number in a kept column."""
 
     spelling: str
+    names: list[str]  # of all classes
 
     def __new__(cls, index: int, labels: ClassLabel) -> Self:
         number = super().__new__(cls, index)
         number.spelling = labels.int2str(index) if index >= 0 else ""  # -1 stands for no label
+        number.names = labels.names
         return number
 
     def __str__(self) -> str:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from axo_core.batch.batch import target_logprobs
+from axo_core.heads import output_module
 from axo_core.labels import IGNORE, shift
 from axo_core.model.hooks import Keywords
 from axo_core.model.patches.fused_head import FusedHead, FusionError, LogitTransform, Request, logprobs
@@ -47,6 +48,22 @@ def why_not_causal(model: nn.Module) -> str | None:
         whole, cut = (model(input_ids=x, use_cache=False, return_dict=True)["logits"][0, :3] for x in (ids, ids[:, :3]))
     sees_ahead = relative_error(whole, cut) > tolerance(model, whole)
     return "it is not causal: a position's logits depend on the tokens after it" if sees_ahead else None
+
+
+def why_not_last_token(model: nn.Module) -> str | None:
+    """Whether a classifier returns its score layer's result at the last token that is not padding."""
+    config = text_config(model)
+    pad = getattr(config, "pad_token_id", None)
+    text = [token for token in random_tokens(model, 6) if token != pad]
+    ids = torch.tensor([text + ([pad] if pad in range(config.vocab_size) else [])], device=device_of(model))
+
+    def numbered(_: nn.Module, args: object, scores: Tensor) -> Tensor:
+        return torch.arange(scores.shape[-2]).to(scores)[:, None].expand_as(scores)
+
+    with untouched(model), output_module(model).register_forward_hook(numbered):
+        outputs = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, return_dict=True)
+    is_last = outputs["logits"].ndim == 2 and (outputs["logits"] == len(text) - 1).all()
+    return None if is_last else "its result is not that of its score layer at the last token"
 
 
 def _with_loss(model: nn.Module, labels: Tensor) -> Any:
