@@ -98,7 +98,7 @@ def test_a_step_computes_a_prompt_once_and_no_mismatch_with_a_gradient(tmp_path,
         lambda _, ids, __: sizes.append(ids[0].numel()) if torch.is_grad_enabled() else None
     )
     make_trainer(tmp_path, model, rows, trainer_options=keywords, per_device_train_batch_size=8, **options).train()
-    # The distinct tokens. A pair repeats a prompt of under 8 tokens, and KTO needs no completion's last token.
+    # The distinct tokens. A pair repeats its prompt's last token, and KTO needs no completion's last token.
     assert sizes == [{"reward": 29 + 54 + 5, "classify": 49 + 12, "kto": 45 + 33 - 7}[objective]]
 
 
