@@ -73,7 +73,10 @@ def trl_sft(model, tokenizer, data, job, grouped=False, rows=0):
         length = -(-job["step_tokens"] // rows)
         layout = {"packing": True, "max_length": max(length, job["longest"]), "per_device_train_batch_size": rows}
     return SFTTrainer(
-        model, SFTConfig(**common(job), **layout), train_dataset=ordered(data, grouped), processing_class=tokenizer
+        model,
+        SFTConfig(**common(job), **layout, **trl_padding()),
+        train_dataset=ordered(data, grouped),
+        processing_class=tokenizer,
     )
 
 
@@ -111,7 +114,7 @@ def trl_dpo(model, tokenizer, data, job, grouped=False):
 
     data = Dataset.from_list([sides(row) for row in ordered(data, grouped)])
     reference = None if job["lora"] else copy.deepcopy(model)
-    args = DPOConfig(**common(job), **batches(job), max_length=None)
+    args = DPOConfig(**common(job), **batches(job), **trl_padding(), max_length=None)
     return OnTokens(model, reference, args, train_dataset=data, processing_class=tokenizer)
 
 
