@@ -24,7 +24,7 @@ def response_sums(values: Tensor, batch: Batch, over_ranks: Collective = all_sum
     scores = batch.segments.scores
     groups, width = max(len(scores), 1), 1 + max(map(len, scores), default=2)
     slots = torch.where(batch["shift_labels"] != IGNORE, batch["sample_ids"] * width + batch["pair_roles"], -1)
-    return _sums(values, slots, groups * width, batch, over_ranks).unflatten(0, (groups, width))
+    return _sums(values, slots, groups * width, batch, over_ranks).view(groups, width, *values.shape[2:])
 
 
 def _sums(values: Tensor, slots: Tensor, count: int, batch: Batch, over_ranks: Collective) -> Tensor:

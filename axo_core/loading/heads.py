@@ -1,6 +1,7 @@
 """Chooses the head that a model is loaded with. A causal checkpoint can be given a new scalar one."""
 
 from pathlib import Path
+from typing import Any
 
 from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
@@ -52,7 +53,7 @@ def require_language_model(options: ModelOptions, config: PreTrainedConfig) -> N
 def _add_head(options: ModelOptions, config: PreTrainedConfig) -> None:
     if names_classifier(config):
         return
-    classes = AutoModelForSequenceClassification._model_mapping
+    classes: Any = AutoModelForSequenceClassification._model_mapping
     if type(config) not in classes:
         raise ValueError(
             f"{options.model_name_or_path} is a {config.model_type} model, for which transformers has no class with a "

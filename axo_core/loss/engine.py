@@ -100,7 +100,7 @@ class LossEngine:
             total = total / runner.ranks.sequence_degree  # every rank that shares the row holds the same sum
         loss = total / micro_batch.divisor(items)
         if logits and objective.has_scalar_head:
-            return loss, SequenceClassifierOutput(loss=loss, logits=scores.values.flatten(1))  # type: ignore[arg-type]
+            return loss, SequenceClassifierOutput(loss=loss, logits=scores.values.flatten(1))
         if not logits or scores.outputs is None:
             return loss, None
         outputs = {**scores.outputs, "loss": loss}

@@ -90,7 +90,9 @@ class Classify(Objective):
         return with_names_as_labels(dataset)
 
     def check_columns(self, dataset: Rows, name: str) -> None:
-        for index, label in enumerate(labels_of(dataset) if self._config is not None else ()):
+        if self._config is None:
+            return
+        for index, label in enumerate(labels_of(dataset)):
             self._target(label, f"Row {index:,} of {name}")
 
     def complete_row(self, row: Row) -> Row:

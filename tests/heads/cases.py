@@ -79,7 +79,7 @@ def kto_loss(model, other, rows, kto_beta=0.1, kto_desirable_weight=1.0, kto_und
 def worse_model():
     """Sharper logits find random tokens less likely, so against this reference the baseline is positive."""
     model = tiny_model(seed=1)
-    model.lm_head.weight.data *= 2
+    model.lm_head.weight.data *= 3.5
     return model
 
 
