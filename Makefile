@@ -29,7 +29,7 @@ test-oldest:
 GPU_CHECK = $(PYTHON) gpu/check.py $(if $(wildcard .wheels/*.whl),--wheels .wheels)
 
 test-gpu:
-	$(GPU_CHECK) kernels training flex extras
+	$(GPU_CHECK) kernels training flex extras vllm
 
 bench-gpu:
 	$(GPU_CHECK) speed losses more-speed compiled-speed

@@ -13,6 +13,7 @@ EXTRAS = {
     "math": ["math-verify>=0.9"],
     "plot": ["matplotlib"],
     "tracing": ["opentelemetry-sdk", "opentelemetry-exporter-otlp-proto-http"],
+    "vllm": ["trl[vllm]"],
     "bench": ["lightbinpack", "matplotlib"],
 }
 

@@ -100,6 +100,11 @@ def read_prompts(job):
     return [{"prompt": [{"role": "user", "content": row["prompt"]}], "answer": row["completion"]} for row in rows]
 
 
+def peak_gib():
+    peak = torch.cuda.max_memory_reserved() if DEVICE == "cuda" else resource.getrusage(resource.RUSAGE_SELF)[2] * 1024
+    return peak / 2**30
+
+
 def measure(job, name):
     """Run one contender in this process."""
     build, settings = CONTENDERS[name]
@@ -109,12 +114,11 @@ def measure(job, name):
     trainer.add_callback(ends)
     trainer.train()
     logs = [entry for entry in trainer.state.log_history if "reward" in entry][1:]
-    peak = torch.cuda.max_memory_reserved() if DEVICE == "cuda" else resource.getrusage(resource.RUSAGE_SELF)[2] * 1024
     return {
         "seconds": (ends.times[-1] - ends.times[0]) / job.steps,
         "tokens": statistics.mean(log["completions/mean_length"] for log in logs) * job.prompts * job.generations,
         "equal groups": statistics.mean(log["frac_reward_zero_std"] for log in logs),
-        "GiB": peak / 2**30,
+        "GiB": peak_gib(),
     }
 
 
@@ -128,10 +132,22 @@ def report(results):
         "peak GiB": lambda run, _: run["GiB"],
         "axo takes ×": lambda run, ours: ours["GiB"] / run["GiB"],
     }
+    if "equal groups" not in results["axo"][0]:
+        del columns["equal groups"]
     print(f"\n{'':18}" + "".join(f"{title:>17}" for title in columns))
     for name, runs in results.items():
         medians = (statistics.median(map(value, runs, results["axo"])) for value in columns.values())
         print(f"{name:18}" + "".join(f"{median:>17.2f}" for median in medians))
+
+
+def compare(measure, job):
+    results = {name: [] for name in ["axo", *job.against]}
+    for number in range(job.rounds):
+        for name in list(results)[:: -1 if number % 2 else 1]:
+            with tempfile.TemporaryDirectory() as job.folder:
+                results[name].append(in_fresh_process(measure, job, name))
+            print(f"round {number + 1}, {name}: {results[name][-1]}", flush=True)
+    report(results)
 
 
 def main():
@@ -150,13 +166,7 @@ def main():
     parser.add_argument("--against", nargs="*", choices=CONTENDERS, default=["trl-groups", "trl-pairs"])
     job = parser.parse_args()
     job.rows = read_prompts(job)
-    results = {name: [] for name in ["axo", *job.against]}
-    for number in range(job.rounds):
-        for name in list(results)[:: -1 if number % 2 else 1]:
-            with tempfile.TemporaryDirectory() as job.folder:
-                results[name].append(in_fresh_process(measure, job, name))
-            print(f"round {number + 1}, {name}: {results[name][-1]}", flush=True)
-    report(results)
+    compare(measure, job)
 
 
 if __name__ == "__main__":

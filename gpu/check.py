@@ -84,6 +84,9 @@ STAGES = {
         "flash-attention": training("flash_attention", "flash_attn"),
         "QLoRA": training("qlora", "bitsandbytes"),
     },
+    "vllm": {
+        "vLLM in the training process": Check("tests/gpu/test_vllm.py", "datasets peft trl vllm"),
+    },
     "losses": {
         "the fused loss": Check(
             "benchmarks/fused_loss.py --rounds 1", "", "--tokens 512 --hidden 8 --vocab-size 64 --only axo torch"

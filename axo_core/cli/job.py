@@ -157,7 +157,7 @@ class Job:
             return Rewards([])
         if args.reward_funcs and not (self.objective.is_online or self.data.evaluates):
             raise ValueError("reward_funcs would have no effect without objective: grpo, or data to evaluate on.")
-        check_rollout_options(args, self.objective.is_online, len(args.reward_funcs or ()))
+        check_rollout_options(args, self.objective, len(args.reward_funcs or ()))
         return load_rewards(args.reward_funcs, args.device)
 
 
@@ -179,4 +179,6 @@ def _frozen_models(options: ModelOptions, objective: Objective) -> dict[str, str
         raise ValueError("ref_model_name_or_path would have no effect without objective: dpo or kto, or grpo_beta.")
     if found["teacher_model"] and not objective.teacher:
         raise ValueError("teacher_model_name_or_path would have no effect without objective: distill.")
+    if objective.teacher and objective.is_online and not found["teacher_model"]:
+        raise ValueError("distill_on_policy needs teacher_model_name_or_path.")
     return {key: name for key, name in found.items() if name}

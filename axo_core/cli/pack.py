@@ -72,8 +72,8 @@ def run(argv: Sequence[str]) -> None:
         given["dataset"] = sources
     elif not given.get("dataset"):
         raise ValueError("No data is named. Put it first, as in: axo pack DATA --model_name_or_path MODEL")
-    if given.get("objective") == "grpo":
-        raise ValueError("objective: grpo has nothing to pack ahead, since each step samples its own tokens.")
+    if given.get("objective") == "grpo" or given.get("distill_on_policy"):
+        raise ValueError("This objective has nothing to pack ahead, since each step samples its own tokens.")
     data = build(DataOptions, given)
     data.keep(given.get("keep_together"))
     options = build(ModelOptions, given)

@@ -22,6 +22,7 @@ from axo_core.checkpoint.reference import ReferenceScores, weight_digests
 from axo_core.devices import to_device
 from axo_core.loss.prescoring import SAME, GroupScores, Prescoring
 from axo_core.loss.providers import ScoreProvider
+from axo_core.loss.reading import read_in_passes
 from axo_core.loss.runner import Runner
 from axo_core.model.probes.tools import random_tokens
 from axo_core.model.starting_weights import StartingWeights, Unchanged
@@ -164,8 +165,8 @@ class Reference(ScoreProvider):
         """Completions are new in every step, so none of their scores is stored."""
         inputs = runner.objective.model_inputs(batch)
         with self._as_reference(runner):
-            values, _ = runner.read(self._model(runner), inputs, batch["rollout_temperature"])
-        return batch.with_column("shift_ref_logp", values.to(batch.input_ids.device), ColumnKind.TARGET)
+            values = read_in_passes(runner, self._model(runner), inputs, batch["rollout_temperature"])
+        return batch.with_column("shift_ref_logp", values, ColumnKind.TARGET)
 
     @contextmanager
     def _as_reference(self, runner: Runner) -> Iterator[None]:

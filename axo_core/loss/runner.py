@@ -38,7 +38,7 @@ class Demands:
 
     Attributes:
         packed: whether training or evaluation batches are packed ones.
-        sample_packing, tree_packing, padding_free, fused_loss, fused_layers: as in the arguments.
+        sample_packing, tree_packing, padding_free, fused_loss, fused_layers, max_tokens_per_pass: as in the arguments.
         needs_padding: why padded batches must reach the model as they are, whatever its probes would show.
         has_own_loss: whether a subclass's `compute_loss` stands between the step and the loss engine.
         needs_logits: the setting, if any, whose loss takes the place of the objective's and reads full logits.
@@ -55,6 +55,7 @@ class Demands:
     fused_layers: bool | None = None
     needs_logits: str | None = None
     compiled: bool = False
+    max_tokens_per_pass: int | None = None
 
 
 @dataclass

@@ -11,6 +11,7 @@ from axo_core.data.layouts import common_length
 from axo_core.rollouts.decoders import Decoder
 from axo_core.rollouts.prefix_tree import Prompt
 
+CACHED_TOKENS = 32768
 MOST_PREFILL_TOKENS = 8000  # in one forward pass, unless a single prompt is longer
 _MOST_SEQUENCES = 256  # each has a few vectors as long as the vocabulary
 

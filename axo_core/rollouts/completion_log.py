@@ -27,11 +27,11 @@ class CompletionLog:
 
     def write(self, step: int, group: Group, names: Sequence[str], advantages: Floats) -> None:
         with self._despite_failure(), logfile.open_to_append(self.path) as file:
-            for at, text in enumerate(group.texts):
+            for at, episode in enumerate(group.episodes):
                 record = {
-                    "prompt": group.prompt,
-                    "completion": text,
-                    "finished": group.finished[at],
+                    "prompt": group.prompts[at],
+                    "completion": episode.turns or group.texts[at],
+                    "finished": episode.finished,
                     "reward": group.rewards[at],
                     "rewards": dict(zip(names, group.scores[at], strict=True)),
                     "advantage": advantages[at],

@@ -24,17 +24,17 @@ from axo_core.model.structure import (
     unwrapped,
 )
 from axo_core.parallel.ranks import Ranks, failing_together
-from axo_core.rollouts.batches import Group, plan_batches
+from axo_core.rollouts.batches import CACHED_TOKENS, Group, plan_batches
 from axo_core.rollouts.decoder_probe import choose_decoder, require_numbers
 from axo_core.rollouts.decoders import Decoder, attention_hooked
-from axo_core.rollouts.prefix_tree import Prompt
+from axo_core.rollouts.prefix_tree import Indices, Prompt
 from axo_core.rollouts.projections import direct_projections
 from axo_core.rollouts.token_choice import Sampling, stream_key
 
 # To learn which sequences have finished is a host sync, so an accelerator is asked only now and then.
 _STEPS_BETWEEN_LOOKS = {"cpu": 1}
 _STEPS_ON_ACCELERATOR = 16
-_FILLER = Group(place=-1, prompt=(0, 0), numbers=range(1))  # for a rank that has nothing left to sample
+FILLER = (0, 0)  # the prompt of a rank that has nothing left to sample
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def generate(
     stop_token_ids: Iterable[int] | None = None,
     seed: int | Sequence[int] = 0,
     *,
-    max_cached_tokens: int = 32768,
+    max_cached_tokens: int = CACHED_TOKENS,
     ranks: Ranks | None = None,
 ) -> list[list[Completion]]:
     """Sample `num_generations` completions of each prompt. The model's weights and mode are left as they were.
@@ -78,7 +78,7 @@ def generate(
             each with its own prompts or with none. A model that is not sharded needs no other rank.
     """
     model = unwrapped(model)
-    ranks = _ranks_in_lockstep(model, ranks)
+    ranks = ranks_in_lockstep(model, ranks)
     with failing_together() if ranks.size > 1 else nullcontext():
         if not is_causal(model):
             raise ValueError(f"generate needs a causal language model, and {model_name(model)} is not one.")
@@ -99,14 +99,15 @@ def generate(
 
     groups: list[list[Completion]] = [[] for _ in checked]
     copies = 1 if temperature == 0 else num_generations
-    with untouched(model), attention_hooked(model), _resharded_afterwards(model):
-        kind = choose_decoder(model, max(map(len, checked), default=0) + max_new_tokens, ranks)
+    loop = TokenLoop(sampling, stops, frozenset([max_new_tokens]), ranks)
+    with decoding(model, max(map(len, checked), default=0) + max_new_tokens, ranks) as kind:
         waiting = plan_batches(checked, copies, max_new_tokens, kind, max_cached_tokens)
-        sampler = _Sampler(model, kind, sampling, max_new_tokens, stops, seeds, ranks)
-        with direct_projections(model):
-            while ranks.any(bool(waiting)):
-                for index, completion in sampler.sample(waiting.pop(0) if waiting else [_FILLER]):
-                    groups[index].append(completion)
+        while ranks.any(bool(waiting)):
+            if not waiting:
+                loop.keep_in_step(kind(model, [FILLER], np.zeros(1, np.int64), loop.steps))
+                continue
+            for index, completion in _sample(model, kind, loop, waiting.pop(0), seeds):
+                groups[index].append(completion)
 
     logprobs = (logprob for group in groups for completion in group for logprob in completion.logprobs)
     require_numbers(model, all(map(math.isfinite, logprobs)), ranks)
@@ -121,60 +122,67 @@ def own_stop_tokens(model: nn.Module) -> tuple[int, ...]:
     return (stops,) if isinstance(stops, int) else tuple(stops or ())
 
 
-@dataclass
-class _Sampler:
-    """What all the batches of one call have in common."""
+@contextmanager
+def decoding(model: nn.Module, longest: int, ranks: Ranks) -> Iterator[type[Decoder]]:
+    """Sets the model up to decode sequences of at most `longest` tokens, and gives the kind of decoder that suits."""
+    with untouched(model), attention_hooked(model), _resharded_afterwards(model):
+        kind = choose_decoder(model, longest, ranks)
+        with direct_projections(model):
+            yield kind
 
-    model: nn.Module
-    kind: type[Decoder]
+
+@dataclass(frozen=True)
+class TokenLoop:
+    """Draws a batch's tokens. `rooms` are the limits on new tokens that any sequence has, on any of the `ranks`."""
+
     sampling: Sampling
-    limit: int
     stops: tuple[int, ...]
-    seeds: list[int]
+    rooms: frozenset[int]
     ranks: Ranks
 
-    def sample(self, batch: list[Group]) -> list[tuple[int, Completion]]:
-        """The batch's completions, each with the index of its prompt."""
-        is_filler = batch[0] is _FILLER
-        sequences = [(group, number) for group in batch for number in group.numbers]
-        owners = np.repeat(np.arange(len(batch)), [len(group.numbers) for group in batch])
-        decoder = self.kind(self.model, [group.prompt for group in batch], owners, self.limit - 1)
-        if is_filler:
-            self._decode(decoder, [0], is_finished=True)
-            return []
-        keys = [stream_key(self.seeds[group.place], group.prompt, number) for group, number in sequences]
-        results = zip(sequences, *self._decode(decoder, keys), strict=True)
-        return [(group.place, self._completion(tokens, logprobs)) for (group, _), tokens, logprobs in results]
+    @property
+    def steps(self) -> int:
+        """The most that a decoder takes."""
+        return max(self.rooms) - 1
+
+    def run(self, decoder: Decoder, stream_keys: list[int], rooms: list[int]) -> list[Completion]:
+        results = zip(*self._decode(decoder, stream_keys, np.array(rooms)), rooms, strict=True)
+        return [self._completion(tokens[:room], logprobs[:room]) for tokens, logprobs, room in results]
+
+    def keep_in_step(self, decoder: Decoder) -> None:
+        """Decode one sequence for as long as another rank has any."""
+        self.run(decoder, [0], [0])
 
     def _decode(
-        self, decoder: Decoder, stream_keys: list[int], is_finished: bool = False
+        self, decoder: Decoder, stream_keys: list[int], rooms: Indices
     ) -> tuple[list[list[int]], list[list[float]]]:
-        """Each sequence's tokens and their log-probabilities. What follows a stop token means nothing."""
-        device, count = decoder.device, len(stream_keys)
+        """Each sequence's tokens and their log-probabilities. What follows a stop token or its room means nothing."""
+        device, count, limit = decoder.device, len(stream_keys), self.steps + 1
         interval = _STEPS_BETWEEN_LOOKS.get(device.type, _STEPS_ON_ACCELERATOR)
-        all_tokens = torch.zeros(self.limit, count, dtype=torch.long, device=device)
-        all_logprobs = torch.zeros(self.limit, count, dtype=torch.float32, device=device)
+        all_tokens = torch.zeros(limit, count, dtype=torch.long, device=device)
+        all_logprobs = torch.zeros(limit, count, dtype=torch.float32, device=device)
         keys, stops = (to_device(np.array(values, dtype=np.int64), device) for values in (stream_keys, self.stops))
         live = torch.arange(count, device=device)
-        stopped = torch.full((count,), is_finished, device=device)
+        stopped = torch.zeros(count, dtype=torch.bool, device=device)
 
         logits = decoder.prefill()
-        for step in range(self.limit):
+        for step in range(limit):
             tokens, logprobs = self.sampling.choose(logits, keys, step)
             all_tokens[step].index_copy_(0, live, tokens)
             all_logprobs[step].index_copy_(0, live, logprobs)
             stopped |= (tokens[:, None] == stops).any(1)
-            if step + 1 == self.limit:
+            drawn = step + 1
+            if drawn == limit:
                 break
-            if (step + 1) % interval == 0:
-                rows = np.flatnonzero(~stopped.cpu().numpy())
+            if drawn % interval == 0 or drawn in self.rooms:  # a sequence must not run past the model's context
+                rows = np.flatnonzero(~stopped.cpu().numpy() & (rooms > drawn))
                 if not self.ranks.any(len(rows) > 0):
                     break
                 if not len(rows):  # one stays, since the other ranks need this one's part of the weights
-                    rows = np.array([0])
+                    rows = np.array([rooms.argmax()])
                 if len(rows) < len(live):
                     decoder.keep(rows)
-                    index = to_device(rows, device)
+                    index, rooms = to_device(rows, device), rooms[rows]
                     tokens, keys, live, stopped = (x.index_select(0, index) for x in (tokens, keys, live, stopped))
             logits = decoder.step(tokens)
         return all_tokens.T.tolist(), all_logprobs.T.tolist()
@@ -184,7 +192,19 @@ class _Sampler:
         return Completion(tokens[:length], logprobs[:length], finished=length is not None)
 
 
-def _ranks_in_lockstep(model: nn.Module, ranks: Ranks | None) -> Ranks:
+def _sample(
+    model: nn.Module, kind: type[Decoder], loop: TokenLoop, batch: list[Group], seeds: list[int]
+) -> Iterator[tuple[int, Completion]]:
+    """The batch's completions, each with the index of its prompt."""
+    sequences = [(group, number) for group in batch for number in group.numbers]
+    owners = np.repeat(np.arange(len(batch)), [len(group.numbers) for group in batch])
+    decoder = kind(model, [group.prompt for group in batch], owners, loop.steps)
+    keys = [stream_key(seeds[group.place], group.prompt, number) for group, number in sequences]
+    completions = loop.run(decoder, keys, [loop.steps + 1] * len(keys))
+    return zip((group.place for group, _ in sequences), completions, strict=True)
+
+
+def ranks_in_lockstep(model: nn.Module, ranks: Ranks | None) -> Ranks:
     """The ranks that must make the same calls of the model."""
     if not is_sharded(model):
         return Ranks()

@@ -1,14 +1,18 @@
 """The training arguments that say how completions are sampled and scored."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from numbers import Real
 
 import numpy as np
 
-from axo_core.options import check_choice, check_numbers, option
+from axo_core.extras import require_extra
+from axo_core.objectives.base import Objective
+from axo_core.options import check_choice, check_numbers, number, option
 
 _SCALES = ["group", "batch", "none"]
 _FOR_ANY_OBJECTIVE = ("reward_funcs", "reward_weights", "max_completion_length")
+_VLLM_MODES = ["colocate", "server"]
 
 
 @dataclass
@@ -27,35 +31,84 @@ class RolloutOptions:
     )
     grpo_iterations: int = option(1, "The optimizer steps that are taken on each set of rollouts.")
     mask_truncated_completions: bool = option(False, "Leave out of the loss what met max_completion_length.")
+    max_tool_calling_iterations: int = option(10, "The most turns of an episode whose tool calls are answered.")
+    tool_timeout: float | None = option(
+        60.0, "The seconds that a turn's tool calls may take. None: no limit, and they run in the main thread."
+    )
+    use_vllm: bool = option(False, "Sample with vLLM.")
+    vllm_mode: str = option("colocate", "vLLM runs in each training process, or as a server.", choices=_VLLM_MODES)
+    vllm_server_base_url: str | None = option(None, "The address of the vLLM server.")
+    vllm_gpu_memory_utilization: float = option(0.3, "The share of each GPU's memory that a colocated vLLM takes.")
+    max_sampler_gap: float | None = option(
+        None, "How far vLLM's or rollout_func's log-probabilities may be from the model's. Unset: as far as rounding."
+    )
 
 
-def check_rollout_options(options: RolloutOptions, is_online: bool, rewards: int) -> None:
-    """Raise for a value that a run with this many reward functions cannot work with."""
-    if is_online and not rewards:
+def reads_rewards(objective: Objective) -> bool:
+    return objective.is_online and "advantage" in objective.columns
+
+
+def check_rollout_options(options: RolloutOptions, objective: Objective, rewards: int, others: int = 0) -> None:
+    """Raise for a value that a run cannot work with. It has `rewards` functions, and `others` from environments."""
+    if reads_rewards(objective) and not rewards + others:
         raise ValueError(
             "Reinforcement learning needs reward_funcs, to score the completions: exact_match, math, "
             "file.py:function, a reward model, or from Python a function."
         )
-    if rewards:
+    if rewards or objective.is_online:
         _check_whole(options, "max_completion_length", 1)
         _check_weights(options.reward_weights, rewards)
-    if not is_online:
+    if not objective.is_online:
         return
-    _check_whole(options, "num_generations", 2, " A completion is judged against the others of its prompt.")
-    _check_whole(options, "grpo_iterations", 1)
-    _check_whole(options, "rollout_top_k", 0)
+    if reads_rewards(objective):
+        _check_whole(options, "num_generations", 2, " A completion is judged against the others of its prompt.")
+    else:
+        refuse_changed(options, ("grpo_scale_rewards", "grpo_iterations"), "objective='grpo'")
+    for name, least in {"num_generations": 1, "grpo_iterations": 1, "rollout_top_k": 0}.items():
+        _check_whole(options, name, least)
+    _check_whole(options, "max_tool_calling_iterations", 0)
     check_numbers(options, "rollout_temperature", positive=True)
     check_numbers(options, "rollout_top_p", positive=True, at_most=1)
     check_choice(options, "grpo_scale_rewards", _SCALES)
+    options.tool_timeout = number("tool_timeout", options.tool_timeout, positive=True)
+    options.max_sampler_gap = number("max_sampler_gap", options.max_sampler_gap, positive=True)
+    _check_vllm(options)
+
+
+def refuse_changed(options: RolloutOptions, names: Iterable[str], needs: str) -> None:
+    """A subclass's own default does not count as set."""
+    for name in names:
+        if getattr(options, name) not in (None, getattr(type(options), name)):
+            raise ValueError(f"{name} would have no effect without {needs}.")
+
+
+def _check_vllm(options: RolloutOptions) -> None:
+    if not options.use_vllm:
+        refuse_changed(options, ("vllm_mode", "vllm_server_base_url", "vllm_gpu_memory_utilization"), "use_vllm")
+        return
+    check_choice(options, "vllm_mode", _VLLM_MODES)
+    check_numbers(options, "vllm_gpu_memory_utilization", positive=True, at_most=1)
+    if options.vllm_mode == "colocate":
+        refuse_changed(options, ["vllm_server_base_url"], "vllm_mode='server'")
+    else:
+        refuse_changed(options, ["vllm_gpu_memory_utilization"], "vllm_mode='colocate'")
+        if not str(options.vllm_server_base_url).startswith(("http://", "https://")):
+            raise ValueError("vllm_mode='server' needs vllm_server_base_url, such as http://localhost:8000.")
+    if options.rollout_top_p < 1 or options.rollout_top_k:
+        raise ValueError(
+            "use_vllm cannot go with rollout_top_p or rollout_top_k: vLLM reports log-probabilities after them, which "
+            "would bias the importance weights. Leave them out."
+        )
+    require_extra("vllm", "vllm", "use_vllm")
 
 
 def refuse_idle_options(options: RolloutOptions, is_online: bool, rewards: int) -> None:
-    """A subclass's own default does not count as set."""
-    for name in () if is_online else (each.name for each in fields(RolloutOptions)):
-        is_general = name in _FOR_ANY_OBJECTIVE
-        if getattr(options, name) not in (None, getattr(type(options), name)) and not (is_general and rewards):
-            needs = "reward_funcs" if is_general else "objective='grpo', or a token_objective"
-            raise ValueError(f"{name} would have no effect without {needs}.")
+    if is_online:
+        return
+    others = (each.name for each in fields(RolloutOptions) if each.name not in _FOR_ANY_OBJECTIVE)
+    refuse_changed(options, others, "objective='grpo', a token_objective or distill_on_policy")
+    if not rewards:
+        refuse_changed(options, _FOR_ANY_OBJECTIVE, "reward_funcs")
 
 
 def _check_whole(options: RolloutOptions, name: str, least: int, reason: str = "") -> None:

@@ -51,6 +51,7 @@ class PrefixCache:
         self._tree, self._steps, self._device = tree, steps, device
         self._key_positions = to_device(tree.positions, device)
         self._longest_prompt = max(tree.positions) + 1
+        self._order = np.arange(len(owners))  # the sequence in each row of the own keys, the dropped ones last
         self._masks: dict[object, list[Tensor | None]] = {}
         self._lay_out(owners)
 
@@ -70,14 +71,35 @@ class PrefixCache:
         self._masks.clear()
 
     def keep(self, rows: Indices) -> None:
-        """Drop all other sequences. Those before the first gap stay where they are."""
-        unmoved = int((rows == np.arange(len(rows))).sum())
-        moved = to_device(rows[unmoved:], self._device)
+        """Drop all other sequences, whose keys move behind these. Those before the first gap stay where they are."""
+        unmoved, live = int((rows == np.arange(len(rows))).sum()), len(self._owners)
+        sources = np.concatenate([rows[unmoved:], np.setdiff1d(np.arange(live), rows)])
+        self._order[unmoved:live] = self._order[sources]
+        moved = to_device(sources, self._device)
         for layer in self.layers:
             for own in (layer.own_keys, layer.own_values):
                 filled = own[:, :, : self.length]
-                filled[unmoved : len(rows)] = filled.index_select(0, moved.to(own.device))
+                filled[unmoved:live] = filled.index_select(0, moved.to(own.device))
         self._lay_out(self._owners[rows])
+
+    @property
+    def slots(self) -> int:
+        """The tokens in what `held` returns: the tree's, and then as many for each sequence."""
+        return len(self._tree.token_ids) + len(self._order) * self.length
+
+    def own_slots(self, sequence: int) -> Indices:
+        """Those of a sequence, by its index before any was dropped. The ones after its last step mean nothing."""
+        row = int(np.flatnonzero(self._order == sequence)[0])
+        return len(self._tree.token_ids) + row * self.length + np.arange(self.length)
+
+    def held(self, index: int) -> tuple[Tensor, Tensor]:
+        """All keys and values of a layer, each [slots, key heads, size]."""
+
+        def joined(of_tree: Tensor, own: Tensor) -> Tensor:
+            return torch.cat([of_tree[0].transpose(0, 1), own[:, :, : self.length].transpose(1, 2).flatten(0, 1)])
+
+        layer = self.layers[index]
+        return joined(layer.tree_keys, layer.own_keys), joined(layer.tree_values, layer.own_values)
 
     def attend(self, index: int, query: Tensor, key: Tensor, value: Tensor, rule: Rule, sinks: Tensor | None) -> Tensor:
         """Store this step's keys and values in layer `index`, and attend. Tensors are [rows, heads, size]."""

@@ -39,6 +39,11 @@ class PrefixTree:
         self._add_children(range(len(prompts)), depth=0, parent=-1)
         self.segments = Segments([len(node.tokens) for node in self.nodes], self._parents)
 
+    def path(self, prompt: int) -> Indices:
+        """Where this prompt's tokens lie in the row."""
+        own = (node.tokens for node in self.nodes if int(prompt) in node.prompts)
+        return np.concatenate([np.arange(tokens.start, tokens.stop) for tokens in own])
+
     def _add_children(self, members: Sequence[int], depth: int, parent: int) -> None:
         """`members` are prompts that share their first `depth` tokens, and go on after them."""
         for _, group in groupby(members, key=lambda index: self.prompts[index][depth]):

@@ -1,6 +1,6 @@
 """A dataset as the prompts to complete: each one's tokens, and what a reward function is told of its row."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 
 import datasets
@@ -14,6 +14,8 @@ from axo_core.data.chat.template import Template, resolve_template
 from axo_core.data.example import NewRow, Row, Tokens
 from axo_core.data.prompts import ids_before_answer, prompt_ids
 from axo_core.data.vocabulary import Vocabulary
+from axo_core.rollouts.openings import Openings
+from axo_core.rollouts.rewards import RolloutError
 
 
 class Prompts:
@@ -25,6 +27,7 @@ class Prompts:
     Args:
         name: the dataset's, for messages.
         limit: the most tokens in a prompt with a completion of `max_completion_length`.
+        openings: what makes the tokens instead, if the model may call tools.
     """
 
     def __init__(
@@ -35,12 +38,14 @@ class Prompts:
         limit: int | None,
         max_completion_length: int,
         vocabulary: Vocabulary | None = None,
+        openings: Openings | None = None,
     ) -> None:
         if is_stream(dataset):
             raise ValueError(f"{name} is a stream, but prompts are counted and numbered ahead. Give a dataset.")
         if len(dataset) == 0:
             raise ValueError(f"{name} is empty.")
         self.dataset, self.name, self.tokenizer = dataset, name, tokenizer
+        self.limit, self.openings, self._vocabulary = limit, openings, vocabulary
         self.ids: list[Tokens] = []
         self.columns: dict[str, None] = {}  # those that any row has, in order
         template = cache(partial(_own_template, tokenizer))
@@ -69,9 +74,19 @@ class Prompts:
             row["prompt"] = [{key: value for key, value in turn.items() if value is not None} for turn in row["prompt"]]
         return row
 
+    def check_sampled(self, sequences: Iterable[list[int]]) -> None:
+        """An outside sampler may have another tokenizer, and a teacher fewer tokens."""
+        try:
+            if self._vocabulary is not None:
+                self._vocabulary.check_dataset([{"input_ids": ids} for ids in sequences], "the rollouts")
+        except ValueError as error:
+            raise RolloutError(str(error)) from None
+
     def _tokens(self, row: Row, template: Callable[[bool], Template]) -> Tokens:
         if not isinstance(row, Mapping):
             raise ValueError(f'it is a {type(row).__name__}. Give each prompt a row, as in {{"prompt": "2 + 2?"}}.')
+        if self.openings is not None:
+            return self.openings.tokens(row)
         if row.get("prompt_ids") is not None:
             ids = np.asarray(row["prompt_ids"])
             if ids.ndim != 1 or not len(ids) or ids.dtype.kind not in "iu":

@@ -3,12 +3,11 @@
 import asyncio
 import inspect
 import math
-import threading
 import traceback
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 from axo_core.checkpoint.checkpointer import BetweenStepsError
 from axo_core.data.layouts import is_list
 from axo_core.data.summary import excerpt
+from axo_core.rollouts.workers import event_loop
 
 RewardFunction = Callable[..., Any]  # it returns a number or None for each completion, or an awaitable of those
 Floats = NDArray[np.float64]
@@ -24,8 +24,8 @@ KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_me
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
-class RewardError(BetweenStepsError):
-    """A reward function has raised, or has returned something that is no reward."""
+class RolloutError(BetweenStepsError):
+    """A reward function, an environment or a sampler of the user's has raised, or has given what cannot be trained."""
 
 
 @dataclass
@@ -68,24 +68,18 @@ class Rewards:
         """[count, functions], with NaN where a function has returned None. Async ones run at the same time."""
         results = []
         for name, function in zip(self.names, self.functions, strict=True):
-            with _blaming(name):
-                results.append(function(**_accepted(function, keywords)))
+            with blaming(f"The reward function {name}"):
+                results.append(function(**accepted(function, keywords)))
         waiting = {
-            at: asyncio.run_coroutine_threadsafe(_awaited(result), self._loop)
+            at: asyncio.run_coroutine_threadsafe(_awaited(result), event_loop())
             for at, result in enumerate(results)
             if inspect.isawaitable(result)
         }
         for at, future in waiting.items():
-            with _blaming(self.names[at]):
+            with blaming(f"The reward function {self.names[at]}"):
                 results[at] = future.result()
-        return np.stack([_checked(name, each, count) for name, each in zip(self.names, results, strict=True)], 1)
-
-    @cached_property
-    def _loop(self) -> asyncio.AbstractEventLoop:
-        """One for the whole run, since clients bind to theirs. It has its own thread, as a notebook's is taken."""
-        loop = asyncio.new_event_loop()
-        threading.Thread(target=loop.run_forever, name="rewards", daemon=True).start()
-        return loop
+        columns = [_checked(name, each, count) for name, each in zip(self.names, results, strict=True)]
+        return np.array(columns).reshape(len(self), count).T
 
 
 async def _awaited(result: Awaitable[object]) -> object:
@@ -98,7 +92,7 @@ def _name_of(function: RewardFunction) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def _accepted(function: RewardFunction, keywords: Mapping[str, object]) -> Mapping[str, object]:
+def accepted(function: RewardFunction, keywords: Mapping[str, object]) -> Mapping[str, object]:
     """A function without `**kwargs` gets the keywords that it names."""
     parameters = inspect.signature(function).parameters
     if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
@@ -107,19 +101,19 @@ def _accepted(function: RewardFunction, keywords: Mapping[str, object]) -> Mappi
 
 
 @contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def blaming(culprit: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = f"{frame.filename}, line {frame.lineno}"
-        raise RewardError(f"The reward function {name} raised {error!r} ({place}).") from error
+        raise RolloutError(f"{culprit} raised {error!r} ({place}).") from error
 
 
 def _checked(name: str, result: object, count: int) -> Floats:
     if not is_list(result) or len(result) != count:
         found = f"{len(result):,} rewards" if is_list(result) else excerpt(result)
-        raise RewardError(
+        raise RolloutError(
             f"The reward function {name} returned {found} for {count:,} completions. Return a list with a number, or "
             "None, for each."
         )
@@ -128,7 +122,7 @@ def _checked(name: str, result: object, count: int) -> Floats:
         if value is None:
             continue
         if isinstance(value, str) or is_list(value) or not hasattr(value, "__float__") or not math.isfinite(value):
-            raise RewardError(
+            raise RolloutError(
                 f"The reward function {name} returned {excerpt(value)} for completion {at}. Return a finite number, "
                 "or None where it has no verdict."
             )

@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass, field
 from itertools import islice
 from typing import Any
 
+import torch
+
 from axo_core.batch.batch import Batch
 from axo_core.batch.dataset import Rows
 from axo_core.batch.samplers import Order, SeededOrder, for_whole_job
@@ -14,10 +16,13 @@ from axo_core.batch.seeding import mixed_seed
 from axo_core.batch.sources import BatchSource, LoaderPlan
 from axo_core.labels import IGNORE
 from axo_core.loss.engine import StoreMetrics
+from axo_core.loss.reading import read_in_passes
 from axo_core.parallel.ranks import Ranks
 from axo_core.rollouts.completion_log import CompletionLog
 from axo_core.rollouts.groups import ScoredGroups
 from axo_core.rollouts.micro_batches import Rollout, Share, collate, deal
+from axo_core.rollouts.mismatch import SamplerCheck, importance_weights
+from axo_core.rollouts.options import reads_rewards
 from axo_core.rollouts.rewards import Floats
 from axo_core.rollouts.sampler import Sampler
 from axo_core.rollouts.steps import PromptSets
@@ -47,6 +52,7 @@ class RolloutSource(BatchSource):
     _tokens: int = 0
     _idle_sets: int = 0
     _has_begun: bool = False
+    _check: SamplerCheck = field(default_factory=SamplerCheck)
 
     def loader(self, plan: LoaderPlan) -> "RolloutLoader":
         size = plan.batch_size * plan.micro_batches * plan.ranks.dp_size
@@ -56,7 +62,8 @@ class RolloutSource(BatchSource):
 
     def state_dict(self) -> dict[str, Any]:
         pending = [[asdict(rollout) for rollout in group] for group in self._pending]
-        return {"format": _FORMAT, "pending": pending, "tokens": self._tokens, "idle_sets": self._idle_sets}
+        counts = {"tokens": self._tokens, "idle_sets": self._idle_sets, "first_gap": self._check.first_gap}
+        return {"format": _FORMAT, "pending": pending, **counts}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state.get("format") != _FORMAT:
@@ -64,8 +71,9 @@ class RolloutSource(BatchSource):
                 "The checkpoint's rollouts are from another source of batches, or from a later axo-core. Upgrade, or "
                 "start a new run from its weights."
             )
-        self._pending = [[Rollout(**rollout) for rollout in group] for group in state["pending"]]
+        self._pending = [list(map(Rollout.from_stored, group)) for group in state["pending"]]
         self._tokens, self._idle_sets = state["tokens"], state["idle_sets"]
+        self._check = SamplerCheck(state["first_gap"])
 
     def batches(self, sets: PromptSets, plan: LoaderPlan) -> Iterator[Batch]:
         """This replica's micro-batches, for the rest of the epoch."""
@@ -75,14 +83,14 @@ class RolloutSource(BatchSource):
         self._begin_log()
         for indices in remaining:
             groups = self._pending if iterations_done else []
-            groups = groups or self._sample(indices, mixed_seed(plan.seed, sets.epoch))
-            shares = deal(groups, plan.micro_batches * plan.ranks.dp_size, runner().objective.skips_zero_advantages)
+            groups = groups or self._sample(indices, mixed_seed(plan.seed, sets.epoch), plan)
+            shares = self._deal(groups, plan)
             if iterations > 1 and any(each.old_logp is None for share in shares for each in share.computed):
                 self._add_old_logp(shares, plan.ranks)
             for iteration in range(iterations_done, iterations):
                 self._pending = groups if iteration + 1 < iterations else []
                 for share in _own(shares, plan.ranks):
-                    yield collate(share, options)
+                    yield collate(share, runner().objective, options)
             iterations_done = 0
 
     def _begin_log(self) -> None:
@@ -90,18 +98,44 @@ class RolloutSource(BatchSource):
             self._has_begun = True
             self.log.begin(self.sampler.state().global_step)
 
-    def _sample(self, indices: Sequence[int], seed: int) -> list[list[Rollout]]:
+    def _deal(self, groups: list[list[Rollout]], plan: LoaderPlan) -> list[Share]:
+        skips = self.sampler.runner().objective.skips_zero_advantages
+        return deal(groups, plan.micro_batches * plan.ranks.dp_size, skips)
+
+    def _sample(self, indices: Sequence[int], seed: int, plan: LoaderPlan) -> list[list[Rollout]]:
         scored = self.sampler.sample(indices, seed)
         advantages = scored.advantages(self.sampler.options.grpo_scale_rewards)
+        groups = _rollouts(scored, advantages, self.sampler)
+        if self.sampler.is_outside and not all(math.isnan(x) for each in scored.episodes for x in each.logprobs):
+            for rollout, episode in zip((each for group in groups for each in group), scored.episodes, strict=True):
+                rollout.sampler_logp = episode.logprobs
+            self._hold_against_model(self._deal(groups, plan), plan.ranks)
         self._tokens += scored.tokens()
         self.store_metrics(_statistics(scored, self.sampler) | {"num_tokens": (self._tokens, "max")}, "train", 1)
         if self.log is not None:
             self.log.write(self.sampler.state().global_step + 1, scored.groups[0], scored.names, advantages[0])
         if self.show is not None:
             self.show(scored.groups[0].texts[0])
-        groups = _rollouts(scored, advantages, self.sampler)
-        self._watch_signal(groups, has_advantages=bool(advantages.any()))
+        if reads_rewards(self.sampler.runner().objective):
+            self._watch_signal(groups, has_advantages=bool(advantages.any()))
         return groups
+
+    def _hold_against_model(self, shares: list[Share], ranks: Ranks) -> None:
+        """Refuse a sampler with other weights. vLLM's importance weights go into the advantages, as a factor."""
+        runner, options = self.sampler.runner(), self.sampler.options
+        computed = [rollout for share in shares for rollout in share.computed]
+        self._add_old_logp(shares, ranks)
+        is_half = runner.is_half or any(weight.dtype != torch.float32 for weight in runner.model.parameters())
+        metrics = self._check.judge(computed, is_half, options.max_sampler_gap)
+        if computed and options.use_vllm and reads_rewards(runner.objective):
+            weights = importance_weights(computed)
+            for rollout, weight in zip(computed, weights.tolist(), strict=True):
+                rollout.advantage *= weight
+            for reduction in ("mean", "min", "max"):
+                metrics[f"sampling/importance_sampling_ratio/{reduction}"] = torch.from_numpy(weights), reduction
+        self.store_metrics(metrics, "train", 1)
+        for rollout in computed if options.grpo_iterations == 1 else ():
+            rollout.old_logp = None  # so that the ratio is exactly 1
 
     def _watch_signal(self, groups: list[list[Rollout]], has_advantages: bool) -> None:
         teaches = any(rollout.advantage and not rollout.is_masked for group in groups for rollout in group)
@@ -121,14 +155,14 @@ class RolloutSource(BatchSource):
         """From a pass as training makes it. In half precision the sampler's own would differ by enough to clip."""
         runner, options, found = self.sampler.runner(), self.sampler.options, []
         for share in _own(shares, ranks):
-            batch = runner.objective.model_inputs(collate(share, options))
-            values, _ = runner.read(runner.model, batch, options.rollout_temperature)
-            found.append(values.cpu()[batch.targets != IGNORE].tolist())
+            batch = runner.objective.model_inputs(collate(share, runner.objective, options))
+            values = read_in_passes(runner, runner.model, batch, options.rollout_temperature)
+            found.append(values[batch.targets != IGNORE].tolist())
         by_replica = dict(ranks.gather([(ranks.dp_rank, found)]))
         for replica, theirs in by_replica.items():
             for share, logprobs in zip(shares[replica :: ranks.dp_size], map(iter, theirs), strict=True):
                 for rollout in share.computed:
-                    rollout.old_logp = list(islice(logprobs, len(rollout.token_ids)))
+                    rollout.old_logp = list(islice(logprobs, rollout.tokens))
 
 
 @dataclass
@@ -170,8 +204,9 @@ class EvaluationRollouts:
         scored = sampler.sample(range(len(self.dataset)), mixed_seed(self.plan.seed, _EVALUATION))
         self.store_metrics(_statistics(scored, sampler), "eval", 1)
         groups = _rollouts(scored, scored.advantages(sampler.options.grpo_scale_rewards), sampler)
-        shares = deal(groups, len(self) * ranks.dp_size, sampler.runner().objective.skips_zero_advantages)
-        return (collate(share, sampler.options) for share in _own(shares, ranks))
+        objective = sampler.runner().objective
+        shares = deal(groups, len(self) * ranks.dp_size, objective.skips_zero_advantages)
+        return (collate(share, objective, sampler.options) for share in _own(shares, ranks))
 
 
 def _own(shares: list[Share], ranks: Ranks) -> list[Share]:
@@ -179,6 +214,8 @@ def _own(shares: list[Share], ranks: Ranks) -> list[Share]:
 
 
 def _statistics(scored: ScoredGroups, sampler: Sampler) -> dict[str, object]:
+    if not reads_rewards(sampler.runner().objective):
+        return {**scored.statistics()}
     without_spread = scored.share_without_spread(sampler.options.grpo_scale_rewards)
     return {**scored.statistics(), "frac_reward_zero_std": without_spread}
 
@@ -187,8 +224,8 @@ def _rollouts(scored: ScoredGroups, advantages: Floats, sampler: Sampler) -> lis
     masks = sampler.options.mask_truncated_completions
     return [
         [
-            Rollout(group.prompt_ids, token_ids, advantage, is_masked=masks and not finished)
-            for token_ids, finished, advantage in zip(group.completion_ids, group.finished, own, strict=True)
+            Rollout(episode.branches, advantage, is_masked=masks and not episode.finished)
+            for episode, advantage in zip(group.episodes, own, strict=True)
         ]
         for group, own in zip(scored.groups, advantages.tolist(), strict=True)
     ]

@@ -18,7 +18,7 @@ from axo_core.objectives.base import Objective
 from axo_core.options import as_mapping, option
 from axo_core.parallel.schemes import SCHEMES
 from axo_core.redaction import hide_credentials
-from axo_core.rollouts.options import RolloutOptions
+from axo_core.rollouts.options import RolloutOptions, reads_rewards
 from axo_core.trainer.mixins.monitoring import MonitoringOptions
 from axo_core.trainer.mixins.optimizer import OptimizerOptions
 from axo_core.trainer.mixins.scheduler import SchedulerOptions
@@ -121,7 +121,7 @@ class AxolotlTrainingArguments(
     hub_token: str | None = field(default=None, repr=False, metadata={"help": "The token for pushes to the Hub."})
 
     def __post_init__(self) -> None:
-        if self.load_best_model_at_end and self.metric_for_best_model is None and objective_of(self).is_online:
+        if self.load_best_model_at_end and self.metric_for_best_model is None and reads_rewards(objective_of(self)):
             self.metric_for_best_model = "reward"
         if self.greater_is_better is None and is_better_when_lower(self.metric_for_best_model):
             self.greater_is_better = False

@@ -305,7 +305,8 @@ class LoaderHooks(TrainerParts):
     def _check_ahead(self, given: Rows) -> None:
         """Refuse wrong token ids, and columns that nothing reads, before the first step. `given` is not yet fitted."""
         evaluates = self.args.eval_strategy != "no" or self.args.eval_on_start
-        for name, dataset in by_name(self.eval_dataset).items() if evaluates and self._axo_rewards else ():
+        samples = self._axo_rewards or self._get_objective().is_online
+        for name, dataset in by_name(self.eval_dataset).items() if evaluates and samples else ():
             self._sampler_of(dataset, name)
         if self._get_objective().is_online:
             return

@@ -18,10 +18,12 @@ from axo_core.objectives.base import Objective
 from axo_core.rollouts.reward_sources import load_rewards
 from axo_core.rollouts.rewards import Rewards
 from axo_core.rollouts.sampler import Sampler
+from axo_core.rollouts.tools import Toolbox
+from axo_core.rollouts.vllm_engine import VllmEngine
 from axo_core.trainer.accelerator import compiles_whole
 from axo_core.trainer.datasets import vocabulary_of
 from axo_core.trainer.mixins.sequence_parallel import SequenceParallelMixin
-from axo_core.trainer.online import as_prompts, check_online_setup
+from axo_core.trainer.online import StepTimer, as_prompts, check_online_setup, make_toolbox, one_step_without_prompts
 from axo_core.trainer.padding import why_padding_is_needed
 
 if TYPE_CHECKING:
@@ -43,6 +45,9 @@ class TrainerParts(SequenceParallelMixin):
     _axo_ref_model: nn.Module | None = None
     _axo_reference: Reference | None = None
     _axo_rewards = Rewards([])
+    _axo_toolbox: Toolbox | None = None
+    _axo_vllm: VllmEngine | None = None
+    _axo_rollout_func: Any = None
     _evaluated: Rows = None  # the evaluation set that a loader was last made of, as it was given
     _probed: Probed
     _metric_buffers: MetricBuffers
@@ -54,18 +59,46 @@ class TrainerParts(SequenceParallelMixin):
         is_taken = any(name in inspect.signature(cls.__init__).parameters for cls in behind)
         return None if is_taken else kwargs.pop(name, None)
 
-    def _load_rewards(self, given: object, tokenizers: object) -> None:
-        """The trainer's keyword wins over the names in the arguments."""
-        args = self.args
-        self._axo_rewards = load_rewards(args.reward_funcs if given is None else given, args.device, tokenizers)
+    def _set_up_rollouts(
+        self, given: object, tokenizers: object, tools: object, environment_factory: object, rollout_func: Any
+    ) -> None:
+        """The trainer's keyword `reward_funcs` wins over the names in the arguments."""
+        args, objective = self.args, self._get_objective()
+        rewards = load_rewards(args.reward_funcs if given is None else given, args.device, tokenizers)
+        toolbox = make_toolbox(args, objective, tools, environment_factory, rollout_func)
+        of_environments = [] if toolbox is None else toolbox.reward_functions()
         is_own = self._has_own_loss or self._is_users("training_step") or isinstance(self.train_dataset, BatchSource)
-        check_online_setup(args, self._get_objective(), self._axo_rewards, is_own)
+        check_online_setup(args, objective, len(rewards), len(of_environments), is_own)
+        self._axo_rewards = Rewards([*rewards.functions, *of_environments])
+        self._axo_toolbox, self._axo_rollout_func = toolbox, rollout_func
+        if objective.is_online:
+            self._axo_vllm = VllmEngine(args, self.accelerator, self._ranks) if args.use_vllm else None
+            self.add_callback(StepTimer(self.store_metrics))
+        if self.train_dataset is None and callable(environment_factory) and args.max_steps > 0:
+            self.train_dataset = one_step_without_prompts(args, self._ranks)
 
     def _sampler_of(self, dataset: Rows, name: str) -> Sampler:
-        model = base_model(self.model)
-        vocabulary = vocabulary_of(model, {"ref_model": self._axo_ref_model}, allows_marks=False)
-        prompts = as_prompts(dataset, name, self.args, self.processing_class, model.config, vocabulary)
-        return Sampler(prompts, self._axo_rewards, self.args, lambda: self._runner, lambda: self.state)
+        model, args = base_model(self.model), self.args
+        others = {"ref_model": self._axo_ref_model, "teacher_model": self._axo_teacher}
+        is_online = self._get_objective().is_online
+        vocabulary = vocabulary_of(model, others if is_online else {}, allows_marks=False)
+        prompts = as_prompts(dataset, name, args, self.processing_class, model.config, vocabulary, self._axo_toolbox)
+        return Sampler(
+            prompts,
+            self._axo_rewards,
+            args,
+            runner=lambda: self._runner,
+            state=lambda: self.state,
+            rollout_func=None if self._axo_rollout_func is None else self._call_rollout_func,
+            vllm=self._axo_vllm,
+            waits_for_tools=args.full_determinism,
+        )
+
+    def _call_rollout_func(self, prompts: list[object]) -> object:
+        """Such a function may read these attributes of TRL's trainer."""
+        self.num_generations = self.args.num_generations
+        self.vllm_generation = None if self._axo_vllm is None else self._axo_vllm.adapter
+        return self._axo_rollout_func(prompts, self)
 
     def _get_objective(self) -> Objective:
         config = getattr(getattr(self, "model", None), "config", None)
@@ -99,6 +132,7 @@ class TrainerParts(SequenceParallelMixin):
             fused_layers=args.fused_layers,
             needs_logits="compute_loss_func" if self.compute_loss_func else smoothing,
             compiled=args.torch_compile or args.fp8,
+            max_tokens_per_pass=args.max_tokens_per_pass,
         )
         return Runner(
             model=unwrapped(self.model),

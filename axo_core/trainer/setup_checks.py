@@ -23,6 +23,8 @@ def check_second_models(objective: Objective, ref_model: nn.Module | None, teach
         raise ValueError("ref_model would have no effect: only dpo, kto, grpo_beta and reference=True read it.")
     if teacher is not None and not objective.teacher:
         raise ValueError("teacher_model would have no effect without objective='distill'.")
+    if teacher is None and objective.teacher and objective.is_online:
+        raise ValueError("distill_on_policy needs teacher_model, to score what the student samples.")
     for name, model in (("ref_model", ref_model), ("teacher_model", teacher)):
         if score_layer(model) is not None:
             raise ValueError(f"{name} has a scalar head, and so gives no log-probabilities. Pass a language model.")

@@ -56,6 +56,7 @@ from axo_core.trainer.mixins.scheduler import SchedulerMixin
 from axo_core.trainer.non_finite import NonFiniteGuard
 
 _KEYWORDS = ("ref_model", "teacher_model", "reward_funcs", "reward_processing_classes")
+_FOR_AGENTS = ("tools", "environment_factory", "rollout_func")
 
 
 class AxolotlTrainer(
@@ -72,8 +73,8 @@ class AxolotlTrainer(
     """A Trainer that packs samples, fuses the loss and trains several objectives, exactly in any layout.
 
     It takes the stock Trainer's arguments, and the keywords `objective`, `ref_model`, `teacher_model`, `reward_funcs`,
-    `reward_processing_classes`, `eval_data_collator`, `bench_data_collator` and `dataset_tags`. docs/subclassing.md
-    lists the hooks.
+    `reward_processing_classes`, `tools`, `environment_factory`, `rollout_func`, `eval_data_collator`,
+    `bench_data_collator` and `dataset_tags`. docs/subclassing.md lists the hooks.
     """
 
     model: Any
@@ -100,6 +101,7 @@ class AxolotlTrainer(
         self._probed, self._metric_buffers, self._eval_loss = Probed(), MetricBuffers(), MetricBuffer()
         self._dropout, self._evaluations = KnownDropout(), {}
         ref_model, teacher, *rewards = (self._own_keyword(kwargs, name, AxolotlTrainer) for name in _KEYWORDS)
+        for_agents = [self._own_keyword(kwargs, name, AxolotlTrainer) for name in _FOR_AGENTS]
         super().__init__(model, with_all_options(args), *rest, **kwargs)
         self._model_takes_count = self.model_accepts_loss_kwargs
         keep_trainable(self.model)
@@ -122,7 +124,7 @@ class AxolotlTrainer(
         setup_checks.check_second_models(chosen, ref_model, teacher)
         self._axo_ref_model = None if ref_model is None else frozen(ref_model, self.model, device, "ref_model")
         self._axo_teacher = None if teacher is None else frozen(teacher, self.model, device, "teacher_model")
-        self._load_rewards(*rewards)
+        self._set_up_rollouts(*rewards, *for_agents)
         self._check_setup()
 
     def _check_setup(self) -> None:

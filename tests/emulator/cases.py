@@ -141,6 +141,7 @@ CASES = {
     "resume": resume_continues,
     "generation with a window": lambda _: on_device.generates_as_on_the_cpu(whole, "mistral"),
     "generation by a hybrid": lambda _: on_device.generates_as_on_the_cpu(whole, "lfm2", **HYBRID["config"]),
+    "turns from cached keys": lambda _: on_device.goes_on_from_cached_keys(split, "mistral"),
     "generation in bf16": lambda _: on_device.generates_in_bfloat16(whole),
     "generation's host syncs": generation_reads_the_device_once_in_16_tokens,
     "split generation": lambda _: on_device.generates_as_on_the_cpu(split, "mistral"),

@@ -21,6 +21,11 @@ def test_shared_prefixes(family):
     on_device.generates_as_on_the_cpu(place, family, attn_implementation="eager")
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_turns_go_on_from_cached_keys(family):
+    on_device.goes_on_from_cached_keys(place, family)
+
+
 def test_a_hybrid():
     on_device.generates_as_on_the_cpu(place, "lfm2", layer_types=["conv", "full_attention"])
 

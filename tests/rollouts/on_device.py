@@ -3,7 +3,10 @@
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tests.rollouts.full_pass import PROMPTS, STOPS, decoder_of, sample, token_ids_of, worst_error
+from axo_core.parallel.ranks import Ranks
+from axo_core.rollouts.engines import OwnEngine, Request
+from axo_core.rollouts.token_choice import Sampling
+from tests.rollouts.full_pass import PROMPTS, STOPS, decoder_of, sample, token_ids_of, tokens, worst_error
 from tests.tiny import tiny_model
 from tests.training import with_lora
 
@@ -27,6 +30,31 @@ def generates_as_on_the_cpu(place, family="llama", **config):
     assert token_ids_of(groups) == token_ids_of(sample(whole, **options))
     assert worst_error(whole, PROMPTS, groups) < 1e-4
     assert decoder_of(placed) == decoder_of(whole)
+
+
+def three_turns(model):
+    """Each turn's requests and completions. One episode sits a turn out, and one has its past rewritten."""
+    engine = OwnEngine(model, Sampling(1.0, 1.0, 0), tuple(STOPS), Ranks())
+    requests = [Request(tuple(prompt), 4 + 3 * number, 0, number) for prompt in PROMPTS for number in range(2)]
+    for turn in range(3):
+        late = [requests.pop(0)] if turn == 1 else []
+        turns = engine.complete(requests)
+        yield requests, [each.completion for each in turns]
+        requests = [
+            request._replace(context=(*request.context, *completion.token_ids, *tokens(1 + at % 3, at)), trace=trace)
+            for at, (request, (completion, trace)) in enumerate(zip(requests, turns, strict=True))
+        ]
+        requests[-1] = requests[-1]._replace(context=requests[-1].context[:3] + requests[-1].context[5:])
+        requests += late
+
+
+def goes_on_from_cached_keys(place, family="llama", **config):
+    whole = tiny_model(family, **config)
+    for requests, completions in three_turns(place(tiny_model(family, **config))):
+        assert worst_error(whole, [list(each.context) for each in requests], [[each] for each in completions]) < 1e-4
+        for request, completion in zip(requests, completions, strict=True):
+            assert completion.finished or len(completion.token_ids) == request.room
+            assert len(completion.token_ids) <= request.room
 
 
 def generates_in_bfloat16(place):

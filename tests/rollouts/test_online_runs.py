@@ -175,8 +175,9 @@ def test_a_failing_reward_saves_the_run_which_then_resumes_exactly(tmp_path):
 
 
 def test_the_stored_state_of_format_1_is_read(tmp_path):
-    rollout = {"prompt_ids": [5, 6], "token_ids": [7], "advantage": 0.5, "is_masked": False, "old_logp": [-1.0]}
-    stored = {"format": 1, "pending": [[rollout]], "tokens": 3, "idle_sets": 0}
+    branches = [{"token_ids": [5, 6, 7], "is_sampled": [False, False, True]}]
+    rollout = {"branches": branches, "advantage": 0.5, "is_masked": False, "old_logp": [-1.0], "sampler_logp": None}
+    stored = {"format": 1, "pending": [[rollout]], "tokens": 3, "idle_sets": 0, "first_gap": 0.01}
     source = online_trainer(tmp_path).get_train_dataloader().source
     source.load_state_dict(stored)
     assert source.state_dict() == stored

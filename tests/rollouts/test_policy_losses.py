@@ -1,5 +1,7 @@
 """Each policy loss against every completion alone in float64, and against TRL's GRPOTrainer."""
 
+import traceback
+
 import pytest
 import torch
 from datasets import Dataset
@@ -69,6 +71,7 @@ def test_a_loss_is_exact_and_equals_trls(tmp_path, options):
     assert ("kl" in logs[-1]) == ("grpo_beta" in options)
     assert logs[-1].get("kl", 1) > 1e-3
 
+    assert all(log["step_time"] > 0 for log in logs)
     unlike = {"step_time"}
     if "grpo_beta" not in options:  # ours is over the tokens that are computed
         unlike.add("entropy")
@@ -85,6 +88,20 @@ def test_a_loss_is_exact_and_equals_trls(tmp_path, options):
 )
 def test_lora_against_its_starting_adapter(tmp_path, family, options):
     assert_exact(tmp_path, with_lora(policy(family)), CASES["dapo"] | TWICE, **options)
+
+
+def test_passes_without_a_gradient_keep_to_the_limit_too(tmp_path):
+    trainer, sizes = online_trainer(tmp_path, max_tokens_per_pass=45, grpo_beta=0.3, **TWICE), []
+    embeddings = trainer.model.get_input_embeddings()
+
+    def record(module, ids, output):
+        if output.shape[0] == 1 and "read_in_passes" in (frame.name for frame in traceback.extract_stack()):
+            sizes.append(ids[0].numel())
+
+    embeddings.register_forward_hook(record)
+    trainer.train()
+    assert len(sizes) > 12
+    assert max(sizes) <= 45
 
 
 def test_a_hybrid(tmp_path):
