@@ -178,7 +178,8 @@ def test_trl_makes_the_same_contexts_and_step_of_the_same_turns(tmp_path):
 def outcome(folder, template, size, **options):
     seen = Seen()
     parts = {"reward_funcs": seen, "eval_dataset": ROWS[:1]}  # so that a second rank has none
-    options |= {"per_device_train_batch_size": size, "eval_strategy": "epoch", "max_steps": 2}
+    options |= {"per_device_train_batch_size": size, "eval_strategy": "steps", "eval_steps": 2, "max_steps": 2}
+    options["max_tool_calling_iterations"] = 2
     trainer = agent_trainer(folder, talker(template=template), ROWS[:3], parts, **options)
     weights = train(trainer).weights
     episodes = sorted(gather_object([ids for keywords in seen.calls for ids in keywords["completion_ids"]]))
@@ -193,6 +194,7 @@ def on_two_ranks(folder, name, template):
     def run(output, resume=None):
         with engine(name) as options:
             saving = {"save_strategy": "steps", "save_steps": 1, "grpo_iterations": 2, "max_steps": 3}
+            options |= {"optim": "adamw_torch", "learning_rate": 1e-3, "max_tool_calling_iterations": 1}
             return train(
                 agent_trainer(output, talker(template=template), per_device_train_batch_size=1, **saving | options),
                 resume,
