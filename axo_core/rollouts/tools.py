@@ -59,6 +59,9 @@ class Workspace:
 
         return self.worker.submit(run)
 
+    def reward(self) -> Future[object]:
+        return self.worker.submit(self.environment.get_reward)
+
     def abandon(self) -> None:
         self.is_abandoned, self.worker = True, Worker(has_thread=True)
 
@@ -110,10 +113,7 @@ class Toolbox:
 
     def _reward_of(self, cls: type) -> RewardFunction:
         def reward() -> list[object]:
-            outcomes = [
-                each.worker.submit(each.environment.get_reward) if type(each.environment) is cls else None
-                for each in self.in_use
-            ]
+            outcomes = [each.reward() if type(each.environment) is cls else None for each in self.in_use]
             return [None if outcome is None else outcome.result() for outcome in outcomes]
 
         reward.__name__ = cls.__name__
@@ -134,7 +134,7 @@ class Toolbox:
         return workspace
 
 
-def _checked_tools(tools: object) -> list[Function]:
+def _checked_tools(tools: Any) -> list[Function]:
     given = [] if tools is None else list(tools) if isinstance(tools, list | tuple) else [tools]
     for tool in given:
         if not (callable(tool) and hasattr(tool, "__name__")):
