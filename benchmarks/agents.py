@@ -77,7 +77,7 @@ def axo(model, tokenizer, data, job):
 
     order = {"num_train_epochs": 1, "curriculum_sampling": True, "progress": "none"}
     layout = {"per_device_train_batch_size": job.prompts, "max_tool_calling_iterations": job.turns - 1}
-    args = AxolotlTrainingArguments(**common(job), **order, **layout)
+    args = AxolotlTrainingArguments(**common(job), **order, **layout, objective="grpo")
     return AxolotlTrainer(
         model, args, train_dataset=data, processing_class=tokenizer, reward_funcs=varied, tools=[look_up]
     )
