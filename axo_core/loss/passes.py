@@ -105,9 +105,7 @@ class Passes:
         unpadded = not (batch.is_packed or runner.demands.has_own_loss or runner.why_padded(batch))
         limit = self.limit * runner.ranks.sequence_degree
         if self.of_rollouts and math.isinf(limit):
-            usual = _ROLLOUT_TOKENS_ON_CPU if runner.device.type == "cpu" else _ROLLOUT_TOKENS_ON_ACCELERATOR
-            longest = int(batch["position_ids"].max()) + 1
-            limit = max(usual * runner.ranks.sequence_degree, _ROLLOUTS_IN_A_PASS * longest)
+            limit = limit_for_rollouts(batch, runner.device, runner.ranks.sequence_degree)
         return plan_passes(batch, limit, self.together, unpadded)
 
     def _run(
@@ -142,6 +140,13 @@ class Passes:
         self.limit = tokens // 2
         if runner.ranks.is_first:
             logger.warning("Out of memory: the step starts again with max_tokens_per_pass=%d.", self.limit)
+
+
+def limit_for_rollouts(batch: Batch, device: torch.device, sequence_degree: int = 1) -> int:
+    """The tokens in a pass, where no option sets them."""
+    usual = _ROLLOUT_TOKENS_ON_CPU if device.type == "cpu" else _ROLLOUT_TOKENS_ON_ACCELERATOR
+    longest = int(batch["position_ids"].max()) + 1
+    return max(usual * sequence_degree, _ROLLOUTS_IN_A_PASS * longest)
 
 
 def _can_retry(runner: Runner) -> bool:

@@ -1,4 +1,4 @@
-"""A pass without a gradient over a packed batch, within the run's `max_tokens_per_pass`."""
+"""Scores a batch of rollouts without a gradient, in passes as large as training's."""
 
 import torch
 from torch import Tensor, nn
@@ -6,15 +6,15 @@ from torch import Tensor, nn
 from axo_core.batch.batch import Batch
 from axo_core.batch.passes import plan_passes, select
 from axo_core.labels import IGNORE
+from axo_core.loss.passes import limit_for_rollouts
 from axo_core.loss.runner import Runner
 from axo_core.parallel.ranks import Ranks
 
 
 def read_in_passes(runner: Runner, model: nn.Module, batch: Batch, temperature: float) -> Tensor:
     """Each target's log-probability, laid out as the batch and on its device."""
-    limit, device = runner.demands.max_tokens_per_pass, batch.input_ids.device
-    if limit is None:
-        return runner.read(model, batch, temperature)[0].to(device)
+    limit = runner.demands.max_tokens_per_pass or limit_for_rollouts(batch, runner.device)
+    device = batch.input_ids.device
     waiting, found = plan_passes(batch, limit), []
     together = runner.ranks if runner.has_engine else Ranks()  # a sharded model needs as many passes on each rank
     while together.any(bool(waiting)):
