@@ -40,11 +40,6 @@ def batches(job):
     return {"per_device_train_batch_size": job["batch_size"], "train_sampling_strategy": "sequential"}
 
 
-def trl_padding():
-    """By default TRL pads to a multiple of 128. That serves cuDNN, and on a CPU only adds tokens."""
-    return {"pad_to_multiple_of": "auto" if torch.cuda.is_available() else None}
-
-
 def ordered(data, grouped):
     """The samples come shuffled. `group_by_length` leaves so few as they are, so grouping sorts them outright.
 
@@ -73,10 +68,7 @@ def trl_sft(model, tokenizer, data, job, grouped=False, rows=0):
         length = -(-job["step_tokens"] // rows)
         layout = {"packing": True, "max_length": max(length, job["longest"]), "per_device_train_batch_size": rows}
     return SFTTrainer(
-        model,
-        SFTConfig(**common(job), **layout, **trl_padding()),
-        train_dataset=ordered(data, grouped),
-        processing_class=tokenizer,
+        model, SFTConfig(**common(job), **layout), train_dataset=ordered(data, grouped), processing_class=tokenizer
     )
 
 
@@ -114,7 +106,7 @@ def trl_dpo(model, tokenizer, data, job, grouped=False):
 
     data = Dataset.from_list([sides(row) for row in ordered(data, grouped)])
     reference = None if job["lora"] else copy.deepcopy(model)
-    args = DPOConfig(**common(job), **batches(job), **trl_padding(), max_length=None)
+    args = DPOConfig(**common(job), **batches(job), max_length=None)
     return OnTokens(model, reference, args, train_dataset=data, processing_class=tokenizer)
 
 
@@ -124,7 +116,7 @@ def trl_reward(model, tokenizer, data, job, grouped=False):
     sides = [
         {"chosen_ids": row["input_ids"], "rejected_ids": row["rejected_input_ids"]} for row in ordered(data, grouped)
     ]
-    args = RewardConfig(**common(job), **batches(job), **trl_padding(), max_length=None)
+    args = RewardConfig(**common(job), **batches(job), max_length=None)
     return RewardTrainer(model, args, train_dataset=Dataset.from_list(sides), processing_class=tokenizer)
 
 
@@ -146,7 +138,7 @@ def trl_kto(model, tokenizer, data, job, grouped=False):
 
     data = Dataset.from_list([parts(row) for row in ordered(data, grouped)])
     reference = None if job["lora"] else copy.deepcopy(model)
-    args = KTOConfig(**common(job), **batches(job), **trl_padding(), max_length=None)
+    args = KTOConfig(**common(job), **batches(job), max_length=None)
     return OnTokens(model, reference, args, train_dataset=data, processing_class=tokenizer)
 
 
