@@ -1,13 +1,13 @@
 """Seconds and peak memory of a whole GRPO step with LoRA, against TRL's GRPOTrainer: sampling, scoring and training.
 
     python benchmarks/online_rl.py --data gsm8k_train.jsonl
-    python benchmarks/online_rl.py --data gsm8k_train.jsonl --shots 4 --against trl-groups --rounds 1
+    python benchmarks/online_rl.py --data gsm8k_train.jsonl --shots 4 --against trl-pairs --rounds 1
     python benchmarks/online_rl.py --data gsm8k_train.jsonl --reward math --against axo-unskipped
 
 Each contender runs in a fresh process on the same prompts, and samples completions of its own, so the table also gives
 their tokens. Its first step warms up on a short prompt and is not timed. The reward `varied` differs in every group,
-so that nothing is skipped. With `math`, axo-unskipped shows what skipping zero advantages adds. The order reverses from
-round to round, and a ratio is the median of the rounds' ratios.
+so that nothing is skipped. With `math`, axo-unskipped shows what skipping zero advantages adds. Only the fastest peer
+runs after the first round. The order reverses from round to round, and a ratio is the median of the rounds' ratios.
 """
 
 import argparse
@@ -21,7 +21,7 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from processes import in_fresh_process
-from training_throughput import DEVICE, SMOL, load_model, load_tokenizer, now
+from training_throughput import DEVICE, SMOL, load_model, load_tokenizer, now, with_fastest_peer
 from transformers import TrainerCallback
 
 WARM_UP = {"prompt": "Say yes.", "completion": "#### 1"}
@@ -143,7 +143,8 @@ def report(results):
 def compare(measure, job):
     results = {name: [] for name in ["axo", *job.against]}
     for number in range(job.rounds):
-        for name in list(results)[:: -1 if number % 2 else 1]:
+        running = with_fastest_peer(results) if number else list(results)
+        for name in running[:: -1 if number % 2 else 1]:
             with tempfile.TemporaryDirectory() as job.folder:
                 results[name].append(in_fresh_process(measure, job, name))
             print(f"round {number + 1}, {name}: {results[name][-1]}", flush=True)
