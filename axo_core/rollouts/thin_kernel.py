@@ -18,7 +18,7 @@ from axo_core.packing.compiled import compiled, helper, int64
 
 Floats = NDArray[np.float32]
 # numba keeps compiled code for each set of features. The width does not change the order of any sum.
-_LANES = 16 if "+avx512f" in codegen.get_host_cpu_features() else 8  # type: ignore[no-untyped-call]
+_LANES = 16 if "+avx512f" in codegen.get_host_cpu_features() else 8
 _REGISTERS = 3 * _LANES // 2  # the three in four that hold sums
 _MOST_POINTERS = 12  # to rows of the weight, each in an integer register
 _PANEL = 32  # the rows of the input that are multiplied together
