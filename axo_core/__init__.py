@@ -6,6 +6,8 @@ Public names are imported on first use, so that the packer and `axo --help` neve
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from axo_core.import_notices import without_import_notices as _without_import_notices
+
 if TYPE_CHECKING:
     from axo_core.batch.batch import Batch, ColumnKind
     from axo_core.batch.collator import PackedCollator
@@ -75,7 +77,8 @@ __all__ = sorted(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    with _without_import_notices():
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

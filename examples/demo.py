@@ -4,9 +4,9 @@ import sys
 from itertools import count
 from pathlib import Path
 
+# This comes first, since it keeps quiet the optional libraries that transformers imports.
+from axo_core import main  # isort: skip
 from transformers import TrainerCallback
-
-import axo_core
 
 HERE = Path(__file__).parent
 QUESTION = "What is the capital of Germany?"  # not in the data
@@ -39,7 +39,7 @@ def unused_folder():
 if __name__ == "__main__":
     watcher = BeforeAndAfter()
     flags = ["--dataset", HERE / "data" / "chat.jsonl", "--output_dir", unused_folder(), *sys.argv[1:]]
-    trainer = axo_core.main(callbacks=[watcher], argv=[HERE / "demo.yaml", *flags])
+    trainer = main(callbacks=[watcher], argv=[HERE / "demo.yaml", *flags])
 
     losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
     print(f"\nQuestion: {QUESTION}")

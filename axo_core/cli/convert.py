@@ -4,6 +4,7 @@ import argparse
 import re
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import yaml
 
@@ -16,6 +17,7 @@ from axo_core.cli.values import Bare, Typed, convert, infer
 from axo_core.redaction import is_credential
 
 _TEXT_KEYS = re.compile(r"(^|_)(name|path|dir|model|revision|token|id|project|config|split|field)(_|$)")
+_SCRIPTS = ("sft", "dpo", "orpo", "simpo", "kto", "reward", "grpo")
 _FIRST = ("model_name_or_path", "dataset", "eval_dataset", "eval_fraction", "output_dir")
 
 
@@ -26,10 +28,16 @@ def run(argv: Sequence[str]) -> None:
         "left out are listed on standard error. The status is 2 if one of them would change training or privacy.",
     )
     parser.add_argument("config", metavar="CONFIG")
+    parser.add_argument("--objective", choices=_SCRIPTS, help="which of TRL's scripts it is for; unset, a guess")
     parser.add_argument(
-        "--objective", choices=["sft", "dpo", "orpo", "simpo"], help="which of TRL's scripts it is for; unset, a guess"
+        "--templates",
+        type=Path,
+        metavar="FOLDER",
+        help="axolotl/utils/chat_templates/templates, for those not known here",
     )
     flags = parser.parse_args(argv)
+    if flags.templates and not any(flags.templates.glob("*.jinja")):
+        raise FileNotFoundError(f"--templates names {flags.templates}, which has no .jinja file.")
     entries = read_config(flags.config)
     given = {key: _value(key, entry.value) for key, entry in entries.items()}
     try:
@@ -56,7 +64,7 @@ def _converted(given: dict[str, object], flags: argparse.Namespace) -> Ledger:
     from axo_core.cli.conversion import axolotl, trl
     from axo_core.cli.job import OPTION_CLASSES
 
-    types, ledger = option_types(OPTION_CLASSES), Ledger(given)
+    types, ledger = option_types(OPTION_CLASSES), Ledger(given, flags.templates)
     ledger.ignore(*filter(is_credential, given), because="it is a secret; set it in the environment")
     tool = tool_of(given)
     if tool is None:

@@ -13,13 +13,13 @@ from axo_core.checkpoint.fingerprint import DAY
 from axo_core.checkpoint.position import Position
 from axo_core.data.encode import Encoder
 from axo_core.data.example import Row
-from axo_core.data.label_column import LabelledColumns
 from axo_core.data.length_limit import drop_reason, sample_limit
 from axo_core.data.mixture import TRAIN_ON, Mixture
 from axo_core.data.prepare import make_encoder, prepare_mixture
 from axo_core.data.prompts import AnswerEncoder, PromptEncoder
 from axo_core.data.streamed import SourceStream
 from axo_core.data.trl_tokens import TrlTokenizer
+from axo_core.data.unpaired import UnpairedEncoder
 from axo_core.objectives import check_data
 from axo_core.objectives.base import Objective
 from axo_core.options import option
@@ -27,6 +27,7 @@ from axo_core.parallel.ranks import wait_without_limit
 from axo_core.trainer.online import sequence_limit
 
 logger = logging.getLogger(__name__)
+_TRL_TRAINERS: dict[object, type[Encoder]] = {"grpo": PromptEncoder, "kto": UnpairedEncoder}
 Sources = str | list[str | dict[str, object]]
 # The training set; the evaluation set, or several by name; and whether training sees a chat template.
 PreparedData = tuple[Dataset | SourceStream | None, Dataset | dict[str, Dataset] | None, bool]
@@ -62,7 +63,9 @@ class DataOptions:
         if self.eval_fraction and self.streaming:
             raise ValueError("eval_fraction needs data of known length, not a stream. Give an eval_dataset instead.")
         if self.trl_tokenization is not None and (
-            self.train_on not in ("auto", "assistant") or self.columns or self.chat_template_kwargs
+            self.train_on not in ("auto", "assistant")
+            or self.columns
+            or (self.chat_template_kwargs and self.trl_tokenization.get("trainer") != "grpo")
         ):
             raise ValueError("trl_tokenization decides what train_on, columns and chat_template_kwargs do. Keep one.")
 
@@ -92,12 +95,14 @@ class DataOptions:
             tokenizer, limit, self.train_on, strategy, *options, self.ignore_keys or (), self._started_on, kind
         )
         encoder.context = context
-        if kind is PromptEncoder and (self.streaming or self.trl_tokenization is not None):
-            raise ValueError("streaming and trl_tokenization cannot go with prompts to complete. Remove that option.")
+        if kind is PromptEncoder and self.streaming:
+            raise ValueError("streaming cannot go with prompts to complete. Remove that option.")
         if self.trl_tokenization is not None:
-            if isinstance(encoder.columns, LabelledColumns):
-                raise ValueError("trl_tokenization cannot go with an objective that reads labels. Remove that option.")
-            encoder.trl = TrlTokenizer(self.trl_tokenization, tokenizer, encoder.chat_template)
+            variables = self.chat_template_kwargs or {}
+            encoder.trl = TrlTokenizer(self.trl_tokenization, encoder.tokenizer, encoder.chat_template, variables)
+            trainer = self.trl_tokenization["trainer"]
+            if _TRL_TRAINERS.get(trainer, Encoder) is not (Encoder if kind is AnswerEncoder else kind):
+                raise ValueError(f"trl_tokenization with trainer: {trainer} does not suit this objective. Remove it.")
         return encoder
 
 

@@ -7,7 +7,6 @@ from difflib import get_close_matches
 from importlib import import_module
 
 from axo_core.cli.errors import exit_status
-from axo_core.cli.import_notices import without_import_notices
 from axo_core.cli.overview import OVERVIEW, asked_about
 
 VERBS = {
@@ -28,8 +27,7 @@ def run(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":  # its encoding may lack a character
         sys.stdout.reconfigure(errors="backslashreplace")
-    with without_import_notices():
-        return exit_status(lambda: _dispatch(words))
+    return exit_status(lambda: _dispatch(words))
 
 
 def _dispatch(words: list[str]) -> None:

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
+from axo_core.import_notices import without_import_notices
 from axo_core.names import printable as printable_line
 from axo_core.redaction import environment_secrets, without_secrets
 
@@ -18,7 +19,8 @@ def exit_status(command: Callable[[], int | None]) -> int:
     Bad input gives one message and status 2; AXO_TRACEBACK=1 lets the exception through.
     """
     try:
-        return command() or 0
+        with without_import_notices():
+            return command() or 0
     except SystemExit as stop:
         if isinstance(stop.code, str):
             raise

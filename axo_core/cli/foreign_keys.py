@@ -55,12 +55,18 @@ _REWRITTEN = {
     "adapter": "use use_peft: true for lora; for qlora, also load_in_4bit: true",
     "lora_target_linear": "remove it: LoRA covers all linear layers unless lora_target_modules lists some",
     "lr_scheduler": "use lr_scheduler_type; for rex or one_cycle, alternate_lr_scheduler_type",
-    "rl": "use objective: dpo or simpo; for orpo, set orpo_alpha (such as 0.1)",
-    "rl_beta": "use dpo_beta or simpo_beta",
+    "rl": "use objective: dpo, simpo, kto or grpo; for orpo, set orpo_alpha (such as 0.1)",
+    "rl_beta": "use dpo_beta, simpo_beta, kto_beta or grpo_beta",
+    "reward_model": "use objective: reward",
+    "trl": "move its keys to the top level; `axo convert` renames them",
+    "processor_type": "remove it: the processor is loaded if the data has images; see train_vision",
+    "skip_prepare_dataset": "remove it: all data is checked and prepared ahead",
+    "eot_tokens": "remove it: the token that ends a turn is always trained",
+    "image_size": "use processor_kwargs",
     "rpo_alpha": "use dpo_nll_weight",
-    "loss_type": "use dpo_loss_type for DPO; remove it otherwise",
+    "loss_type": "use dpo_loss_type or grpo_loss_type; remove it otherwise",
     "dataset_streaming": "use streaming",
-    "beta": "use dpo_beta or simpo_beta; for ORPO, use orpo_alpha",
+    "beta": "use dpo_beta, simpo_beta, kto_beta or grpo_beta; for ORPO, use orpo_alpha",
     "special_tokens": "use eos_token and pad_token at the top level, and added_tokens for others",
     **dict.fromkeys(
         ("tokenizer", "tokenizer_config", "base_model_config"),
@@ -98,17 +104,34 @@ _UNNEEDED = {
         "model_type tokenizer_type is_llama_derived_model is_mistral_derived_model is_qwen_derived_model "
         "is_falcon_derived_model lora_fan_in_fan_out"
     ),
-    "prepared data is cached without it": "dataset_prepared_path dataset_processes dataset_num_proc",
-    "packed rows need no padding": "pad_to_sequence_len pad_to_multiple_of",
-    "the fused loss is built in": "cut_cross_entropy liger_fused_linear_cross_entropy chunked_cross_entropy",
+    "prepared data is cached without it": (
+        "dataset_prepared_path dataset_processes dataset_num_proc dataset_keep_in_memory"
+    ),
+    "packed rows need no padding": "pad_to_sequence_len pad_to_multiple_of batch_flattening",
+    "the fused loss is built in": (
+        "cut_cross_entropy liger_fused_linear_cross_entropy chunked_cross_entropy chunked_cross_entropy_num_chunks "
+        "cut_cross_entropy_accum_c_fp32 cut_cross_entropy_c_grad_chunk_size dpo_use_liger_kernel"
+    ),
+    "long rows run in tiles by themselves": "tiled_mlp tiled_mlp_num_shards tiled_mlp_use_original_mlp",
+    "the kernels are chosen when the run starts": (
+        "use_kernels use_scattermoe use_sonicmoe experts_implementation expert_backend moe_grouped_backend "
+        "fused_attn_kernel flash_optimum flash_attn_d512 large_head_attention gemma4_hybrid_attn_impl sdpa_varlen "
+        "flex_attn_compile_kwargs fa_varlen_kwargs_in_collator heads_k_stride ring_attn_func torch_compile_regional "
+        "torch_compile_options deepcompile"
+    ),
+    "it only trades memory for time; see activation_offloading": (
+        "layer_offloading selective_checkpointing ple_cpu_offload low_cpu_mem_usage experimental_skip_move_to_device "
+        "qlora_sharded_model_loading"
+    ),
     "the layers are fused, and DPO's reference is scored once": (
-        "lora_mlp_kernel lora_qkv_kernel lora_o_kernel flash_attn_rms_norm flash_attn_cross_entropy "
+        "lora_mlp_kernel lora_qkv_kernel lora_o_kernel lora_embedding_kernel flash_attn_rms_norm "
+        "flash_attn_cross_entropy "
         "flash_attn_fuse_mlp flash_attn_fuse_qkv precompute_ref_log_probs"
     ),
     "it has no counterpart": (
         "strict xformers_attention eval_table_size eval_max_new_tokens loss_watchdog_threshold "
         "loss_watchdog_patience save_safetensors logging_dir "
-        "gpu_memory_limit lora_on_cpu gc_steps hf_use_auth_token"
+        "gpu_memory_limit lora_on_cpu gc_steps gc_collect_steps hf_use_auth_token include_tkps max_prompt_len"
     ),
 }
 _PREFIXED = {

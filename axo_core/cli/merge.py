@@ -51,7 +51,7 @@ def _merge(flags: argparse.Namespace, out: Path) -> None:
     from axo_core.loading.inference import load_fitted_base
     from axo_core.loading.model import load_model_config
     from axo_core.loading.options import ModelOptions
-    from axo_core.loading.tokenizer import has_own_turn_end, save_turn_end
+    from axo_core.loading.tokenizer import has_own_turn_end, save_template_defaults, save_turn_end
     from axo_core.loading.towers import copy_processor_files
 
     options = ModelOptions(
@@ -69,14 +69,15 @@ def _merge(flags: argparse.Namespace, out: Path) -> None:
         )
     base, tokenizer = load_fitted_base(options, config, dtype=getattr(torch, flags.dtype))
     model = adapters.merge_adapter(base, adapter)
-    run = read_run_config(Path(adapter))  # before 0.3, only this showed that a run had a template of its own
-    has_own_template = run is not None and bool(run["settings"].get("chat_template"))
+    # Before 0.3, only the run's settings showed that it had a template or variables of its own.
+    settings = (read_run_config(Path(adapter)) or {}).get("settings", {})
     with _staging_for(out) as staging, explaining_failed_write(out, "Make room, and merge again."):
         model.save_pretrained(staging)
         tokenizer.save_pretrained(staging)
         copy_processor_files(model, options, staging)
-        if has_own_turn_end(tokenizer, config, has_own_template):
+        if has_own_turn_end(tokenizer, config, bool(settings.get("chat_template"))):
             save_turn_end(tokenizer, staging)
+        save_template_defaults(staging, settings.get("chat_template_kwargs") or {})
 
 
 def _left_by_killed_merges(out: Path) -> set[Path]:

@@ -10,7 +10,7 @@ from axo_core.cli.job import Job
 from axo_core.cli.run_config import save_run_config
 from axo_core.loading.base_record import BaseRecord
 from axo_core.loading.init_kwargs import save_init_kwargs
-from axo_core.loading.tokenizer import save_turn_end
+from axo_core.loading.tokenizer import save_template_defaults, save_turn_end
 from axo_core.loading.towers import copy_processor_files
 from axo_core.trainer.mixins.checkpoint import CheckpointMixin
 
@@ -47,6 +47,7 @@ class ResultFiles(TrainerCallback):
             job.model.generation_config.save_pretrained(folder)  # peft does not, and it holds the stop token
         if job.has_own_turn_end:
             save_turn_end(job.tokenizer, folder)
+        save_template_defaults(folder, job.data.chat_template_kwargs or {})
 
     def _write_records(self, folder: Path) -> None:
         save_run_config(folder, self.job.given, self.job.lasting, self.has_own_loss, self.data)

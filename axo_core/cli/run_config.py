@@ -67,5 +67,5 @@ def _plain(value: object, is_path: bool) -> object:
     local = os.path.expanduser(text)
     if not is_path or "{" in text:  # a chat template may be Jinja text
         return without_secrets(text)
-    is_local = os.path.exists(local) or os.path.isdir(local.rpartition("@")[0]) or glob.glob(local)
+    is_local = os.path.exists(local) or os.path.exists(local.rpartition("@")[0]) or glob.glob(local)
     return os.path.abspath(local) if is_local else without_secrets(text)

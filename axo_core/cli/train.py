@@ -9,6 +9,7 @@ from typing import Any
 
 from transformers import Trainer, TrainingArguments
 
+from axo_core.checkpoint.serving import warn_if_it_needs_merging
 from axo_core.cli import output_folder
 from axo_core.cli.attention_line import AttentionLine
 from axo_core.cli.datasets import DataOptions
@@ -141,6 +142,7 @@ def _train_and_save(trainer: Trainer, checkpoint: str | None, files: ResultFiles
         trainer.save_model()
         if args.should_save:
             files.write(output)
+            warn_if_it_needs_merging(output)
         return
     trainer._model_file_writers.append(files.write)
     with trainer._holding(output):

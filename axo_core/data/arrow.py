@@ -29,6 +29,13 @@ def as_python(value: object) -> object:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each object the keys of all others in its column, as nulls."""
+    if isinstance(value, Mapping):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list | tuple | np.ndarray) else value
+
+
 def column_names(rows: Iterable[Mapping[str, object]]) -> list[str]:
     """Those that any of the rows has, in the order that they are met."""
     return list(dict.fromkeys(name for row in rows for name in row))

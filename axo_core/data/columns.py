@@ -4,7 +4,7 @@ import re
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from unicodedata import normalize
 
 from axo_core.data.layouts import SUFFIXES, TEACHER_COLUMNS
@@ -50,6 +50,7 @@ _NAMES = {
     **{name: (name,) for name in (*_TOKEN_FIELDS, "prompt_ids", "response_ids", SUFFIXES)},
 }
 _FIELD_OF = {name: field for field, names in _NAMES.items() for name in names}
+_VENDORS = ("contents", "preferred_output", "non_preferred_output")  # vendors.py renames these
 _CONTEXT = ("system", "history", "tools")
 # In order of precedence: the fields that make a shape, and those that it also reads.
 _SHAPES = (
@@ -80,6 +81,19 @@ def plain_name(name: Hashable) -> str:
     """A column, key or role name without its case, stray spaces and invisible characters."""
     visible = re.sub("[\ufeff\u200b]", "", normalize("NFKC", str(name)))
     return re.sub(r"[\s_-]+", "_", visible.strip()).lower()
+
+
+def field_of(name: str) -> str | None:
+    """The field that a column of this name holds, unless the user says otherwise."""
+    return _FIELD_OF.get(plain_name(name))
+
+
+def column_holding(path: str, names: tuple[str, ...]) -> str | None:
+    """The column that a name such as `answers.text[0]` reaches into. A column of that very name comes first."""
+    if plain_name(path) in map(plain_name, names):
+        return None
+    holders = (name for name in names if isinstance(name, str) and path.startswith((f"{name}.", f"{name}[")))
+    return max(holders, key=len, default=None)
 
 
 @dataclass(frozen=True)
@@ -122,6 +136,16 @@ class Columns:
                 raise ValueError(f"ignore_keys names {name!r}, and so does columns or keep_columns. Keep one.")
         self._layouts: dict[tuple[str, ...], Layout] = {}
 
+    @cached_property
+    def paths(self) -> list[str]:
+        """The user's names that may reach into a column."""
+        return [name for name in (*self.mapping.values(), *self.keep) if re.search(r"[.\[]", name)]
+
+    @cached_property
+    def _reached(self) -> set[str]:
+        """The columns that the mapping names, or reaches into."""
+        return {plain_name(re.split(r"[.\[]", name)[0]) for name in self.mapping.values()}
+
     def with_mapping(self, mapping: Mapping[str, str]) -> "Columns":
         """For a source that names its own columns."""
         other = Columns(mapping, self.keep, self.ignore)
@@ -158,8 +182,12 @@ class Columns:
 
     def known(self, names: Iterable[str]) -> int:
         """How many of these names mean something: a table's header has some, and a title above it has none."""
-        mapped = {plain_name(column) for column in self.mapping.values()}
+        mapped = {*map(plain_name, self.mapping.values()), *self._reached, *_VENDORS}
         return sum(name in _FIELD_OF or name in mapped for name in map(plain_name, names))
+
+    def is_named(self, column: str) -> bool:
+        """Whether one of the three options says what to do with this column."""
+        return plain_name(column) in (*self._reached, *self.ignore, *map(plain_name, self.keep))
 
     def _without_ignored(self, names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(name for name in names if plain_name(name) not in self.ignore)
@@ -170,7 +198,7 @@ class Columns:
         taken = {columns[0] for columns in found.values()}
         for name in names:
             field = _FIELD_OF.get(plain_name(name))
-            if field and field not in self.mapping and name not in taken:
+            if field and field not in self.mapping and name not in taken and plain_name(name) not in self._reached:
                 found.setdefault(field, []).append(name)
         return found
 
@@ -190,6 +218,7 @@ class Columns:
                 if fields.keys() & {"rejected", "rejected_input_ids", "scores"} and "margin" in names:
                     kept["margin"] = "margin"
                 used = {*fields.values(), *kept.values()}
+                used |= {name for name in names if plain_name(name) in self._reached}
                 return Layout(shape, fields, kept, tuple(name for name in names if name not in used))
         if {"role", "from"} & set(map(plain_name, names)):
             raise ValueError('this is a single turn. Give each conversation one record, as {"messages": [...]}.')
@@ -210,7 +239,7 @@ def _only(field: str, columns: list[str]) -> str:
 
 
 def _find(column: str, names: tuple[str, ...], option: str) -> str:
-    if column in names:
+    if column in names or column_holding(column, names):
         return column
     alike = [name for name in names if plain_name(name) == plain_name(column)]
     if len(alike) != 1:

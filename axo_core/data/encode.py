@@ -22,12 +22,14 @@ from axo_core.data.example import NewRow, Row, Tokens
 from axo_core.data.layouts import layout_of
 from axo_core.data.length_limit import USUAL_LENGTH, fit_row, sample_limit
 from axo_core.data.marks import check_record, has_prompt, is_bad_answer
+from axo_core.data.nested import with_nested_fields
 from axo_core.data.readers.jsonfile import check_limits
 from axo_core.data.shapes import Side, each_turn, is_scored, read_sides
 from axo_core.data.summary import Summary, UnusableRow, excerpt
 from axo_core.data.token_labels import Tokenised, TokenLabeller
 from axo_core.data.tokenised import read_group, read_tokens
 from axo_core.data.trl_tokens import TrlTokenizer
+from axo_core.data.vendors import plain_record
 
 _MEDIA = re.compile(r"(image|video|audio)s?(_(path|url|file)s?)?")
 _PLACEHOLDER = re.compile(r"<\|?(image|video|audio|start_of_image)(_pad|_\d+)?\|?>|\[IMG\]")
@@ -109,7 +111,7 @@ class Encoder:
         for where, record in records:
             self.summary.read += 1
             with self._at(where):
-                made = self._drafts(where, record)
+                made = self._drafts(where, self._plain(where, record))
                 drafts += made
                 characters += sum(len(side.text) for draft in made for side in draft.sides)
                 self.summary.read += len(made) - 1  # each turn is kept or dropped on its own
@@ -117,6 +119,12 @@ class Encoder:
                 yield drafts
                 drafts, characters = [], 0
         yield drafts
+
+    def _plain(self, where: str, record: object) -> object:
+        """With nested fields as columns, and a vendor's columns as ours."""
+        if self.trl is not None or not isinstance(record, Mapping):
+            return record
+        return plain_record(with_nested_fields(record, self.columns, self.summary, where), self.columns)
 
     def _rows(self, drafts: list[Draft], sequences: Iterator[tuple[Tokens, object]]) -> list[NewRow]:
         usable = []

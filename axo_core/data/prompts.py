@@ -25,7 +25,8 @@ class PromptEncoder(Encoder):
     """Makes rows with `prompt` (turns), `prompt_ids`, `length` and the source's own columns."""
 
     def _drafts(self, where: str, record: object) -> list[Draft]:
-        row = _prompt_row(self, as_record(record))
+        record = as_record(record)
+        row = _prompt_row(self, record) if self.trl is None else self.trl.tokenize(record, ())
         return [Draft(where, "prompt", {}, row=row)]
 
     def _rows(self, drafts: list[Draft], sequences: Iterator[tuple[Tokens, object]]) -> list[NewRow]:

@@ -15,6 +15,7 @@ from axo_core.data.chat.messages import (
     is_empty,
     read_messages,
     read_tools,
+    system_text,
     unmarked,
 )
 from axo_core.data.example import Row
@@ -153,7 +154,7 @@ def with_context(fields: Row, messages: list[Message]) -> list[Message]:
             raise ValueError(f"the history must hold [question, answer] pairs, but has {excerpt(exchange)}.")
     lead = 1 if messages and messages[0]["role"] == "system" else 0
     messages = messages[:lead] + earlier + messages[lead:]
-    system = as_text(fields.get("system"), "system prompt")
+    system = system_text(fields.get("system"))
     if not system.strip() or (lead and messages[0]["content"] == system):
         return messages
     if lead:

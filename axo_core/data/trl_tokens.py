@@ -5,7 +5,7 @@ them. For example, it trains the line break after a response's last turn, and OR
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from copy import copy, deepcopy
 from importlib.metadata import version
 from typing import Any
@@ -13,27 +13,31 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from axo_core.data.axolotl_types import rewriter
 from axo_core.data.example import NewRow, Row
 from axo_core.data.layouts import common_length
 from axo_core.data.summary import UnusableRow, excerpt
-from axo_core.data.tokenised import read_tokens
+from axo_core.data.tokenised import pair_row, read_tokens
 from axo_core.labels import IGNORE
 
-_TRAINERS = ("sft", "dpo", "orpo", "cpo")
-# The trainer to follow, and the options of `SFTConfig` that decide its tokens.
-_DEFAULTS = {"trainer": "", "dataset_text_field": "text", "completion_only_loss": None, "assistant_only_loss": False}
+_TRAINERS = ("sft", "dpo", "orpo", "cpo", "kto", "reward", "grpo")
+# The options of `SFTConfig` that decide its tokens.
+_OF_SFT = {"dataset_text_field": "text", "completion_only_loss": None, "assistant_only_loss": False}
+_DEFAULTS = {"trainer": "", "axolotl_type": None, **_OF_SFT}
 
 
 class TrlTokenizer:
-    """Follows the options `given` as `trl_tokenization`. `template` replaces the tokenizer's own."""
+    """Follows `trl_tokenization`, as `given`. `template` replaces the tokenizer's own, and GRPO's reads `variables`."""
 
-    def __init__(self, given: Row, tokenizer: PreTrainedTokenizerBase, template: str | None) -> None:
+    def __init__(
+        self, given: Row, tokenizer: PreTrainedTokenizerBase, template: str | None, variables: Mapping[str, object]
+    ) -> None:
         if given.get("trainer") not in _TRAINERS or given.keys() - _DEFAULTS:
             raise ValueError(
                 f"trl_tokenization is {excerpt(dict(given), 200)}. It needs a trainer ({', '.join(_TRAINERS)}), and "
                 f"takes no keys but {', '.join(_DEFAULTS)}."
             )
-        if given["trainer"] != "sft" and len(given) > 1:
+        if given["trainer"] != "sft" and given.keys() & _OF_SFT:
             raise ValueError(f"trl_tokenization takes no further keys with trainer: {given['trainer']}. Remove them.")
         for key in ("completion_only_loss", "assistant_only_loss"):
             if not isinstance(given.get(key), bool | None):
@@ -41,6 +45,11 @@ class TrlTokenizer:
         from trl.chat_template_utils import get_training_chat_template
 
         self.options: Row = {**_DEFAULTS, **given}
+        self.variables, kind = variables, given.get("axolotl_type")
+        try:
+            self._rewrite = None if kind is None else rewriter(kind, given["trainer"])
+        except ValueError as error:
+            raise ValueError(f"In trl_tokenization, {error}.") from None
         self.tokenizer = copy(tokenizer)
         self.tokenizer.chat_template = template or tokenizer.chat_template
         if self.options["assistant_only_loss"]:
@@ -52,14 +61,17 @@ class TrlTokenizer:
         return [repr(self.options), version("trl"), self.tokenizer.encode("a")]
 
     def tokenize(self, record: Row, keep: Iterable[str]) -> NewRow:
-        """`input_ids` and `labels`, for a pair the rejected side's too, and the columns to `keep`."""
+        """The row of tokens that the trainer's objective takes, with the columns to `keep`."""
+        if any(record.get(name) not in (None, []) for name in ("image", "images")):
+            raise ValueError(
+                "it has images, which trl_tokenization does not read. Convert the config where its data is, or with "
+                "max_length: null. Or remove trl_tokenization, and set train_vision."
+            )
         present = deepcopy({key: value for key, value in record.items() if value is not None})
-        trainer, tokenizer = self.options["trainer"], self.tokenizer
+        trainer = self.options["trainer"]
         try:
             kept = {name: record[name] for name in keep}
-            if trainer == "sft":
-                return kept | read_tokens(self._sample(present), False)[0]
-            return kept | (_dpo_pair(present, tokenizer) if trainer == "dpo" else _orpo_pair(present, tokenizer))
+            return kept | self._row(self._rewrite(present, self.tokenizer) if self._rewrite else present, trainer)
         except UnusableRow:
             raise
         except Exception as error:  # a template is a program, and can raise anything
@@ -68,6 +80,20 @@ class TrlTokenizer:
                 f"TRL's {trainer.upper()} trainer cannot read a record with the columns "
                 f"{excerpt(list(record), 200)}: {problem}. Remove trl_tokenization to have the data's shape detected."
             ) from error
+
+    def _row(self, record: NewRow, trainer: str) -> NewRow:
+        if trainer == "sft":
+            return read_tokens(self._sample(record), False)[0]
+        if trainer == "grpo":
+            options = {"chat_template_kwargs": self.variables}
+            ids = _encode(record["prompt"], options, self.tokenizer, add_generation_prompt=True)["input_ids"]
+            return record | {"prompt_ids": np.array(ids, np.int32)}
+        if trainer == "kto" and "chosen" not in record:
+            ((prompt, response),) = _responses(record, ["completion"], self.tokenizer)
+            sample = {"input_ids": prompt + response, "labels": [IGNORE] * len(prompt) + response}
+            return read_tokens(sample, False)[0] | {"label": record["label"]}
+        pair = {"reward": _reward_pair, "orpo": _orpo_pair, "cpo": _orpo_pair}.get(trainer, _dpo_pair)
+        return pair(record, self.tokenizer)
 
     def _sample(self, record: NewRow) -> NewRow:
         tokens = record if "input_ids" in record else self._sample_tokens(record)
@@ -109,13 +135,34 @@ def _dpo_pair(record: NewRow, tokenizer: PreTrainedTokenizerBase) -> NewRow:
 
     if "prompt" not in record:
         record |= extract_prompt(record)
-    responses = [record["chosen"], record["rejected"]]
-    if isinstance(record["chosen"], str):
-        responses = [_with_eos(response, tokenizer) for response in responses]
+    return _pair(_responses(record, ["chosen", "rejected"], tokenizer))
+
+
+def _responses(
+    record: NewRow, names: list[str], tokenizer: PreTrainedTokenizerBase
+) -> list[tuple[list[int], list[int]]]:
+    """The tokens of the prompt, and those of the response, for each of these columns."""
+    responses = [
+        _with_eos(record[name], tokenizer) if isinstance(record[name], str) else record[name] for name in names
+    ]
     sides = [_encode(record["prompt"] + response, record, tokenizer)["input_ids"] for response in responses]
     prompt_ids = _encode(record["prompt"], record, tokenizer, add_generation_prompt=True)["input_ids"]
     prompt_length = min(common_length(prompt_ids, side) for side in sides)
-    return _pair([(side[:prompt_length], side[prompt_length:]) for side in sides])
+    return [(side[:prompt_length], side[prompt_length:]) for side in sides]
+
+
+def _reward_pair(record: NewRow, tokenizer: PreTrainedTokenizerBase) -> NewRow:
+    """Each side is scored whole, so the prompt is only what the two start with."""
+    sides = []
+    for name in ("chosen", "rejected"):
+        ids = record.get(f"{name}_ids", record.get(f"{name}_input_ids"))
+        if ids is None:
+            whole = _with_eos(record[name], tokenizer) if isinstance(record[name], str) else record[name]
+            ids = _encode(record["prompt"] + whole if "prompt" in record else whole, record, tokenizer)["input_ids"]
+        sides.append(np.array(ids, np.int32))
+    chosen, rejected = sides
+    row = pair_row(chosen, chosen.copy(), rejected, rejected.copy(), common_length(chosen[:-1], rejected[:-1]))
+    return row | {"margin": record["margin"]} if "margin" in record else row
 
 
 def _orpo_pair(record: NewRow, tokenizer: PreTrainedTokenizerBase) -> NewRow:

@@ -30,6 +30,11 @@ class UnpairedEncoder(Encoder):
 
     def _drafts(self, where: str, record: object) -> list[Draft]:
         record = as_record(record)
+        if self.trl is not None:
+            (draft,) = super()._drafts(where, record)
+            if draft.row is not None and LABEL in draft.row:
+                draft.row = read_group(single_responses(draft.row)[0])
+            return [draft]
         layout = self.columns.layout(tuple(record))
         if layout.fields.keys() & {"rejected", "rejected_input_ids", "scores"}:
             drafts = super()._drafts(where, record)

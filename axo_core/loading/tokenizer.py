@@ -1,6 +1,7 @@
 """Loads a run's tokenizer, and keeps the model's embeddings and stop tokens in step with it."""
 
 import json
+from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from transformers import AddedToken, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from axo_core.checkpoint.records import read_json, write_json
-from axo_core.data.chat.template import resolve_template, stop_token_ids
+from axo_core.data.chat.template import TODAY, resolve_template, stop_token_ids
 from axo_core.loading.options import ModelOptions
 
 # In a saved tokenizer whose EOS token is the end of a turn: the one that it had in training, which ends a document.
@@ -93,6 +94,8 @@ def has_own_turn_end(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfi
     if _EOS_IN_TRAINING in tokenizer.init_kwargs:
         return True
     stops = {*stop_tokens_of(config), *stop_tokens_of(config.get_text_config())}
+    if tokenizer.eos_token_id not in stops:  # the run's own EOS token takes the place of the base's
+        stops = set()
     return has_chats and not stops.issuperset(_turn_ends(tokenizer)[:1])
 
 
@@ -118,10 +121,23 @@ def save_turn_end(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
         write_json(folder / "config.json", config)
 
 
+def save_template_defaults(folder: Path, variables: Mapping[str, object]) -> None:
+    """Make the run's `chat_template_kwargs` the defaults of the templates in `folder`, since no engine knows them."""
+    for path in (*folder.glob("chat_template.jinja"), *folder.glob("additional_chat_templates/*.jinja")):
+        template = path.read_text(encoding="utf-8")
+        settings = "".join(
+            f"{{% set {name} = {name} if {name} is defined else {value!r} %}}\n"
+            for name, value in variables.items()
+            if name != TODAY
+        )
+        if not template.startswith(settings):
+            path.write_text(settings + template, encoding="utf-8")
+
+
 def _with_fixed_eos(template: str, eos_token: str | None) -> str:
     """The template must go on writing what it wrote in training."""
     setting = "{% set eos_token = " + json.dumps(eos_token or "", ensure_ascii=False) + " %}\n"
-    return setting + template if "eos_token" in template and not template.startswith(setting) else template
+    return setting + template if "eos_token" in template and setting not in template else template
 
 
 def _with_stop(declared: int | list[int] | None, token: int) -> int | list[int]:

@@ -1,9 +1,11 @@
 """From what a user names as a reward to a function: a built-in, a function in a file, or a reward model."""
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from functools import cache
+from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
@@ -38,7 +40,8 @@ def load_rewards(given: object, device: torch.device, tokenizers: object = None)
 
 
 def runs_a_file(name: str) -> bool:
-    return name.rpartition(":")[0].endswith(".py")
+    """Whether it names a function, in a file or a module."""
+    return name.rpartition(":")[0].endswith(".py") or bool(re.fullmatch(r"\w+(\.\w+)*:\w+", name))
 
 
 def _as_list(given: Any) -> list[Any]:
@@ -64,7 +67,12 @@ def _function(
         model, own_tokenizer = _load_model(source)
         return RewardModel(placed(model, device), tokenizer or own_tokenizer, source)
     file, _, name = source.rpartition(":")
-    function = read_file(Path(file).expanduser().resolve()).get(name)
+    if file.endswith(".py"):
+        function = read_file(Path(file).expanduser().resolve()).get(name)
+    else:
+        if os.getcwd() not in sys.path:
+            sys.path.insert(0, os.getcwd())  # as `python -m` does
+        function = getattr(import_module(file), name, None)
     if not callable(function):
         raise ValueError(f"reward_funcs names {source}, but {file} has no function {name!r}.")
     return function

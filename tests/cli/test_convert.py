@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from axo_core import main, prepare_dataset
+from axo_core.cli.conversion.axolotl_templates import _SHIPPED, _text_of
 from axo_core.cli.conversion.ledger import Ledger
 from axo_core.cli.entry import run
 from tests.checkpoint.jobs import fork
@@ -27,7 +28,6 @@ RECORDS = {
 }
 # The keys that have no equivalent, in the configs that have some.
 LOSSES = {
-    **{f"axolotl-{name}": ["datasets[0].type"] for name in ("full", "qlora", "deepspeed", "fsdp", "simpo")},
     "axolotl-orpo": ["datasets[0].type", "per_device_train_batch_size"],
     "axolotl-several": ["datasets[0].type", "test_datasets[0].type"],
     "axolotl-pretraining": ["pretraining_dataset"],
@@ -159,7 +159,7 @@ def test_no_key_is_dropped_without_being_listed(path, model, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("more", "named"),
     [
-        ("rl: grpo", "rl: grpo"),
+        ("rl: ebft", "rl: ebft"),
         ("relora_steps: 100", "relora_steps"),
         ("val_set_size: 200", "val_set_size"),
         ("rl: simpo", "cpo_alpha"),
@@ -178,13 +178,23 @@ def test_what_would_change_training_gives_status_2(tmp_path, capsys, more, named
 
 
 CHAT = "path: c/d, type: chat_template"
+OFFLINE = f"base_model: not/here\ndatasets: [{{{CHAT}}}]"
+GRPO = "rl: grpo\nmicro_batch_size: 8\ntrl: {reward_funcs: [a.b]}"
+KERNELS = """
+tiled_mlp: true
+use_kernels: true
+use_scattermoe: true
+attn_implementation: flash_attention_3
+lora_embedding_kernel: true
+plugins: [axolotl.integrations.kernels.KernelsPlugin]
+"""
 
 
 @pytest.mark.parametrize(
     ("tool", "more", "lost"),
     [
-        ("axolotl", f"chat_template: llama3\ndatasets: [{{{CHAT}}}]", "chat_template"),
-        ("axolotl", f"datasets: [{{{CHAT}, chat_template: gemma}}]", "chat_template"),
+        ("axolotl", f"chat_template: metharme\ndatasets: [{{{CHAT}}}]", "chat_template"),
+        ("axolotl", f"datasets: [{{{CHAT}, chat_template: jamba}}]", "chat_template"),
         ("axolotl", f"datasets: [{{{CHAT}, chat_template: chatml}}, {{{CHAT}}}]", "datasets[1].chat_template"),
         ("axolotl", f"datasets: [{{{CHAT}, roles: {{user: [gpt], assistant: [human]}}}}]", "datasets[0].roles"),
         ("axolotl", f"datasets: [{{{CHAT}, roles: {{assistant: [narrator]}}}}]", "datasets[0].roles"),
@@ -192,14 +202,28 @@ CHAT = "path: c/d, type: chat_template"
         ("axolotl", f"datasets: [{{{CHAT}}}]\ntrain_on_inputs: true", "train_on_inputs"),
         ("axolotl", f"datasets: [{{{CHAT}}}]\nspecial_tokens: {{eos_token: <|pad|>}}", "eot_tokens"),
         ("axolotl", f"datasets: [{{{CHAT}}}]\nbase_model: not/here", "eot_tokens"),
-        ("axolotl", "datasets: [{path: c/d, type: alpaca}]", "datasets[0].type"),
-        ("axolotl", "datasets: [{path: c/d, type: {system_prompt: '', field_output: a}}]", "datasets[0].type"),
+        ("axolotl", "datasets: [{path: c/d, type: jeopardy}]", "datasets[0].type"),
+        ("axolotl", f"datasets: [{{path: c/d, type: alpaca}}, {{{CHAT}}}]", "datasets[0].type"),
+        ("axolotl", "datasets: [{path: c/d, type: {format: '{instruction.__class__}'}}]", "datasets[0].type"),
         (
             "axolotl",
             "datasets: [{path: c/d, type: completion}]\nexcess_length_strategy: raise",
             "excess_length_strategy",
         ),
-        ("axolotl", "rl: dpo", "datasets[0].type"),
+        ("axolotl", "rl: orpo", "datasets[0].type"),
+        ("axolotl", "rl: kto\ngradient_accumulation_steps: 2", "gradient_accumulation_steps"),
+        ("axolotl", "reward_model: true\nnum_labels: 2", "num_labels"),
+        ("axolotl", "liger_use_token_scaling: true", "liger_use_token_scaling"),
+        ("axolotl", f"{GRPO}\ndatasets: [{{path: c/d, type: mine.transform}}]", "datasets[0].type"),
+        ("axolotl", f"{OFFLINE}\nchat_template: chatml", "eot_tokens"),
+        ("kto", "loss_type: apo_zero_unpaired", "loss_type"),
+        ("reward", "use_peft: true", "lora_task_type"),
+        ("grpo", "", "reward_funcs"),
+        ("grpo", "reward_funcs: [a.b]\nloss_type: bnpo", "grpo_loss_type"),
+        ("grpo", "reward_funcs: [a.b]\nper_device_train_batch_size: 4", "num_generations"),
+        ("grpo", "reward_funcs: [a.b]\nsteps_per_generation: 4", "steps_per_generation"),
+        ("grpo", "reward_funcs: [a.b]\ntop_entropy_quantile: 0.2", "top_entropy_quantile"),
+        ("grpo", "reward_funcs: [a.b]\nsync_ref_model: true", "sync_ref_model"),
         ("axolotl", "special_tokens: {bos_token: <s>}", "special_tokens.bos_token"),
         ("axolotl", "model_type: AutoModelForSequenceClassification", "model_type"),
         ("axolotl", "peft_init_lora_weights: false", "peft_init_lora_weights"),
@@ -246,6 +270,15 @@ def test_other_tokens_or_another_loss_give_status_2(convert, tool, more, lost):
             f"datasets: [{{{CHAT}}}]\nchat_template: tokenizer_default_fallback_llama3",
             {"chat_template": None},
         ),
+        ("axolotl", KERNELS, {"attn_implementation": None}),
+        ("axolotl", "gradient_checkpointing: offload", {"activation_offloading": True}),
+        ("axolotl", "skip_prepare_dataset: true\nsequence_len: 64", {"max_seq_length": None}),
+        ("axolotl", "chat_template: metharme\neot_tokens: [a]", {"chat_template": None}),
+        ("axolotl", f"{OFFLINE}\nchat_template: chatml\neot_tokens: [<|im_end|>]", {}),
+        ("axolotl", "rl: dpo", {"trl_tokenization": {"trainer": "dpo", "axolotl_type": "passthrough"}}),
+        ("axolotl", GRPO, {"reward_funcs": ["a:b"], "grpo_beta": 0, "per_device_train_batch_size": 1}),
+        ("trl", "reward_model_name_or_path: a/b", {"objective": "grpo", "reward_funcs": ["a/b"]}),
+        ("reward", "activation_offloading: true", {"activation_offloading": True, "excess_length_strategy": "drop"}),
         ("sft", "use_peft: true", {"learning_rate": 2e-5}),
         ("sft", "dtype: float32\nmodel_init_kwargs: {dtype: bfloat16}", {"dtype": "bfloat16"}),
         (
@@ -353,3 +386,39 @@ def test_padding_free_is_left_to_the_default(key, value):
     ledger.finish({"padding_free"}, {})
     assert (ledger.result, ledger.losses) == ({}, [])
     assert ledger.notes[0].startswith(f"{key}: left out")
+
+
+@pytest.mark.parametrize(
+    ("name", "end", "text"),
+    [
+        ("llama3", "<|eot_id|>", "<|start_header_id|>assistant<|end_header_id|>\n\nYes<|eot_id|>"),
+        ("gemma3", "<end_of_turn>", "<start_of_turn>model\nYes<end_of_turn>\n"),
+        ("phi_3", "<|end|>", "<|user|>\nHi<|end|>\n<|assistant|>\nYes<|end|>\n"),
+        ("phi_35", "<|end|>", "<|user|>\nHi<|end|>\n<|assistant|>\nYes<|end|>\n"),
+    ],
+)
+def test_a_named_template_is_trained_through_the_end_that_eot_tokens_names(convert, name, end, text):
+    config = f"chat_template: {name}\ndatasets: [{{{CHAT}}}]\ntokens: ['{end}']\nbase_model: not/here\n"
+    assert convert(config)[1] == ["eot_tokens"]
+    result, lost = convert(f"{config}eot_tokens: ['{end}']")
+    tokenizer = tiny_tokenizer(None)
+    tokenizer.add_special_tokens({"bos_token": "<s>", "extra_special_tokens": [end]})
+    record = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]}
+    whole, trained = trained_text(result, record, tokenizer)
+    assert (whole.endswith(text), trained, lost) == (True, f"Yes{end}", [])
+
+
+def test_trl_ships_every_template_that_is_taken_from_it():
+    assert all("messages" in _text_of(name, None, "sft", False) for name in _SHIPPED)
+    assert _text_of("qwen3", None, "dpo", False) is _text_of("gemma3n", None, "sft", True) is None
+
+
+def test_any_other_template_is_read_from_axolotls_folder_or_a_file(model, tmp_path, capsys):
+    template = written(tmp_path, "mine" + CHATML, "metharme.jinja")
+    start = f"base_model: {model}\ndatasets: [{{{CHAT}}}]\n"
+    named = written(tmp_path, f"{start}chat_template: metharme")
+    assert run(["convert", str(named), "--templates", str(model / "none")]) == 2
+    assert run(["convert", str(named), "--templates", str(tmp_path)]) == 0
+    by_name = capsys.readouterr().out
+    assert yaml.safe_load(by_name)["chat_template"] == "mine" + CHATML
+    assert converted(capsys, written(tmp_path, f"{start}chat_template_jinja: {template}"))[0] == by_name

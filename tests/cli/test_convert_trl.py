@@ -254,7 +254,7 @@ def test_data_on_the_hub_is_read_as_trl_reads_it(examples, tmp_path, capsys, mon
     ("flags", "message"),
     [
         (["{trainer: sft}"], r"train.jsonl.*cannot read a record .*'completion' is missing"),
-        (["{trainer: kto}"], "It needs a trainer"),
+        (["{trainer: ppo}"], "It needs a trainer"),
         (["{trainer: sft, text_field: a}"], "takes no keys but"),
         (["{trainer: dpo, assistant_only_loss: true}"], "no further keys"),
         (["{trainer: sft, assistant_only_loss: maybe}"], "true or false"),

@@ -5,7 +5,7 @@ import pytest
 
 from axo_core.cli.entry import VERBS, run
 from axo_core.cli.errors import exit_status
-from axo_core.cli.import_notices import without_import_notices
+from axo_core.import_notices import without_import_notices
 from tests.launch import launch
 
 

@@ -4,14 +4,15 @@ from collections.abc import Collection
 
 from axo_core.cli.conversion.axolotl_data import convert_data
 from axo_core.cli.conversion.base_model import BaseModel
+from axo_core.cli.conversion.grpo import convert_grpo
 from axo_core.cli.conversion.ledger import Ledger
 
 _DEFAULTS = {
     "output_dir": "model-out",
-    "max_seq_length": 512,
     "num_train_epochs": 1,
     "per_device_train_batch_size": 1,
 }
+_LANGUAGE_MODELS = ("ForCausalLM", "ForConditionalGeneration", "ForImageTextToText", "ForMultimodalLM")
 # Each tracker, with the keys that switch it on.
 _TRACKERS = {
     "wandb": ("use_wandb", "wandb_project"),
@@ -22,22 +23,34 @@ _TRACKERS = {
 
 def convert(ledger: Ledger, options: Collection[str]) -> None:
     base = BaseModel(ledger.left.get("base_model"), ledger.left.get("revision_of_model"))
-    _model(ledger)
+    method = _method(ledger)
+    _model(ledger, method)
     _special_tokens(ledger, base)
-    convert_data(ledger, base)
-    _objective(ledger)
+    has_images = "processor_type" in ledger.left
+    convert_data(ledger, base, method, has_images)
+    has_limit = not ledger.take("skip_prepare_dataset") and method != "grpo"
+    if not has_limit:
+        ledger.ignore("sequence_len", because="Axolotl drops no sample for its length in such a run")
     _schedule(ledger)
+    _objective(ledger, method)
     _outputs(ledger)
     _trackers(ledger)
     _engines(ledger)
-    ledger.finish(options, _DEFAULTS)
+    ledger.finish(options, _DEFAULTS | {"max_seq_length": 512 if has_limit else None})
     if not ledger.result.get("use_peft"):
         ledger.drop_idle("lora_", "use_dora", "use_rslora", "loraplus_", because="there is no adapter")
     if not ledger.result.get("sample_packing"):
         ledger.drop_idle("sample_packing_", "multipack_", because="samples are not packed")
 
 
-def _model(ledger: Ledger) -> None:
+def _method(ledger: Ledger) -> str:
+    kind = ledger.take("rl")
+    if ledger.take("reward_model"):
+        return "reward"
+    return "dpo" if kind is True else str(kind or "sft")
+
+
+def _model(ledger: Ledger, method: str) -> None:
     out, adapter = ledger.result, ledger.take("adapter")
     for key in ("tokenizer_config", "base_model_config"):
         if ledger.left.get(key) == ledger.left.get("base_model"):
@@ -54,11 +67,16 @@ def _model(ledger: Ledger) -> None:
             ledger.lose("lora_target_modules", f"beside all linear layers, {named[0]} needs every module listed")
         ledger.note("lora_target_linear", "left out: all linear layers are the default")
         ledger.ignore("lora_target_modules", because="all linear layers are adapted")
-    if not ledger.left.get("model_type", "ForCausalLM").endswith(("ForCausalLM", "ForConditionalGeneration")):
-        ledger.lose("model_type", f"{ledger.take('model_type')} is not a causal language model")
+    classes = ("ForSequenceClassification",) if method == "reward" else _LANGUAGE_MODELS
+    if not ledger.left.get("model_type", classes[0]).endswith(classes):
+        ledger.lose("model_type", f"{ledger.take('model_type')} is not the kind of model that {method} trains here")
     for key, attention in (("sdp_attention", "sdpa"), ("eager_attention", "eager")):
         out |= {"attn_implementation": attention} if ledger.take(key) else {}
     ledger.ignore("flash_attention", "flex_attention", because="packing needs no special attention")
+    if ledger.left.get("attn_implementation") not in ("sdpa", "eager"):
+        ledger.ignore("attn_implementation", because="packing needs no special attention")
+    if ledger.take("liger_use_token_scaling"):
+        ledger.lose("liger_use_token_scaling", "it scales each token's loss, which has no equivalent")
     for key in ("bf16", "tf32", "torch_compile"):
         if ledger.left.get(key) == "auto":
             ledger.ignore(key, because="the device decides")
@@ -82,21 +100,35 @@ def _special_tokens(ledger: Ledger, base: BaseModel) -> None:
             ledger.lose(f"special_tokens.{name}", f"the tokenizer's own is used, and {token} was not found to be that")
 
 
-def _objective(ledger: Ledger) -> None:
-    out, kind = ledger.result, ledger.take("rl")
-    if not kind:
+def _objective(ledger: Ledger, kind: str) -> None:
+    if kind == "sft":
         return
-    beta = ledger.take("orpo_alpha" if kind == "orpo" else "dpo_beta", "rl_beta", default=0.1)
-    if kind == "orpo":
+    out, of_trl = ledger.result, ledger.take("trl", default={})
+    beta = ledger.take(
+        "orpo_alpha" if kind == "orpo" else "dpo_beta", "rl_beta", default=0.0 if kind == "grpo" else 0.1
+    )
+    beta = beta if of_trl.get("beta") is None else of_trl.pop("beta")
+    if kind != "grpo":
+        for key in of_trl:
+            ledger.note(f"trl.{key}", "left out: Axolotl reads it only for GRPO")
+    if kind == "grpo":
+        ledger.left |= {key: value for key, value in of_trl.items() if value is not None} | {"beta": beta}
+        convert_grpo(ledger, ledger.take("micro_batch_size", default=1), out["per_device_eval_batch_size"])
+    elif kind == "reward":
+        out["objective"] = "reward"
+        ledger.require("num_labels", 1)
+    elif kind == "kto":
+        ledger.kto(beta, ledger.take("kto_desirable_weight") or None, ledger.take("kto_undesirable_weight") or None)
+    elif kind == "orpo":
         out |= {"orpo_alpha": beta, "disable_dropout": True}
     elif kind == "simpo":
         ledger.simpo(beta, "Axolotl")
-    elif kind in ("dpo", "ipo", True):
+    elif kind in ("dpo", "ipo"):
         ledger.dpo(beta, ledger.loss_type("dpo_loss_type", default="ipo" if kind == "ipo" else None))
     else:
         ledger.lose("rl", f"{kind} has no equivalent")
     ledger.ignore("sample_packing", "eval_sample_packing", because="Axolotl does not pack preference pairs")
-    ledger.ignore("remove_unused_columns", "precompute_ref_log_probs", because="it does not change the result")
+    ledger.ignore("precompute_ref_log_probs", because="it does not change the result")
 
 
 def _schedule(ledger: Ledger) -> None:
@@ -122,6 +154,7 @@ def _schedule(ledger: Ledger) -> None:
             out[f"{ours}_strategy"] = "epoch"
     if ledger.take("auto_resume_from_checkpoints"):
         out["resume_from_checkpoint"] = "auto"
+    ledger.ignore("remove_unused_columns", because="it does not change the result")
     ledger.gradient_checkpointing(default=False)
 
 

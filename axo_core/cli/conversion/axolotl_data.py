@@ -1,20 +1,18 @@
-"""What the datasets and the chat template of an Axolotl config mean here."""
+"""What the datasets of an Axolotl config mean here."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from axo_core.cli.conversion.axolotl_templates import OWN_TEMPLATE, convert_template, template_of
 from axo_core.cli.conversion.base_model import BaseModel
 from axo_core.cli.conversion.ledger import Ledger, as_dataset
+from axo_core.data.axolotl_types import rewriter
 from axo_core.data.chat.messages import read_messages
-from axo_core.data.chat.template import Template, resolve_template
 
-_OWN_TEMPLATE = "tokenizer_default"
-# Unlike our built-in chatml, Axolotl's writes no start token.
-_CHATML = (
-    "{% for turn in messages %}{{ '<|im_start|>' ~ turn.role ~ '\\n' ~ turn.content ~ '<|im_end|>\\n' }}{% endfor %}"
-    "{{ '<|im_start|>assistant\\n' if add_generation_prompt }}"
-)
+_DETECTED = "the data's shape is detected and the chat template renders it, unlike"
+# The trainer of TRL's that Axolotl hands each method's records to.
+_TRAINERS = {"sft": "sft", "dpo": "dpo", "ipo": "dpo", "simpo": "cpo", "kto": "kto", "reward": "reward", "grpo": "grpo"}
 _FIELDS = {
     "field_messages": "messages",
     "field_instruction": "prompt",
@@ -51,6 +49,8 @@ _USUAL: dict[str, list[object]] = {
     "split_thinking": [False],
     "trust_remote_code": [False, True],
     "shards_idx": [0],
+    "field_thinking": ["reasoning_content"],
+    "template_thinking_key": ["reasoning_content"],
 }
 
 
@@ -62,11 +62,12 @@ class _Source:
     entries: list[dict[str, object]]
     type: str | None
     template: str | None
+    tokenization: dict[str, object] | None  # for `trl_tokenization`, if our own rules would give other tokens
 
 
-def convert_data(ledger: Ledger, base: BaseModel) -> None:
+def convert_data(ledger: Ledger, base: BaseModel, method: str, has_images: bool) -> None:
     out = ledger.result
-    template = _template_of(ledger.take("chat_template"), ledger.take("chat_template_jinja")) or _OWN_TEMPLATE
+    template = template_of(ledger.take("chat_template"), ledger.take("chat_template_jinja")) or OWN_TEMPLATE
     train_key, untyped = "datasets", None
     if ledger.left.get("pretraining_dataset"):
         train_key, untyped = "pretraining_dataset", "pretrain"
@@ -78,50 +79,70 @@ def convert_data(ledger: Ledger, base: BaseModel) -> None:
     for theirs, ours, default_type in ((train_key, "dataset", untyped), ("test_datasets", "eval_dataset", None)):
         given = ledger.take(theirs, default=[])
         numbered = enumerate(given if isinstance(given, list) else [given])
-        found = [_source(ledger, f"{theirs}[{index}]", entry, default_type, template) for index, entry in numbered]
+        found = [_source(ledger, f"{theirs}[{at}]", entry, default_type, template, method) for at, entry in numbered]
         out[ours] = as_dataset([entry for source in found for entry in source.entries])
         sources += found
     held_out = ledger.held_out_share("val_set_size")
     out["eval_fraction"] = None if out["eval_dataset"] else held_out
-    _chat_template(ledger, base, sources, template)
-    _trained_tokens(ledger, sources)
+    _tokenization(ledger, sources)
+    rendered = {source.key: source.template for source in sources if source.template}
+    convert_template(ledger, base, rendered, template, method, has_images)
+    if rendered and method == "sft":
+        out.setdefault("train_on", "assistant")  # one sample a conversation, even if its reasoning is then lost
+    _trained_tokens(ledger, sources, method)
     if ledger.take("group_by_length") and not ledger.left.get("sample_packing"):
         out["train_sampling_strategy"] = "group_by_length"
     ledger.require("shuffle_merged_datasets", True)
     ledger.require("pretrain_multipack_attn", True)
 
 
-def _template_of(name: str | None, jinja: str | None) -> str | None:
-    return jinja if jinja and name in (None, "jinja") else name
-
-
-def _source(ledger: Ledger, key: str, given: Any, default_type: str | None, default_template: str) -> _Source:
+def _source(
+    ledger: Ledger, key: str, given: Any, default_type: str | None, default_template: str, method: str
+) -> _Source:
     entry = {name: x for name, x in given.items() if x is not None} if isinstance(given, dict) else {"path": given}
-    kind, method = entry.pop("type", default_type), ledger.left.get("rl")
+    kind = entry.pop("type", default_type)
+    kind = {name: x for name, x in kind.items() if x is not None} if isinstance(kind, dict) else kind
+    types = {"sft": _SFT_TYPES, "dpo": _DPO_TYPES, "ipo": _DPO_TYPES}.get(method, {})
+    has_own_rules = not isinstance(kind, dict) and kind in types
+    tokenization = None if has_own_rules else _as_axolotl_tokenises(ledger, key, kind, method)
     if isinstance(kind, dict):
-        entry, kind = {name: x for name, x in kind.items() if x not in (None, "")} | entry, "user_defined"
-    types = _SFT_TYPES if not method else _DPO_TYPES if method in ("dpo", "ipo", True) else {}
-    if kind not in types:
-        wording = kind or "a pair with no type"
-        ledger.lose(f"{key}.type", f"the data's shape is detected and the chat template renders it, unlike {wording}")
+        fields = {name: x for name, x in kind.items() if name in _FIELDS and x}
+        entry, kind = fields | entry, "user_defined"
     paths = ledger.sources(key, entry, entry.pop("split", None) or entry.pop("train_on_split", None))
 
     columns = types.get(kind, {}) | {ours: entry.pop(theirs) for theirs, ours in _FIELDS.items() if theirs in entry}
-    if method and "messages" in columns:
+    if method != "sft" and "messages" in columns:
         columns["prompt"] = columns.pop("messages")  # which may be text as well as turns
     options: dict[str, object] = {"columns": columns} if columns else {}
     shards = entry.pop("shards", None)
     if shards:
         options["repeat"] = 1 / shards
-    template = _template_of(entry.pop("chat_template", None), entry.pop("chat_template_jinja", None))
+    template = template_of(entry.pop("chat_template", None), entry.pop("chat_template_jinja", None))
     for name, value in entry.items():
         if _is_usual(name, value):
             ledger.note(f"{key}.{name}", "left out: the data is read so anyway")
         else:
             ledger.lose(f"{key}.{name}")
-    is_rendered = str(kind).startswith("chat_template")
+    is_rendered = "chat_template" in str(kind) or (kind is None and method != "sft")
     entries = [{"path": path, **options} for path in paths]
-    return _Source(key, entries, kind, (template or default_template) if is_rendered else None)
+    return _Source(key, entries, kind, (template or default_template) if is_rendered else None, tokenization)
+
+
+def _as_axolotl_tokenises(ledger: Ledger, key: str, kind: object, method: str) -> dict[str, object] | None:
+    """Under a method other than SFT, data with no type goes to TRL as it is."""
+    trainer = _TRAINERS.get(method)
+    if trainer == "dpo" and kind is None:
+        kind = "passthrough"
+    if trainer and kind is None:
+        return {"trainer": trainer}
+    try:
+        rewriter(kind, trainer or method)
+    except ValueError as error:
+        ledger.lose(
+            f"{key}.type", str(error) if isinstance(kind, dict) else f"{_DETECTED} {kind or 'a pair with no type'}"
+        )
+        return None
+    return {"trainer": trainer, "axolotl_type": kind}
 
 
 def _is_usual(name: str, value: Any) -> bool:
@@ -143,47 +164,24 @@ def _role_here(spelling: str) -> str | None:
     return str(turn["role"])
 
 
-def _chat_template(ledger: Ledger, base: BaseModel, sources: list[_Source], default: str) -> None:
-    rendered = [source for source in sources if source.template]
-    template = str(rendered[0].template) if rendered else default
-    for source in rendered:
-        if source.template != template:
-            ledger.lose(f"{source.key}.chat_template", "one template serves all sources")
-    if template.startswith(f"{_OWN_TEMPLATE}_fallback_"):
-        has_own = base.tokenizer is not None and base.tokenizer.chat_template
-        template = _OWN_TEMPLATE if has_own else template.partition("_fallback_")[2]
-    if template.lower() == "chatml":
-        ledger.result["chat_template"] = _CHATML
-    elif "{{" in template or "{%" in template:
-        ledger.result["chat_template"] = template
-    elif template != _OWN_TEMPLATE:
-        ledger.lose("chat_template", f"the tokenizer's own is used. For Axolotl's {template}, name its Jinja file")
+def _tokenization(ledger: Ledger, sources: list[_Source]) -> None:
+    """One way to tokenise serves all sources."""
+    ways = [source.tokenization for source in sources]
+    if all(way == ways[0] for way in ways):
+        ledger.result["trl_tokenization"] = next(iter(ways), None)
         return
-    if rendered:
-        _check_end_of_turn(ledger, base)
+    ledger.result["trl_tokenization"] = None
+    for source in sources:
+        if source.tokenization is not None:
+            ledger.lose(f"{source.key}.type", f"beside other types, {_DETECTED} this one")
 
 
-def _check_end_of_turn(ledger: Ledger, base: BaseModel) -> None:
-    """The token that ends a turn is always trained here. Axolotl has to be told it, and for pairs appends the EOS."""
-    named, tokenizer = ledger.take("eot_tokens", default=[]), base.tokenizer
-    if tokenizer is None:
-        ledger.lose("eot_tokens", base.unchecked("Axolotl trains the token that ends a turn"))
-        return
-    new_end = ledger.result.get("eos_token")
-    tokenizer.add_special_tokens({"eos_token": new_end} if new_end else {})
-    tokenizer.add_tokens(ledger.result.get("added_tokens") or [])
-    template = Template(tokenizer, resolve_template(tokenizer, ledger.result.get("chat_template")))
-    end_of_turn = template.last_ending or template.inner_ending or tokenizer.eos_token
-    if end_of_turn not in (tokenizer.eos_token, *(() if ledger.left.get("rl") else named)):
-        ledger.lose("eot_tokens", f"a turn is trained through {end_of_turn} here, which is not Axolotl's end token")
-    elif named:
-        ledger.note("eot_tokens", "left out: the token that ends a turn is trained anyway")
-
-
-def _trained_tokens(ledger: Ledger, sources: list[_Source]) -> None:
-    on_inputs = ledger.take("train_on_inputs") and not ledger.left.get("rl")
+def _trained_tokens(ledger: Ledger, sources: list[_Source], method: str) -> None:
+    on_inputs = ledger.take("train_on_inputs") and method == "sft"
     prompted = [source for source in sources if source.type not in (None, "completion", "pretrain")]
-    if on_inputs and prompted:
+    if on_inputs and ledger.result["trl_tokenization"]:
+        ledger.result["trl_tokenization"]["completion_only_loss"] = False
+    elif on_inputs and prompted:
         ledger.result["train_on"] = "all"
         ledger.lose("train_on_inputs", "train_on: all trains the turns' headers too, which Axolotl leaves out")
     elif on_inputs:

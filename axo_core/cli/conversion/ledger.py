@@ -10,9 +10,10 @@ from axo_core.cli.foreign_keys import ADVICE, RENAMED, is_harmless
 
 # For any other key, false or 0 may be what turns a default off.
 _OFF_BY_DEFAULT = """
-    s2_attention sage_attention gptq relora reward_model process_reward_model use_comet use_ray use_otel_metrics
+    s2_attention sage_attention gptq relora quantize_moe_experts tokenizer_use_mistral_common
+    process_reward_model use_comet use_ray use_otel_metrics
     save_first_step drop_system_message split_thinking dpo_use_weighting peft_use_qalora
-    resize_token_embeddings_to_32x shrink_embeddings skip_prepare_dataset do_bench_eval do_causal_lm_eval tiled_mlp
+    resize_token_embeddings_to_32x shrink_embeddings do_bench_eval do_causal_lm_eval
     use_weighting sync_ref_model generate_during_eval is_encoder_decoder ignore_bias_buffers
 """.split()  # noqa: SIM905
 
@@ -20,7 +21,8 @@ _OFF_BY_DEFAULT = """
 class Ledger:
     """`notes` say what is left out or differs harmlessly; `losses`, what would change training or privacy."""
 
-    def __init__(self, given: dict[str, Any]) -> None:
+    def __init__(self, given: dict[str, Any], templates: Path | None = None) -> None:
+        self.templates = templates  # the folder of the chat templates that the other tool knows by name
         self.left = {key: value for key, value in given.items() if value is not None}  # not yet dealt with
         self.unset = [key for key, value in given.items() if value is None]
         self.result: dict[str, Any] = {}
@@ -92,7 +94,7 @@ class Ledger:
         chosen = self.take("activation_checkpointing", "gradient_checkpointing", default=default)
         self.result["activation_checkpointing"] = bool(chosen) or None
         self.ignore("gradient_checkpointing_kwargs", because="it does not change the result")
-        if self.take("activation_offloading"):  # ours offloads what checkpointing keeps
+        if self.take("activation_offloading") or "offload" in str(chosen):  # ours offloads what checkpointing keeps
             self.result |= {"activation_checkpointing": True, "activation_offloading": True}
 
     def simpo(self, beta: object, tool: str) -> None:
@@ -103,6 +105,15 @@ class Ledger:
     def dpo(self, beta: object, loss_type: object) -> None:
         self.result |= {"objective": "dpo", "dpo_beta": beta, "dpo_loss_type": loss_type}
         self.result["dpo_nll_weight"] = self.take("rpo_alpha")
+
+    def kto(self, beta: object, desirable: object, undesirable: object) -> None:
+        self.result |= {"objective": "kto", "kto_beta": beta}
+        self.result |= {"kto_desirable_weight": desirable, "kto_undesirable_weight": undesirable}
+        if self.left.get("gradient_accumulation_steps", 1) != 1:
+            self.lose(
+                "gradient_accumulation_steps",
+                "KTO's baseline is a mean over the step here, and over each micro-batch there. The two agree at 1",
+            )
 
     def loss_type(self, key: str, default: str | None) -> object:
         """TRL takes a list of losses, and a list of one is that loss."""

@@ -1,12 +1,21 @@
-"""What a config for TRL's SFT, DPO, ORPO or CPO script means here."""
+"""What a config for one of TRL's scripts means here."""
 
 import os
+import re
 from collections.abc import Collection
 
 from axo_core.cli.conversion.base_model import BaseModel
+from axo_core.cli.conversion.grpo import convert_grpo
 from axo_core.cli.conversion.ledger import Ledger, as_dataset
 from axo_core.extras import require_extra
 
+_OWN_KEYS = {
+    "grpo": {"reward_funcs", "reward_model_name_or_path", "num_generations"},
+    "simpo": {"simpo_gamma"},
+    "kto": {"desirable_weight", "undesirable_weight"},
+    "reward": {"center_rewards_coefficient"},
+}
+_IN_NAMES = {"orpo": "orpo", "dpo": "dpo", "kto": "(?<![a-z])kto", "reward": "reward"}
 _DPO_KEYS = {"precompute_ref_log_probs", "f_divergence_type", "sync_ref_model", "rpo_alpha", "loss_weights"}
 _PREFERENCE_KEYS = {"beta", "label_smoothing"}
 _SFT_TOKEN_KEYS = ("dataset_text_field", "completion_only_loss", "assistant_only_loss")
@@ -24,11 +33,12 @@ def guess_objective(ledger: Ledger, name: str) -> str:
     """In TRL the script chooses it, so the config only hints at it."""
     given, loss = ledger.left, str(ledger.left.get("loss_type"))
     names = f"{os.path.basename(name)} {os.path.basename(str(given.get('output_dir')))}".lower()
-    hinted = next((kind for kind in ("orpo", "dpo") if kind in names), None)
-    if "simpo" in loss or "simpo_gamma" in given:
-        objective = "simpo"
-    elif hinted or given.keys() & _DPO_KEYS:
-        objective = hinted or "dpo"
+    by_keys = [kind for kind, keys in _OWN_KEYS.items() if given.keys() & keys or kind in loss]
+    by_name = [kind for kind, word in _IN_NAMES.items() if re.search(word, names)]
+    if given.get("lora_task_type") == "SEQ_CLS":
+        by_keys.append("reward")
+    if by_keys or by_name or given.keys() & _DPO_KEYS:
+        objective = next(iter(by_keys + by_name), "dpo")
     elif given.keys() & _PREFERENCE_KEYS or loss not in ("None", "nll", "chunked_nll", "dft"):
         ledger.lose("objective", "taken to be dpo, but other scripts have these keys too; pass --objective")
         return "dpo"
@@ -41,12 +51,10 @@ def guess_objective(ledger: Ledger, name: str) -> str:
 def convert(ledger: Ledger, options: Collection[str], objective: str) -> None:
     out = ledger.result
     _data(ledger)
-    if objective == "sft":
-        _labels(ledger)
-    else:
-        _preferences(ledger, objective)
+    _objective(ledger, objective)
     _model(ledger, objective)
-    if "max_length" in ledger.unset:
+    has_no_limit = "max_length" in ledger.unset
+    if has_no_limit:
         ledger.unset.remove("max_length")
         out["max_seq_length"] = _NO_LIMIT
     out["warmup_steps"] = ledger.take("warmup_steps", "warmup_ratio")
@@ -58,10 +66,40 @@ def convert(ledger: Ledger, options: Collection[str], objective: str) -> None:
         ledger.ignore("report_to", "push_to_hub", because="env may say where the run is sent")
     ledger.require("truncation_mode", "keep_start")
     ledger.gradient_checkpointing(default=True)
-    rate = 2e-5 if objective == "sft" else 1e-6
-    ledger.finish(options, {"max_seq_length": 1024, "excess_length_strategy": "truncate", "learning_rate": rate})
+    defaults: dict[str, object] = {"learning_rate": {"sft": 2e-5, "reward": 1e-4}.get(objective, 1e-6)}
+    if objective != "grpo":
+        defaults |= {"max_seq_length": 1024, "excess_length_strategy": "drop" if objective == "reward" else "truncate"}
+    ledger.finish(options, defaults)
     if not ledger.result.get("use_peft"):
         ledger.drop_idle("lora_", "use_dora", "use_rslora", because="use_peft is off")
+
+
+def _objective(ledger: Ledger, objective: str) -> None:
+    ledger.result["trl_tokenization"] = {"trainer": "cpo" if objective == "simpo" else objective}
+    if objective == "grpo":
+        sizes = (ledger.take(f"per_device_{kind}_batch_size", default=8) for kind in ("train", "eval"))
+        convert_grpo(ledger, *sizes)
+        return
+    if not ledger.left.get("chat_template_path", ".jinja").endswith((".jinja", ".j2")):
+        source = ledger.take("chat_template_path")
+        ledger.lose("chat_template_path", f"TRL copies the template and the special tokens of {source}; name a file")
+    if objective == "sft":
+        _labels(ledger)
+    elif objective == "reward":
+        _reward_model(ledger)
+    else:
+        _preferences(ledger, objective)
+
+
+def _reward_model(ledger: Ledger) -> None:
+    ledger.result["objective"] = "reward"
+    ledger.ignore("remove_unused_columns", because="it does not change the result")
+    modules = ledger.take("lora_modules_to_save", default=[])
+    modules = [modules] if isinstance(modules, str) else modules
+    ledger.result["lora_modules_to_save"] = [name for name in modules if name != "score"] or None
+    trains_head = ledger.take("lora_task_type") == "SEQ_CLS" or "score" in modules
+    if ledger.left.get("use_peft") and not trains_head:
+        ledger.lose("lora_task_type", "the head is trained here, and in TRL only if this is SEQ_CLS")
 
 
 def _data(ledger: Ledger) -> None:
@@ -109,12 +147,7 @@ def _mixture(ledger: Ledger) -> None:
 
 def _labels(ledger: Ledger) -> None:
     out = ledger.result
-    out["trl_tokenization"] = {"trainer": "sft"} | {
-        key: ledger.take(key) for key in _SFT_TOKEN_KEYS if key in ledger.left
-    }
-    if not ledger.left.get("chat_template_path", ".jinja").endswith((".jinja", ".j2")):
-        source = ledger.take("chat_template_path")
-        ledger.lose("chat_template_path", f"TRL copies the template and the special tokens of {source}; name a file")
+    out["trl_tokenization"] |= {key: ledger.take(key) for key in _SFT_TOKEN_KEYS if key in ledger.left}
     out["sample_packing"] = ledger.take("packing") or None
     strategy = ledger.take("packing_strategy", default="bfd")
     if out["sample_packing"] and strategy != "bfd":
@@ -126,12 +159,16 @@ def _labels(ledger: Ledger) -> None:
 
 def _preferences(ledger: Ledger, objective: str) -> None:
     out, beta = ledger.result, ledger.take("beta", default=0.1)
-    out["trl_tokenization"] = {"trainer": "cpo" if objective == "simpo" else objective}
-    loss = ledger.loss_type("loss_type", default="sigmoid")
+    loss = ledger.loss_type("loss_type", default="kto" if objective == "kto" else "sigmoid")
     if objective == "orpo":
         out |= {"orpo_alpha": beta, "disable_dropout": ledger.take("disable_dropout", default=True)}
         if loss != "sigmoid":
             ledger.lose("loss_type", f"ORPO has no loss called {loss}")
+    elif objective == "kto":
+        ledger.kto(beta, ledger.take("desirable_weight"), ledger.take("undesirable_weight"))
+        ledger.require("train_sampling_strategy", "sequential")
+        if loss != "kto":
+            ledger.lose("loss_type", f"of KTO's losses only kto has an equivalent, and this is {loss}")
     elif objective == "simpo":
         ledger.require("label_smoothing", 0)
         if loss != "simpo":
@@ -146,17 +183,18 @@ def _preferences(ledger: Ledger, objective: str) -> None:
     ledger.ignore(*same, because="it does not change the result")
 
 
-def _model(ledger: Ledger, objective: str) -> None:
+def _model(ledger: Ledger, objective: str) -> BaseModel:
     for key, value in ledger.take("model_init_kwargs", default={}).items():
         if key in _MODEL_KEYS:
             ledger.left[_MODEL_KEYS[key]] = value  # in TRL it wins over the key of that name
         else:
             ledger.lose(f"model_init_kwargs.{key}")
     base = BaseModel(ledger.left.get("model_name_or_path"), ledger.left.get("model_revision"))
-    if objective in ("sft", "dpo"):
+    if objective in ("sft", "dpo", "kto", "grpo"):
         _check_router_loss(ledger, base)
     if ledger.left.get("use_peft") and not ledger.left.keys() & {"lora_target_modules", "lora_target_parameters"}:
         ledger.result["lora_target_modules"] = _default_lora_targets(ledger, base)
+    return base
 
 
 def _check_router_loss(ledger: Ledger, base: BaseModel) -> None:

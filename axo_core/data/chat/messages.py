@@ -1,4 +1,4 @@
-"""Brings OpenAI and ShareGPT turns to the one form that chat templates take."""
+"""Brings the turns of any dialect to the one form that chat templates take."""
 
 import ast
 import json
@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from axo_core.data.arrow import as_python
+from axo_core.data.arrow import as_python, without_nulls
+from axo_core.data.chat.dialects import listed, plain_tools, plain_turns, vendor_fields
 from axo_core.data.columns import plain_name
 from axo_core.data.layouts import is_list
 from axo_core.data.marks import Span, check_nothing_is_unread, is_missing, is_trained, untrained_by_detail, without
 from axo_core.data.readers.jsonfile import TypedNumber, parse_json
-from axo_core.data.readers.tables import Cell
+from axo_core.data.readers.tables import Cell, FailedCell
 from axo_core.data.summary import excerpt
 
 Message = dict[str, Any]  # a turn, as JSON
@@ -29,6 +30,7 @@ UNTRAINED_REASONING = "untrained_reasoning"
 WANTED = "wanted"  # a turn that is not the assistant's is to be trained
 _MARKS = frozenset((UNTRAINED, UNTRAINED_TEXT, UNTRAINED_REASONING, WANTED))
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_TURN_OR_PART = {"role", "from", "parts", "human", "type", "text", "function"}
 _OTHER_TEXTS = ("name", "tool_call_id", *REASONING_KEYS)
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -38,6 +40,7 @@ _ROLES = {
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
 _TURNS_AS_TEXT = re.compile(r"""\s*+\[?\s*+\{\s*["'](role|from|content|value)["']\s*:""")
+_BLOCKS_AS_TEXT = re.compile(r"""\s*+(\[\s*+\{\s*+["']text|\{\s*+["'](role|parts))["']\s*:""")
 _PRINTED_ARRAY = re.compile(r"\s*\[\{'.*?(\}\s+\{'|': array\()", re.DOTALL)
 
 
@@ -52,6 +55,11 @@ class Chat:
 
 def as_text(value: object, what: str) -> str:
     """A value as it was typed. A missing one is empty."""
+    if isinstance(value, FailedCell):
+        raise ValueError(
+            f"the {what} is {excerpt(str(value))}, a formula that failed or was never computed. Mend it and save the "
+            "workbook in a spreadsheet program. For text that starts with =, + or -, type ' first."
+        )
     if isinstance(value, str):
         return str(value)
     if is_missing(value):
@@ -91,7 +99,7 @@ def as_turns(value: object, role: str, what: str) -> list[Message]:
     """Turns, or one turn, or the bare text of a turn in `role`."""
     if isinstance(value, Mapping) or is_list(value):
         first = value if isinstance(value, Mapping) else next(iter(value), {"role": role})
-        if not isinstance(first, Mapping) or not {"role", "from"} & set(map(plain_name, first)):
+        if not isinstance(first, Mapping) or not {"role", "from", "parts"} & set(map(plain_name, first)):
             raise ValueError(f"the {what} must be text or turns, but is {excerpt(value)}. Write it as one string.")
         return read_messages(value, what)
     if isinstance(value, str) and _TURNS_AS_TEXT.match(value) and _PRINTED_ARRAY.match(value):
@@ -115,13 +123,23 @@ def read_messages(value: object, what: str) -> list[Message]:
         turns = [_without_null_arguments(turn) for turn in turns]
     for number, turn in enumerate(turns, 1):
         try:
-            message = _message(turn)
-            if messages and _continues(messages[-1], message):
-                message = _joined(messages.pop(), message)
-            messages.append(message)
+            for message in map(_message, plain_turns(turn)):
+                if messages and _continues(messages[-1], message):
+                    message = _joined(messages.pop(), message)
+                messages.append(message)
         except ValueError as error:
             raise ValueError(f"in turn {number} of the {what}, {error}") from None
     return messages
+
+
+def system_text(value: object) -> str:
+    """A record's system prompt: text, Bedrock's list of blocks, or Gemini's turn."""
+    if isinstance(value, Cell) and _BLOCKS_AS_TEXT.match(value):
+        value = as_structure(value, "system prompt")
+    if not (isinstance(value, Mapping) or is_list(value)):
+        return as_text(value, "system prompt")
+    turn = {"role": "system", "parts": vendor_fields(value).get("parts", value)}
+    return "".join(message["content"] for message in read_messages([turn], "system prompt"))
 
 
 def unmarked(message: Message) -> Message:
@@ -133,10 +151,10 @@ def without_keys(value: Any, keys: Collection[str]) -> Any:
     """A field's turns without these keys, nor their parts and calls. Text, arguments and results stay as they are."""
     if isinstance(value, list | tuple) or getattr(value, "dtype", None) == np.dtype(object):
         return [without_keys(item, keys) for item in value]
-    if not isinstance(value, Mapping) or not {"role", "from", "type", "text", "function"} & set(map(plain_name, value)):
+    if not isinstance(value, Mapping) or not _TURN_OR_PART & set(map(plain_name, value)):
         return value
     return {
-        key: without_keys(item, keys) if plain_name(key) in ("content", "value", "tool_calls") else item
+        key: without_keys(item, keys) if plain_name(key) in ("content", "value", "parts", "tool_calls") else item
         for key, item in value.items()
         if plain_name(key) not in keys
     }
@@ -180,13 +198,7 @@ def _marks(text: str, gaps: list[Span], thoughts: list[bool], calls: list[bool])
 def _without_null_arguments(turn: object) -> object:
     if not isinstance(turn, Mapping):
         return turn
-    return {key: _without_nulls(x) if key in ("tool_calls", "function_call") else x for key, x in turn.items()}
-
-
-def _without_nulls(value: object) -> object:
-    if isinstance(value, Mapping):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list | tuple | np.ndarray) else value
+    return {key: without_nulls(x) if key in ("tool_calls", "function_call") else x for key, x in turn.items()}
 
 
 def _has_null_property(schema: object) -> bool:
@@ -201,11 +213,10 @@ def _has_null_property(schema: object) -> bool:
 
 def read_tools(value: object) -> list[Tool] | None:
     """Tool definitions in OpenAI's present form, which is the one that templates expect."""
-    tools = as_structure(value, "tools") or []
-    tools = _without_nulls(tools) if _has_null_property(tools) else tools
+    entries = listed(as_structure(value, "tools") or [])
+    tools: list[Any] = [tool for entry in entries for tool in plain_tools(as_structure(entry, "tool"))]
     result = []
-    for tool in tools if isinstance(tools, list | tuple) else [tools]:
-        tool = as_structure(tool, "tool")
+    for tool in without_nulls(tools) if _has_null_property(tools) else tools:
         function = tool.get("function", tool) if isinstance(tool, Mapping) else None
         if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
             raise ValueError(f"each tool must be an object with a name, but one is {excerpt(tool)}.")
@@ -337,6 +348,8 @@ def _call(call: object) -> dict[str, object]:
     given = [function[key] for key in ("arguments", "parameters", "args", "input") if function.get(key) is not None]
     # OpenAI stores the arguments as a string. Templates serialise them, so a string would be quoted twice.
     arguments = as_structure(given[0], "tool call's arguments") if given else None
+    while isinstance(arguments, str):  # an export that encoded the string once more
+        arguments = as_structure(arguments, "tool call's arguments")
     if arguments is not None and not isinstance(arguments, Mapping):
         raise ValueError(f"the arguments of a tool call must be an object, but are {excerpt(arguments)}.")
     identity = {"id": outer["id"]} if outer.get("id") is not None else {}

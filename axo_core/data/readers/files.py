@@ -10,13 +10,14 @@ from axo_core.data.readers.jsonfile import json_records
 from axo_core.data.readers.parquet import parquet_records
 from axo_core.data.readers.tables import find_header, table_records
 from axo_core.data.readers.text import COMPRESSED_SUFFIXES, MAX_RECORD_CHARACTERS, TOO_LARGE, open_text
+from axo_core.data.readers.workbook import WORKBOOK_SUFFIXES, workbook_records
 from axo_core.data.summary import Summary
 
 Records = Iterator[tuple[str, object]]  # each record after its place, as messages give it
 
 _TABBED = (".tsv", ".tab")
 _JSON, _TABLE, _TEXT = (".json", ".jsonl", ".ndjson"), (".csv", *_TABBED), (".txt", ".text", ".md")
-DATA_SUFFIXES = (*_JSON, *_TABLE, *_TEXT, ".parquet")
+DATA_SUFFIXES = (*_JSON, *_TABLE, *_TEXT, *WORKBOOK_SUFFIXES, ".parquet")
 _DOCUMENT_CHARACTERS = 1 << 20
 
 
@@ -25,13 +26,18 @@ def suffix_of(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSED_SUFFIXES else path).suffix.lower()
 
 
-def file_records(path: Path, columns: Columns, summary: Summary, encoding: str | None = None) -> Records:
-    """The content decides the format where the name is vague or wrong."""
+def file_records(
+    path: Path, columns: Columns, summary: Summary, encoding: str | None = None, sheet: str | None = None
+) -> Records:
+    """The content decides the format where the name is vague or wrong. `sheet` chooses one of a workbook."""
     suffix, name = suffix_of(path), str(path)
     with path.open("rb") as raw:
-        parquet = raw.read(5) == b"PAR1\x15"
-    if parquet or suffix == ".parquet":
+        start = raw.read(5)
+    if start == b"PAR1\x15" or suffix == ".parquet":
         yield from parquet_records(path)
+        return
+    if start.startswith(b"PK\x03\x04") or suffix in WORKBOOK_SUFFIXES:
+        yield from workbook_records(path, sheet, columns, summary)
         return
     with open_text(path, encoding) as file:
         if file.encoding == "cp1252" and not encoding:

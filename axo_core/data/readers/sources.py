@@ -19,12 +19,12 @@ from axo_core.data.cache import dataset_digest, records_digest
 from axo_core.data.columns import Columns
 from axo_core.data.readers.features import frame_records, restored_row
 from axo_core.data.readers.files import DATA_SUFFIXES, Records, file_records, suffix_of
+from axo_core.data.readers.workbook import HELD_OUT, WORKBOOK_SUFFIXES
 from axo_core.data.summary import Summary, excerpt
 
 _HUB_NAME = re.compile(r"(?P<path>\w[\w.-]*/\w[\w.-]*)(:(?P<name>[^@/]+))?(@(?P<split>.+))?")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|notice|changelog|dataset_infos?)(\..*)?", re.IGNORECASE)
-_FILE_SUFFIXES = (*DATA_SUFFIXES, ".arrow", ".xls", ".xlsx", ".zip")
-_HELD_OUT = {"test", "val", "valid", "validation", "eval", "dev"}
+_FILE_SUFFIXES = (*DATA_SUFFIXES, ".arrow", ".xls", ".zip")
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,8 @@ def _named(text: str, streaming: bool = False) -> list[Source]:
         return _folder(path, None) if path.is_dir() else [_file(path)]
     if folder and os.path.isdir(folder):
         return _folder(Path(folder), split)
+    if os.path.isfile(folder) and suffix_of(Path(folder)) in WORKBOOK_SUFFIXES:
+        return [_file(Path(folder), sheet=split)]
     hub = _HUB_NAME.fullmatch(text)
     if hub and suffix_of(Path(hub["path"])) not in _FILE_SUFFIXES and not os.path.isdir(text.partition("/")[0]):
         loaded = _from_hub(text, streaming, **hub.groupdict())
@@ -119,7 +121,7 @@ def _folder(folder: Path, split: str | None) -> list[Source]:
     if not files:
         named = f" with {split!r} in its name" if split else ""
         raise FileNotFoundError(f"{folder} has no data file{named} ({', '.join(DATA_SUFFIXES)}).")
-    held_out = [path for path in files if words[path] & _HELD_OUT and "train" not in words[path]]
+    held_out = [path for path in files if words[path] & HELD_OUT and "train" not in words[path]]
     if held_out and any("train" in words[path] for path in files):
         raise ValueError(
             f"{folder} holds both training files and held-out ones, such as {held_out[0].name}. "
@@ -138,7 +140,7 @@ def _split_of(splits: datasets.DatasetDict, split: str, name: str) -> datasets.D
     return splits[split]
 
 
-def _file(path: Path, remark: str = "") -> Source:
+def _file(path: Path, remark: str = "", sheet: str | None = None) -> Source:
     if not path.is_file():
         raise ValueError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file first.")
 
@@ -152,11 +154,11 @@ def _file(path: Path, remark: str = "") -> Source:
     def records(columns: Columns, summary: Summary, encoding: str | None) -> Records:
         if remark:
             summary.remark(remark)
-        yield from file_records(path, columns, summary, encoding)
+        yield from file_records(path, columns, summary, encoding, sheet)
         if hashed and hashed != [_version(path)]:  # these rows would be stored as those of the earlier content
             raise ValueError(f"{path} changed while it was being read. Run again once it is complete.")
 
-    return Source(str(path), digest, records)
+    return Source(str(path) if sheet is None else f"{path}@{sheet}", digest, records)
 
 
 def _version(path: Path) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ from the cells, and take the commas or quotes of long texts for the dialect.
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import TextIO
@@ -15,12 +15,16 @@ from axo_core.data.columns import Columns, plain_name
 from axo_core.data.readers.text import MAX_RECORD_CHARACTERS, TOO_LARGE
 from axo_core.data.summary import Summary
 
-_HEADER_WITHIN = 50
+HEADER_WITHIN = 50
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d+)?")
 
 
 class Cell(str):
     """A table's cell. The file gives it no type, so a kept column is numeric only if all its cells are."""
+
+
+class FailedCell(Cell):
+    """A workbook's cell that has no value: an error such as #NAME?, or a formula that was never computed."""
 
 
 def is_numeric_cell(value: object) -> bool:
@@ -33,9 +37,12 @@ class Header:
 
     line: int
     names: list[str]
-    delimiter: str
-    spaced: bool  # "a, b": the space belongs to the delimiter
     known: int  # how many of the names mean something
+    delimiter: str = ","
+    spaced: bool = False  # "a, b": the space belongs to the delimiter
+
+    def is_usable(self, columns: Columns) -> bool:
+        return self.known > 0 and columns.has_shape(tuple(map(str.strip, self.names)))
 
 
 def find_header(file: TextIO, name: str, columns: Columns, prefer_tabs: bool) -> Header:
@@ -44,47 +51,30 @@ def find_header(file: TextIO, name: str, columns: Columns, prefer_tabs: bool) ->
     A header of one column shows no delimiter. It is then a comma, or with `prefer_tabs` a tab.
     """
     candidates = []
-    for number, line in enumerate(islice(_lines(file, name), _HEADER_WITHIN), 1):
+    for number, line in enumerate(islice(_lines(file, name), HEADER_WITHIN), 1):
         for delimiter in "\t,;|" if prefer_tabs else ",\t;|":
             names = _cells(line, delimiter)
             if any(cell.strip() for cell in names):
                 spaced = line.count(delimiter + " ") == len(names) - 1 > 0
-                candidates.append(Header(number, names, delimiter, spaced, columns.known(names)))
-    usable = [
-        header for header in candidates if header.known and columns.has_shape(tuple(map(str.strip, header.names)))
-    ]
+                candidates.append(Header(number, names, columns.known(names), delimiter, spaced))
+    return best_header(candidates, columns)
+
+
+def best_header(candidates: list[Header], columns: Columns) -> Header:
+    usable = [header for header in candidates if header.is_usable(columns)]
     if usable:
         return min(usable, key=lambda header: (header.line, -len(header.names)))
-    blank = Header(0, [], ",", False, 0)
-    return max(candidates, key=lambda header: (header.known, -header.line, len(header.names)), default=blank)
+    return max(candidates, key=lambda header: (header.known, -header.line, len(header.names)), default=Header(0, [], 0))
 
 
 def table_records(file: TextIO, name: str, header: Header, summary: Summary) -> Iterator[tuple[int, dict[str, Cell]]]:
     """Each row under the header, with the line that it starts on."""
     names = [cell.strip() or f"column {i}" for i, cell in enumerate(header.names, 1)]
-    if len(set(names)) < len(names):
-        twice = next(cell for cell in names if names.count(cell) > 1)
-        raise ValueError(f"{name}, line {header.line}: two columns are named {twice!r}. Rename one.")
     width = max((i for i, cell in enumerate(header.names, 1) if cell.strip()), default=0)
-    if header.line > 1:
-        # A row of data can pass for the header if one of its cells is a word such as "text".
-        line_above = next(islice(_lines(file, name), header.line - 2, None))
-        if sum(bool(cell.strip()) for cell in _cells(line_above, header.delimiter)) > 1:
-            raise ValueError(
-                f"{name}, line {header.line}: this looks like the header, but the lines above it look like data. "
-                "Remove them, or name the columns of line 1 with the columns option."
-            )
-        summary.remark(f"{name}: the header is on line {header.line}, and the lines above it were skipped")
+    above = _cells(next(islice(_lines(file, name), header.line - 2, None)), header.delimiter) if header.line > 1 else []
     # The csv module has one limit for the whole process, and its default is smaller than a long document.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
-    heading = [plain_name(cell) for cell in header.names]
-    for line, cells in _rows(file, name, header):
-        if not any(cell.strip(" \t\n\xa0\x1a") for cell in cells):
-            continue
-        starts_as_header = width > 1 and len(cells[0]) < 100 and plain_name(cells[0]) == heading[0]  # a quick test
-        if starts_as_header and [plain_name(cell[:1000]) for cell in cells] == heading:
-            summary.remark(f"{name}: lines that repeat the header were skipped")
-            continue
+    for line, cells in data_rows(_rows(file, name, header), header, above, name, "line", summary):
         if len(cells) < width or any(cell.strip() for cell in cells[width:]):
             raise ValueError(
                 f"{name}, line {line}: the header on line {header.line} names {width} columns, but this row has "
@@ -92,6 +82,33 @@ def table_records(file: TextIO, name: str, header: Header, summary: Summary) -> 
                 "and remove lines that are not data."
             )
         yield line, dict(zip(names[:width], map(Cell, cells), strict=False))
+
+
+def data_rows(
+    rows: Iterable[tuple[int, list[str]]], header: Header, above: list[str], name: str, unit: str, summary: Summary
+) -> Iterator[tuple[int, list[str]]]:
+    """Checks the header and the cells just `above` it, and leaves out the `rows` that are empty or repeat it."""
+    names = [cell.strip() for cell in header.names if cell.strip()]
+    if len(set(names)) < len(names):
+        twice = next(cell for cell in names if names.count(cell) > 1)
+        raise ValueError(f"{name}, {unit} {header.line}: two columns are named {twice!r}. Rename one.")
+    # A row of data can pass for the header if one of its cells is a word such as "text".
+    if sum(bool(cell.strip()) for cell in above) > 1:
+        raise ValueError(
+            f"{name}, {unit} {header.line}: this looks like the header, but the {unit}s above it look like data. "
+            f"Remove them, or name the columns of {unit} 1 with the columns option."
+        )
+    if header.line > 1:
+        summary.remark(f"{name}: the header is on {unit} {header.line}, and the {unit}s above it were skipped")
+    heading = [plain_name(cell) for cell in header.names]
+    for line, cells in rows:
+        if not any(cell.strip(" \t\n\xa0\x1a") for cell in cells):
+            continue
+        starts_as_header = len(names) > 1 and len(cells[0]) < 100 and plain_name(cells[0]) == heading[0]  # a quick test
+        if starts_as_header and [plain_name(cell[:1000]) for cell in cells] == heading:
+            summary.remark(f"{name}: {unit}s that repeat the header were skipped")
+            continue
+        yield line, cells
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

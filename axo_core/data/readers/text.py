@@ -66,7 +66,7 @@ def _checked_encoding(raw: IO[bytes], path: Path, given: str | None, limit: floa
         if len(sample) > _SAMPLE_BYTES:
             break
     if sample.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise ValueError(f"{path} is a workbook or an archive, not text. Save it as CSV, or unpack it.")
+        raise ValueError(f"{path} is a workbook or an archive, not text. Save it as CSV or .xlsx, or unpack it.")
     detected = chardet.detect(sample, include_encodings=_CANDIDATES, compat_names=False)["encoding"]
     # Where the guess gives Latin-1's letters, as for a lone "café", it is the text that Windows-1252 gives too.
     is_latin = detected in _CODE_PAGES and sample.decode(detected, "ignore") == sample.decode("latin-1")

@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -23,6 +24,7 @@ from axo_core.checkpoint.final_save import staged_model
 from axo_core.checkpoint.folders import STAGING
 from axo_core.checkpoint.manifest import TRAINER_STATE, has_optimizer, is_training_state
 from axo_core.checkpoint.records import DamagedCheckpointError
+from axo_core.checkpoint.serving import warn_if_it_needs_merging
 from axo_core.checkpoint.settings import SettingsKeeper
 from axo_core.checkpoint.signals import StopRequest, holding_signals, shield_workers
 from axo_core.checkpoint.tensors import non_finite_weights
@@ -336,6 +338,8 @@ class CheckpointMixin(Trainer):
         signals_held = nullcontext() if self._stop_request.is_listening else holding_signals("finishing the save")
         with signals_held, self._one_writer(folder), staged_model(folder, args.should_save, node) as staged:
             self._write_model(staged, gathers_shards=is_sharded)
+        if self.is_world_process_zero() and not _internal_call:
+            warn_if_it_needs_merging(folder)
         if args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=args.hub_revision)
 
@@ -358,7 +362,8 @@ class CheckpointMixin(Trainer):
         if self.args.should_save and not (is_first or self.is_distributed_loading_by_transformers):
             model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
             saving_here = shadowed(model, should_save_on_this_rank=lambda is_main_process: is_main_process)
-        with self._pickling_no_secrets(), saving_here:
+        with self._pickling_no_secrets(), saving_here, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Setting `save_embedding_layers`")  # peft's, of what it rightly does
             super()._save(*args, **kwargs)
 
     def _pickling_no_secrets(self) -> AbstractContextManager[None]:

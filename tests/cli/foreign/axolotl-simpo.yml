@@ -5,6 +5,6 @@ simpo_gamma: 1.0
 cpo_alpha: 0
 datasets:
   - path: example/preferences
-    type: chatml.ultra
+    type: chatml.prompt_pairs
 sequence_len: 2048
 learning_rate: 1e-6
