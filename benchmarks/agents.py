@@ -4,7 +4,8 @@
 
 The model is a random Llama whose weights force the form of each turn: a thought of --thought tokens, which differs
 between episodes, and then a call. So both contenders play --turns turns after the same system prompt, and sample
-equally many tokens. Each runs in a fresh process, and its first step warms up on a short prompt and is not timed.
+equally many tokens. A reply with its headers has about 45. Each contender runs in a fresh process, and its
+first step warms up on a short prompt and is not timed.
 """
 
 import argparse
@@ -28,7 +29,7 @@ def look_up(page: int) -> str:
     Args:
         page: Its number.
     """
-    return f"Page {page} says to look further."
+    return f"Not on page {page}. Go on."
 
 
 def forced_model(job):
@@ -41,7 +42,7 @@ def forced_model(job):
     )
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     core.add_special_tokens(specials)
-    core.add_tokens([token for stage in stages[1:-1] for token in stage])
+    core.add_tokens([token for stage in stages[1:-1] for token in stage] + ["<tool_response>", "</tool_response>"])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<|pad|>", eos_token="<|im_end|>")
     tokenizer.chat_template = qwen2_5_chat_template
 
