@@ -4,7 +4,7 @@ CONSTRAINTS ?= constraints.txt
 BIN = $(VENV)/bin
 INSTALL = DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install --constraint $(CONSTRAINTS)
 
-.PHONY: demo test sweep lint test-oldest test-gpu bench-gpu wheels
+.PHONY: demo test sweep sweep-images lint test-oldest test-gpu bench-gpu wheels
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
@@ -15,6 +15,9 @@ test: $(VENV)/.dev
 # FAMILIES="qwen3_moe gemma3" runs fewer.
 sweep: $(VENV)/.dev
 	$(BIN)/python -m tests.sweep.run $(FAMILIES)
+
+sweep-images: $(VENV)/.dev
+	$(BIN)/python -m tests.sweep.images $(FAMILIES)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ EXTRAS = {
     "deepspeed": ["deepspeed>=0.20", "ninja"],
     "fp8": ["torchao"],
     "math": ["math-verify>=0.9"],
+    "vision": ["pillow>=11.3"],
     "plot": ["matplotlib"],
     "tracing": ["opentelemetry-sdk", "opentelemetry-exporter-otlp-proto-http"],
     "vllm": ["trl[vllm]"],

@@ -4,6 +4,7 @@ import re
 
 from datasets import Dataset
 
+from tests.sweep.image_families import image_family, picture
 from tests.tiny import tiny_model, tiny_tokenizer, token_rows
 
 
@@ -14,6 +15,9 @@ def blocks(page):
 def run(page):
     data = Dataset.from_list([{**row, "length": len(row["input_ids"])} for row in token_rows([40, 13, 90, 25] * 6)])
     names = {"__name__": "page", "model": tiny_model(), "tokenizer": tiny_tokenizer(), "dataset": data}
+    if page.stem == "vision":
+        names["vision_model"], names["processor"] = image_family("llava")
+        picture(48, 32).save("cat.png")
     for number, block in enumerate(blocks(page), 1):
         exec(compile(block, f"{page.name}, block {number}", "exec"), names)
     return names

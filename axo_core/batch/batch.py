@@ -11,10 +11,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from axo_core.attention.segments import Segments
+from axo_core.data.media.images import Images
 from axo_core.devices import to_device
 from axo_core.labels import IGNORE, shift
 from axo_core.overrides import carrying
 
+IMAGE_KEYS = ("images", "image_ids")
 _OFFERED = ("shift_labels", "sample_ids", "position_ids")
 
 
@@ -62,6 +64,16 @@ class Batch(dict[str, Any]):
     def has_groups(self) -> bool:
         """Whether it is a packed batch of prompts, each with its responses."""
         return "pair_roles" in self
+
+    @property
+    def has_images(self) -> bool:
+        """Whether it comes from data with images. Its own samples may have none."""
+        return isinstance(self.get("images"), Images)
+
+    @property
+    def keyed_ids(self) -> Tensor:
+        """`input_ids` with `image_ids` on an image's tokens, so that only equal images make a common prefix."""
+        return torch.maximum(self.input_ids, self["image_ids"]) if self.has_images else self.input_ids
 
     @property
     def has_targets(self) -> bool:

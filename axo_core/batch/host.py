@@ -7,7 +7,7 @@ from torch import Tensor
 
 from axo_core.batch.batch import Batch
 
-_NAMES = ("input_ids", "attention_mask", "position_ids", "labels", "shift_labels", "sample_ids")
+_NAMES = ("input_ids", "attention_mask", "position_ids", "labels", "shift_labels", "sample_ids", "image_ids")
 _COPY = "_axo_host_copy"
 
 
@@ -28,8 +28,7 @@ def on_host(batch: Mapping[str, object]) -> Batch:
         fetched = torch.cat([values.flatten().long() for values in missing.values()]).cpu()
         parts = fetched.split([values.numel() for values in missing.values()])
         found.update({name: part.view(missing[name].shape) for name, part in zip(missing, parts, strict=True)})
-    if "segments" in batch:
-        found["segments"] = batch["segments"]
+    found.update({name: batch[name] for name in ("segments", "images") if name in batch})
     return found
 
 

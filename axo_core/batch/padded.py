@@ -111,11 +111,14 @@ def prompt_mask(labels: Tensor, rejected_labels: Tensor) -> Tensor:
 
 
 def group_keys(batch: Batch) -> list[int]:
-    """A hash of each group's tokens and of its responses' targets. The rows must be whole."""
+    """A hash of each group's tokens and images, and of its responses' targets. The rows must be whole."""
     ids, positions, targets, roles, owners = (
         batch[name].flatten().cpu().numpy()
         for name in ("input_ids", "position_ids", "shift_labels", "pair_roles", "sample_ids")
     )
-    content = np.stack([ids, positions, np.where(roles > 0, targets, IGNORE), roles], 1).astype("<i4")[owners >= 0]
+    columns = [ids, positions, np.where(roles > 0, targets, IGNORE), roles]
+    if batch.has_images:
+        columns += np.divmod(batch["image_ids"].flatten().cpu().numpy(), 2**32)
+    content = np.stack(columns, 1).astype("<i4")[owners >= 0]
     parts = np.split(content, np.flatnonzero(np.diff(owners[owners >= 0])) + 1)
     return [xxhash.xxh3_64_intdigest(part.tobytes()) for part in parts if len(part)]

@@ -69,7 +69,7 @@ def select(batch: Batch, samples: Sequence[int]) -> Batch:
 
 def _ids_of_samples(batch: Batch) -> list[Ints]:
     """Each sample's tokens. Padding counts only where it comes before the sample's end."""
-    ids = batch.input_ids.cpu().numpy()
+    ids = batch.keyed_ids.cpu().numpy()
     if not batch.is_packed:
         return [row[:end] for row, end in zip(ids, _ends(batch), strict=True)]
     owners = batch["sample_ids"].cpu().numpy()

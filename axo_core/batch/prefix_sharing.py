@@ -65,9 +65,8 @@ def share_prefixes(segments: Segments, ids: Ints, positions: Ints, needed: NDArr
 
 def share_real_tokens(batch: Batch) -> SharedRow:
     """A tree's distinct prefixes, which are what the sampler counts. The batch is on the host."""
-    ids, positions, owners = (
-        batch[name].flatten().cpu().numpy() for name in ("input_ids", "position_ids", "sample_ids")
-    )
+    columns = (batch.keyed_ids, batch["position_ids"], batch["sample_ids"])
+    ids, positions, owners = (column.flatten().cpu().numpy() for column in columns)
     shared = share_prefixes(batch.segments, ids, positions, owners >= 0)
     assert shared is not None
     return shared

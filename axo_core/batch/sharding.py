@@ -34,6 +34,8 @@ def shard_batch(batch: Batch, ranks: Ranks) -> Batch:
     """
     if ranks.sequence_degree == 1 or not batch.is_packed:
         return batch
+    if batch.has_images:
+        raise ValueError("Images cannot be split between ranks. Set sequence_parallel_degree=1.")
     batch, whole, group = Batch(batch, shift_labels=batch.targets), batch.segments, ranks.sequence_group
     tree = share_real_tokens(batch) if batch.is_tree else None
     computed = whole if tree is None else tree.segments

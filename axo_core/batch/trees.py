@@ -7,8 +7,9 @@ import numpy as np
 
 from axo_core.batch.dataset import Rows
 from axo_core.data.arrow import arrow_parts
-from axo_core.data.example import Example, Ints, Row
+from axo_core.data.example import Ints, Row
 from axo_core.data.layouts import SAMPLE, common_length, layout_of
+from axo_core.data.media.spans import SPANS, keyed_tokens, spans_of
 from axo_core.data.tokenised import with_masks_applied
 from axo_core.data.vocabulary import is_readable
 from axo_core.packing.forest import Forest
@@ -35,17 +36,18 @@ def forest_of(dataset: Rows, shares: bool, column: str | None) -> Forest:
     if (
         is_table
         and layout_of(dataset[0]) is SAMPLE
-        and not {"attention_mask", "position_ids", "seq_lengths"} & {*dataset.column_names}
+        and not {"attention_mask", "position_ids", "seq_lengths", SPANS} & {*dataset.column_names}
     ):
         if dataset._indices is None:
             return Forest(dataset.data.column("input_ids"), ids, len(dataset))
         whole = Forest(dataset.data.column("input_ids"), None, None)
         return whole.subset(dataset._indices.column(0).to_numpy(), ids)
-    return Forest((_first(dataset[index]).sequences[0].ids for index in range(len(dataset))), ids, len(dataset))
+    return Forest((_sample(dataset[index])[0] for index in range(len(dataset))), ids, len(dataset))
 
 
-def _first(row: Row) -> Example:
-    return layout_of(row).examples(with_masks_applied(row, ["seq_lengths"], boundaries=True))[0]
+def _sample(row: Row) -> _Sample:
+    example = layout_of(row).examples(with_masks_applied(row, ["seq_lengths"], boundaries=True))[0]
+    return keyed_tokens(example.sequences[0].ids, spans_of(row)), len(example)
 
 
 def estimated_gain(dataset: Rows, capacity: int) -> float:
@@ -53,8 +55,7 @@ def estimated_gain(dataset: Rows, capacity: int) -> float:
     starts = np.linspace(0, max(0, len(dataset) - _RUN), _RUNS).astype(int)
     chosen = np.unique(starts[:, None] + np.arange(min(_RUN, len(dataset)))).tolist()
     rows = dataset.with_format("numpy").__getitems__(chosen) if isinstance(dataset, datasets.Dataset) else None
-    examples = [_first(row) for row in rows or (dataset[index] for index in chosen)]
-    samples = [(example.sequences[0].ids, len(example)) for example in examples]
+    samples = [_sample(row) for row in rows or (dataset[index] for index in chosen)]
     shuffled, at_random = [samples[at] for at in np.random.default_rng(0).permutation(len(samples))], 0
     for row in _filled(shuffled, capacity, shares=False):
         at_random += sum(cost for each in _filled(_in_order(row), capacity) for _, cost in each)

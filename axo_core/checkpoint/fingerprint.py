@@ -17,6 +17,7 @@ from axo_core.data.chat.template import TODAY
 from axo_core.data.example import Row
 from axo_core.data.layouts import GROUP, GROUP_COLUMNS, TOKEN_COLUMNS, layout_of
 from axo_core.data.length_limit import EARLIER_LIMIT
+from axo_core.data.media.spans import SPANS, spans_of
 from axo_core.data.vocabulary import column_of
 
 _ROWS_SAMPLED = 256
@@ -54,6 +55,8 @@ def fingerprint(dataset: object, lengths: ArrayLike | None = None) -> Record:
         for name in (*TOKEN_COLUMNS, *_MASKS):
             if all(np.ndim(row.get(name)) == 1 for row in dataset):
                 found[name] = _column_digest(dataset, name)
+        if SPANS in dataset[0]:
+            found["images"] = _images_digest(dataset)
         if layout_of(dataset[0]) is GROUP:
             found["groups"] = _group_digest(dataset)
         elif "input_ids" not in found and dataset[0].keys() & {"prompt", "prompt_ids"}:
@@ -74,6 +77,8 @@ def _arrow_digests(dataset: datasets.Dataset) -> Record:
     for name in (*TOKEN_COLUMNS, *_MASKS):
         if name in dataset.column_names and _holds_tokens(table[:1][name].type):
             found[name] = _digest(_arrow_parts(dataset, name))
+    if SPANS in dataset.column_names:
+        found["images"] = _images_digest(row for part in arrow_parts(dataset, [SPANS]) for row in part.to_pylist())
     if "input_ids" in found:
         return found
     if set(GROUP_COLUMNS) <= set(dataset.column_names):
@@ -81,7 +86,7 @@ def _arrow_digests(dataset: datasets.Dataset) -> Record:
     # Text or images may be large, so evenly spaced rows stand for them.
     indices = np.unique(np.linspace(0, len(dataset) - 1, _ROWS_SAMPLED).astype(int))
     rows = table[indices.tolist()]
-    for name in dataset.column_names:
+    for name in (name for name in dataset.column_names if name != SPANS):
         found[f"some {name}"] = hashlib.sha256(repr(rows[name].to_pylist()).encode()).hexdigest()[:32]
     return found
 
@@ -143,6 +148,14 @@ def _arrow_parts(dataset: datasets.Dataset, name: str) -> Iterator[_Part]:
 
 def _column_digest(rows: Iterable[Row], name: str) -> str:
     return _digest(([len(row[name])], row[name]) for row in rows)
+
+
+def _images_digest(rows: Iterable[Row]) -> str:
+    """Of their content, wherever their files lie."""
+    digest = hashlib.sha256()
+    for row in rows:
+        digest.update(repr([span.digest for span in spans_of(row)]).encode())
+    return digest.hexdigest()[:32]
 
 
 def _group_digest(rows: Iterable[Row]) -> str:

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import SupportsInt
+from tempfile import TemporaryDirectory
+from typing import Any, SupportsInt
 
 from axo_core.cli.run_config import read_run_config, trained_model
 from axo_core.options import OptionValues
@@ -24,6 +25,7 @@ def run(argv: Sequence[str]) -> None:
     )
     parser.add_argument("run", metavar="RUN", help="a run's output_dir, a checkpoint, an adapter or a model")
     parser.add_argument("--prompt", metavar="TEXT", help="print one reply to this, and nothing else")
+    parser.add_argument("--image", action="append", metavar="FILE", help="show this with the first prompt; repeatable")
     parser.add_argument("--system", metavar="TEXT", help="the system prompt")
     parser.add_argument("--max_new_tokens", type=int, default=1024, metavar="N", help="the longest reply [1024]")
     for name, kind in (_SAMPLING | {"seed": int}).items():
@@ -53,14 +55,20 @@ class _Conversation:
         # Imported here, so that --help and a wrong path do not wait for torch.
         from transformers import set_seed
 
+        from axo_core.data.media.files import image_file
+        from axo_core.data.media.processor import ImageReader
         from axo_core.loading.inference import load_for_inference
         from axo_core.loading.options import ModelOptions
+        from axo_core.loading.processor import load_processor
 
         base: OptionValues = {"model_name_or_path": flags.model_name_or_path}
-        self.model, self.tokenizer = load_for_inference(
-            ModelOptions(**base | source, trust_remote_code=flags.trust_remote_code)
-        )
         settings = (read_run_config(Path(flags.run).expanduser()) or {}).get("settings", {})
+        options = ModelOptions(**base | source, trust_remote_code=flags.trust_remote_code)
+        options.processor_kwargs = settings.get("processor_kwargs")
+        with TemporaryDirectory() as store:
+            self.images = [image_file(name, Path(), Path(store)).pixels() for name in flags.image or ()]
+        self.model, self.tokenizer = load_for_inference(options)
+        self.reader = ImageReader(load_processor(options, self.tokenizer)) if self.images else None
         self.variables = settings.get("chat_template_kwargs") or {}
         self.messages = [{"role": "system", "content": flags.system}] if flags.system else []
         self.longest = flags.max_new_tokens
@@ -76,14 +84,21 @@ class _Conversation:
         from transformers import TextStreamer
 
         from axo_core.data.chat.template import Template, resolve_template
+        from axo_core.data.media.marks import image_mark
         from axo_core.loading.tokenizer import stop_tokens_of
         from axo_core.model.structure import context_length
 
-        self.messages.append({"role": "user", "content": text})
+        is_first = not any(message["role"] == "user" for message in self.messages)
+        self.messages.append({"role": "user", "content": image_mark() * len(self.images) * is_first + text})
         prompt = Template(self.tokenizer, resolve_template(self.tokenizer), self.variables).render(
             self.messages, None, True
         )
-        inputs = self.tokenizer(prompt, add_special_tokens=False, return_token_type_ids=False, return_tensors="pt")
+        if self.reader is None:
+            inputs: Any = self.tokenizer(
+                prompt, add_special_tokens=False, return_token_type_ids=False, return_tensors="pt"
+            )
+        else:
+            inputs = self.reader.sample(prompt, self.images).to(self.model.dtype)
         limit = context_length(self.model.config) or sys.maxsize
         room = limit - inputs["input_ids"].shape[1]
         if room < 1:

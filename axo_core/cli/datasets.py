@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from datasets import Dataset
-from transformers import PreTrainedTokenizerBase, TrainingArguments
+from transformers import PreTrainedTokenizerBase, ProcessorMixin, TrainingArguments
 
 from axo_core.batch.seeding import data_seed
 from axo_core.checkpoint.fingerprint import DAY
 from axo_core.checkpoint.position import Position
+from axo_core.cli.processing import Processing
 from axo_core.data.encode import Encoder
 from axo_core.data.example import Row
 from axo_core.data.length_limit import drop_reason, sample_limit
@@ -84,7 +85,7 @@ class DataOptions:
 
     def encoder(
         self,
-        tokenizer: PreTrainedTokenizerBase,
+        tokenizer: PreTrainedTokenizerBase | ProcessorMixin,
         limit: int | None,
         strategy: str | None,
         context: int | None = None,
@@ -127,7 +128,7 @@ def _room_for_prompt(args: TrainingArguments, limit: int | None, context: int | 
 def load_data(
     data: DataOptions,
     args: TrainingArguments,
-    tokenizer: PreTrainedTokenizerBase,
+    processing: Processing,
     strategy: str | None,
     objective: Objective,
     has_teacher: bool,
@@ -142,9 +143,11 @@ def load_data(
     def encoder(is_eval: bool = False) -> Encoder:
         if objective.is_online:
             room = _room_for_prompt(args, limit, context) if strategy else None  # or a long one is refused later
-            return data.encoder(tokenizer, room, strategy, context, PromptEncoder)
+            return data.encoder(processing.current, room, strategy, context, PromptEncoder)
         is_scored = is_eval and getattr(args, "reward_funcs", None) and objective.encoder is Encoder
-        return data.encoder(tokenizer, limit, strategy, context, AnswerEncoder if is_scored else objective.encoder)
+        return data.encoder(
+            processing.current, limit, strategy, context, AnswerEncoder if is_scored else objective.encoder
+        )
 
     def prepare(key: str, sources: Sources | None, is_eval: bool = False) -> Mixture:
         mixture = prepare_mixture(sources, encoder(is_eval), data.encoding, seed)
@@ -180,8 +183,8 @@ def load_data(
         return train, prepare("eval_dataset", named, is_eval=True).whole() if named else None, has_chats
 
     # One rank of each node prepares the data, for as long as that takes. The others then find it in the cache.
-    first = prepare_all() if args.local_process_index == 0 else None
+    first = processing.run(prepare_all) if args.local_process_index == 0 else None
     wait_without_limit()
-    prepared = first or prepare_all()
+    prepared = first or processing.run(prepare_all)
     wait_without_limit()
     return prepared

@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig, TrainerCallback, TrainingArguments
 from axo_core.cli import lasting_defaults
 from axo_core.cli.datasets import DataOptions, EvaluationData, load_data, rows_in_sight
 from axo_core.cli.defaults import make_arguments
+from axo_core.cli.processing import Processing
 from axo_core.cli.settings import build
 from axo_core.loading.adapters import adopt_adapter
 from axo_core.loading.heads import ask_for_scalar_head, require_language_model
@@ -103,10 +104,13 @@ class Job:
         strategy = self.given.get("excess_length_strategy")
         has_teacher = "teacher_model" in others
         limit = getattr(args, "max_seq_length", self.lasting.get("max_seq_length"))
+        processing = Processing(options, tokenizer)
         train_data, eval_data, has_chats = load_data(
-            data, args, tokenizer, strategy, self.objective, has_teacher, limit, context_length(config)
+            data, args, processing, strategy, self.objective, has_teacher, limit, context_length(config)
         )
         prepare_run(self.objective, config, train_data, eval_data, has_new_head)
+        if processing.processor is None and not self.evaluates_only:
+            _refuse_vision_options(options, args)
         turn_end = adopt_template(tokenizer, data.chat_template, has_chats)
         self.tokenizer, self.has_own_turn_end = tokenizer, has_own_turn_end(tokenizer, config, has_chats)
         if rewards:
@@ -130,7 +134,7 @@ class Job:
             args=args,
             train_dataset=train_data,
             eval_dataset=eval_data,
-            processing_class=tokenizer,
+            processing_class=processing.for_trainer(),
             callbacks=list(callbacks),
             **{key: load_frozen_model(each, args) for key, each in others.items()},
             **({} if self.function is None else {"objective": self.function}),
@@ -159,6 +163,13 @@ class Job:
             raise ValueError("reward_funcs would have no effect without objective: grpo, or data to evaluate on.")
         check_rollout_options(args, self.objective, len(args.reward_funcs or ()))
         return load_rewards(args.reward_funcs, args.device)
+
+
+def _refuse_vision_options(options: ModelOptions, args: TrainingArguments) -> None:
+    trains_vision = getattr(args, "train_vision", None) not in (None, "none")
+    if trains_vision or options.processor_kwargs:
+        name = "train_vision" if trains_vision else "processor_kwargs"
+        raise ValueError(f"{name} would have no effect, since the data has no images.")
 
 
 def _keep_init_kwargs(options: ModelOptions, checkpoint: str) -> None:

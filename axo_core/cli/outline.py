@@ -12,11 +12,13 @@ from axo_core.batch.batch import Batch
 from axo_core.batch.dataset import get_dataset_lengths
 from axo_core.batch.samplers import row_capacity
 from axo_core.data.layouts import layout_of
+from axo_core.data.media.images import Images
 from axo_core.data.vocabulary import is_readable
 from axo_core.loss.runner import Runner
 from axo_core.model.capabilities import Capabilities
 from axo_core.model.structure import context_length
 from axo_core.packing import MultipackBatchSampler
+from axo_core.trainer.feeding import names_images
 from axo_core.trainer.trainer import AxolotlTrainer
 
 logger = logging.getLogger(__name__)
@@ -57,7 +59,10 @@ def _like_a_batch(trainer: AxolotlTrainer) -> Batch:
     """A padded batch with those of the data's columns that decide whether it stays padded."""
     has_positions = "position_ids" in (getattr(trainer.train_dataset, "column_names", None) or ())
     names = ["input_ids", "labels", *(["position_ids"] if has_positions else [])]
-    return Batch() if trainer._trains_on_segments else Batch(dict.fromkeys(names, torch.zeros(1, 2, dtype=torch.long)))
+    batch = Batch(dict.fromkeys(names, torch.zeros(1, 2, dtype=torch.long)))
+    if names_images(trainer.train_dataset):
+        batch.update(images=Images({}), image_ids=batch.input_ids)
+    return Batch() if trainer._trains_on_segments else batch
 
 
 def _why_padded(trainer: AxolotlTrainer) -> str | None:

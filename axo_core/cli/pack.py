@@ -23,7 +23,7 @@ Every option of `axo train` is accepted. These change the report:
   --max_seq_length  --excess_length_strategy  --train_on  --columns  --chat_template  --eval_fraction
   --per_device_train_batch_size  --gradient_accumulation_steps  --multipack_real_batches  --dataloader_drop_last
   --sample_packing_bin_size  --sample_packing_group_size  --sample_packing_sequentially  --sample_packing_effort
-  --curriculum_sampling  --keep_together  --chat_template_kwargs"""
+  --curriculum_sampling  --keep_together  --chat_template_kwargs  --processor_kwargs"""
 _NO_LIMIT = 2**31 - 1
 
 
@@ -52,9 +52,11 @@ def run(argv: Sequence[str]) -> None:
     # Imported here, so that --help does not wait for torch.
     from axo_core.cli import pack_memory, pack_report
     from axo_core.cli.datasets import DataOptions
+    from axo_core.cli.processing import Processing
     from axo_core.cli.settings import build, read_settings
     from axo_core.data.layouts import layout_of
     from axo_core.data.length_limit import USUAL_LENGTH
+    from axo_core.data.mixture import Mixture
     from axo_core.data.prepare import prepare_mixture
     from axo_core.loading.adapters import adopt_adapter
     from axo_core.loading.model import load_model_config, locate
@@ -87,9 +89,13 @@ def run(argv: Sequence[str]) -> None:
     tokenizer, _ = load_tokenizer(options)
 
     chosen = given.get("excess_length_strategy")
-    kind = objective_of(SimpleNamespace(**given)).encoder
-    encoder = data.encoder(tokenizer, _NO_LIMIT, chosen, kind=kind)
-    mixture = prepare_mixture(data.dataset, encoder, data.encoding, steps.seed)
+    kind, processing = objective_of(SimpleNamespace(**given)).encoder, Processing(options, tokenizer)
+
+    def prepare(limit: int | None, context: int | None = None) -> Mixture:
+        encoder = data.encoder(processing.current, limit, chosen, context, kind)
+        return prepare_mixture(data.dataset, encoder, data.encoding, steps.seed)
+
+    mixture = processing.run(lambda: prepare(_NO_LIMIT))
     whole = mixture.whole()
     lengths = pack_report.Lengths(whole)
     steps.has_groups = layout_of(whole[0]).is_group
@@ -100,14 +106,17 @@ def run(argv: Sequence[str]) -> None:
 
     if lengths.sides.max() > (steps.limit or USUAL_LENGTH):
         context = None if steps.limit else context_length(load_model_config(options))
-        encoder = data.encoder(tokenizer, steps.limit, chosen, context, kind)
-        mixture = prepare_mixture(data.dataset, encoder, data.encoding, steps.seed)
+        mixture = prepare(steps.limit, context)
     dataset = mixture.split(data.eval_fraction)[0] if data.eval_fraction else mixture.whole()
     kept = pack_report.Lengths(dataset)
     print(pack_report.verdict(kept, steps))
+    if processing.processor is not None:
+        print(pack_report.images(dataset, kept))
     print(pack_report.sharing(dataset, steps), flush=True)
     if report.device_memory is not None:
         question = pack_memory.question(given, kept, steps, report.device_memory)
         print(f"\n{pack_memory.report(question, pack_memory.ask(question), report.device_memory)}")
+        if processing.processor is not None:
+            print("The estimate is for rows of text as long as these. The vision tower's activations come on top.")
     for index in range(min(report.show, len(dataset))):
         print(f"\n{pack_report.sample(index, dataset[index], tokenizer)}")

@@ -14,9 +14,11 @@ from axo_core.batch.dataset import get_dataset_lengths
 from axo_core.batch.samplers import packing_options
 from axo_core.batch.trees import forest_of
 from axo_core.cli.errors import printable
+from axo_core.data.arrow import arrow_parts
 from axo_core.data.example import Row
 from axo_core.data.layouts import GROUP, layout_of
 from axo_core.data.length_limit import USUAL_LENGTH
+from axo_core.data.media.spans import SPANS, spans_of
 from axo_core.labels import IGNORE
 from axo_core.options import OptionValues
 from axo_core.packing import MultipackBatchSampler
@@ -147,6 +149,17 @@ def verdict(lengths: Lengths, steps: Steps) -> str:
     )
 
 
+def images(dataset: Dataset, lengths: Lengths) -> str:
+    """How much of the data they are."""
+    parts = arrow_parts(dataset, [SPANS]) if SPANS in dataset.column_names else ()
+    spans = [span for part in parts for row in part.to_pylist() for span in spans_of(row)]
+    sizes = [span.stop - span.start for span in spans] or [0]
+    return (
+        f"Images: {len(spans):,} ({len({span.digest for span in spans}):,} distinct), of {min(sizes):,} to "
+        f"{max(sizes):,} tokens each. They take {sum(sizes):,} tokens, {sum(sizes) / lengths.total.sum():.1%} of all."
+    )
+
+
 def sharing(dataset: Dataset, steps: Steps) -> str:
     """What tree packing would save."""
     lengths, forest = get_dataset_lengths(dataset), forest_of(dataset, True, steps.args["keep_together"])
@@ -168,13 +181,17 @@ def sample(index: int, row: Row, tokenizer: PreTrainedTokenizerBase) -> str:
     names = [f" (score {score:g})" for score in row["scores"]] if layout is GROUP else names
     for name, (ids, labels, *_) in zip(names, layout.sequences(row), strict=True):
         trained = [False, *(labels[1:] != IGNORE)]  # nothing predicts the first
+        shown_as = [""] * len(ids)
+        for number, span in enumerate(spans_of(row), 1):
+            size = span.stop - span.start
+            shown_as[span.start : span.stop] = [f"[image {number}: {size:,} tokens, {printable(span.path)}]"] * size
         text, done, end = "", "", 0
-        for is_trained, run in groupby(trained):
+        for (is_trained, image), run in groupby(zip(trained, shown_as, strict=True)):
             # Decoding from the start keeps the spaces and characters that depend on the token before.
             end += len(list(run))
             so_far = str(tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False))
             so_far = so_far.rstrip("\ufffd") if end < len(ids) else so_far
-            piece, done = printable(so_far[len(done) :]), so_far
+            piece, done = image or printable(so_far[len(done) :]), so_far
             text += f"{opening}{piece}{closing}" if is_trained else piece
         parts.append(f"Sample {index}{name}: {len(ids):,} tokens, {sum(trained):,} {opening}trained{closing}\n{text}")
     return "\n".join(parts)

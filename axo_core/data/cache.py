@@ -44,7 +44,7 @@ def cached_dataset(
     `batches` is read only if they did not. `title` names the data, in the error that no row is left.
     """
     key = hashlib.sha256(json.dumps([_CODE_DIGEST, *inputs], default=repr).encode()).hexdigest()[:32]
-    entry = _folder() / key
+    entry = cache_folder() / key
     # The other ranks wait here and then find the entry. The system frees the lock if its holder is killed.
     with FileLock(entry.with_suffix(".lock")):
         found = _load(entry)
@@ -89,7 +89,7 @@ def _code_digest() -> str:
 _CODE_DIGEST = _code_digest()
 
 
-def _folder() -> Path:
+def cache_folder() -> Path:
     """Beside the cache of `datasets`. Where that is switched off or read-only, a folder that ends with the process."""
     folder = Path(datasets.config.HF_DATASETS_CACHE) / "axo_core"
     if datasets.is_caching_enabled():

@@ -14,6 +14,7 @@ from axo_core.data.encode import Draft, Encoder, as_record
 from axo_core.data.example import NewRow, Row, Tokens
 from axo_core.data.label_column import LABEL, LabelledColumns
 from axo_core.data.marks import check_record, is_missing
+from axo_core.data.media.turns import column_images
 from axo_core.data.readers.features import ClassIndex
 from axo_core.data.shapes import read_prompt, with_context
 from axo_core.data.summary import EMPTY_PROMPT, UnusableRow
@@ -45,6 +46,10 @@ class ClassEncoder(Encoder):
         fields = {name: record[column] for name, column in layout.fields.items()}
         if fields.keys() & {"rejected", "rejected_input_ids", "scores"}:
             raise ValueError("it compares responses, but a classifier takes one text with its label.")
+        if column_images(fields) and layout.fields["images"] not in layout.kept.values():
+            raise ValueError(
+                f"a classifier reads no images. Name the column {layout.fields['images']!r} in ignore_keys."
+            )
         check_record(record, layout.unused, is_chat=layout.shape != "text")
         if layout.unused:
             self.summary.note(f"columns not used: {', '.join(map(str, layout.unused)):.200}", where)

@@ -44,6 +44,7 @@ _NAMES = {
     "system": ("system", "system_prompt"),
     "history": ("history",),
     "tools": ("tools", "functions"),
+    "images": ("images", "image"),
     "text": ("text",),
     "responses": ("responses", "completions"),
     "scores": ("scores", "rewards"),
@@ -51,7 +52,7 @@ _NAMES = {
 }
 _FIELD_OF = {name: field for field, names in _NAMES.items() for name in names}
 _VENDORS = ("contents", "preferred_output", "non_preferred_output")  # vendors.py renames these
-_CONTEXT = ("system", "history", "tools")
+_CONTEXT = ("system", "history", "tools", "images")
 # In order of precedence: the fields that make a shape, and those that it also reads.
 _SHAPES = (
     ("tokens", ("input_ids",), _TOKEN_FIELDS),

@@ -1,9 +1,9 @@
 """Turns a batch of records into rows of tokens and labels, with one call to the tokenizer."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, compress, pairwise
 from typing import ClassVar
@@ -22,6 +22,11 @@ from axo_core.data.example import NewRow, Row, Tokens
 from axo_core.data.layouts import layout_of
 from axo_core.data.length_limit import USUAL_LENGTH, fit_row, sample_limit
 from axo_core.data.marks import check_record, has_prompt, is_bad_answer
+from axo_core.data.media.encode import ImageEncoder, SampleImages, with_images
+from axo_core.data.media.files import ImageFile
+from axo_core.data.media.processor import NeedsProcessor
+from axo_core.data.media.spans import spans_of
+from axo_core.data.media.turns import HOLD_TURNS, RecordImages, column_images, has_images
 from axo_core.data.nested import with_nested_fields
 from axo_core.data.readers.jsonfile import check_limits
 from axo_core.data.shapes import Side, each_turn, is_scored, read_sides
@@ -36,9 +41,10 @@ _PLACEHOLDER = re.compile(r"<\|?(image|video|audio|start_of_image)(_pad|_\d+)?\|
 OPENS_RECORD = "axo_opens_record"  # false on the later turns of a conversation under each_turn
 TARGETS = "axo_targets"  # how many of a row's tokens are trained
 BOOKKEEPING = [OPENS_RECORD, TARGETS]  # columns that the user does not get
-_HOLD_TURNS = ("messages", "history", "prompt", "input", "completion", "chosen", "rejected", "responses")
 _ANSWERED = ("messages", "prompt and completion", "input and output")
 _LOST_REASONING = "the chat template leaves out the reasoning of earlier turns"
+_NEEDS_PROCESSOR = "To train on images, pass the model's processor in place of its tokenizer"
+_OTHER_MEDIA = 'Video and audio cannot be trained. Name a column of images as in columns={"images": "image_path"}.'
 _BATCH_ROWS = 256
 _BATCH_CHARACTERS = 1 << 20
 
@@ -55,6 +61,7 @@ class Draft:
     scores: object = None  # if it is a scored group
     row: NewRow | None = None  # if it arrived tokenised
     is_turn: bool = False  # one of the samples that a conversation gives, a turn each
+    images: SampleImages = field(default_factory=list)
 
 
 @dataclass
@@ -70,6 +77,7 @@ class Encoder:
     strategy: str | None
     context: int | None = None  # the model's, if it is known
     trl: TrlTokenizer | None = None  # tokenises in our place
+    images: ImageEncoder | None = None  # if a processor was given
     columns_class: ClassVar[type[Columns]] = Columns
 
     def __post_init__(self) -> None:
@@ -98,7 +106,7 @@ class Encoder:
         """
         self._follow_tokenizer()
         drafted = self._drafted(records)
-        if not overlap:
+        if not overlap or self.images:  # a processor calls the tokenizer too
             yield from (self._rows(drafts, self._tokenise(drafts)) for drafts in drafted)
             return
         with ThreadPoolExecutor(1) as thread:
@@ -111,7 +119,7 @@ class Encoder:
         for where, record in records:
             self.summary.read += 1
             with self._at(where):
-                made = self._drafts(where, self._plain(where, record))
+                made = self._drafts(where, self._plain(where, record, self.summary))
                 drafts += made
                 characters += sum(len(side.text) for draft in made for side in draft.sides)
                 self.summary.read += len(made) - 1  # each turn is kept or dropped on its own
@@ -120,11 +128,11 @@ class Encoder:
                 drafts, characters = [], 0
         yield drafts
 
-    def _plain(self, where: str, record: object) -> object:
+    def _plain(self, where: str, record: object, summary: Summary) -> object:
         """With nested fields as columns, and a vendor's columns as ours."""
         if self.trl is not None or not isinstance(record, Mapping):
             return record
-        return plain_record(with_nested_fields(record, self.columns, self.summary, where), self.columns)
+        return plain_record(with_nested_fields(record, self.columns, summary, where), self.columns)
 
     def _rows(self, drafts: list[Draft], sequences: Iterator[tuple[Tokens, object]]) -> list[NewRow]:
         usable = []
@@ -132,6 +140,7 @@ class Encoder:
             with self._at(draft.where):
                 sides = [Tokenised(side, *next(sequences)) for side in draft.sides]
                 row = draft.row or self._tokens.row(sides, draft.documents, draft.scores, self.summary)
+                row = with_images(row, draft.images) if self.images else row
                 self._check(row, draft.where)
                 usable.append((draft, row))
         return [piece for draft, row in usable for piece in self._fit(draft, row)]
@@ -143,6 +152,8 @@ class Encoder:
             yield
         except UnusableRow as reason:
             self.summary.drop(str(reason), where)
+        except (NeedsProcessor, FileNotFoundError) as error:
+            raise type(error)(f"{where}: {error}") from None
         except ValueError as error:
             raise ValueError(f"{where}: {error}") from None
 
@@ -159,11 +170,45 @@ class Encoder:
         _check_unused(record, layout)
         if layout.unused:
             self.summary.note(f"columns not used: {excerpt(list(layout.unused), 200)}", where)
+        with self.reading(record, layout) as (fields, images):
+            return self._laid_out(where, record, layout, fields, images)
+
+    @contextmanager
+    def reading(self, record: Row, layout: Layout) -> Iterator[tuple[Row, RecordImages | None]]:
+        """The record's fields and images. Without a processor, only turns that are refused are searched for any."""
         fields = {name: record[column] for name, column in layout.fields.items()}
         if self.columns.ignore:
             if "messages" in fields:
                 fields["messages"] = as_structure(fields["messages"], "messages")
-            fields |= {name: without_keys(fields[name], self.columns.ignore) for name in _HOLD_TURNS if name in fields}
+            fields |= {name: without_keys(fields[name], self.columns.ignore) for name in HOLD_TURNS if name in fields}
+        if self.images is not None:
+            images = self.images.read(fields)
+            yield images.fields, images
+            return
+        column = layout.fields.get("images")
+        if column_images(fields) and plain_name(column) not in map(plain_name, self.columns.keep):
+            raise NeedsProcessor(
+                f"the column {column!r} would be left out. {_NEEDS_PROCESSOR}, or name it in ignore_keys."
+            )
+        try:
+            yield fields, None
+        except ValueError as error:
+            if has_images({**fields, "images": None}):
+                raise NeedsProcessor(f"{error} {_NEEDS_PROCESSOR}.") from None
+            raise
+
+    def files_named_by(self, record: object) -> list[ImageFile]:
+        """A record's images, which are part of its source's content. One with a mistake has none."""
+        with suppress(ValueError, FileNotFoundError, UnusableRow):
+            row = as_record(self._plain("", record, Summary()))
+            layout = self.columns.prompt_layout if self.columns.prompts_only else self.columns.layout
+            with self.reading(row, layout(tuple(row))) as (_, images):
+                return list(images.files.values()) if images else []
+        return []
+
+    def _laid_out(
+        self, where: str, record: Row, layout: Layout, fields: Row, images: RecordImages | None
+    ) -> list[Draft]:
         draft = Draft(where, layout.shape, {name: record[column] for name, column in layout.kept.items()})
         if self.train_on == "all" and ("rejected" in fields or "rejected_input_ids" in fields):
             raise ValueError('train_on="all" does not apply to preference pairs. Use orpo_nll_on_prompt.')
@@ -184,28 +229,48 @@ class Encoder:
         for column in layout.unused:
             mark = _MEDIA.fullmatch(plain_name(column)) and record[column] and _spelled(sides, _PLACEHOLDER)
             if mark:
-                raise ValueError(f"{mark} stands for an item of the column {column!r}. Only text can be trained.")
+                raise ValueError(f"{mark} stands for an item of the column {column!r}. {_OTHER_MEDIA}")
+        if images is not None:
+            _refuse_unread_images(record, layout, bool(images.files))
+            sides = tuple(images.placed_in(side) if isinstance(side, Chat) else side for side in sides)
         spelled = _spelled(sides, self._special)
         if spelled:
             self.summary.note(f"the data spells {spelled}, which is read as that special token", where)
         draft.documents = isinstance(sides[0], str)
-        return self._rendered(draft, sides)
+        return self._rendered(draft, sides, images)
 
-    def _rendered(self, draft: Draft, sides: tuple[Side, ...]) -> list[Draft]:
+    def _rendered(self, draft: Draft, sides: tuple[Side, ...], images: RecordImages | None) -> list[Draft]:
         """`draft` with its text, or a draft for each turn where the turns cannot be trained in one sample."""
         chats = [replace(x, messages=for_training_on(x.messages, self.train_on)) for x in sides if isinstance(x, Chat)]
         if any(is_masked(message) for chat in chats for message in chat.messages):
             self.summary.note(MASKED, draft.where)
         can_split = len(chats) == 1 and draft.scores is None
         if not (can_split and self.train_on == "each_turn"):
-            draft.sides = [self._render(side, self.train_on) for side in chats or sides]
+            draft = self._with_sides(draft, chats or sides, self.train_on, images)
             if not any(side.lost_reasoning for side in draft.sides):
                 return [draft]
             if not (can_split and self.train_on == "auto"):
                 self.summary.note(_LOST_REASONING, draft.where)
                 return [draft]
             self.summary.note(f"{_LOST_REASONING}, so each turn is a sample", draft.where)
-        return [replace(draft, sides=[self._render(turn, "last")], is_turn=True) for turn in each_turn(chats[0])]
+        return [self._with_sides(replace(draft, is_turn=True), [turn], "last", images) for turn in each_turn(chats[0])]
+
+    def _with_sides(self, draft: Draft, sides: Sequence[Side], train_on: str, images: RecordImages | None) -> Draft:
+        draft.sides = [self._render(side, train_on) for side in sides]
+        if self.images is None or images is None:
+            return draft
+        chats = [side for side in sides if isinstance(side, Chat)]
+        is_compared = len(sides) > 1 or draft.scores is not None
+        if is_compared and any(images.files_in(chat.messages[chat.prompt_turns :]) for chat in chats):
+            raise ValueError(
+                "a response has an image. Responses that are compared may have images only in their prompt."
+            )
+        files = images.files_in(chats[0].messages) if chats else []
+        if images.files and not chats:
+            raise ValueError("the images have no turn to stand in. Give the record a prompt, or whole conversations.")
+        for number, side in enumerate(draft.sides):
+            draft.sides[number], draft.images = self.images.expanded(side, files)
+        return draft
 
     def _render(self, side: Side, train_on: str) -> Rendered:
         rendered = Rendered(side, []) if isinstance(side, str) else self.labeller(side, train_on).render(side)
@@ -272,6 +337,7 @@ class Encoder:
             self.summary.shapes[draft.shape] += 1
             self.summary.tokens += piece["length"]
             self.summary.trained_tokens += piece[TARGETS]
+            self.summary.count_images([span.stop - span.start for span in spans_of(piece)])
         return rows
 
 
@@ -296,11 +362,21 @@ def _refuse_escaped_tokens(chat: Chat, template: Template) -> None:
 
 def _check_unused(record: Row, layout: Layout) -> None:
     """A column that is neither read nor kept must be one that makes no difference to training."""
+    if spans_of(record):
+        raise ValueError("it has been prepared with its images already. Give it to the trainer as it is.")
     if layout.shape in _ANSWERED:
         _refuse_bad_answer(record, layout.unused, is_answer=True)
     elif layout.shape == "tokens" and layout.unused:
         _refuse_bad_answer(record, layout.unused, has_prompt(record))
     check_record(record, layout.unused, is_chat=layout.shape != "text")
+
+
+def _refuse_unread_images(record: Row, layout: Layout, has_others: bool) -> None:
+    for column in () if has_others else layout.unused:
+        if _MEDIA.fullmatch(plain_name(column)) and column_images({"images": record[column]}):
+            raise ValueError(
+                f"the column {column!r} would be left out. {_OTHER_MEDIA} Otherwise, name it in ignore_keys."
+            )
 
 
 def _refuse_bad_answer(record: Row, unused: Iterable[str], is_answer: bool) -> None:

@@ -14,6 +14,7 @@ from axo_core.data.arrow import arrow_parts, has_transform
 from axo_core.data.cache import cached_dataset, dataset_digest
 from axo_core.data.example import NewRow, Row
 from axo_core.data.layouts import GROUP, layout_of
+from axo_core.data.media.spans import spans_of, within_limit
 from axo_core.data.summary import Summary
 
 STRATEGIES = ("drop", "truncate", "split", "raise")
@@ -118,6 +119,8 @@ def fit_row(row: NewRow, max_seq_length: int, strategy: str, summary: Summary, w
         raise ValueError(
             f'{where} is a preference pair or a scored group, which cannot be split. Choose "truncate" or "drop".'
         )
+    if spans_of(row):  # a later piece would be trained without the images before it
+        strategy, (row, max_seq_length) = "truncate", within_limit(row, max_seq_length)
     starts = range(0, sizes[0], max_seq_length) if strategy == "split" else [0]
     pieces = list(filter(layout.teaches, (layout.cut(row, start, start + max_seq_length) for start in starts)))
     lost = sum(sizes) - sum(sum(layout.lengths(piece)) for piece in pieces)

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import datasets
+import xxhash
 from torch.utils.data import IterableDataset as TorchStream
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from axo_core.data.cache import cached_dataset, tokenizer_digest, variables_digest
 from axo_core.data.chat.corrections import described
@@ -15,10 +16,15 @@ from axo_core.data.classes import ClassEncoder, with_class_label
 from axo_core.data.encode import Encoder
 from axo_core.data.example import NewRow
 from axo_core.data.length_limit import check_limit
+from axo_core.data.media.encode import ImageEncoder
+from axo_core.data.media.processor import ImageReader
+from axo_core.data.media.spans import SPANS
 from axo_core.data.mixture import TRAIN_ON, Mixture, Part, find_parts
 from axo_core.data.prompts import PromptEncoder
+from axo_core.data.readers.sources import Source
 from axo_core.data.readers.text import known_encoding
 from axo_core.data.streamed import prepare_lazily
+from axo_core.data.summary import Summary
 from axo_core.data.unpaired import UnpairedEncoder
 
 _MADE = {"input_ids", "labels", "length", "rejected_input_ids", "rejected_labels"}
@@ -26,7 +32,7 @@ _MADE = {"input_ids", "labels", "length", "rejected_input_ids", "rejected_labels
 
 def prepare_dataset(
     source: object,
-    tokenizer: PreTrainedTokenizerBase,
+    tokenizer: PreTrainedTokenizerBase | ProcessorMixin,
     *,
     max_seq_length: int | None = None,
     train_on: str = "auto",
@@ -48,7 +54,7 @@ def prepare_dataset(
         source: a file, folder, glob or Hub name (`owner/name:config@split`), a `Dataset`, a list of records, or a
             list of any of these. A mapping {path, repeat, max_rows, columns, train_on} gives one its own options.
             An `IterableDataset` is tokenised as it is read.
-        tokenizer: the model's tokenizer. It is not changed.
+        tokenizer: the model's tokenizer or, for data with images, its processor. It is not changed.
         max_seq_length: the most tokens in a sample, or in each side of a pair. Unset, plain text is split at 2,048
             and all else is kept whole.
         train_on: "assistant" for every assistant turn, "last" for the last one, "all" for every token, or
@@ -72,7 +78,8 @@ def prepare_dataset(
     Returns:
         A `Dataset` (for a stream, an `IterableDataset`) with `input_ids`, `labels` (unshifted, -100 where untrained)
         and `length`. Preference pairs also have `rejected_input_ids` and `rejected_labels`. With `prompts_only` it
-        has `prompt` (turns), `prompt_ids`, `length`, and the source's columns under their own names.
+        has `prompt` (turns), `prompt_ids`, `length`, and the source's columns under their own names. Data with images
+        also has `image_spans`, which says where each image's file and tokens are.
     """
     options = (columns, keep_columns, chat_template, chat_template_kwargs, ignore_keys)
     asked = {PromptEncoder: prompts_only, UnpairedEncoder: unpaired, ClassEncoder: classify}
@@ -88,7 +95,7 @@ def prepare_dataset(
 
 
 def make_encoder(
-    tokenizer: PreTrainedTokenizerBase,
+    processing_class: PreTrainedTokenizerBase | ProcessorMixin,
     max_seq_length: int | None,
     train_on: str,
     strategy: str | None,
@@ -104,6 +111,8 @@ def make_encoder(
     check_limit(max_seq_length, "drop" if strategy is None else strategy)
     if train_on not in TRAIN_ON:
         raise ValueError(f"train_on must be one of {', '.join(TRAIN_ON)}; got {train_on!r}.")
+    reader = ImageReader.of(processing_class)
+    tokenizer = reader.processor.tokenizer if reader else processing_class
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise ValueError(f"Expected a tokenizer, but got {type(tokenizer).__name__}. Load it with AutoTokenizer.")
     layouts = kind.columns_class(columns, keep_columns, ignore_keys)
@@ -116,9 +125,20 @@ def make_encoder(
     if clashes:
         raise ValueError(f"keep_columns names {clashes.pop()!r}, which prepare_dataset makes itself. Leave it out.")
     template = None if chat_template is None else resolve_template(tokenizer, chat_template)
+    if template is None and reader is not None:
+        template = reader.template
     source = str(template or tokenizer.chat_template)
     checked = checked_variables(variables, source, started_on)
-    return kind(tokenizer, layouts, template, checked, train_on, max_seq_length, strategy)
+    return kind(
+        tokenizer,
+        layouts,
+        template,
+        checked,
+        train_on,
+        max_seq_length,
+        strategy,
+        images=ImageEncoder(reader) if reader else None,
+    )
 
 
 def prepare_mixture(source: object, encoder: Encoder, encoding: str | None, seed: int) -> Mixture:
@@ -135,14 +155,34 @@ def prepare_mixture(source: object, encoder: Encoder, encoding: str | None, seed
         [type(encoder).__name__, encoder.max_seq_length, encoder.context, encoder.strategy],
         [encoder.columns.keep, encoder.columns.ignore, encoding],
         encoder.trl and encoder.trl.cache_key(),
+        encoder.images and [encoder.images.reader.settings(), _images_digest(parts, encoder, encoding, seed)],
     ]
     batches = _batches(parts, encoder, encoding, seed)
     dataset, summary, cached = cached_dataset(inputs, batches, encoder.summary, title)
     summary.report(f"Prepared {title}{' (cached)' if cached else ''}")
     if summary.class_names:
         dataset = with_class_label(dataset, summary.class_names)
+    if SPANS in dataset.column_names and not summary.images:
+        dataset = dataset.remove_columns(SPANS)
     dataset.info.description = described(summary, encoder.template_variables.get(TODAY))
     return Mixture(dataset, parts, summary, seed)
+
+
+def _images_digest(parts: list[Part], encoder: Encoder, encoding: str | None, seed: int) -> str:
+    """Of every image that the sources name. The cache holds only references to them."""
+    digest = xxhash.xxh3_128()
+    for part in parts:
+        for file, records in part.records(Summary(), encoding, seed):
+            _turn_to(encoder, part, file)
+            for _, record in records:
+                digest.update(repr(encoder.files_named_by(record)).encode())
+    return digest.hexdigest()
+
+
+def _turn_to(encoder: Encoder, part: Part, file: Source) -> None:
+    encoder.columns, encoder.train_on = part.columns, part.train_on
+    if encoder.images is not None:
+        encoder.images.folder = file.folder
 
 
 def _batches(parts: list[Part], encoder: Encoder, encoding: str | None, seed: int) -> Iterator[list[NewRow]]:
@@ -154,8 +194,8 @@ def _batches(parts: list[Part], encoder: Encoder, encoding: str | None, seed: in
         desc="Preparing", total=total, unit=" rows", delay=pace, mininterval=pace, maxinterval=30, leave=False
     ) as progress:
         for part in parts:
-            encoder.columns, encoder.train_on = part.columns, part.train_on
             for file, records in part.records(summary, encoding, seed):
+                _turn_to(encoder, part, file)
                 before = summary.read
                 for rows in encoder.batches(records, overlap=not file.transformed):
                     yield rows

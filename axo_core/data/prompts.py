@@ -8,11 +8,16 @@ import numpy as np
 
 from axo_core.data.chat.messages import Chat, Message, as_turns, is_empty, read_messages, read_tools, unmarked
 from axo_core.data.chat.template import Template
+from axo_core.data.chat.trained_text import Rendered
 from axo_core.data.columns import Layout
 from axo_core.data.encode import OPENS_RECORD, TARGETS, Draft, Encoder, as_record
 from axo_core.data.example import NewRow, Row, Tokens
 from axo_core.data.layouts import COLUMNS, MASK_COLUMNS, SAMPLE, SUFFIXES
 from axo_core.data.length_limit import drop_reason
+from axo_core.data.media.encode import with_images
+from axo_core.data.media.marks import IMAGE_MARK
+from axo_core.data.media.spans import spans_of
+from axo_core.data.media.turns import RecordImages, has_images
 from axo_core.data.shapes import read_prompt, with_context
 from axo_core.data.summary import EMPTY_PROMPT, UnusableRow
 from axo_core.data.tokenised import integers, read_tokens
@@ -40,6 +45,7 @@ class PromptEncoder(Encoder):
             rows.append({**draft.row, "length": length, TARGETS: 0, OPENS_RECORD: True})
             self.summary.shapes[draft.shape] += 1
             self.summary.tokens += length
+            self.summary.count_images([span.stop - span.start for span in spans_of(draft.row)])
         return rows
 
     def _leave_out(self, where: str, length: int, limit: int) -> None:
@@ -62,8 +68,20 @@ class AnswerEncoder(Encoder):
 
 def _prompt_row(encoder: Encoder, record: Row) -> NewRow:
     layout = encoder.columns.prompt_layout(tuple(record))
-    fields = {name: record[column] for name, column in layout.fields.items()}
     kept = {name: record[column] for name, column in layout.kept.items() if name not in _OF_TOKENS}
+    with encoder.reading(record, layout) as (fields, images):
+        if images is None:
+            return _text_row(encoder, layout, fields, kept)
+        if "tokens" in layout.shape:
+            return with_images(_text_row(encoder, layout, fields, kept), [])
+        holders = [
+            column for name, column in layout.fields.items() if name == "images" or has_images({name: record[column]})
+        ]
+        kept = {name: value for name, value in kept.items() if name not in holders}  # the cache holds no pixels
+        return {**kept, **_row_with_images(encoder, images.placed_in(_chat(layout, fields)), images)}
+
+
+def _text_row(encoder: Encoder, layout: Layout, fields: Row, kept: Row) -> NewRow:
     if layout.shape == "prompt tokens":
         ids = integers(fields["prompt_ids"], "prompt_ids")
         if not len(ids):
@@ -71,12 +89,26 @@ def _prompt_row(encoder: Encoder, record: Row) -> NewRow:
         return {**kept, "prompt_ids": ids}
     if layout.shape == "tokens":
         return {**kept, "prompt_ids": ids_before_answer(read_tokens(fields, train_all=False)[0])}
+    chat = _chat(layout, fields)
+    ids = prompt_ids(chat, encoder.labeller(chat, "last").template)
+    return {**kept, "prompt": [unmarked(turn) for turn in chat.messages], "prompt_ids": ids}
+
+
+def _row_with_images(encoder: Encoder, chat: Chat, images: RecordImages) -> NewRow:
+    """In the `prompt` that reward functions get, each image is the text <image>."""
+    assert encoder.images is not None
+    text = _asking(chat, encoder.labeller(chat, "last").template)
+    rendered, placed = encoder.images.expanded(Rendered(text, []), images.files_in(chat.messages))
+    turns = [unmarked(turn) | {"content": IMAGE_MARK.sub("<image>", turn["content"])} for turn in chat.messages]
+    ids = encoder.tokenizer.encode(rendered.text, add_special_tokens=False, verbose=False)
+    return with_images({"prompt": turns, "prompt_ids": np.array(ids, np.int32)}, placed)
+
+
+def _chat(layout: Layout, fields: Row) -> Chat:
     turns = _turns(layout, fields)
     if all(map(is_empty, turns)):
         raise UnusableRow(EMPTY_PROMPT)
-    chat = Chat(with_context(fields, turns), read_tools(fields.get("tools")), 0)
-    ids = prompt_ids(chat, encoder.labeller(chat, "last").template)
-    return {**kept, "prompt": [unmarked(turn) for turn in chat.messages], "prompt_ids": ids}
+    return Chat(with_context(fields, turns), read_tools(fields.get("tools")), 0)
 
 
 def _turns(layout: Layout, fields: Row) -> list[Message]:
@@ -97,10 +129,14 @@ def _turns(layout: Layout, fields: Row) -> list[Message]:
 
 def prompt_ids(chat: Chat, template: Template) -> Tokens:
     """The tokens of a conversation that asks for the assistant's next turn."""
+    text = _asking(chat, template)
+    return np.array(template.tokenizer.encode(text, add_special_tokens=False, verbose=False), np.int32)
+
+
+def _asking(chat: Chat, template: Template) -> str:
     if chat.messages[-1]["role"] == "assistant":
         raise ValueError("the prompt ends with the assistant's turn. Remove that, so that the model writes it.")
-    text = template.render(chat.messages, chat.tools, prompt=True)
-    return np.array(template.tokenizer.encode(text, add_special_tokens=False, verbose=False), np.int32)
+    return template.render(chat.messages, chat.tools, prompt=True)
 
 
 def ids_before_answer(row: Row) -> Tokens:

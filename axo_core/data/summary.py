@@ -24,6 +24,8 @@ class Summary:
     read: int = 0
     tokens: int = 0
     trained_tokens: int = 0
+    images: int = 0
+    image_tokens: int = 0
     has_chats: bool = False  # whether a chat template was applied
     shapes: Counter[str] = field(default_factory=Counter)  # the samples of each
     cuts: Counter[str] = field(default_factory=Counter)
@@ -53,6 +55,10 @@ class Summary:
         self.lost_tokens[reason] += lost_tokens
         self.first.setdefault(reason, where)
 
+    def count_images(self, tokens: list[int]) -> None:
+        self.images += len(tokens)
+        self.image_tokens += sum(tokens)
+
     def remark(self, text: str) -> None:
         """Something about a whole file, or the template."""
         if text not in self.remarks:
@@ -72,6 +78,8 @@ class Summary:
             shapes = ", ".join(f"{n:,} {name}" if len(self.shapes) > 1 else name for name, n in self.shapes.items())
             samples = _count(self.shapes.total(), "sample")
             lines.append(f"{samples} ({shapes}), {self.tokens:,} tokens, {self.trained_tokens:,} trained")
+        if self.images:
+            lines.append(f"{_count(self.images, 'image')}, which take {self.image_tokens:,} of the tokens")
         for verb, counts in (("cut", self.cuts), ("dropped", self.drops), ("note on", self.notes)):
             for reason, count in counts.most_common(_MOST_LINES):
                 lost = f"{self.lost_tokens[reason]:,} tokens lost; " if self.lost_tokens[reason] else ""

@@ -17,7 +17,7 @@ from axo_core.loading.init_kwargs import saved_init_kwargs
 from axo_core.loading.lora_targets import unsuited_modules, without_dropout_on_experts
 from axo_core.loading.options import LORA_KEYS, ModelOptions
 from axo_core.loading.stored import StoredRun
-from axo_core.loading.towers import tower_modules
+from axo_core.loading.towers import tower_modules, vision_modules
 from axo_core.options import OptionValues
 
 if TYPE_CHECKING:
@@ -89,8 +89,12 @@ def add_adapter(
     *,
     sharded: bool,
     stored: StoredRun | None = None,
+    train_vision: str | None = None,
 ) -> "PeftModel":
-    """Wrap `model` in a new LoRA adapter that also trains the embedding rows of `token_ids`. A resume has `stored`."""
+    """Wrap `model` in a new LoRA adapter that also trains the embedding rows of `token_ids`. A resume has `stored`.
+
+    Under `train_vision` the projector is trained whole, and with "all" the image encoder gets LoRA.
+    """
     from peft import LoraConfig, get_peft_model
 
     names = {module: name for name, module in model.named_modules()}
@@ -121,7 +125,11 @@ def add_adapter(
         targeting |= stored.lora_targets()
     if isinstance(targets, list) or targets == "all-linear":
         left_out = _in_towers(model, targets) if isinstance(targets, list) else unsuited_modules(model)
+        adapted = tuple(f"{name}." for name in vision_modules(model, "all")) if train_vision == "all" else ()
+        left_out = [name for name in left_out if not name.startswith(adapted)]
         targeting["exclude_modules"] = [name for name in left_out if not (stored and stored.trains([name]))] or None
+    if train_vision in ("projector", "all"):
+        trained_whole += vision_modules(model, "projector")
     config = LoraConfig(
         task_type="SEQ_CLS" if is_classifier else "CAUSAL_LM",
         r=options.lora_r,

@@ -28,7 +28,7 @@ from axo_core.loading.options import ModelOptions
 from axo_core.loading.precision import COMPUTE_DTYPES, has_bfloat16
 from axo_core.loading.stored import StoredRun
 from axo_core.loading.tokenizer import fit_embeddings
-from axo_core.loading.towers import freeze_towers, model_class, tower_modules
+from axo_core.loading.towers import choose_trained_towers, model_class, tower_modules
 from axo_core.quantised import keep_trainable
 
 logger = logging.getLogger(__name__)
@@ -128,7 +128,10 @@ def load_model(
 ) -> PreTrainedModel:
     """The model, ready to train or to resume `checkpoint`. `tokens` are the ids whose embeddings must be trained."""
     stored = StoredRun.read(options.adapter_path or checkpoint)
-    dtype = weight_dtype(options, config.dtype, args.device.type, mixed=args.mixed_precision != "no")
+    train_vision = getattr(args, "train_vision", None)
+    trains_modules = train_vision not in (None, "none") and args.mixed_precision == "no"  # as lora_modules_to_save do
+    saved_as = None if trains_modules else config.dtype
+    dtype = weight_dtype(options, saved_as, args.device.type, mixed=args.mixed_precision != "no")
     loading: dict[str, object] = {"dtype": dtype}
     if options.quantised:
         loading["quantization_config"] = _quantisation(options, dtype, args)
@@ -148,9 +151,11 @@ def load_model(
         model = adapters.load_adapter(model, options.adapter_path, trainable=True)
         adapters.check_trained_tokens(model, options.adapter_path, tokens)
     elif options.use_peft:
-        model = adapters.add_adapter(model, options, tokens, sharded=_sharded(args), stored=stored)
-    elif stored is None or not stored.trains(tower_modules(model)):
-        freeze_towers(model)
+        model = adapters.add_adapter(
+            model, options, tokens, sharded=_sharded(args), stored=stored, train_vision=train_vision
+        )
+    elif train_vision or stored is None or not stored.trains(tower_modules(model)):
+        choose_trained_towers(model, train_vision)
     _protect_updates(model, options, args)
     return cast(PreTrainedModel, model)
 

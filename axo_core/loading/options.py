@@ -47,6 +47,9 @@ class ModelOptions(ModelConfig):
     model_init_kwargs: dict[str, object] | None = option(
         None, "Changes to the model's config, such as {rope_parameters: {rope_type: yarn, factor: 4.0}}."
     )
+    processor_kwargs: dict[str, object] | None = option(
+        None, "Changes to the image processor, for the resolution, such as {size: {longest_edge: 1024}}."
+    )
     ref_model_name_or_path: str | None = option(None, "The reference. Unset: the model as it starts, with no copy.")
     teacher_model_name_or_path: str | None = option(None, "The teacher for distillation, with the model's vocabulary.")
     sets_dropout = False  # whether `lora_dropout` is the user's choice

@@ -12,7 +12,10 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from axo_core.batch.batch import Batch, current_micro_batch
-from axo_core.model.capabilities import NOT_ASKED
+from axo_core.batch.images import NO_PROCESSOR
+from axo_core.data.media.images import Images
+from axo_core.data.media.processor import ImageReader
+from axo_core.model.capabilities import NOT_ASKED, with_images
 from axo_core.model.forward import Scorer, ScoreRequest
 from axo_core.model.patches.fused_layers import remove_patches
 from axo_core.model.probes.tools import untouched
@@ -43,6 +46,7 @@ class Demands:
         has_own_loss: whether a subclass's `compute_loss` stands between the step and the loss engine.
         needs_logits: the setting, if any, whose loss takes the place of the objective's and reads full logits.
         compiled: whether `torch_compile` or `fp8` replaces the layers' operations.
+        images: the processor, if the run has one.
     """
 
     packed: bool = False
@@ -56,6 +60,7 @@ class Demands:
     needs_logits: str | None = None
     compiled: bool = False
     max_tokens_per_pass: int | None = None
+    images: ImageReader | None = None
 
 
 @dataclass
@@ -121,6 +126,13 @@ class Runner:
         is_asked = demands.packed or demands.padding_free or demands.fused_layers
         if batch.is_packed or is_fast or is_asked or self.model in self.probed.scorers:
             self.scorer(self.model, batch.is_packed, is_fast and "position_ids" not in batch)
+        for model in (self.model, *self.read_only) if batch.has_images else ():
+            self._meet_images(self.scorer(model, batch.is_packed, self.unpads(model, batch)), batch)
+
+    def packs_images(self) -> bool:
+        """Whether the trained model takes images in one row. From now on it takes a batch's `images` in any case."""
+        scorer = self.scorer(self.model, tries_packing=True)
+        return bool(self._meet_images(scorer, Batch(images=Images({}))).capabilities.packs_images)
 
     def unpads(self, model: nn.Module, batch: Batch) -> bool:
         """Whether to try this batch as one row. With segment attention on, `position_ids` would be read as a layout."""
@@ -178,13 +190,27 @@ class Runner:
 
     def _laid_out(self, model: nn.Module, batch: Batch, request: ScoreRequest) -> tuple[Scorer, ScoreRequest]:
         if request.logits:
-            return self.scorer(model, batch.is_packed), request
+            return self._meet_images(self.scorer(model, batch.is_packed), batch), request
         unpadded = self.unpads(model, batch)
-        scorer = self.scorer(model, batch.is_packed, unpadded)
+        scorer = self._meet_images(self.scorer(model, batch.is_packed, unpadded), batch)
         if self.demands.padding_free and scorer.model is self.model and not batch.is_packed:
             refuse_padding(self.why_plain(model) or scorer.why_padded(batch))
         pads_groups = self.demands.padding_free is False and not self.demands.sample_packing and batch.has_groups
         return scorer, request._replace(padded=request.padded or pads_groups, unpadded=unpadded)
+
+    def _meet_images(self, scorer: Scorer, batch: Batch) -> Scorer:
+        """A model is probed with images when it first meets data that has them."""
+        known = scorer.capabilities
+        if not batch.has_images or known.packs_images is not None:
+            return scorer
+        if self.demands.images is None:
+            raise ValueError(NO_PROCESSOR)
+        with self.autocast():
+            scorer.capabilities = with_images(scorer.model, known, self.demands.images)
+        if known.isolates_samples and not scorer.capabilities.packs_images:
+            name, reason = model_name(scorer.model), scorer.why_images_need_padding(batch)
+            warnings.warn(f"{name} runs its samples as padded batches, because {reason}.", stacklevel=2)
+        return scorer
 
     def _users_code(self, model: nn.Module) -> str | None:
         known, is_in_loss = self.probed.users_code, current_micro_batch() is not None

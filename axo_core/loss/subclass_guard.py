@@ -15,6 +15,7 @@ from axo_core.batch.batch import Batch, MicroBatch, current_micro_batch, in_micr
 from axo_core.labels import IGNORE
 from axo_core.loss.runner import refuse_padding
 from axo_core.model.patches.direct_calls import watch_calls
+from axo_core.model.patches.images import ImageHook
 from axo_core.model.probes.isolation import install_segment_attention
 from axo_core.model.structure import is_causal, unwrapped
 
@@ -41,7 +42,8 @@ def guarded_loss(
             means.append((mean, (given.targets != IGNORE).sum()))
 
     guard = OtherModels(model) if step.inputs.is_packed else model.register_forward_hook(note_mean, with_kwargs=True)
-    with in_micro_batch(step._replace(items=count)), watch or nullcontext(), guard:
+    of_images = register_module_forward_pre_hook(_refuse_blind_model) if step.inputs.has_images else nullcontext()
+    with in_micro_batch(step._replace(items=count)), watch or nullcontext(), guard, of_images:
         loss = compute_loss(count)
     targets = next((targets for mean, targets in means if mean is loss), None)
     if targets is not None and step.items is not None:
@@ -49,6 +51,17 @@ def guarded_loss(
     if watch is not None and not watch.is_used_by(loss):
         warnings.warn(_UNREAD_COUNT, stacklevel=2)
     return loss
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _refuse_blind_model(module: nn.Module, args: object) -> None:
+    """A model that the trainer does not know would take `images` for a keyword to pass on, and see none."""
+    is_blind = isinstance(module, PreTrainedModel) and hasattr(module, "get_image_features") and is_causal(module)
+    if is_blind and current_micro_batch() is not None and ImageHook.on(module) is None:
+        raise ValueError(
+            f"compute_loss calls a {type(module).__name__} that cannot read a batch's images. Score it with "
+            "self.token_logprobs or self.token_scores."
+        )
 
 
 def refusing_padded_calls(model: nn.Module) -> AbstractContextManager[object]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import nn
 
+from axo_core.data.media.processor import ImageReader
 from axo_core.heads import score_layer
 from axo_core.model.patches.fused_head import FusionError, LogitTransform
 from axo_core.model.patches.fused_layers import remove_patches
@@ -15,6 +16,7 @@ from axo_core.model.probes.head import (
     why_not_causal,
     why_not_last_token,
 )
+from axo_core.model.probes.images import install_images
 from axo_core.model.probes.isolation import Isolation, install_segment_attention
 from axo_core.model.probes.layers import install_fused_layers
 from axo_core.model.structure import base_model
@@ -47,6 +49,7 @@ class Capabilities:
         fused_head: its output layer, followed by `logit_transform`, can run as the fused head.
         fused_layers: all its norms, gated MLPs and projections run fused. After a "no", `fused_modules` still may.
         scalar_head: its result is that of a score layer at each sequence's last token.
+        packs_images: a sample with images has in one row the logits that it has alone. None until it meets such data.
     """
 
     logit_transform: LogitTransform
@@ -60,6 +63,7 @@ class Capabilities:
     fused_layers: Verdict = field(default=Verdict(NOT_ASKED), kw_only=True)
     fused_modules: int = field(default=0, kw_only=True)
     scalar_head: Verdict = field(default=Verdict("it has no scalar head"), kw_only=True)
+    packs_images: Verdict | None = field(default=None, kw_only=True, compare=False)
 
 
 def probe(model: nn.Module, packed: bool, fused: bool) -> Capabilities:
@@ -122,6 +126,11 @@ def _probe_loss(model: nn.Module) -> tuple[str | None, str | None, str | None]:
             raise  # the user's own loss is not ours to replace
         reason = f"its own loss fails on text alone ({error})"  # as GIT's, which expects an image
         return reason, reason, why_not_causal(model)
+
+
+def with_images(model: nn.Module, known: Capabilities, reader: ImageReader) -> Capabilities:
+    """Let the model take a batch's `images`. It is an error if it can in no layout."""
+    return replace(known, packs_images=Verdict(install_images(model, reader, known.isolates_samples.reason)))
 
 
 def with_fused_layers(model: nn.Module, known: Capabilities, obstacle: str | None) -> Capabilities:

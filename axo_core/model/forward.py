@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from axo_core.attention.segments import VARLEN_KEYS
-from axo_core.batch.batch import Batch, target_logprobs
+from axo_core.batch.batch import IMAGE_KEYS, Batch, MicroBatch, in_micro_batch, target_logprobs
 from axo_core.batch.padded import sequence_indices
 from axo_core.labels import IGNORE
 from axo_core.model.capabilities import NOT_ASKED, probe, with_fused_layers
@@ -123,7 +123,8 @@ class Scorer:
             error = self.refusal(batch.has_groups, batch.is_shard)
             if error and (batch.is_shard or not (batch.has_groups or request.head_only)):
                 raise error
-            if error or request.padded:
+            pads_images = self.why_images_need_padding(batch) and (batch.has_groups or not request.logits)
+            if error or request.padded or pads_images:
                 return self._padded(wrapped, batch, request)
         inputs = {"use_cache": False, **batch.without(_NOT_FOR_MODEL), "return_dict": True}
         fuses = request.fuse and self.can_fuse()
@@ -133,6 +134,7 @@ class Scorer:
             plan = plan_forward(batch, wants_sharing and self._may_share_prefixes(batch, inputs))
         else:
             inputs = {"use_cache": False, "return_dict": True}
+            inputs |= {"images": batch["images"]} if batch.has_images else {}
         if self.capabilities.scalar_head:
             return self._scalars(wrapped, inputs | plan.shorter_row, batch.targets, plan)
         run = self._fused if fuses else self._on_logits
@@ -142,7 +144,12 @@ class Scorer:
         return scores._replace(auxiliary=auxiliary_loss(self.model, scores.outputs))
 
     def _why_padded_by_shape(self, batch: Batch) -> str | None:
-        return why_batch_stays_padded(self.model, batch) or self.capabilities.isolates_samples.reason
+        reason = why_batch_stays_padded(self.model, batch) or self.capabilities.isolates_samples.reason
+        return reason or self.why_images_need_padding(batch)
+
+    def why_images_need_padding(self, batch: Batch) -> str | None:
+        verdict = self.capabilities.packs_images
+        return verdict.reason if batch.has_images and verdict is not None else None
 
     def _unpadded_plan(self, batch: Batch, shares: bool) -> ForwardPlan | None:
         if self._why_padded_by_shape(batch):
@@ -165,7 +172,11 @@ class Scorer:
         rows = Batch(input_ids=batch.input_ids.flatten()[indices], attention_mask=is_real.long())
         rows["shift_labels"] = torch.where(counts, targets.flatten()[indices], IGNORE)
         terms = request.terms and _at(request.terms, indices, indices.device)
-        scores = self.score(wrapped, rows, request._replace(reduce=False, loss=None, terms=terms))
+        if batch.has_images:
+            rows.update(images=batch["images"], image_ids=batch["image_ids"].flatten()[indices] * is_real)
+        # A lone row is shaped as the packed batch, and would be taken for a subclass's call on that.
+        with in_micro_batch(MicroBatch(rows)) if batch.has_images else nullcontext():
+            scores = self.score(wrapped, rows, request._replace(reduce=False, loss=None, terms=terms))
         return scores._replace(targets=targets, values=_laid_out(scores.values[counts], indices[counts], targets))
 
     def _may_share_prefixes(self, batch: Batch, inputs: dict[str, object]) -> bool:
@@ -175,6 +186,7 @@ class Scorer:
         if not batch.is_packed or self.why_no_trees():
             return False
         further = without_unread_columns(self.model, inputs).keys() ^ _LAYOUT
+        further -= {*IMAGE_KEYS} if batch.has_images else set()
         if further and batch.is_tree:
             raise ValueError(
                 f"tree_packing computes a prefix from its token ids alone, but the model's inputs differ by "

@@ -47,8 +47,9 @@ def plan_forward(batch: Batch, shares: bool) -> ForwardPlan:
         inputs, in_model = batch.segments.shared.inputs, batch.segments.shared.indices.numpy()[in_batch]
         segments = batch.segments.changed(shared=None)
     elif shares:
-        whole = {name: host[name].numpy().ravel() for name in ("input_ids", "position_ids")}
-        row = share_prefixes(batch.segments, whole["input_ids"], whole["position_ids"], is_target)
+        names = ("input_ids", "position_ids", *(["image_ids"] if batch.has_images else []))
+        whole = {name: host[name].numpy().ravel() for name in names}
+        row = share_prefixes(batch.segments, host.keyed_ids.numpy().ravel(), whole["position_ids"], is_target)
         if row is not None:
             inputs = {name: torch.from_numpy(values[None, row.tokens]) for name, values in whole.items()}
             segments, in_model = row.segments, row.indices
@@ -74,12 +75,16 @@ def plan_unpadded(rows: PaddedRows, shares: bool, device: torch.device) -> Forwa
     filler = max(0, SHORTEST_ROW - len(tokens))  # each is the batch's first token, as a sample of its own
     tokens, segments = np.pad(tokens, (0, filler)), Segments(lengths + [1] * filler)
 
-    ids, positions = rows.ids.ravel()[tokens], tokens % rows.ids.shape[1]
-    shared = share_prefixes(segments, ids, positions, is_target) if shares and not filler else None
+    columns = {"input_ids": rows.ids.ravel()[tokens], "position_ids": tokens % rows.ids.shape[1]}
+    keyed = columns["input_ids"]
+    if rows.image_ids is not None:
+        columns["image_ids"] = rows.image_ids.ravel()[tokens]
+        keyed = np.maximum(keyed, columns["image_ids"])
+    shared = share_prefixes(segments, keyed, columns["position_ids"], is_target) if shares and not filler else None
     if shared is not None:
         segments, in_model = shared.segments, shared.indices
-        ids, positions = ids[shared.tokens], positions[shared.tokens]
-    row = {"input_ids": to_device(ids[None], device), "position_ids": to_device(positions[None], device)}
+        columns = {name: values[shared.tokens] for name, values in columns.items()}
+    row = {name: to_device(values[None], device) for name, values in columns.items()}
     return ForwardPlan(
         in_batch=to_device(in_batch, device),
         in_model=to_device(in_model, device),

@@ -31,7 +31,8 @@ def use_non_reentrant_checkpointing(model: nn.Module) -> None:
 def release_embeddings(model: nn.Module) -> None:
     """transformers makes frozen embeddings' output ask for a gradient, which only reentrant checkpointing needs.
 
-    The graph then holds that output on the device until the backward pass ends, whatever is offloaded.
+    The graph then holds that output on the device until the backward pass ends, whatever is offloaded. And a frozen
+    tower, whose embeddings get the same hook, would keep its activations.
     """
     if getattr(model, "_require_grads_hooks", None):
         cast(PreTrainedModel, model).disable_input_require_grads()

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.utils.generic import TransformersKwargs
 
 from axo_core.attention.segments import Segments
-from axo_core.batch.batch import Batch
+from axo_core.batch.batch import IMAGE_KEYS, Batch
 from axo_core.batch.host import on_host
 from axo_core.data.example import Ints
 from axo_core.labels import IGNORE
@@ -34,14 +34,18 @@ class PaddedRows(NamedTuple):
     ids: Ints
     mask: Ints
     targets: Ints
+    image_ids: Ints | None = None
 
     @classmethod
     def of(cls, batch: Batch) -> "PaddedRows":
         labels = {"shift_labels": batch.targets} if "shift_labels" in batch else {"labels": batch["labels"]}
-        host = on_host({"input_ids": batch.input_ids, "attention_mask": batch.get("attention_mask"), **labels})
+        images = {"image_ids": batch["image_ids"]} if batch.has_images else {}
+        host = on_host(
+            {"input_ids": batch.input_ids, "attention_mask": batch.get("attention_mask"), **labels, **images}
+        )
         ids = host.input_ids.numpy()
         mask = host["attention_mask"].long().numpy() if "attention_mask" in host else np.ones_like(ids)
-        return cls(ids, mask, host.targets.numpy())
+        return cls(ids, mask, host.targets.numpy(), host["image_ids"].numpy() if images else None)
 
     @property
     def is_real(self) -> NDArray[np.bool_]:
@@ -51,7 +55,7 @@ class PaddedRows(NamedTuple):
 
 def other_inputs(model: nn.Module, batch: Batch) -> list[str]:
     """The batch's keys, such as `pixel_values`, that the model may read besides the text. No probe has tried those."""
-    further = batch.keys() - _TEXT_KEYS
+    further = batch.keys() - _TEXT_KEYS - {*(IMAGE_KEYS if batch.has_images else ())}
     if not further:
         return []
     forwards = {type(module).forward for module in model.modules() if isinstance(module, PreTrainedModel)}

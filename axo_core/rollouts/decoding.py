@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -106,7 +106,7 @@ def generate(
             if not waiting:
                 loop.keep_in_step(kind(model, [FILLER], np.zeros(1, np.int64), loop.steps))
                 continue
-            for index, completion in _sample(model, kind, loop, waiting.pop(0), seeds):
+            for index, completion in sample_batch(model, kind, loop, waiting.pop(0), seeds):
                 groups[index].append(completion)
 
     logprobs = (logprob for group in groups for completion in group for logprob in completion.logprobs)
@@ -192,8 +192,8 @@ class TokenLoop:
         return Completion(tokens[:length], logprobs[:length], finished=length is not None)
 
 
-def _sample(
-    model: nn.Module, kind: type[Decoder], loop: TokenLoop, batch: list[Group], seeds: list[int]
+def sample_batch(
+    model: nn.Module, kind: Callable[..., Decoder], loop: TokenLoop, batch: list[Group], seeds: list[int]
 ) -> Iterator[tuple[int, Completion]]:
     """The batch's completions, each with the index of its prompt."""
     sequences = [(group, number) for group in batch for number in group.numbers]

@@ -1,7 +1,7 @@
 """From a step's rollouts to its micro-batches. Each is a tree, in which every shared token is computed once."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,9 +9,12 @@ from torch.nn.functional import pad
 
 from axo_core.batch.batch import Batch, ColumnKind
 from axo_core.batch.collator import PackedCollator
+from axo_core.batch.images import WithImages
 from axo_core.batch.wrappers import WithCapacity
 from axo_core.data.example import Row
 from axo_core.data.layouts import common_length
+from axo_core.data.media.processor import ImageReader
+from axo_core.data.media.spans import SPANS
 from axo_core.labels import IGNORE
 from axo_core.objectives.base import Objective
 from axo_core.rollouts.episodes import Branch
@@ -28,6 +31,7 @@ class Rollout:
         is_masked: whether it is left out of the loss, and its tokens out of the count.
         old_logp: the model's for each sampled token, if the weights will have changed before it is trained again.
         sampler_logp: an outside sampler's own.
+        image_spans: its prompt's, as a row has them.
     """
 
     branches: list[Branch]
@@ -35,6 +39,7 @@ class Rollout:
     is_masked: bool
     old_logp: list[float] | None = None
     sampler_logp: list[float] | None = None
+    image_spans: list[dict[str, object]] = field(default_factory=list)
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Rollout":
@@ -72,14 +77,18 @@ def deal(groups: Sequence[Sequence[Rollout]], count: int, skips_zero_advantages:
     return shares
 
 
-def collate(share: Share, objective: Objective, options: RolloutOptions) -> Batch:
+def collate(share: Share, objective: Objective, options: RolloutOptions, images: ImageReader | None = None) -> Batch:
     """A sample for each computed rollout, so that passes can divide a group. Only its sampled tokens are targets.
 
     A last sample, without a target, carries the counts of the skipped ones.
     """
     computed, skipped = share.computed, share.skipped
     rows, masks = zip(*map(_laid_out, [*(rollout.branches for rollout in computed), _COUNTER]), strict=True)
-    batch = WithCapacity(PackedCollator(orpo_nll_on_prompt=False), capacity=0, trees=True)([list(rows)])
+    if images is not None:
+        spans = [*(rollout.image_spans for rollout in computed), []]
+        rows = tuple({**row, SPANS: own} for row, own in zip(rows, spans, strict=True))
+    packer = WithImages(PackedCollator(orpo_nll_on_prompt=False), images)
+    batch = WithCapacity(packer, capacity=0, trees=True)([list(rows)])
     is_target = torch.tensor([[flag for mask in masks for flag in mask]])
     batch["shift_labels"] = batch["shift_labels"].where(is_target, IGNORE)
     batch["labels"] = pad(batch["shift_labels"][:, :-1], (1, 0), value=IGNORE)

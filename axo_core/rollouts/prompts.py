@@ -12,6 +12,7 @@ from axo_core.data.arrow import as_python
 from axo_core.data.chat.messages import Chat, as_turns, is_empty, read_tools
 from axo_core.data.chat.template import Template, resolve_template
 from axo_core.data.example import NewRow, Row, Tokens
+from axo_core.data.media.spans import SPANS, ImageSpan, spans_of
 from axo_core.data.prompts import ids_before_answer, prompt_ids
 from axo_core.data.vocabulary import Vocabulary
 from axo_core.rollouts.openings import Openings
@@ -47,6 +48,7 @@ class Prompts:
         self.dataset, self.name, self.tokenizer = dataset, name, tokenizer
         self.limit, self.openings, self._vocabulary = limit, openings, vocabulary
         self.ids: list[Tokens] = []
+        self.spans: list[list[ImageSpan]] = []
         self.columns: dict[str, None] = {}  # those that any row has, in order
         template = cache(partial(_own_template, tokenizer))
         rows = dataset if isinstance(dataset, datasets.Dataset) else map(dataset.__getitem__, range(len(dataset)))
@@ -55,6 +57,7 @@ class Prompts:
                 self.ids.append(self._tokens(row, template))
             except ValueError as error:
                 raise ValueError(f"Row {index:,} of {name}: {error}") from None
+            self.spans.append(spans_of(row))
             self.columns |= dict.fromkeys(row)
         self.columns.pop("prompt", None)
         self._check_room(limit, max_completion_length)
@@ -63,6 +66,10 @@ class Prompts:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def has_images(self) -> bool:
+        return SPANS in self.columns
 
     def row(self, index: int) -> NewRow:
         """With `prompt` and all `columns`. A prompt that the row has only as tokens is their text."""

@@ -10,16 +10,20 @@ import numpy as np
 import torch
 from transformers import TrainerState
 
+from axo_core.batch.images import NO_PROCESSOR
 from axo_core.batch.seeding import OwnGenerators, mixed_seed
 from axo_core.data.chat.template import resolve_template, stop_token_ids
+from axo_core.data.media.processor import ImageReader
+from axo_core.data.media.spans import keyed_tokens
 from axo_core.loss.runner import Runner
 from axo_core.model.probes.tools import untouched
 from axo_core.parallel.ranks import failing_together, wait_without_limit
 from axo_core.rollouts.agent import PATIENCE, Agent
-from axo_core.rollouts.decoding import generate, own_stop_tokens, ranks_in_lockstep
+from axo_core.rollouts.decoding import Completion, generate, own_stop_tokens, ranks_in_lockstep
 from axo_core.rollouts.engines import Engine, OwnEngine, Request
 from axo_core.rollouts.episodes import Episode
 from axo_core.rollouts.groups import Group, ScoredGroups
+from axo_core.rollouts.images import ImageEngine
 from axo_core.rollouts.options import RolloutOptions
 from axo_core.rollouts.prompts import Prompts
 from axo_core.rollouts.rewards import Rewards, RolloutError, blaming
@@ -50,11 +54,23 @@ class Sampler:
     waits_for_tools: bool = False
 
     def __post_init__(self) -> None:
+        if self.prompts.has_images and (self.is_outside or self.prompts.openings is not None):
+            raise ValueError(
+                f"{self.prompts.name} has images, which only the model's own sampler takes, and for one turn. "
+                "Leave out use_vllm, rollout_func, tools and environment_factory."
+            )
+        if self.prompts.has_images and self.images is None:
+            raise ValueError(NO_PROCESSOR)
         if self.rollout_func is None:  # which may return further columns
             further = (
                 ["environments"] if self.prompts.openings and self.prompts.openings.toolbox.has_environments else []
             )
             self.rewards.check_columns([*self.prompts.columns, *further], self.prompts.name)
+
+    @property
+    def images(self) -> ImageReader | None:
+        """The processor, if the prompts need it."""
+        return self.runner().demands.images if self.prompts.has_images else None
 
     @property
     def is_outside(self) -> bool:
@@ -100,6 +116,8 @@ class Sampler:
         if self.vllm is not None:
             requests = [Request(prompt, room, 0, 0) for prompt in prompts for _ in range(copies)]
             completions = [turn.completion for turn in self.vllm.complete(requests)]
+        elif self.prompts.has_images:
+            completions = [completion for group in self._with_images(indices, seeds, greedy) for completion in group]
         else:
             with runner.autocast():
                 groups = generate(
@@ -116,6 +134,17 @@ class Sampler:
                 )
             completions = [completion for group in groups for completion in group]
         return Sampled([Episode.of(prompts[at // copies], each) for at, each in enumerate(completions)])
+
+    def _with_images(self, indices: list[int], seeds: list[int], greedy: bool) -> list[list[Completion]]:
+        runner, options, spans = self.runner(), self.options, [self.prompts.spans[index] for index in indices]
+        keyed = map(keyed_tokens, (self.prompts.ids[index] for index in indices), spans)
+        sampling = Sampling(
+            0.0 if greedy else options.rollout_temperature, options.rollout_top_p, options.rollout_top_k
+        )
+        engine = ImageEngine(runner, sampling, self._stops(), options.max_completion_length)
+        with runner.autocast():
+            prompts = [tuple(ids.tolist()) for ids in keyed]
+            return engine.complete(prompts, spans, seeds, 1 if greedy else options.num_generations)
 
     def _with_tools(self, indices: list[int], seeds: list[int]) -> Sampled:
         runner, options, openings = self.runner(), self.options, self.prompts.openings

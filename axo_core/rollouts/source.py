@@ -90,7 +90,7 @@ class RolloutSource(BatchSource):
             for iteration in range(iterations_done, iterations):
                 self._pending = groups if iteration + 1 < iterations else []
                 for share in _own(shares, plan.ranks):
-                    yield collate(share, runner().objective, options)
+                    yield collate(share, runner().objective, options, self.sampler.images)
             iterations_done = 0
 
     def _begin_log(self) -> None:
@@ -105,7 +105,7 @@ class RolloutSource(BatchSource):
     def _sample(self, indices: Sequence[int], seed: int, plan: LoaderPlan) -> list[list[Rollout]]:
         scored = self.sampler.sample(indices, seed)
         advantages = scored.advantages(self.sampler.options.grpo_scale_rewards)
-        groups = _rollouts(scored, advantages, self.sampler)
+        groups = _rollouts(scored, indices, advantages, self.sampler)
         if self.sampler.is_outside and not all(math.isnan(x) for each in scored.episodes for x in each.logprobs):
             for rollout, episode in zip((each for group in groups for each in group), scored.episodes, strict=True):
                 rollout.sampler_logp = episode.logprobs
@@ -155,7 +155,7 @@ class RolloutSource(BatchSource):
         """From a pass as training makes it. In half precision the sampler's own would differ by enough to clip."""
         runner, options, found = self.sampler.runner(), self.sampler.options, []
         for share in _own(shares, ranks):
-            batch = runner.objective.model_inputs(collate(share, runner.objective, options))
+            batch = runner.objective.model_inputs(collate(share, runner.objective, options, self.sampler.images))
             values = read_in_passes(runner, runner.model, batch, options.rollout_temperature)
             found.append(values[batch.targets != IGNORE].tolist())
         by_replica = dict(ranks.gather([(ranks.dp_rank, found)]))
@@ -200,13 +200,13 @@ class EvaluationRollouts:
         return math.ceil(len(self.dataset) / (self.plan.batch_size * self.plan.ranks.dp_size))
 
     def __iter__(self) -> Iterator[Batch]:
-        sampler, ranks = self.sampler, self.plan.ranks
-        scored = sampler.sample(range(len(self.dataset)), mixed_seed(self.plan.seed, _EVALUATION))
+        sampler, ranks, indices = self.sampler, self.plan.ranks, range(len(self.dataset))
+        scored = sampler.sample(indices, mixed_seed(self.plan.seed, _EVALUATION))
         self.store_metrics(_statistics(scored, sampler), "eval", 1)
-        groups = _rollouts(scored, scored.advantages(sampler.options.grpo_scale_rewards), sampler)
+        groups = _rollouts(scored, indices, scored.advantages(sampler.options.grpo_scale_rewards), sampler)
         objective = sampler.runner().objective
         shares = deal(groups, len(self) * ranks.dp_size, objective.skips_zero_advantages)
-        return (collate(share, objective, sampler.options) for share in _own(shares, ranks))
+        return (collate(share, objective, sampler.options, sampler.images) for share in _own(shares, ranks))
 
 
 def _own(shares: list[Share], ranks: Ranks) -> list[Share]:
@@ -220,12 +220,15 @@ def _statistics(scored: ScoredGroups, sampler: Sampler) -> dict[str, object]:
     return {**scored.statistics(), "frac_reward_zero_std": without_spread}
 
 
-def _rollouts(scored: ScoredGroups, advantages: Floats, sampler: Sampler) -> list[list[Rollout]]:
+def _rollouts(
+    scored: ScoredGroups, indices: Sequence[int], advantages: Floats, sampler: Sampler
+) -> list[list[Rollout]]:
     masks = sampler.options.mask_truncated_completions
+    spans = ([span._asdict() for span in sampler.prompts.spans[index]] for index in indices)
     return [
         [
-            Rollout(episode.branches, advantage, is_masked=masks and not episode.finished)
+            Rollout(episode.branches, advantage, is_masked=masks and not episode.finished, image_spans=images)
             for episode, advantage in zip(group.episodes, own, strict=True)
         ]
-        for group, own in zip(scored.groups, advantages.tolist(), strict=True)
+        for group, own, images in zip(scored.groups, advantages.tolist(), spans, strict=True)
     ]

@@ -13,6 +13,7 @@ from transformers import TrainingArguments
 
 from axo_core.checkpoint.trainer_state import is_better_when_lower
 from axo_core.data.length_limit import check_limit
+from axo_core.loading.towers import TRAIN_VISION
 from axo_core.objectives import ObjectiveOptions, objective_of
 from axo_core.objectives.base import Objective
 from axo_core.options import as_mapping, option
@@ -83,6 +84,9 @@ class LossOptions:
     )
     keep_half_precision_weights: bool = option(
         False, "Train half-precision weights as they are, though small updates are then rounded away."
+    )
+    train_vision: str | None = option(
+        None, "What is trained of a model's vision side. Unset: none in axo train.", choices=list(TRAIN_VISION)
     )
 
 
@@ -167,6 +171,8 @@ class AxolotlTrainingArguments(
     def _check_values(self) -> None:
         check_limit(self.max_seq_length, self.excess_length_strategy)
         check_fsdp_options(self)
+        if self.train_vision not in (None, *TRAIN_VISION):
+            raise ValueError(f"train_vision must be one of {', '.join(TRAIN_VISION)}; got {self.train_vision!r}.")
         for name in _COUNTS:
             value = getattr(self, name)
             unset = value is None and name != "sequence_parallel_degree"

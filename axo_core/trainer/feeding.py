@@ -12,6 +12,7 @@ from torch import nn
 
 from axo_core.batch.collator import PackedCollator
 from axo_core.batch.dataset import Rows, is_stream
+from axo_core.batch.images import NO_PROCESSOR, WithImages
 from axo_core.batch.padded import PaddedCollator
 from axo_core.batch.samplers import Order, row_capacity
 from axo_core.batch.seeding import data_seed
@@ -21,6 +22,8 @@ from axo_core.data.example import Row
 from axo_core.data.layouts import COLUMNS, GROUP, GROUP_COLUMNS, MASK_COLUMNS, layout_of
 from axo_core.data.length_limit import NO_LIMIT, sample_limit
 from axo_core.data.marks import checked_row
+from axo_core.data.media.processor import ImageReader
+from axo_core.data.media.spans import SPANS
 from axo_core.data.tokenised import with_masks_applied
 from axo_core.data.vocabulary import is_readable
 from axo_core.model.structure import context_length, is_causal
@@ -44,6 +47,7 @@ class Feeding:
         remove_as_stock: removes the others as the stock Trainer does.
         adds_sample_ids: whether padded batches hold them at once.
         checks_rows: whether training rows that could not be read ahead are checked on their way to the collator.
+        images: the processor, if the trainer has one.
     """
 
     args: AxolotlTrainingArguments
@@ -56,6 +60,7 @@ class Feeding:
     has_own_loss: bool = False
     adds_sample_ids: bool = False
     checks_rows: bool = False
+    images: ImageReader | None = None
 
     @property
     def uses_segments(self) -> bool:
@@ -133,14 +138,16 @@ class Feeding:
 
     def kept_columns(self, dataset: Rows, collator: Collator) -> Loadable:
         """The dataset and the collator as `remove_unused_columns` leaves them, but for masks that are to be applied."""
-        given = dataset, collator
+        given, has_images = (dataset, collator), names_images(dataset)
+        if has_images and self.images is None:
+            raise ValueError(NO_PROCESSOR)
         if not self.args.remove_unused_columns:
             filtered, seen = given, list(MASK_COLUMNS)
-        elif self.uses_segments or self.objective.columns or isinstance(collator, PackedCollator):
+        elif self.uses_segments or self.objective.columns or isinstance(collator, PackedCollator) or has_images:
             seen = self.signature_columns()
             ours = [*COLUMNS, "position_ids", "shift_labels", *self.needed_columns, self.args.keep_together or "labels"]
             of_groups = GROUP_COLUMNS if self.objective.counts_groups else ()
-            filtered = _keeping({*seen, *ours, *of_groups}, dataset, collator)
+            filtered = _keeping({*seen, *ours, *of_groups, SPANS}, dataset, collator)
         else:
             filtered, seen = self.remove_as_stock(dataset, collator), self.signature_columns()
         return _applying_masks(given, filtered, seen, self.has_own_loss) if is_causal(self.model) else filtered
@@ -148,7 +155,16 @@ class Feeding:
     def _with_row_checks(self, collator: Collator, is_eval: bool) -> Collator:
         if self.needed_columns:
             collator = RowMap(collator, self.objective.complete_row)
+        if self.images is not None or self.checks_rows:
+            collator = WithImages(collator, self.images)
         return RowMap(collator, checked_row) if self.checks_rows and not is_eval else collator
+
+
+def names_images(dataset: Rows) -> bool:
+    """As far as that can be told without running a dataset's own code."""
+    if isinstance(dataset, datasets.Dataset):
+        return SPANS in dataset.column_names
+    return is_readable(dataset) and len(dataset) > 0 and SPANS in dataset[0]
 
 
 def _keeping(names: Collection[str], dataset: Rows, collator: Collator) -> Loadable:

@@ -22,6 +22,7 @@ from axo_core.batch.wrappers import Collator
 from axo_core.checkpoint.signals import StopRequest
 from axo_core.data.encode import Encoder
 from axo_core.data.marks import check_unread_columns
+from axo_core.data.media.processor import ImageReader
 from axo_core.data.vocabulary import Vocabulary, is_readable
 from axo_core.loss.prescoring import Prescoring, ScoringSet
 from axo_core.model.structure import base_model, is_causal
@@ -283,6 +284,7 @@ class LoaderHooks(TrainerParts):
             has_own_loss=self._has_own_loss,
             adds_sample_ids=self._uses_segments or self.model_accepts_loss_kwargs,
             checks_rows=not is_readable(self.train_dataset) and self._only_our_code_sees_rows,
+            images=ImageReader.of(self.processing_class),
         )
 
     def _known_signature_columns(self) -> list[str]:

@@ -223,6 +223,9 @@ class LossHooks(TrainerParts):
                         model, self._prepare_inputs(batch), num_items_in_batch=evaluated.items
                     ).mean()
             else:
+                if batch.has_images:  # the tower's output has no row for each sample
+                    usual = getattr(self.model.config, "keys_to_ignore_at_inference", ["cache"])
+                    ignore_keys = [*(usual if ignore_keys is None else ignore_keys), "image_outputs"]
                 loss, logits, labels = super().prediction_step(model, batch, False, ignore_keys)
                 if objective.has_scalar_head and logits is not None:  # a pair's label is its chosen side's number
                     labels = to_device(batch.get("label", [0] * len(logits)), logits.device)

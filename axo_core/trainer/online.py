@@ -1,12 +1,15 @@
 """What the trainer needs to sample and score completions: its checks, and its data as prompts."""
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from datasets import Dataset
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, TrainerCallback
 
-from axo_core.batch.dataset import Rows
+from axo_core.batch.dataset import Rows, is_stream
+from axo_core.data.media.turns import has_images
+from axo_core.data.prepare import prepare_dataset
 from axo_core.data.vocabulary import Vocabulary
 from axo_core.loss.engine import StoreMetrics
 from axo_core.model.structure import context_length
@@ -85,7 +88,7 @@ def as_prompts(
     dataset: Rows,
     name: str,
     args: Any,
-    processing_class: object,
+    processing_class: Any,
     config: PreTrainedConfig,
     vocabulary: Vocabulary | None = None,
     toolbox: Toolbox | None = None,
@@ -93,9 +96,21 @@ def as_prompts(
     tokenizer = getattr(processing_class, "tokenizer", processing_class)
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise ValueError("Completions are sampled and read as text. Pass the model's tokenizer as processing_class.")
+    if "vision_config" in config.sub_configs and _has_unprepared_images(dataset):
+        dataset = prepare_dataset(dataset, processing_class, prompts_only=True)
     limit = sequence_limit(args.max_seq_length, context_length(config))
     openings = None if toolbox is None else Openings(toolbox, tokenizer, args.max_completion_length, limit)
     return Prompts(dataset, name, tokenizer, limit, args.max_completion_length, vocabulary, openings)
+
+
+def _has_unprepared_images(dataset: Rows) -> bool:
+    rows = (dataset[index] for index in range(0 if is_stream(dataset) else len(dataset)))
+    for row in rows:
+        if not isinstance(row, Mapping) or row.keys() & {"prompt_ids", "input_ids"}:
+            return False
+        if has_images(row) or has_images({"images": row.get("image")}):
+            return True
+    return False
 
 
 def sequence_limit(max_seq_length: int | None, context: int | None) -> int | None:

@@ -7,6 +7,7 @@ from torch import nn
 
 from axo_core.batch.dataset import Rows
 from axo_core.batch.sources import BatchSource
+from axo_core.data.media.processor import ImageReader
 from axo_core.loss.engine import LossEngine
 from axo_core.loss.metrics import MetricBuffers
 from axo_core.loss.providers import Teacher
@@ -133,6 +134,7 @@ class TrainerParts(SequenceParallelMixin):
             needs_logits="compute_loss_func" if self.compute_loss_func else smoothing,
             compiled=args.torch_compile or args.fp8,
             max_tokens_per_pass=args.max_tokens_per_pass,
+            images=ImageReader.of(self.processing_class),
         )
         return Runner(
             model=unwrapped(self.model),

@@ -22,6 +22,7 @@ from axo_core.checkpoint.head import check_same_classes, save_head
 from axo_core.checkpoint.tensors import non_finite_weights
 from axo_core.devices import to_device
 from axo_core.heads import output_module
+from axo_core.loading.towers import choose_trained_towers
 from axo_core.loss.metrics import MetricBuffer, MetricBuffers
 from axo_core.loss.passes import Passes
 from axo_core.loss.prescoring import ScoringStopped
@@ -208,6 +209,8 @@ class AxolotlTrainer(
 
     def _prepare_weights(self, model: nn.Module) -> None:
         allow_right_padding(model)
+        if self.args.train_vision is not None:
+            choose_trained_towers(model, self.args.train_vision)
         if not self.args.keep_half_precision_weights:
             upcast_trained_weights(model, self._runner.is_half, self._runner.has_engine)
         if self._get_objective().has_scalar_head:
@@ -248,7 +251,7 @@ class AxolotlTrainer(
         """For training, this is the last call before an engine takes the model."""
         if training and self.is_in_train:
             use_non_reentrant_checkpointing(self.model)
-            if as_mapping(self.args.activation_checkpointing_kwargs).get("offload"):
+            if as_mapping(self.args.activation_checkpointing_kwargs).get("offload") or self._runner.demands.images:
                 release_embeddings(self.model)
             if self.neftune_noise_alpha is not None and self._trains_a_decoder:
                 self.neftune_hook_handle.remove()

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from axo_core.data.chat.messages import REASONING_KEYS, Message, Tool
+from axo_core.data.media.marks import IMAGE_MARK
 
 TOOLS = -1  # the turn that tool definitions belong to
 _THOUGHT = re.compile(r"(\s*+(?:<think>)?)(.*?)(</think>)(.*)", re.DOTALL)
@@ -88,7 +89,7 @@ class Marked:
             answer = self._mark(answer, Piece(turn, "text", thought.start(4)), True)
             marked["content"] = opening + inside + closing + answer
         else:
-            marked["content"] = self._mark(content, Piece(turn, "text", 0))
+            marked["content"] = self._around_images(content, turn)
         # Data may give the same reasoning under several keys, of which a template reads one.
         thoughts = {key: message[key] for key in REASONING_KEYS if key in message}
         marked_thoughts = {text: self._mark(text, reasoning, True) for text in dict.fromkeys(thoughts.values())}
@@ -98,6 +99,14 @@ class Marked:
                 {**each, "function": self._strings(each["function"], call)} for each in message["tool_calls"]
             ]
         return marked
+
+    def _around_images(self, content: str, turn: int) -> str:
+        """A template may move an image, or ask whether a turn begins with one, so each text between them is a piece."""
+        marked, start = "", 0
+        for image in IMAGE_MARK.finditer(content):
+            marked += self._mark(content[start : image.start()], Piece(turn, "text", start)) + image[0]
+            start = image.end()
+        return marked + self._mark(content[start:], Piece(turn, "text", start))
 
     def _strings(self, value: object, piece: Piece) -> object:
         if isinstance(value, Mapping):

@@ -12,6 +12,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from axo_core.data.chat.messages import Message, unmarked
+from axo_core.data.media.marks import with_parts
 from axo_core.data.readers.text import read_text
 from axo_core.data.summary import excerpt
 
@@ -150,6 +151,10 @@ class Template:
         self.added = any_of(token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip())
         self._user = {"role": "user", "content": _QUESTION}
         exchange = [self._user, {"role": "assistant", "content": _ANSWER}]
+        self._needs_parts = False
+        if not self._renders(exchange):  # as some processors' templates, which take no content that is plain text
+            self._needs_parts = True
+            self._needs_parts = self._renders(exchange)
         single = self.render(exchange)
         if _QUESTION not in single or _ANSWER not in single:
             raise ValueError(f"the chat template does not render a question and its answer. {ADVICE}")
@@ -168,6 +173,13 @@ class Template:
         start = str(tokenizer.bos_token) if start_ids(tokenizer) else ""
         self.start_token = start if opening.startswith(start) else ""
         self.joins_turns_directly = between == self.inner_ending
+
+    def _renders(self, exchange: list[Message]) -> bool:
+        try:
+            text = self.render(exchange)
+        except ValueError:
+            return False
+        return _QUESTION in text and _ANSWER in text
 
     def _find_endings(self, opening: str, rest: str, tail: str, between: str) -> None:
         """Find what follows an answer's text, through the end-of-turn token: inside a conversation, and last.
@@ -196,7 +208,7 @@ class Template:
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
         """The conversation's text. With `prompt`, it ends by asking for an answer."""
-        messages = [unmarked(message) for message in messages]
+        messages = [with_parts(unmarked(message), self._needs_parts) for message in messages]
         apply: Any = partial(
             self.tokenizer.apply_chat_template,
             tools=tools,

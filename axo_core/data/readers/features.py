@@ -1,12 +1,14 @@
 """Gives a row that Arrow has stored the values that it had before."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
-from datasets import ClassLabel, Json
+from datasets import ClassLabel, Dataset, Json
 
 from axo_core.data.readers.jsonfile import parse_json
+
+_IMAGE_ROWS = 16  # that are read at a time
 
 
 class ClassIndex(int):
@@ -45,6 +47,14 @@ def restored_row(
         return parse_json(value) if json_is_text and isinstance(feature, Json) and isinstance(value, str) else value
 
     return {key: restored(value, features.get(key)) for key, value in row.items()}
+
+
+def stored_rows(dataset: Dataset) -> Iterator[dict[str, Any]]:
+    """Images stay the bytes or the paths that they are stored as, which `datasets` would decode or download."""
+    if "Image(" not in repr(dataset.features):
+        return (restored_row(row, dataset.features) for row in dataset.with_format(None))
+    rows = (row for table in dataset.with_format("arrow").iter(_IMAGE_ROWS) for row in table.to_pylist())
+    return (restored_row(row, dataset.features, json_is_text=True) for row in rows)
 
 
 def frame_records(frame: Any) -> list[dict[str, object]]:

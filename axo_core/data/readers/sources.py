@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from torch.utils.data import IterableDataset as TorchStream
 from axo_core.data.arrow import has_transform
 from axo_core.data.cache import dataset_digest, records_digest
 from axo_core.data.columns import Columns
-from axo_core.data.readers.features import frame_records, restored_row
+from axo_core.data.readers.features import frame_records, restored_row, stored_rows
 from axo_core.data.readers.files import DATA_SUFFIXES, Records, file_records, suffix_of
 from axo_core.data.readers.workbook import HELD_OUT, WORKBOOK_SUFFIXES
 from axo_core.data.summary import Summary, excerpt
@@ -36,6 +36,7 @@ class Source:
     records: Callable[[Columns, Summary, str | None], Records]  # the last is a text file's encoding
     rows: int | None = None
     transformed: bool = False  # reading it runs a function of the user's
+    folder: Path = Path()  # what the paths of its images are relative to
 
 
 def find_sources(source: object, streaming: bool = False) -> list[Source]:
@@ -109,7 +110,7 @@ def _folder(folder: Path, split: str | None) -> list[Source]:
             saved = _split_of(saved, split or "train", str(folder))
         elif split:
             raise ValueError(f"{folder} holds one dataset and no splits. Leave out @{split}.")
-        return [_dataset(saved, str(folder))]
+        return [replace(_dataset(saved, str(folder)), folder=folder)]
     words = {
         path: set(re.split(r"[^a-z0-9]+", str(path.relative_to(folder)).lower()))
         for path in sorted(folder.rglob("*"))
@@ -158,7 +159,7 @@ def _file(path: Path, remark: str = "", sheet: str | None = None) -> Source:
         if hashed and hashed != [_version(path)]:  # these rows would be stored as those of the earlier content
             raise ValueError(f"{path} changed while it was being read. Run again once it is complete.")
 
-    return Source(str(path) if sheet is None else f"{path}@{sheet}", digest, records)
+    return Source(str(path) if sheet is None else f"{path}@{sheet}", digest, records, folder=path.parent)
 
 
 def _version(path: Path) -> tuple[int, ...]:
@@ -168,8 +169,7 @@ def _version(path: Path) -> tuple[int, ...]:
 
 def _dataset(dataset: datasets.Dataset, name: str) -> Source:
     def records(*_: object) -> Records:
-        restored = map(partial(restored_row, features=dataset.features), dataset.with_format(None))
-        return _numbered(f"{name}, row", dataset if has_transform(dataset) else restored)
+        return _numbered(f"{name}, row", dataset if has_transform(dataset) else stored_rows(dataset))
 
     return Source(name, partial(dataset_digest, dataset), records, len(dataset), has_transform(dataset))
 

@@ -1,6 +1,7 @@
 """Segment attention as an entry in transformers' registries of attention and mask functions."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,8 +14,11 @@ from axo_core.attention.blocks import Rule
 from axo_core.attention.dispatch import segment_attention
 from axo_core.attention.flash_attention import FlashAttention
 from axo_core.attention.segments import VARLEN_KEYS, Segments
+from axo_core.overrides import shadowed
 
 NAME = "axo_segments"
+# Marks a layer in which an image's tokens see each other, and names the segments that have the blocks for that.
+TWO_WAY = "_axo_two_way"
 # Arguments that models hand to their attention function and that do not change its result.
 _INERT = {
     *("position_ids", "cache_position", "use_cache", "return_dict", "num_items_in_batch", "logits_to_keep"),
@@ -176,5 +180,8 @@ def _attention(
 
     call.layers[module] = call is segments
     query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
-    output = call.attend(query, key, value, rule, s_aux if sinks is None else sinks)
+    sinks = s_aux if sinks is None else sinks
+    two_way: Segments | None = call.segments.once(TWO_WAY, lambda: None) if TWO_WAY in vars(module) else None
+    with nullcontext() if two_way is None else shadowed(call, segments=two_way):
+        output = call.attend(query, key, value, rule, sinks)
     return output.contiguous().unflatten(0, (rows, tokens)), None

@@ -1,0 +1,1 @@
+"""Images in the data: their files, their place in a turn, and their tokens."""

@@ -1,0 +1,142 @@
+"""Encodes each distinct image of a row once, and gives the model one feature for each image token that the row has."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
+
+from axo_core.data.media.images import Placement
+from axo_core.data.media.processor import ImageInputs, joined_pixels
+from axo_core.devices import to_device
+from axo_core.model.patches.direct_calls import parameters_of
+from axo_core.model.structure import base_model, is_sharded
+from axo_kernels.cpu_matmul import onednn_matmul, suits_onednn
+
+# Of pixels in one call of the tower: about four images of 512 × 512. Some towers attend over all of a call at once.
+_VALUES_A_CALL = 2**22
+Rows = Tensor | Sequence[Tensor]  # features, whole or an image at a time
+
+
+class Tower:
+    """The part of a model that turns pixels into features, as `generate` finds it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = base = base_model(model)
+        models = [each for each in base.modules() if isinstance(each, PreTrainedModel)]
+        takers = (each for each in reversed(models) if "mm_encoder_outputs" in parameters_of(type(each).forward))
+        self.owner: Any = next((each for each in takers if hasattr(each, "get_image_features")), None)
+        ends = (base.get_decoder(), base.get_input_embeddings(), base.get_output_embeddings())
+        text = {module for end in ends if end is not None and end is not base for module in end.modules()}
+        self._modules = [module for module in base.modules() if module._parameters and module not in text]
+        self.is_sharded = is_sharded(model)
+
+    @property
+    def feature_token(self) -> int:
+        """The token whose place a feature takes."""
+        return int(self.model.config.image_token_id)
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether the call in progress needs a gradient for any of it, the projector included."""
+        weights = (weight for module in self._modules for weight in module.parameters(recurse=False))
+        return torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
+
+    def on_device(self, pixels: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+        dtype = next(self.model.get_input_embeddings().parameters()).dtype
+        moved = {name: to_device(values, device) for name, values in pixels.items()}
+        return {name: values.to(dtype) if values.is_floating_point() else values for name, values in moved.items()}
+
+    def encode(self, images: Sequence[ImageInputs], device: torch.device) -> list[tuple[Rows, Sequence[Rows]]]:
+        """For each call: the features that take the tokens' place, and those that enter at later layers."""
+        names, is_trained = inspect.signature(self.owner.get_image_features).parameters, self.is_trained
+        is_plain = device.type == "cpu" and not (is_trained or torch.is_autocast_enabled("cpu"))
+        found = []
+        with torch.set_grad_enabled(is_trained), _FastLinear() if is_plain else nullcontext():
+            for call in [images] if self.is_sharded else _calls(images):  # ranks that share weights make equally many
+                inputs = self.on_device(joined_pixels(call, names), device)
+                outputs = self.owner.get_image_features(**inputs, return_dict=True)
+                found.append((outputs.pooler_output, getattr(outputs, "deepstack_features", None) or ()))
+        return found
+
+
+class Features:
+    """Stands in for the tower's output, and runs the tower when the model first reads it.
+
+    That is inside the model's forward pass, where autocast, DDP, FSDP and ZeRO see it. An image that is placed on no
+    token is encoded too, and gives the tower a gradient of 0.
+    """
+
+    def __init__(self, tower: Tower, placements: Sequence[Placement], device: torch.device) -> None:
+        self._tower, self._placements, self._device = tower, placements, device
+
+    @property
+    def pooler_output(self) -> Rows:
+        return self._for_tokens([first for first, _ in self._outputs])
+
+    @property
+    def deepstack_features(self) -> list[Rows]:
+        return [self._for_tokens(layer) for layer in zip(*(later for _, later in self._outputs), strict=True)]
+
+    def to_tuple(self) -> tuple[()]:
+        """A model's output holds this object, and asks for that whenever it is indexed."""
+        return ()
+
+    @cached_property
+    def _outputs(self) -> list[tuple[Rows, Sequence[Rows]]]:
+        return self._tower.encode([placement.image for placement in self._placements], self._device)
+
+    @cached_property
+    def _indices(self) -> tuple[Tensor, int]:
+        """For each of the row's image tokens, which feature it takes; and the features of all images."""
+        tokens, features, count = [], [], 0
+        for placement in self._placements:
+            takes_feature = placement.image.ids == self._tower.feature_token
+            chosen = takes_feature[placement.offsets]
+            tokens.append(placement.tokens[chosen])
+            features.append(count + takes_feature.cumsum()[placement.offsets[chosen]] - 1)
+            count += int(takes_feature.sum())
+        return to_device(np.concatenate(features)[np.concatenate(tokens).argsort()], self._device), count
+
+    def _for_tokens(self, calls: Sequence[Rows]) -> Rows:
+        """In the form that the tower has, but as if the row had one image."""
+        parts = [part for call in calls for part in ([call] if isinstance(call, Tensor) else call)]
+        features, (indices, count) = torch.cat([part.flatten(0, -2) for part in parts]), self._indices
+        if len(features) != count:
+            raise ValueError(f"its tower gives {len(features):,} features for images that have {count:,} tokens")
+        picked = nn.functional.embedding(indices.to(features.device), features)  # whose gradient is deterministic
+        picked = picked.view(*[1] * (parts[0].ndim - 2), *picked.shape)
+        return picked if isinstance(calls[0], Tensor) else [picked]
+
+
+def _calls(images: Sequence[ImageInputs]) -> list[list[ImageInputs]]:
+    calls: list[list[ImageInputs]] = []
+    room = 0
+    for image in images:
+        values = sum(each.numel() for each in image.pixels.values())
+        if values > room:
+            calls.append([])
+            room = _VALUES_A_CALL
+        calls[-1].append(image)
+        room -= values
+    return calls
+
+
+class _FastLinear(TorchFunctionMode):
+    """Sends a frozen tower's matmuls to the library that the fused layers use on this CPU."""
+
+    def __torch_function__(
+        self, function: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is nn.functional.linear and not kwargs and type(args[1].data) is Tensor and args[0].ndim > 1:
+            hidden, weight, *bias = args
+            rows = hidden.flatten(0, -2)
+            if weight.dtype == rows.dtype and suits_onednn(rows, weight.T):
+                return onednn_matmul(rows.contiguous(), weight.T, *bias).unflatten(0, hidden.shape[:-1])
+        return function(*args, **(kwargs or {}))
