@@ -36,8 +36,14 @@ _GRIDS = {"image_grid_pinpoints": [[32, 32], [32, 64], [64, 32]]}
 _TOWER = {"patch_size": _PATCH, "initializer_range": 0.1}
 _DEEPSTACK = {"vision_config": {"deepstack_visual_indexes": [0, 1]}}
 _GEMMA4_TOWER = _particular("gemma4")["vision_config"] | {"pooling_kernel_size": 2, "position_embedding_size": 128}
-# With narrower heads, its own code in float32 is 4e-5 from float64.
-_GEMMA4_LARGE = {"use_bidirectional_attention": "vision", "head_dim": 32, "global_head_dim": 32}
+# With four layers and narrower heads, its own code in float32 is 4e-5 from float64.
+_GEMMA4_LARGE = {
+    "use_bidirectional_attention": "vision",
+    "head_dim": 16,
+    "global_head_dim": 16,
+    "num_kv_shared_layers": 0,
+}
+_GEMMA4_LARGE |= {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
 # What a config needs besides being shrunk.
 _CONFIGS = {
     "gemma3": {"text_config": ALTERNATING},

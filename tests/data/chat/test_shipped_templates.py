@@ -51,12 +51,12 @@ def outcome(tokenizer, messages):
             raise
         return "refused"
     (target,), text = trained(tokenizer, row), tokenizer.decode(row["input_ids"])
-    prompt = tokenizer.apply_chat_template(messages[:-1], tools, add_generation_prompt=True, tokenize=False)
+    earlier = messages[:-1]
+    if "Tide?" not in tokenizer.apply_chat_template(turns("Tide?"), tokenize=False):  # it reads only parts
+        earlier = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in earlier]
+    prompt = tokenizer.apply_chat_template(earlier, tools, add_generation_prompt=True, tokenize=False)
     before, _, after = text.rpartition(target)
     last = messages[-2]["content"]
-    if last not in prompt:  # a processor's template, which reads only parts
-        parts = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in messages[:-1]]
-        prompt = tokenizer.apply_chat_template(parts, tools, add_generation_prompt=True, tokenize=False)
     assert before.rpartition(last)[2] == prompt.rpartition(last)[2]
     assert ("sky" if messages[-1] is CALLING else "Low.") in target
     stop = [label for label in row["labels"] if label != -100][-1]
