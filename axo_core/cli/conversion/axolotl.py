@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from axo_core.cli.conversion import axolotl_images
 from axo_core.cli.conversion.axolotl_data import convert_data
 from axo_core.cli.conversion.base_model import BaseModel
 from axo_core.cli.conversion.grpo import convert_grpo
@@ -26,7 +27,10 @@ def convert(ledger: Ledger, options: Collection[str]) -> None:
     method = _method(ledger)
     _model(ledger, method)
     _special_tokens(ledger, base)
-    has_images = "processor_type" in ledger.left
+    has_images = method == "sft" and bool(ledger.take("processor_type"))
+    freezes_towers = bool(ledger.take("freeze_mm_modules"))  # text leaves them frozen anyway
+    if has_images:
+        axolotl_images.convert_labels(ledger)
     convert_data(ledger, base, method, has_images)
     has_limit = not ledger.take("skip_prepare_dataset") and method != "grpo"
     if not has_limit:
@@ -37,6 +41,8 @@ def convert(ledger: Ledger, options: Collection[str]) -> None:
     _trackers(ledger)
     _engines(ledger)
     ledger.finish(options, _DEFAULTS | {"max_seq_length": 512 if has_limit else None})
+    if has_images:
+        axolotl_images.convert_weights(ledger, base, freezes_towers)
     if not ledger.result.get("use_peft"):
         ledger.drop_idle("lora_", "use_dora", "use_rslora", "loraplus_", because="there is no adapter")
     if not ledger.result.get("sample_packing"):

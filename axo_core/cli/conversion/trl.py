@@ -7,6 +7,7 @@ from collections.abc import Collection
 from axo_core.cli.conversion.base_model import BaseModel
 from axo_core.cli.conversion.grpo import convert_grpo
 from axo_core.cli.conversion.ledger import Ledger, as_dataset
+from axo_core.cli.conversion.trl_images import convert_images
 from axo_core.extras import require_extra
 
 _OWN_KEYS = {
@@ -52,7 +53,7 @@ def convert(ledger: Ledger, options: Collection[str], objective: str) -> None:
     out = ledger.result
     _data(ledger)
     _objective(ledger, objective)
-    _model(ledger, objective)
+    base = _model(ledger, objective)
     has_no_limit = "max_length" in ledger.unset
     if has_no_limit:
         ledger.unset.remove("max_length")
@@ -72,6 +73,7 @@ def convert(ledger: Ledger, options: Collection[str], objective: str) -> None:
     ledger.finish(options, defaults)
     if not ledger.result.get("use_peft"):
         ledger.drop_idle("lora_", "use_dora", "use_rslora", because="use_peft is off")
+    convert_images(ledger, base, has_no_limit)
 
 
 def _objective(ledger: Ledger, objective: str) -> None:

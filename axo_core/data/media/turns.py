@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from axo_core.data.arrow import as_python
+from axo_core.data.chat.dialects import plain_turns
 from axo_core.data.chat.messages import UNTRAINED_TEXT, Chat, Message, as_structure
 from axo_core.data.columns import plain_name
 from axo_core.data.example import NewRow, Row
@@ -115,7 +116,7 @@ def _with_parts_replaced(fields: Row, text_of: Callable[[Row], str]) -> NewRow:
     def replaced(value: object) -> object:
         value = as_python(value)
         if isinstance(value, list | tuple):
-            return [replaced(item) for item in value]
+            return [replaced(each) for item in value for each in plain_turns(item)]
         if not isinstance(value, Mapping):
             return value
         named = {plain_name(key): item for key, item in value.items() if not (is_missing(item) or _is_empty_text(item))}

@@ -1,0 +1,94 @@
+"""Configs with images, in both tools' styles, convert and train a step on the weights that the tool would train."""
+
+import base64
+import json
+
+import pytest
+import yaml
+
+from axo_core import main, prepare_dataset
+from axo_core.cli.entry import run
+from tests.cli.test_convert import lost_keys
+from tests.sweep.image_families import image_family, picture
+
+TURNS = [
+    {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]},
+    {"role": "assistant", "content": [{"type": "text", "text": "Dots."}]},
+]
+AXOLOTL = """
+base_model: model
+processor_type: AutoProcessor
+skip_prepare_dataset: true
+remove_unused_columns: false
+sample_packing: false
+sequence_len: 8
+datasets: [{path: chats.jsonl, type: chat_template}]
+"""
+LORA = "adapter: lora\nlora_r: 2\nlora_target_modules: "
+TRL = "model_name_or_path: model\ndataset_name: {}.jsonl\n"
+GRPO = "reward_funcs: [think_format_reward]\nmax_completion_length: 2\nnum_generations: 2\n"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("images")
+    for part in image_family("qwen3_vl"):
+        part.save_pretrained(folder / "model")
+    for path in (path for path in (folder / "model").iterdir() if path.suffix in (".json", ".jinja")):
+        text = path.read_text().replace("<|image_pad|>", "<|unused|>")
+        path.write_text(text.replace("<image_token>", "<|image_pad|>"))  # as Qwen's template spells it
+    picture(64, 32).save(folder / "a.png")
+    for name, record in (("chats", {"messages": TURNS}), ("prompts", {"prompt": TURNS[:1]})):
+        (folder / f"{name}.jsonl").write_text((json.dumps(record | {"images": ["a.png"]}) + "\n") * 4)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("text", "train_vision", "lost"),
+    [
+        (f"{AXOLOTL}chat_template: qwen2_vl", "all", []),
+        (f"{AXOLOTL}chat_template: qwen2_vl\nfreeze_mm_modules: true", None, []),
+        (
+            f"{AXOLOTL}chat_template: qwen2_vl\n{LORA}'model.language_model.layers.[\\d]+.self_attn.(q|v)_proj'",
+            None,
+            [],
+        ),
+        (f"{AXOLOTL}chat_template: qwen2_vl\n{LORA}[q_proj, qkv]", "all", ["lora_target_modules"]),
+        (AXOLOTL, "all", ["processor_type"]),
+        (TRL.format("chats"), "all", ["dataset"]),
+        (TRL.format("prompts") + GRPO + "use_peft: true\nlora_target_modules: [q_proj, v_proj]", None, []),
+    ],
+    ids=["all", "frozen", "regex", "tower", "own template", "trl sft", "trl grpo"],
+)
+def test_it_converts_and_trains_a_step(folder, tmp_path, monkeypatch, capsys, text, train_vision, lost):
+    monkeypatch.chdir(folder)
+    (tmp_path / "config.yaml").write_text(text)
+    assert run(["convert", str(tmp_path / "config.yaml")]) == (2 if lost else 0)
+    config, notes = capsys.readouterr()
+    assert (yaml.safe_load(config).get("train_vision"), lost_keys(notes)) == (train_vision, lost)
+    (tmp_path / "ours.yaml").write_text(config)
+    quick = ["--max_steps", 1, "--output_dir", tmp_path / "run", "--run_store", "none", "--save_strategy", "no"]
+    trainer = main(argv=[tmp_path / "ours.yaml", *quick])
+    trains_tower = any("visual" in name and weight.requires_grad for name, weight in trainer.model.named_parameters())
+    assert (trainer.state.global_step, trains_tower) == (1, bool(train_vision))
+    assert trainer.train_dataset[0]["image_spans"]
+
+
+def test_images_that_the_conversion_did_not_know_of_are_refused(folder, tmp_path, capsys):
+    words = ["--model_name_or_path", folder / "model", "--dataset", folder / "chats.jsonl", "--output_dir", tmp_path]
+    assert run(["train", *map(str, words), "--trl_tokenization", "{trainer: sft}"]) == 2
+    assert "it has images, which trl_tokenization does not read" in capsys.readouterr().err
+
+
+def test_a_vendors_inline_image_is_an_image(folder):
+    data = base64.b64encode((folder / "a.png").read_bytes()).decode()
+    blocks = {
+        "parts": {"inlineData": {"mimeType": "image/png", "data": data}},
+        "content": {"image": {"format": "png", "source": {"bytes": data}}},
+    }
+    records = [{"messages": TURNS, "images": [str(folder / "a.png")]}]
+    for key, block in blocks.items():
+        turns = [{"role": "user", key: [block, {"text": "What?"}]}, {"role": "assistant", key: [{"text": "Dots."}]}]
+        records.append({"contents" if key == "parts" else "messages": turns})
+    plain, gemini, bedrock = prepare_dataset(records, image_family("qwen3_vl")[1])["input_ids"]
+    assert plain == gemini == bedrock
