@@ -1,7 +1,7 @@
 """Chooses the library for a CPU's matmuls. The choice follows from the CPU and the shapes, so a resume repeats it.
 
-torch sends float32 to MKL, which leaves AVX-512 unused on AMD's CPUs: oneDNN is twice as fast there. And it computes
-half precision in plain loops on a CPU that oneDNN has no kernel for, at a fifth to a thirtieth of float32's rate.
+torch sends float32 to MKL, which leaves AVX-512 unused on AMD's CPUs: oneDNN is twice as fast there. And a CPU
+without instructions for half precision emulates it, at a fifth to a thirtieth of float32's rate.
 """
 
 import warnings
@@ -25,6 +25,8 @@ def has_native_bfloat16() -> bool:
 @cache
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which this CPU multiplies operands of `dtype` fastest. Widening them loses nothing."""
+    if dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_f") and not has_native_bfloat16():
+        return torch.float32  # oneDNN has a kernel for any CPU with AVX-512, which only emulates it
     kernels = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}
     if dtype not in kernels or (torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, kernels[dtype])()):
         return dtype

@@ -75,3 +75,11 @@ def test_widened_half_precision_rounds_once(monkeypatch, dtype):
     monkeypatch.setattr(matmul, "compute_dtype", lambda _: dtype)
     left, right = torch.randint(-8, 8, (2, 40, 40), generator=torch.Generator().manual_seed(0)).bfloat16()
     assert torch.equal(matmul.matmul(left, right), (left.double() @ right.double()).bfloat16())
+
+
+@pytest.mark.parametrize(("is_native", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_bfloat16_is_widened_where_avx512_would_emulate_it(monkeypatch, is_native, dtype):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_f": True, "avx512_bf16": is_native})
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
+    assert cpu_matmul.compute_dtype.__wrapped__(torch.bfloat16) == dtype
