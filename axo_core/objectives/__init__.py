@@ -1,7 +1,7 @@
 """The objectives, one file each, and the training arguments that choose one."""
 
 from copy import copy
-from dataclasses import fields, make_dataclass
+from dataclasses import Field, fields, make_dataclass
 from typing import Any
 
 from axo_core.data.example import Row
@@ -50,11 +50,16 @@ def objective_of(args: object) -> Objective:
         raise ValueError(f"objective must be one of {', '.join(OBJECTIVES)}; got {name!r}.")
     chosen = OBJECTIVES[name]
     for other in OBJECTIVES.values():
-        idle = [each.name for each in fields(other) if given[each.name] != each.default]
+        idle = [each.name for each in fields(other) if not _is_as_unset(each, given[each.name])]
         if idle and other is not chosen:
             raise ValueError(f"{' and '.join(idle)} would have no effect without {other.setting}.")
     objective: Objective = chosen(**{each.name: given[each.name] for each in fields(chosen)})
     return objective
+
+
+def _is_as_unset(declared: Field[object], value: object) -> bool:
+    """A stored `training_args.bin` may spell out what None stands for."""
+    return value in (declared.default, declared.metadata.get("unset_means", declared.default))
 
 
 def check_data(objective: Objective, name: str, row: Row, has_teacher: bool = False) -> None:

@@ -17,17 +17,22 @@ from axo_core.parallel.collectives import all_sum
 from axo_kernels.soft import DIVERGENCE, LOGPROB, SELECTED, Head, Terms
 from axo_kernels.soft_rows import DIVERGENCES
 
+_USUAL_ALPHA, _USUAL_DIVERGENCE = 0.5, "forward_kl"
+
 
 @dataclass
 class Distill(Objective):
     distill_alpha: float | None = option(
-        None, "Weight of the divergence from the teacher. The cross-entropy gets the rest. Unset: 0.5, on-policy 1."
+        None,
+        "Weight of the divergence from the teacher. The cross-entropy gets the rest. Unset: 0.5, on-policy 1.",
+        unset_means=_USUAL_ALPHA,
     )
     distill_temperature: float = option(1.0, "The temperature of both distributions in the divergence.")
     distill_divergence: str | None = option(
         None,
         "How student and teacher are compared. Unset: forward_kl, on-policy reverse_kl.",
         choices=list(DIVERGENCES),
+        unset_means=_USUAL_DIVERGENCE,
     )
     distill_on_policy: bool = option(False, "Train on the student's own completions of the data's prompts.")
     setting = "objective='distill'"
@@ -36,7 +41,9 @@ class Distill(Objective):
 
     def __post_init__(self) -> None:
         alpha = number("distill_alpha", self.distill_alpha, at_most=1)
-        usual_alpha, usual_divergence = (1.0, "reverse_kl") if self.distill_on_policy else (0.5, "forward_kl")
+        usual_alpha, usual_divergence = (
+            (1.0, "reverse_kl") if self.distill_on_policy else (_USUAL_ALPHA, _USUAL_DIVERGENCE)
+        )
         self._alpha = usual_alpha if alpha is None else alpha
         self.distill_divergence = self._divergence = self.distill_divergence or usual_divergence
         check_numbers(self, "distill_temperature", positive=True)

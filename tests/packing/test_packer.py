@@ -186,7 +186,8 @@ batches = [list(MultipackBatchSampler(lengths=lengths, batch_max_len=n, num_repl
 def test_an_install_with_nowhere_to_cache_packs_without_torch(tmp_path):
     package = tmp_path / "axo_core"
     shutil.copytree(ROOT / "axo_core" / "packing", package / "packing", ignore=shutil.ignore_patterns("__pycache__"))
-    shutil.copy(ROOT / "axo_core" / "__init__.py", package)
+    for name in ("__init__.py", "import_notices.py"):
+        shutil.copy(ROOT / "axo_core" / name, package)
     # Files stand where the folders would go, because permissions do not stop root.
     blocker = package / "packing" / "__pycache__"
     blocker.touch()
