@@ -1,6 +1,8 @@
 """Keeps the memory that a step on a CPU frees for the next step, as CUDA's caching allocator does.
 
-glibc hands large blocks back to the system, so each step would fault its gradients and logits in again.
+glibc hands the top of its heap back to the system, so each step would fault its activations in again. Blocks of over
+32 MiB stay outside the heap: glibc cannot put an aligned block into the hole that one of the same size has left, and
+with such holes a long sample takes twice the memory.
 """
 
 import ctypes
@@ -11,10 +13,10 @@ from contextlib import contextmanager
 
 import torch
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # parameters of mallopt(3)
-_KEEPING = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # parameters of mallopt(3)
+_NEVER = -1
 # They cannot be read. These are where glibc's own adjustment ends in a process that frees large tensors.
-_USUAL = {_TRIM_THRESHOLD: 64 * 2**20, _MMAP_THRESHOLD: 32 * 2**20, _MMAP_MAX: 65536}
+_USUAL_TRIM, _USUAL_MMAP = 64 * 2**20, 32 * 2**20
 _USERS_SETTINGS = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_", "GLIBC_TUNABLES")
 
 
@@ -26,11 +28,10 @@ def keeping_freed_memory(device: torch.device) -> Iterator[None]:
         yield
         return
     libc = ctypes.CDLL(None)
-    for parameter, value in _KEEPING.items():
-        libc.mallopt(parameter, value)
+    libc.mallopt(_MMAP_THRESHOLD, _USUAL_MMAP)
+    libc.mallopt(_TRIM_THRESHOLD, _NEVER)
     try:
         yield
     finally:
-        for parameter, value in _USUAL.items():
-            libc.mallopt(parameter, value)
+        libc.mallopt(_TRIM_THRESHOLD, _USUAL_TRIM)
         libc.malloc_trim(0)
