@@ -123,7 +123,7 @@ class Agent:
             episode.events["malformed"] += 1
             return False
         so_far = episode.branches[-1].token_ids
-        added = self.chat.after_turn(play.rendered, rendered, message, stop=so_far[-1])
+        added = self.chat.after_turn(play.rendered, rendered, message, replies, stop=so_far[-1])
         context = rendered if added is None else so_far + added
         room = limit - max(len(context) - len(episode.prompt_ids), len(episode.logprobs))
         if room < 1:
@@ -141,7 +141,11 @@ class Agent:
             self._warn(f"The tool {name}", late, "ends its episode")
             content = _error_text(late)
         elif (error := outcome.exception()) is None:
-            content = _result_text(play, name, outcome.result())
+            try:
+                content = _result_text(play, name, outcome.result())
+            except Exception as failure:  # such as an integer with too many digits to be written out
+                events["exception"] += 1
+                content = _error_text(failure)
         elif isinstance(error, UnknownToolError):
             events["unknown"] += 1
             content = _error_text(error)

@@ -48,7 +48,9 @@ class ChatFormat:
     def plain(self, token_ids: list[int]) -> Message:
         return {"role": "assistant", "content": self.tokenizer.decode(token_ids, skip_special_tokens=True)}
 
-    def after_turn(self, before: list[int], after: list[int], message: Message, stop: int) -> list[int] | None:
+    def after_turn(
+        self, before: list[int], after: list[int], message: Message, replies: list[Message], stop: int
+    ) -> list[int] | None:
         """The tokens that the template puts after a turn's `stop` token. None if it rewrites what leads up to that.
 
         `before` and `after` are the conversation's `tokens` without `message`, and with it and its replies. A template
@@ -61,7 +63,11 @@ class ChatFormat:
         rendered, opening = self._text(after[shared:end]), self._text(before[shared:])  # tokens may merge at the seam
         texts = (value.strip() for key, value in message.items() if key != "role" and isinstance(value, str))
         is_kept = rendered.startswith(opening) and all(text in rendered for text in texts)
-        return after[end + 1 :] if is_kept else None
+        # Gemma 4's template ends a turn only after its replies, which the model would then never see.
+        added = after[end + 1 :]
+        contents = (reply["content"] for reply in replies)
+        skips_reply = any(content in rendered and content not in self._text(added) for content in contents)
+        return added if is_kept and not skips_reply else None
 
     def _text(self, token_ids: list[int]) -> str:
         return str(self.tokenizer.decode(token_ids, clean_up_tokenization_spaces=False))

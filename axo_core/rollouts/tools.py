@@ -4,6 +4,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,6 +16,8 @@ from axo_core.data.example import Row
 from axo_core.data.summary import excerpt
 from axo_core.rollouts.rewards import RewardFunction, accepted
 from axo_core.rollouts.workers import Worker
+
+_SECONDS_FOR_LATE_REWARD = 5
 
 Function = Callable[..., object]
 Factory = Callable[[], object]
@@ -61,6 +64,14 @@ class Workspace:
 
     def reward(self) -> Future[object]:
         return self.worker.submit(self.environment.get_reward)
+
+    def verdict(self, outcome: Future[object]) -> object:
+        """The result of `reward`. After a time-out that runs in another thread, and the hung tool may be in its way."""
+        if not self.is_abandoned:
+            return outcome.result()
+        with suppress(Exception):
+            return outcome.result(_SECONDS_FOR_LATE_REWARD)
+        return None
 
     def abandon(self) -> None:
         self.is_abandoned, self.worker = True, Worker(has_thread=True)
@@ -114,7 +125,8 @@ class Toolbox:
     def _reward_of(self, cls: type) -> RewardFunction:
         def reward() -> list[object]:
             outcomes = [each.reward() if type(each.environment) is cls else None for each in self.in_use]
-            return [None if outcome is None else outcome.result() for outcome in outcomes]
+            pairs = zip(self.in_use, outcomes, strict=True)
+            return [None if outcome is None else each.verdict(outcome) for each, outcome in pairs]
 
         reward.__name__ = cls.__name__
         return reward

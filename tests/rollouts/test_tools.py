@@ -10,9 +10,10 @@ import threading
 from collections import Counter
 
 import pytest
+from trl.chat_template_utils import qwen3_template
 
 from tests.checkpoint.runs import assert_continues, train
-from tests.rollouts.agents import GROUP, ROWS, Seen, Tally, agent_trainer, call, recorded_turns, talker
+from tests.rollouts.agents import GROUP, KEEPING, ROWS, Seen, Tally, agent_trainer, call, recorded_turns, talker
 from tests.tiny import CHATML
 
 TOOLS_ONLY = {"environment_factory": None}
@@ -21,6 +22,11 @@ TOOLS_ONLY = {"environment_factory": None}
 def tool(name, function):
     function.__name__, function.__doc__ = name, "A tool."
     return function
+
+
+class Unwritable:
+    def __str__(self):
+        raise ValueError("too many digits")
 
 
 def test_each_failure_becomes_a_reply_or_ends_the_episode_and_is_counted(tmp_path, caplog):
@@ -37,6 +43,7 @@ def test_each_failure_becomes_a_reply_or_ends_the_episode_and_is_counted(tmp_pat
         "hanging": lambda: released.wait(600),
         "asleep": asleep,
         "long": lambda: "x" * 500,
+        "unwritable": lambda: Unwritable(),
         "huge": lambda: "x" * 10**7,
     }
     late = "{'error': 'No reply within 2 seconds.'}"
@@ -44,6 +51,7 @@ def test_each_failure_becomes_a_reply_or_ends_the_episode_and_is_counted(tmp_pat
         call("forging"): (forged, True, None),
         call("raising"): ("{'error': 'division by zero'}", True, "exception"),
         call("exiting"): ("{'error': '3'}", True, "exception"),
+        call("unwritable"): ("{'error': 'too many digits'}", True, "exception"),
         call("blocks"): ("ab", True, None),
         call("exit"): ("{'error': 'Tool exit not found.'}", True, "unknown"),
         call("hanging"): (late, False, "timeout"),
@@ -138,6 +146,38 @@ class Ledger:
 
     async def get_reward(self):
         return 7.0
+
+
+def test_a_timeout_does_not_stop_the_run_through_get_reward(tmp_path):
+    released = threading.Event()
+
+    class Stuck(Ledger):
+        def wait(self):
+            """Hang."""
+            released.wait(600)
+
+        def get_reward(self):
+            return self._database.execute("select 7").fetchone()[0]
+
+    pair = talker([call("wait"), call("add", '{"n":1}')], answers=False)
+    options = {"tool_timeout": 1, "max_tool_calling_iterations": 1, "num_generations": 8}
+    trainer = agent_trainer(tmp_path, pair, ROWS[:1], {"environment_factory": Stuck}, **options)
+    trainer.train()
+    released.set()
+    log = trainer.state.log_history[0]
+    assert 0 < log["tools/timeout_frequency"] < 1
+    assert log["rewards/Stuck/mean"] == 7
+
+
+def test_a_reply_is_seen_where_the_template_ends_the_turn_only_after_it(tmp_path):
+    template = KEEPING.replace("<|im_end|>\n", "{% if not m.tool_calls %}<|im_end|>\n{% endif %}")
+    model, tokenizer = talker([call("look")], template, answers=False)
+    tokenizer.response_template = qwen3_template
+    parts = {"tools": [tool("look", lambda: "the reply")], **TOOLS_ONLY}
+    with recorded_turns() as groups:
+        agent_trainer(tmp_path, (model, tokenizer), ROWS[:1], parts, max_tool_calling_iterations=1).train()
+    (episodes,) = groups.values()
+    assert ["the reply" in tokenizer.decode(turns[1][0]) for turns in episodes.values()] == [True] * GROUP
 
 
 def test_each_row_chooses_its_environment_and_those_are_used_again(tmp_path):
