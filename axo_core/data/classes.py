@@ -1,5 +1,6 @@
 """Data for a classifier: a text or a conversation with its label, which is a name, a number or a `ClassLabel`."""
 
+import re
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 from datasets import ClassLabel, Dataset
 
 from axo_core.data.arrow import as_python
-from axo_core.data.chat.messages import Chat, as_text, as_turns, is_empty, read_messages, read_tools
+from axo_core.data.chat.messages import Chat, as_structure, as_text, as_turns, is_empty, read_messages, read_tools
 from axo_core.data.columns import Layout
 from axo_core.data.encode import Draft, Encoder, as_record
 from axo_core.data.example import NewRow, Row, Tokens
@@ -20,6 +21,8 @@ from axo_core.data.shapes import read_prompt, with_context
 from axo_core.data.summary import EMPTY_PROMPT, UnusableRow
 from axo_core.data.tokenised import read_tokens
 from axo_core.data.vocabulary import column_of
+
+_NUMBERS = re.compile(r"\s*\[[\d\s.,]+\]\s*")
 
 
 class ClassColumns(LabelledColumns):
@@ -65,6 +68,8 @@ class ClassEncoder(Encoder):
             label = label.spelling
         if is_missing(label) or (isinstance(label, str) and not label.strip()):
             raise ValueError("the label is missing. Remove such rows.")
+        if isinstance(label, str) and _NUMBERS.fullmatch(label):  # as a table holds several labels
+            return as_structure(label, LABEL)
         return as_python(label)
 
     def _ids(self, shape: str, fields: Row) -> Tokens:

@@ -18,10 +18,10 @@ from axo_core.loading.tokenizer import set_stop_tokens
 def follow_adapter(options: ModelOptions, config: PreTrainedConfig) -> None:
     """Give the base's `config` the scalar head that the adapter was trained with, if it has one."""
     folder = Path(str(options.adapter_path))
-    if read_adapter_config(str(folder)).task_type != "SEQ_CLS":
+    saved = saved_head(folder)
+    if saved is None and read_adapter_config(str(folder)).task_type != "SEQ_CLS":
         return
     _add_head(options, config)
-    saved = saved_head(folder)
     if saved is not None:
         name_classes(config, [str(name) for name in saved["classes"]])
         config.problem_type = saved["problem_type"]

@@ -87,6 +87,9 @@ class Classify(Objective):
             name_classes(config, names)
 
     def arranged(self, dataset: Rows, name: str, limit: int, strategy: str) -> Rows:
+        is_unlabelled = declared_classes(dataset) is not None and {*labels_of(dataset)} == {None}
+        if name == "test_dataset" and is_unlabelled:  # as GLUE's test splits, whose labels are all -1
+            return dataset.remove_columns(LABEL)
         return with_names_as_labels(dataset)
 
     def check_columns(self, dataset: Rows, name: str) -> None:

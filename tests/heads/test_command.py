@@ -4,15 +4,17 @@ import json
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
 from axo_core import main
 from axo_core.cli.entry import run
 from axo_core.rollouts.reward_sources import load_rewards
 from tests.cli.conftest import eval_losses, save_model
-from tests.heads.cases import classifier
+from tests.heads.cases import PAIRS, classifier
 from tests.paths import ROOT
 from tests.tiny import tiny_tokenizer
+from tests.training import make_trainer
 
 ENDS_WITH_EOS = "{% for m in messages %}<|im_start|>{{ m['content'] }}<|im_end|>{% endfor %}"
 GROUPS = [
@@ -124,3 +126,15 @@ def test_mistakes_are_named_before_weights_load(base, tmp_path, capsys, monkeypa
     assert "no scalar head to evaluate" in capsys.readouterr().err
     assert axo("chat", judge, "--prompt", "Hi") == 2
     assert "predicts no tokens" in capsys.readouterr().err
+
+
+def test_merge_keeps_the_head_of_an_adapter_that_names_no_task(base, tmp_path):
+    model = AutoModelForSequenceClassification.from_pretrained(base, num_labels=1)
+    model = get_peft_model(model, LoraConfig(target_modules=["q_proj"], modules_to_save=["score"]))
+    trainer = make_trainer(tmp_path, model, PAIRS, objective="reward", max_steps=1, learning_rate=0.01)
+    trainer.train()
+    trainer.save_model(tmp_path / "run")
+    assert axo("merge", tmp_path / "run", tmp_path / "merged") == 0
+    merged = AutoModelForSequenceClassification.from_pretrained(tmp_path / "merged")
+    ids = torch.tensor([PAIRS[0]["input_ids"]])
+    torch.testing.assert_close(merged(input_ids=ids).logits, model.eval()(input_ids=ids).logits)

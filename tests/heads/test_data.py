@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from datasets import ClassLabel, Dataset
+from datasets import ClassLabel, Dataset, IterableDataset
 from transformers import AutoModelForSequenceClassification, DataCollatorWithPadding, LlamaForSequenceClassification
 
 from axo_core import AxolotlTrainer, prepare_dataset
@@ -88,6 +88,21 @@ def test_predictions_are_the_models_and_labels_are_matched_by_name(tmp_path):
     assert found.metrics["test_rows"] == len(TEXTS)
     unlabelled = trainer.predict([{"input_ids": row["input_ids"]} for row in TEXTS])
     torch.testing.assert_close(torch.from_numpy(unlabelled.predictions), expected)
+    hidden = Dataset.from_list([row | {"label": -1} for row in TEXTS]).cast_column("label", ClassLabel(names=NAMES))
+    torch.testing.assert_close(torch.from_numpy(trainer.predict(hidden).predictions), expected)
+
+
+def test_a_cell_with_a_list_of_labels_is_that_list(tmp_path):
+    (tmp_path / "rows.csv").write_text('text,label\nOne,"[1, 0, 1]"\nTwo,"[0, 1, 1]"\n')
+    assert list(prepare_dataset(tmp_path / "rows.csv", TOKENIZER, classify=True)["label"]) == [[1, 0, 1], [0, 1, 1]]
+
+
+@pytest.mark.parametrize("margins", [[None, 2.0], [2.0, None]])
+def test_a_stream_keeps_a_margin_that_only_some_pairs_have(margins):
+    pair = {"prompt": "2+2?", "chosen": "4", "rejected": "5"}
+    pairs = [pair if margin is None else pair | {"margin": margin} for margin in margins]
+    stream = IterableDataset.from_generator(lambda: iter(pairs))
+    assert [row.get("margin") for row in prepare_dataset(stream, TOKENIZER)] == margins
 
 
 def test_a_reward_model_predicts_both_sides(tmp_path):

@@ -121,7 +121,7 @@ def test_two_ranks(tmp_path, engine):
     if engine == "zero3":
         pytest.importorskip("deepspeed")
     for errors in fork(errors_on_ranks, tmp_path, engine, ranks=2):
-        assert max(errors.values()) < 1e-5, errors
+        assert all(error < 1e-5 for error in errors.values()), errors
 
 
 def evaluation_error(folder, objective, **layout):
@@ -139,7 +139,8 @@ def evaluation_errors(folder):
 
 
 def test_the_evaluation_loss_depends_on_neither_batch_size_nor_ranks(tmp_path):
-    assert max(evaluation_errors(tmp_path) + fork(evaluation_errors, tmp_path, ranks=2)[0]) < 1e-5
+    errors = evaluation_errors(tmp_path) + fork(evaluation_errors, tmp_path, ranks=2)[0]
+    assert all(error < 1e-5 for error in errors), errors
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
