@@ -38,17 +38,24 @@ def _number(value: float, number_format: str) -> str:
         whole, rest = divmod(abs(Fraction(number)).limit_denominator(), 1)
         return "-" * (number < 0) + " ".join(str(each) for each in (whole, rest) if each) or "0"
     sections = number_format.split(";")
-    has_own_sign = number < 0 and len(sections) > 1
+    has_own_sign = number < 0 and len(sections) > 1 and _shows_sign(sections[1])
     layout = _layout(sections[has_own_sign])
     if layout is None or not number.is_finite():
         return f"{number:f}" if number.is_finite() and abs(number.adjusted()) < 21 else str(number)
     before, digits, after = layout
     whole_places, _, decimal_places = digits.partition(".")
-    size = abs(number * 100 if "%" in before + after else number).normalize()
+    is_percentage = any(piece[4] == "%" for piece in _PIECE.findall(sections[has_own_sign]))  # not a quoted one
+    size = abs(number * 100 if is_percentage else number).normalize()
     integer, _, decimals = f"{size:{',' * (',' in whole_places)}f}".partition(".")
     decimals = decimals.ljust(decimal_places.count("0"), "0")
     text = integer.zfill(whole_places.count("0")) + f".{decimals}" * bool(decimals)
     return "-" * (number < 0 and not has_own_sign) + (before + text + after).strip()
+
+
+def _shows_sign(section: str) -> bool:
+    """A format may mark negative numbers only by their colour."""
+    shown = "".join("".join(piece) for piece in _PIECE.findall(section))
+    return "-" in shown or "(" in shown
 
 
 @lru_cache(maxsize=256)
