@@ -126,7 +126,7 @@ def save_template_defaults(folder: Path, variables: Mapping[str, object]) -> Non
     for path in (*folder.glob("chat_template.jinja"), *folder.glob("additional_chat_templates/*.jinja")):
         template = path.read_text(encoding="utf-8")
         settings = "".join(
-            f"{{% set {name} = {name} if {name} is defined else {value!r} %}}\n"
+            f"{{% set {name} = {name} if {name} is defined and {name} is not none else {value!r} %}}\n"
             for name, value in variables.items()
             if name != TODAY
         )

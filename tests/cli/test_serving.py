@@ -61,8 +61,8 @@ def served(flags, folder, lora, *more):
 
 @pytest.mark.parametrize("lora", [False, True])
 def test_the_saved_template_asks_as_the_run_did(flags, tmp_path, lora):
-    template = "{{ 'Think.' if thinking is not defined or thinking else mood }}" + CHATML
-    variables = json.dumps({"thinking": False, "mood": 'It\'s "late".\n'})
+    template = "{{ 'Think.' if thinking is not defined or thinking else documents[0].text }}" + CHATML
+    variables = json.dumps({"thinking": False, "documents": [{"text": 'It\'s "late".\n'}]})
     folder = served(flags, tmp_path, lora, "--chat_template", template, "--chat_template_kwargs", variables)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     assert tokenizer.apply_chat_template(TURNS, tokenize=False).startswith('It\'s "late".\n<|im_start|>')
