@@ -12,6 +12,7 @@ from axo_core.batch.seeding import data_seed
 from axo_core.checkpoint.fingerprint import DAY
 from axo_core.checkpoint.position import Position
 from axo_core.cli.processing import Processing
+from axo_core.data.columns import field_of
 from axo_core.data.encode import Encoder
 from axo_core.data.example import Row
 from axo_core.data.length_limit import drop_reason, sample_limit
@@ -73,6 +74,11 @@ class DataOptions:
     @property
     def evaluates(self) -> bool:
         return bool(self.eval_dataset or self.eval_fraction)
+
+    @property
+    def keeps_images(self) -> bool:
+        named = (self.columns or {}).get("images")
+        return any(column == named or field_of(column) == "images" for column in self.keep_columns or ())
 
     def keep(self, column: str | None) -> None:
         if column and column not in (self.keep_columns or ()):

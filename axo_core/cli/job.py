@@ -104,7 +104,7 @@ class Job:
         strategy = self.given.get("excess_length_strategy")
         has_teacher = "teacher_model" in others
         limit = getattr(args, "max_seq_length", self.lasting.get("max_seq_length"))
-        processing = Processing(options, tokenizer)
+        processing = Processing(options, tokenizer, data.keeps_images)
         train_data, eval_data, has_chats = load_data(
             data, args, processing, strategy, self.objective, has_teacher, limit, context_length(config)
         )

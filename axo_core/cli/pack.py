@@ -89,7 +89,7 @@ def run(argv: Sequence[str]) -> None:
     tokenizer, _ = load_tokenizer(options)
 
     chosen = given.get("excess_length_strategy")
-    kind, processing = objective_of(SimpleNamespace(**given)).encoder, Processing(options, tokenizer)
+    kind, processing = objective_of(SimpleNamespace(**given)).encoder, Processing(options, tokenizer, data.keeps_images)
 
     def prepare(limit: int | None, context: int | None = None) -> Mixture:
         encoder = data.encoder(processing.current, limit, chosen, context, kind)

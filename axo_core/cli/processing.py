@@ -6,6 +6,7 @@ from typing import TypeVar
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from axo_core.data.media.processor import NeedsProcessor
+from axo_core.loading.model import load_model_config
 from axo_core.loading.options import ModelOptions
 from axo_core.loading.processor import load_processor
 
@@ -15,9 +16,12 @@ T = TypeVar("T")
 class Processing:
     """A run on text alone needs no image library, and keeps the tokenizer's own chat template."""
 
-    def __init__(self, options: ModelOptions, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, options: ModelOptions, tokenizer: PreTrainedTokenizerBase, keeps_images: bool) -> None:
         self.options, self.tokenizer = options, tokenizer
         self.processor: ProcessorMixin | None = None
+        # With a tokenizer, a kept column passes whatever it holds.
+        if keeps_images and "vision_config" in load_model_config(options).sub_configs:
+            self.processor = load_processor(options, tokenizer)
 
     @property
     def current(self) -> PreTrainedTokenizerBase | ProcessorMixin:

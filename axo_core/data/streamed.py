@@ -16,7 +16,7 @@ from axo_core.data.chat.template import TODAY
 from axo_core.data.encode import BOOKKEEPING, Encoder
 from axo_core.data.example import NewRow, Row
 from axo_core.data.mixture import Part, find_parts
-from axo_core.data.readers.features import restored_row
+from axo_core.data.readers.features import restored_row, undecoded
 from axo_core.data.readers.text import known_encoding
 
 _SHUFFLED = 4096  # samples
@@ -78,7 +78,8 @@ def prepare_lazily(stream: Iterable[object], encoder: Encoder) -> datasets.Itera
         return _PreparedStream(stream, encoder)
     # Wrapped, each record reaches the batch as it is. As columns, records would gain each other's keys.
     wrapped = (
-        stream.with_format(None)
+        undecoded(stream)
+        .with_format(None)
         .map(partial(_wrap, stream.features or {}), with_indices=True)
         .select_columns(["record"])
     )
@@ -92,7 +93,8 @@ def _wrap(features: Mapping[str, object], row: Row, index: int) -> Row:
 def _encode_batch(encoder: Encoder, batch: Mapping[str, list[tuple[str, object]]]) -> dict[str, list[object]]:
     rows = [_as_lists(row) for rows in encoder.batches(batch["record"]) for row in rows]
     encoder.summary.report_progress("the stream")
-    return {name: [row[name] for row in rows] for name in (rows[0] if rows else ["input_ids"])}
+    names = dict.fromkeys(name for row in rows for name in row) or ["input_ids"]
+    return {name: [row.get(name) for row in rows] for name in names}
 
 
 class _PreparedStream(TorchStream[Row]):

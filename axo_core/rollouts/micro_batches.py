@@ -1,7 +1,7 @@
 """From a step's rollouts to its micro-batches. Each is a tree, in which every shared token is computed once."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -40,6 +40,10 @@ class Rollout:
     old_logp: list[float] | None = None
     sampler_logp: list[float] | None = None
     image_spans: list[dict[str, object]] = field(default_factory=list)
+
+    def stored(self) -> dict[str, object]:
+        """Without `image_spans`, which name local files."""
+        return {name: value for name, value in asdict(self).items() if name != "image_spans"}
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Rollout":

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -61,7 +61,7 @@ class RolloutSource(BatchSource):
         return RolloutLoader(self, plan, PromptSets(order, size, plan.drop_last, repeats), self.sampler.prompts.dataset)
 
     def state_dict(self) -> dict[str, Any]:
-        pending = [[asdict(rollout) for rollout in group] for group in self._pending]
+        pending = [[rollout.stored() for rollout in group] for group in self._pending]
         counts = {"tokens": self._tokens, "idle_sets": self._idle_sets, "first_gap": self._check.first_gap}
         return {"format": _FORMAT, "pending": pending, **counts}
 
@@ -82,7 +82,7 @@ class RolloutSource(BatchSource):
         iterations, iterations_done = sets.repeats // plan.micro_batches, batches_done // plan.micro_batches
         self._begin_log()
         for indices in remaining:
-            groups = self._pending if iterations_done else []
+            groups = self._resumed(indices) if iterations_done else []
             groups = groups or self._sample(indices, mixed_seed(plan.seed, sets.epoch), plan)
             shares = self._deal(groups, plan)
             if iterations > 1 and any(each.old_logp is None for share in shares for each in share.computed):
@@ -92,6 +92,13 @@ class RolloutSource(BatchSource):
                 for share in _own(shares, plan.ranks):
                     yield collate(share, runner().objective, options, self.sampler.images)
             iterations_done = 0
+
+    def _resumed(self, indices: Sequence[int]) -> list[list[Rollout]]:
+        """The pending rollouts, with their prompts' images where those lie now."""
+        for group, index in zip(self._pending, indices, strict=False):
+            for rollout in group:
+                rollout.image_spans = [span._asdict() for span in self.sampler.prompts.spans[index]]
+        return self._pending
 
     def _begin_log(self) -> None:
         if self.log is not None and not self._has_begun:

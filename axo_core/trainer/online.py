@@ -1,15 +1,19 @@
 """What the trainer needs to sample and score completions: its checks, and its data as prompts."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from datasets import Dataset
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, TrainerCallback
 
 from axo_core.batch.dataset import Rows, is_stream
+from axo_core.data.arrow import has_transform
+from axo_core.data.columns import field_of
+from axo_core.data.example import Row
 from axo_core.data.media.turns import has_images
 from axo_core.data.prepare import prepare_dataset
+from axo_core.data.readers.features import stored_rows
 from axo_core.data.vocabulary import Vocabulary
 from axo_core.loss.engine import StoreMetrics
 from axo_core.model.structure import context_length
@@ -96,21 +100,36 @@ def as_prompts(
     tokenizer = getattr(processing_class, "tokenizer", processing_class)
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise ValueError("Completions are sampled and read as text. Pass the model's tokenizer as processing_class.")
-    if "vision_config" in config.sub_configs and _has_unprepared_images(dataset):
-        dataset = prepare_dataset(dataset, processing_class, prompts_only=True)
+    example = _unprepared_row_with_images(dataset) if "vision_config" in config.sub_configs else None
+    if example is not None:
+        _refuse_parts_of_prompt(example, name)
+        columns = {"prompt": "prompt"} if "prompt" in example else None
+        dataset = prepare_dataset(dataset, processing_class, prompts_only=True, columns=columns)
     limit = sequence_limit(args.max_seq_length, context_length(config))
     openings = None if toolbox is None else Openings(toolbox, tokenizer, args.max_completion_length, limit)
     return Prompts(dataset, name, tokenizer, limit, args.max_completion_length, vocabulary, openings)
 
 
-def _has_unprepared_images(dataset: Rows) -> bool:
-    rows = (dataset[index] for index in range(0 if is_stream(dataset) else len(dataset)))
+def _unprepared_row_with_images(dataset: Rows) -> Row | None:
+    rows: Iterable[object] = (dataset[index] for index in range(0 if is_stream(dataset) else len(dataset)))
+    if isinstance(dataset, Dataset) and not has_transform(dataset):
+        rows = stored_rows(dataset)
     for row in rows:
         if not isinstance(row, Mapping) or row.keys() & {"prompt_ids", "input_ids"}:
-            return False
+            return None
         if has_images(row) or has_images({"images": row.get("image")}):
-            return True
-    return False
+            return row
+    return None
+
+
+def _refuse_parts_of_prompt(row: Row, name: str) -> None:
+    """Beside a prompt of text these columns are only for reward functions, but `prepare_dataset` would add them."""
+    for column in row:
+        if field_of(column) in ("input", "system", "history"):
+            raise ValueError(
+                f"{name} has images and the column {column!r}, which may or may not be part of the prompt. If it is, "
+                "pass the data through prepare_dataset(..., prompts_only=True). If not, rename it."
+            )
 
 
 def sequence_limit(max_seq_length: int | None, context: int | None) -> int | None:

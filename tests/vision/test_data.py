@@ -1,6 +1,7 @@
 """Images as people have them give the right pixels and tokens, and a bad one is an error that names its row."""
 
 import base64
+import csv
 import io
 import json
 import socket
@@ -14,6 +15,7 @@ from axo_core import prepare_dataset
 from axo_core.checkpoint.fingerprint import difference, fingerprint
 from axo_core.data.media import files
 from axo_core.data.media.spans import spans_of
+from axo_core.trainer.online import as_prompts
 from tests.sweep.image_families import image_family
 from tests.vision.alone import CHATS, OTHER, RECORDS, TALL, WIDE, inputs_of, is_answer, said, user
 
@@ -200,9 +202,21 @@ def test_a_web_address_is_not_fetched(processor):
         for source in ([asking(url)], [part(type="image_url", image_url={"url": url})], table):
             with pytest.raises(ValueError, match=r"row 0: .*is a web address"):
                 prepare_dataset(source, processor)
+        with pytest.raises(ValueError, match=r"row 0: .*is a web address"):
+            as_prompts(table, "train_dataset", None, processor, image_family("gemma3")[0].config)
+        with pytest.raises(ValueError, match=r"cannot be streamed|is a web address"):
+            next(iter(prepare_dataset(table.to_iterable_dataset(), processor)))
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()
+
+
+def test_turns_with_an_image_in_a_cell_are_not_trained_as_their_json(tmp_path, processor):
+    turns = [{"role": "user", "content": [{"type": "image", "image": "a.png"}, {"type": "text", "text": "What?"}]}]
+    with (tmp_path / "rows.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("prompt", "completion"), (json.dumps(turns), "That.")])
+    with pytest.raises(ValueError, match="image"):
+        prepare_dataset(tmp_path / "rows.csv", processor)
 
 
 def test_what_takes_no_images_says_so(processor):

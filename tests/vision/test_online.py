@@ -90,6 +90,17 @@ def test_a_resume_between_two_iterations_has_the_images(tmp_path):
 
     unbroken = weights(None)
     torch.testing.assert_close(weights(str(tmp_path / "checkpoint-1")), unbroken, rtol=0, atol=0)
+    assert not any("image_spans" in path.read_text() for path in (tmp_path / "checkpoint-1").glob("*.json"))
+
+
+def test_columns_for_a_reward_function_do_not_reach_the_prompt(tmp_path):
+    def prompt_ids(**columns):
+        trainer = trainer_of(tmp_path, *policy("llava"), lambda **_: [])
+        return [list(ids) for ids in trainer._sampler_of([row | columns for row in ROWS], "prompts").prompts.ids]
+
+    assert prompt_ids(problem="Other words.") == prompt_ids()
+    with pytest.raises(ValueError, match="the column 'context', which may or may not be part of the prompt"):
+        prompt_ids(context="Other words.")
 
 
 def test_what_would_sample_without_the_images_is_refused(tmp_path):

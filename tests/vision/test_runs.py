@@ -67,6 +67,13 @@ def test_train_eval_merge_and_chat(folder, tmp_path, capsys):
     assert capsys.readouterr().out.strip() == processor.decode(reply, skip_special_tokens=True).strip()
 
 
+def test_keeping_the_column_of_images_does_not_leave_them_out(folder, tmp_path):
+    (folder / "kept.jsonl").write_text("\n".join(map(json.dumps, ROWS[1:])))
+    words = flags(folder, tmp_path, "--sample_packing", "--keep_together", "image", "--max_seq_length", 256)
+    trainer = main(argv=[word.replace("rows.jsonl", "kept.jsonl") for word in words])
+    assert all(trainer.train_dataset["image_spans"])
+
+
 def test_pack_counts_and_shows_the_images(folder, capsys):
     assert (
         run(["pack", str(folder / "rows.jsonl"), "--model_name_or_path", str(folder / "qwen3_vl"), "--show", "2"]) == 0

@@ -39,6 +39,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
+_IMAGE_PART = re.compile(r"""["']type["']\s*:\s*["'](input_)?image""")
 _TURNS_AS_TEXT = re.compile(r"""\s*+\[?\s*+\{\s*["'](role|from|content|value)["']\s*:""")
 _BLOCKS_AS_TEXT = re.compile(r"""\s*+(\[\s*+\{\s*+["']text|\{\s*+["'](role|parts))["']\s*:""")
 _PRINTED_ARRAY = re.compile(r"\s*\[\{'.*?(\}\s+\{'|': array\()", re.DOTALL)
@@ -105,6 +106,8 @@ def as_turns(value: object, role: str, what: str) -> list[Message]:
     if isinstance(value, str) and _TURNS_AS_TEXT.match(value) and _PRINTED_ARRAY.match(value):
         return read_messages(value, what)  # which refuses it
     if isinstance(value, Cell) and _TURNS_AS_TEXT.match(value):
+        if role == "user" and _IMAGE_PART.search(value):
+            return read_messages(value, what)  # which refuses it
         with suppress(ValueError):  # an answer that merely is JSON
             return read_messages(value, what)
     return [{"role": role, "content": as_text(value, what)}]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
-from datasets import ClassLabel, Dataset, Json
+from datasets import ClassLabel, Dataset, IterableDataset, Json
 
 from axo_core.data.readers.jsonfile import parse_json
 
@@ -55,6 +55,11 @@ def stored_rows(dataset: Dataset) -> Iterator[dict[str, Any]]:
         return (restored_row(row, dataset.features) for row in dataset.with_format(None))
     rows = (row for table in dataset.with_format("arrow").iter(_IMAGE_ROWS) for row in table.to_pylist())
     return (restored_row(row, dataset.features, json_is_text=True) for row in rows)
+
+
+def undecoded(stream: IterableDataset) -> IterableDataset:
+    """As `stored_rows`, for a stream."""
+    return stream.decode(False) if "Image(" in repr(stream.features) else stream
 
 
 def frame_records(frame: Any) -> list[dict[str, object]]:

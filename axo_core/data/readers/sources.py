@@ -17,7 +17,7 @@ from torch.utils.data import IterableDataset as TorchStream
 from axo_core.data.arrow import has_transform
 from axo_core.data.cache import dataset_digest, records_digest
 from axo_core.data.columns import Columns
-from axo_core.data.readers.features import frame_records, restored_row, stored_rows
+from axo_core.data.readers.features import frame_records, restored_row, stored_rows, undecoded
 from axo_core.data.readers.files import DATA_SUFFIXES, Records, file_records, suffix_of
 from axo_core.data.readers.workbook import HELD_OUT, WORKBOOK_SUFFIXES
 from axo_core.data.summary import Summary, excerpt
@@ -176,7 +176,8 @@ def _dataset(dataset: datasets.Dataset, name: str) -> Source:
 
 def _shards(stream: datasets.IterableDataset, name: str) -> list[Source]:
     def records(number: int, *_: object) -> Records:
-        rows = (restored_row(row, stream.features or {}) for row in stream.shard(stream.num_shards, number))
+        shard = undecoded(stream).shard(stream.num_shards, number)
+        rows = (restored_row(row, stream.features or {}) for row in shard)
         return _numbered(f"{name}, shard {number}, row", rows)
 
     return [Source(name, str, partial(records, number)) for number in range(stream.num_shards)]
