@@ -1,6 +1,6 @@
-"""Held-out reward during a GRPO run, on several seeds: a table, and with --plot the curves.
+"""Held-out reward during a GRPO run, on several seeds, as the table that plots.py draws.
 
-    python benchmarks/learning_curves.py --plot docs/images/learning-curves.png
+    python benchmarks/learning_curves.py
 
 Each seed runs examples/grpo_lora.yaml in a fresh process, and holds out other prompts. Any further flag goes to
 `axo train`. Run it from the repository's root.
@@ -9,11 +9,8 @@ Each seed runs examples/grpo_lora.yaml in a fresh process, and holds out other p
 import argparse
 import tempfile
 import time
-from pathlib import Path
 
 from processes import in_fresh_process
-
-from axo_core.extras import require_extra
 
 
 def curve(config, flags, seed, metric):
@@ -27,20 +24,6 @@ def curve(config, flags, seed, metric):
     return {entry["step"]: entry[metric] for entry in history if metric in entry}, time.perf_counter() - start
 
 
-def draw(curves, metric, path):
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(6, 3.2), layout="constrained")
-    axes = figure.subplots()
-    for seed, values in curves.items():
-        axes.plot(list(values), list(values.values()), marker="o", label=f"seed {seed}")
-    axes.set(xlabel="step", ylim=(0, None))
-    axes.set_title(metric, loc="left", fontsize=11)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
-    figure.savefig(path, dpi=100)
-
-
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
@@ -48,10 +31,7 @@ def main():
     parser.add_argument("--config", default="examples/grpo_lora.yaml")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--metric", default="eval_rewards/starts_with_answer/mean")
-    parser.add_argument("--plot", type=Path)
     options, flags = parser.parse_known_args()
-    if options.plot:
-        require_extra("matplotlib", "plot", "Drawing")
     curves, seconds = {}, {}
     for seed in options.seeds:
         curves[seed], seconds[seed] = in_fresh_process(curve, options.config, flags, seed, options.metric)
@@ -60,8 +40,6 @@ def main():
     print("|---" * (len(steps) + 2) + "|")
     for seed, values in curves.items():
         print(f"| {seed} |", *(f"{values[step]:.3f} |" for step in steps), f"{seconds[seed]:.0f} |")
-    if options.plot:
-        draw(curves, options.metric, options.plot)
 
 
 if __name__ == "__main__":

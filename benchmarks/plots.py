@@ -45,6 +45,22 @@ def draw(columns, titles, path):
     figure.savefig(path, dpi=100)
 
 
+def draw_curves(columns, path):
+    """A line for each seed, through the columns that are titled with a step."""
+    from matplotlib.figure import Figure
+
+    steps = {int(title.split()[1]): cells for title, cells in columns.items() if title.startswith("step ")}
+    figure = Figure(figsize=(6, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for row, seed in enumerate(columns["seed"]):
+        axes.plot(list(steps), [float(cells[row]) for cells in steps.values()], marker="o", label=f"seed {seed}")
+    axes.set(xlabel="step", xticks=list(steps), ylim=(0, None))
+    axes.set_title("held-out reward", loc="left", fontsize=11)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=100)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, default=DOCS / "images")
@@ -53,6 +69,7 @@ def main():
     page = (DOCS / "benchmarks.md").read_text(encoding="utf-8")
     for name, (heading, titles) in PLOTS.items():
         draw(table(page, heading), titles, folder / f"{name}.png")
+    draw_curves(table(page, "What GRPO learns"), folder / "learning-curves.png")
 
 
 if __name__ == "__main__":
