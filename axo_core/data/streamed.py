@@ -10,7 +10,7 @@ import datasets
 import numpy as np
 from torch.utils.data import IterableDataset as TorchStream
 
-from axo_core.data.arrow import as_python
+from axo_core.data.arrow import as_python, column_names
 from axo_core.data.chat.corrections import described
 from axo_core.data.chat.template import TODAY
 from axo_core.data.encode import BOOKKEEPING, Encoder
@@ -93,8 +93,7 @@ def _wrap(features: Mapping[str, object], row: Row, index: int) -> Row:
 def _encode_batch(encoder: Encoder, batch: Mapping[str, list[tuple[str, object]]]) -> dict[str, list[object]]:
     rows = [_as_lists(row) for rows in encoder.batches(batch["record"]) for row in rows]
     encoder.summary.report_progress("the stream")
-    names = dict.fromkeys(name for row in rows for name in row) or ["input_ids"]
-    return {name: [row.get(name) for row in rows] for name in names}
+    return {name: [row.get(name) for row in rows] for name in column_names(rows) or ["input_ids"]}
 
 
 class _PreparedStream(TorchStream[Row]):

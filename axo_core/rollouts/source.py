@@ -97,7 +97,7 @@ class RolloutSource(BatchSource):
         """The pending rollouts, with their prompts' images where those lie now."""
         for group, index in zip(self._pending, indices, strict=False):
             for rollout in group:
-                rollout.image_spans = [span._asdict() for span in self.sampler.prompts.spans[index]]
+                rollout.image_spans = _image_spans(self.sampler, index)
         return self._pending
 
     def _begin_log(self) -> None:
@@ -227,11 +227,15 @@ def _statistics(scored: ScoredGroups, sampler: Sampler) -> dict[str, object]:
     return {**scored.statistics(), "frac_reward_zero_std": without_spread}
 
 
+def _image_spans(sampler: Sampler, index: int) -> list[dict[str, object]]:
+    return [span._asdict() for span in sampler.prompts.spans[index]]
+
+
 def _rollouts(
     scored: ScoredGroups, indices: Sequence[int], advantages: Floats, sampler: Sampler
 ) -> list[list[Rollout]]:
     masks = sampler.options.mask_truncated_completions
-    spans = ([span._asdict() for span in sampler.prompts.spans[index]] for index in indices)
+    spans = (_image_spans(sampler, index) for index in indices)
     return [
         [
             Rollout(episode.branches, advantage, is_masked=masks and not episode.finished, image_spans=images)
