@@ -13,9 +13,9 @@ import statistics
 
 import torch
 from datasets import Dataset
-from online_rl import StepEnds, common, compare, peak_gib, varied
+from online_rl import StepEnds, common, compare, varied
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from training_throughput import DEVICE
+from training_throughput import DEVICE, peak_gib
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 from trl.chat_template_utils import qwen2_5_chat_template
 

@@ -13,9 +13,9 @@ import tempfile
 
 import torch
 from datasets import Dataset
-from online_rl import StepEnds, common, compare, peak_gib, read_prompts
+from online_rl import StepEnds, common, compare, read_prompts
 from peft import LoraConfig, get_peft_model
-from training_throughput import SMOL, load_model, load_tokenizer
+from training_throughput import SMOL, load_model, load_tokenizer, peak_gib
 
 
 def settings(job):

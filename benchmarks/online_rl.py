@@ -12,7 +12,6 @@ runs after the first round. The order reverses from round to round, and a ratio 
 
 import argparse
 import json
-import resource
 import statistics
 import tempfile
 from pathlib import Path
@@ -21,7 +20,7 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from processes import in_fresh_process
-from training_throughput import DEVICE, SMOL, load_model, load_tokenizer, now, with_fastest_peer
+from training_throughput import DEVICE, SMOL, load_model, load_tokenizer, now, peak_gib, with_fastest_peer
 from transformers import TrainerCallback
 
 WARM_UP = {"prompt": "Say yes.", "completion": "#### 1"}
@@ -98,11 +97,6 @@ def read_prompts(job):
     records = [json.loads(line) for line in Path(job.data).read_text().splitlines()]
     rows = [WARM_UP] * job.prompts + few_shot(records, job.shots)[: job.prompts * job.steps]
     return [{"prompt": [{"role": "user", "content": row["prompt"]}], "answer": row["completion"]} for row in rows]
-
-
-def peak_gib():
-    peak = torch.cuda.max_memory_reserved() if DEVICE == "cuda" else resource.getrusage(resource.RUSAGE_SELF)[2] * 1024
-    return peak / 2**30
 
 
 def measure(job, name):

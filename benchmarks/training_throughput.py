@@ -146,6 +146,11 @@ def now():
     return time.perf_counter()
 
 
+def peak_gib():
+    peak = torch.cuda.max_memory_reserved() if DEVICE == "cuda" else resource.getrusage(resource.RUSAGE_SELF)[2] * 1024
+    return peak / 2**30
+
+
 class Stopwatch(TrainerCallback):
     """Times the second epoch. On CUDA compilation needs all of the first, and on a CPU one step touches the memory."""
 
@@ -205,7 +210,6 @@ def measure(job, name):
 
         Reference.prepare = timed(Reference.prepare, scoring)
     trainer.train()
-    peak = torch.cuda.max_memory_reserved() if DEVICE == "cuda" else resource.getrusage(resource.RUSAGE_SELF)[2] * 1024
     head = 0 if scores else model.get_output_embeddings().weight.numel()
     body = model.num_parameters(exclude_embeddings=True)
     trained_body = model.num_parameters(only_trainable=True, exclude_embeddings=True)
@@ -215,7 +219,7 @@ def measure(job, name):
         "scoring": sum(scoring),
         "steps": watch.steps,
         "weights": model.num_parameters(),
-        "GiB": peak / 2**30,
+        "GiB": peak_gib(),
         "positions": sum(positions),
         "loading": sum(loading),
         "operations": 2 * ((2 * body + trained_body) * job["tokens"] + (2 + (not job["lora"])) * head * targets),

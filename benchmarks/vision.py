@@ -10,7 +10,6 @@ timed. The order reverses from round to round, and a ratio is the median of the 
 
 import argparse
 import json
-import resource
 import runpy
 import statistics
 import tempfile
@@ -21,7 +20,7 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from PIL import Image
 from processes import in_fresh_process
-from training_throughput import DEVICE, now
+from training_throughput import DEVICE, now, peak_gib
 from transformers import AutoModelForImageTextToText, AutoProcessor, Trainer, TrainerCallback, TrainingArguments
 
 LANGUAGE_MODEL = r".*(text_model|language_model)\..*_proj"
@@ -113,8 +112,7 @@ def measure(job, name):
         raise RuntimeError(
             f"{name} took {len(ends.times)} steps and not {job.steps + 1}, so its time is not comparable."
         )
-    peak = torch.cuda.max_memory_reserved() if DEVICE == "cuda" else resource.getrusage(resource.RUSAGE_SELF)[2] * 1024
-    return {"samples": job.steps * job.batch / (ends.times[-1] - ends.times[0]), "GiB": peak / 2**30}
+    return {"samples": job.steps * job.batch / (ends.times[-1] - ends.times[0]), "GiB": peak_gib()}
 
 
 def chart_rows(job, folder):
