@@ -29,14 +29,17 @@ def _particular(model_type):
 
 def family_model(family, seed=0, **overrides):
     """The same weights for the same seed. None is left at zero, so that every part of the model has a gradient."""
-    config = family_config(family, **overrides)
+    return seeded_model(AutoModelForCausalLM, family_config(family, **overrides), seed)
+
+
+def seeded_model(auto_class, config, seed):
     with torch.device("meta"):
-        weights = sum(weight.numel() for weight in AutoModelForCausalLM.from_config(config).parameters())
+        weights = sum(weight.numel() for weight in auto_class.from_config(config).parameters())
     if weights > _MOST_WEIGHTS:
         raise ValueError(f"its smallest config still has {weights:,} weights")
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(config)
+        model = auto_class.from_config(config)
         for weight in model.parameters():
             if weight.requires_grad:
                 weight.add_(0.05 * torch.randn_like(weight))

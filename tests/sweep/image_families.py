@@ -11,7 +11,6 @@ from collections import Counter
 from unittest import mock
 
 import numpy as np
-import torch
 import transformers
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -22,7 +21,7 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 from transformers.video_processing_utils import VideoProcessorMixin
 
 from axo_core.loading.processor import taking_any_parts
-from tests.sweep.families import _MOST_WEIGHTS, _particular, _shrunk
+from tests.sweep.families import _particular, _shrunk, seeded_model
 from tests.sweep.released import ALTERNATING
 
 _PATCH, _SIDE = 8, 32
@@ -83,7 +82,7 @@ def picture(width, height, seed=0):
 def image_family(family, seed=0):
     """The model and its processor. The same weights for the same seed, and none left at zero."""
     config, processor = copy.deepcopy(_fitted(family))
-    return _model(config, seed), processor
+    return seeded_model(AutoModelForImageTextToText, config, seed), processor
 
 
 @functools.cache
@@ -96,7 +95,7 @@ def _fitted(family):
         inputs = processor(text=[f"a({token})b"], images=[[picture(64, 32)]], return_tensors="pt")
         _set_token_ids(config, processor, Counter(inputs["input_ids"][0].tolist()).most_common(1)[0][0])
         try:
-            _model(copy.deepcopy(config), 0)(**inputs, use_cache=False)
+            seeded_model(AutoModelForImageTextToText, copy.deepcopy(config), 0)(**inputs, use_cache=False)
         except (ValueError, RuntimeError) as error:
             failure = failure or error
             if any("seq" in name for name in inspect.signature(type(processor).__init__).parameters):
@@ -115,20 +114,6 @@ def _config(family):
     if "mrope_section" in inspect.getsource(module):
         particular["text_config"] = {"rope_parameters": _MROPE} | particular.get("text_config", {})
     return config_class(**copy.deepcopy(_shrunk(config_class, particular)))
-
-
-def _model(config, seed):
-    with torch.device("meta"):
-        weights = sum(weight.numel() for weight in AutoModelForImageTextToText.from_config(config).parameters())
-    if weights > _MOST_WEIGHTS:
-        raise ValueError(f"its smallest config still has {weights:,} weights")
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.manual_seed(seed)
-        model = AutoModelForImageTextToText.from_config(config)
-        for weight in model.parameters():
-            if weight.requires_grad:
-                weight.add_(0.05 * torch.randn_like(weight))
-    return model
 
 
 def _set_token_ids(config, processor, feature_token):
