@@ -28,6 +28,16 @@ lint: $(VENV)/.dev
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
 
+.PHONY: reference docs
+
+reference: $(VENV)/.dev
+	$(BIN)/python -m tools.reference
+
+docs: $(VENV)/.docs
+	$(BIN)/python -m tools.site
+	$(BIN)/zensical build --strict --config-file build/manual/mkdocs.yml
+	@echo "To read it at http://127.0.0.1:8000, run: $(PYTHON) -m http.server --bind 127.0.0.1 --directory build/manual/html"
+
 # These two use $(PYTHON) as it is, with the wheels if they have been built.
 GPU_CHECK = $(PYTHON) gpu/check.py $(if $(wildcard .wheels/*.whl),--wheels .wheels)
 
@@ -50,6 +60,12 @@ $(VENV)/.package: pyproject.toml $(CONSTRAINTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(INSTALL) $$(grep '^torch==' $(CONSTRAINTS))
 	$(INSTALL) --editable '.[peft]'
+	touch $@
+
+# Only the docs extra's own package, since the site needs no torch.
+$(VENV)/.docs: $(CONSTRAINTS)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) zensical
 	touch $@
 
 # The two peers of the loss benchmark ask for a CUDA torch; the parts that are compared run without it.

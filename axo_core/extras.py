@@ -16,6 +16,7 @@ EXTRAS = {
     "tracing": ["opentelemetry-sdk", "opentelemetry-exporter-otlp-proto-http"],
     "vllm": ["trl[vllm]"],
     "bench": ["lightbinpack", "matplotlib"],
+    "docs": ["zensical>=0.1.1"],
 }
 
 

@@ -1,41 +1,87 @@
-"""The manual's Python blocks run, its links resolve, and it names all that is public."""
+"""The manual's examples run as they stand, its links resolve, and its generated pages are those of the code."""
 
 import re
 import runpy
 from dataclasses import fields
 
 import pytest
+import yaml
+from markdown_it import MarkdownIt
 from transformers import TrainingArguments
 
-import axo_core
-import axo_kernels
 from axo_core import AxolotlTrainingArguments
-from tests.manual import blocks, run
+from tests.pages.blocks import blocks
+from tests.pages.runner import run_page
 from tests.paths import ROOT
+from tools import reference, site
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-@pytest.fixture(autouse=True)
-def _in_a_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p) and p.stem != "subclassing"], ids=lambda p: p.name)
-def test_code_runs(page):
-    assert run(page).keys() > {"__name__", "__builtins__", "model", "tokenizer", "dataset"}
+DOCS = ROOT / "docs"
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.rglob("*.md"))]
+GENERATED = [page for page in PAGES if reference.NOTICE in page.read_text()]
+WRITTEN = [page for page in [DOCS / "tutorial.md", *sorted(DOCS.glob("*/*.md"))] if page not in GENERATED]
+NOT_RUN = [block for page in WRITTEN for block in blocks(page) if block.needs]
+MOST_NOT_RUN = 18
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def name(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+@pytest.mark.parametrize("page", [page for page in WRITTEN if blocks(page)], ids=name)
+def test_examples_run(page, tmp_path):
+    run_page(page, tmp_path)
+
+
+@pytest.mark.parametrize("block", NOT_RUN, ids=lambda block: block.where)
+def test_few_examples_are_not_run(block):
+    assert len(NOT_RUN) <= MOST_NOT_RUN
+    pytest.skip(f"{block.where} needs {block.needs}")
+
+
+def test_the_generated_pages_are_current():
+    current = reference.pages()
+    assert [name(page) for page, text in current.items() if page.read_text() != text] == [], "Run `make reference`."
+    assert set(GENERATED) == current.keys()
+
+
+def test_every_argument_is_in_the_reference():
+    ours = {each.name for each in fields(AxolotlTrainingArguments)} - {each.name for each in fields(TrainingArguments)}
+    assert ours - set(re.findall(r"^\| `(\w+)`", (DOCS / "reference" / "arguments.md").read_text(), re.M)) == set()
+
+
+def anchors(page):
+    tokens = MarkdownIt().parse(page.read_text())
+    headings = (tokens[at + 1].content for at, token in enumerate(tokens) if token.type == "heading_open")
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
 def test_links_resolve(page):
-    for path, anchor in re.findall(
-        r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
-    ):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], path
+        assert target.is_file(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_pages_that_the_code_names_exist():
+    sources = [*ROOT.glob("axo_core/**/*.py"), *ROOT.glob("examples/**/*.py"), *ROOT.glob("examples/**/*.yaml")]
+    named = {page for source in sources for page in re.findall(r"\bdocs/[\w/-]+\.md", source.read_text())}
+    assert {page for page in named if not (ROOT / page).exists()} == set()
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [name(page) for page in PAGES if page.is_relative_to(DOCS) and f"({name(page)})" not in readme] == []
+
+
+def test_the_site_has_every_page_and_the_files_that_they_link_to(tmp_path):
+    site.stage(ROOT, tmp_path)
+    parts = [part for entry in yaml.safe_load((tmp_path / "mkdocs.yml").read_text())["nav"] for part in entry.values()]
+    listed = [page for part in parts for page in ([part] if isinstance(part, str) else part)]
+    assert sorted(listed) == sorted(map(name, PAGES))
+    for page in listed:
+        test_links_resolve(tmp_path / "pages" / page)
 
 
 def test_the_plots_are_drawn_from_the_benchmark_tables(tmp_path, monkeypatch):
@@ -44,19 +90,3 @@ def test_the_plots_are_drawn_from_the_benchmark_tables(tmp_path, monkeypatch):
     page = (ROOT / "docs" / "benchmarks.md").read_text()
     assert {path.name for path in tmp_path.iterdir()} == set(re.findall(r"\(images/(.*?)\)", page))
     assert script["table"](page, "ORPO")["trainer"] == ("AxolotlTrainer", "TRL's ORPOTrainer")
-
-
-def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
-
-
-def test_every_public_name_is_documented():
-    words = {word for page in PAGES for word in re.findall(r"\w+", page.read_text())}
-    assert {*axo_core.__all__, *axo_kernels.__all__} - words == set()
-
-
-def test_every_argument_is_documented():
-    ours = {option.name for option in fields(AxolotlTrainingArguments)} - {
-        option.name for option in fields(TrainingArguments)
-    }
-    assert ours - set(re.findall(r"`(\w+)`", (ROOT / "docs" / "arguments.md").read_text())) == set()

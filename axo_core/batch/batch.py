@@ -21,13 +21,21 @@ _OFFERED = ("shift_labels", "sample_ids", "position_ids")
 
 
 class ColumnKind(Enum):
-    """What a column has one value for. That decides how it is collated, shifted and split between ranks."""
+    """What a column has one value for. That decides how it is collated, shifted and split between ranks.
 
-    TOKEN = auto()  # [rows, tokens, ...], laid out as `input_ids`
-    TARGET = auto()  # given as `labels` is, and in a batch as `shift_<name>`, laid out as `shift_labels`
-    RESPONSE = auto()  # [groups, k], with 0 where a group has fewer responses
-    SAMPLE = auto()  # [samples, ...], in the order of `sample_ids`
-    MEDIA = auto()  # none of these, such as an image's patches
+    Attributes:
+        TOKEN: [rows, tokens, ...], laid out as `input_ids`.
+        TARGET: given as `labels` is, and in a batch as `shift_<name>`, laid out as `shift_labels`.
+        RESPONSE: [groups, k], with 0 where a group has fewer responses.
+        SAMPLE: [samples, ...], in the order of `sample_ids`.
+        MEDIA: none of these, such as an image's patches.
+    """
+
+    TOKEN = auto()
+    TARGET = auto()
+    RESPONSE = auto()
+    SAMPLE = auto()
+    MEDIA = auto()
 
 
 Columns = Mapping[str, ColumnKind]
@@ -49,6 +57,7 @@ class Batch(dict[str, Any]):
 
     @property
     def is_packed(self) -> bool:
+        """Whether its rows hold samples end to end, as `segments` describes."""
         return "segments" in self
 
     @property
@@ -102,7 +111,7 @@ class Batch(dict[str, Any]):
         return torch.where(shift(positions) > positions, edited, IGNORE)
 
     def kind_of(self, name: str) -> ColumnKind:
-        """As declared or collated. A key that a collator's subclass has added is known by its shape alone."""
+        """A column's kind. One that a collator's subclass has added is known by its shape alone."""
         if self.is_packed and name in self.segments.columns:
             return self.segments.columns[name]
         like = next(
@@ -112,12 +121,14 @@ class Batch(dict[str, Any]):
         return ColumnKind.TOKEN if getattr(self[name], "shape", ())[:2] == tokens else ColumnKind.MEDIA
 
     def with_column(self, name: str, values: object, kind: ColumnKind) -> "Batch":
+        """A copy with this column added or replaced."""
         batch = Batch(self, **{name: values})
         if self.is_packed:
             batch["segments"] = self.segments.changed(columns={**self.segments.columns, name: kind})
         return batch
 
     def without(self, names: Collection[str]) -> "Batch":
+        """A copy without these columns."""
         batch = Batch({name: values for name, values in self.items() if name not in names})
         batch.collated_targets = self.collated_targets
         return batch

@@ -28,8 +28,9 @@ def run(argv: Sequence[str]) -> None:
     parser.add_argument("--image", action="append", metavar="FILE", help="show this with the first prompt; repeatable")
     parser.add_argument("--system", metavar="TEXT", help="the system prompt")
     parser.add_argument("--max_new_tokens", type=int, default=1024, metavar="N", help="the longest reply [1024]")
-    for name, kind in (_SAMPLING | {"seed": int}).items():
-        parser.add_argument(f"--{name}", type=kind, metavar="N")
+    for name, kind in _SAMPLING.items():
+        parser.add_argument(f"--{name}", type=kind, metavar="N", help="as in transformers' generate")
+    parser.add_argument("--seed", type=int, metavar="N", help="makes sampled replies repeatable")
     parser.add_argument("--model_name_or_path", metavar="BASE", help="an adapter's base model, if it has moved")
     parser.add_argument("--trust_remote_code", action="store_true", help="run the code in the model's repository")
     flags = parser.parse_args(argv)

@@ -27,7 +27,7 @@ def run(argv: Sequence[str]) -> None:
         description="Print the config for `axo train` that means what a config of Axolotl or TRL means. Keys that are "
         "left out are listed on standard error. The status is 2 if one of them would change training or privacy.",
     )
-    parser.add_argument("config", metavar="CONFIG")
+    parser.add_argument("config", metavar="CONFIG", help="the other tool's config")
     parser.add_argument("--objective", choices=_SCRIPTS, help="which of TRL's scripts it is for; unset, a guess")
     parser.add_argument(
         "--templates",

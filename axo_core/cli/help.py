@@ -11,13 +11,13 @@ from axo_core.cli.settings import declared_by_user, option_types
 from axo_core.cli.values import describe, members, settable_fields
 
 # Where the command differs from the dataclass: its text, and its default.
-_HERE = {
+IN_THE_COMMAND = {
     "resume_from_checkpoint": ("auto: continue the run in output_dir, or start it. Or a checkpoint's folder.", None),
     "run_store": ("The SQLite file that records the run, or none.", "in your data folder"),
     "enable_jit_checkpoint": ("On SIGTERM or Ctrl-C, finish the step, save a checkpoint and stop.", True),
     "logging_steps": ("Steps between logs, or a fraction of the run.", 10),
     "eval_strategy": ("When to evaluate.", "epoch, if there is evaluation data"),
-    "bf16": ("Compute in bfloat16.", "on a GPU that has it"),
+    "bf16": ("Compute in bfloat16.", "on a GPU or CPU that has it"),
     "fp16": ("Compute in float16, with a loss scale.", "on a GPU without bfloat16"),
     "do_train": ("False only evaluates.", True),
     "excess_length_strategy": ("For a long sample: drop, truncate, split or raise.", "split for plain text, else drop"),
@@ -46,16 +46,22 @@ def _wanted(field: dataclasses.Field[object], options: type, query: str) -> bool
 
 
 def _text(field: dataclasses.Field[object]) -> str:
-    return _HERE[field.name][0] if field.name in _HERE else str(field.metadata.get("help", "")).replace("%%", "%")
+    if field.name in IN_THE_COMMAND:
+        return IN_THE_COMMAND[field.name][0]
+    return str(field.metadata.get("help", "")).replace("%%", "%")
+
+
+def in_words(hint: object) -> str:
+    """What an option of this type takes."""
+    kinds = describe([kind for kind in members(hint) if kind is not NoneType])
+    return kinds.removesuffix(" or text") if "one of" in kinds else kinds
 
 
 def _entry(field: dataclasses.Field[object], options: type, hint: object) -> str:
     default = getattr(field.default, "value", field.default)
-    if field.name in _HERE and not declared_by_user(options, field.name):
-        default = _HERE[field.name][1]
-    kinds = describe([kind for kind in members(hint) if kind is not NoneType])
-    if "one of" in kinds:
-        kinds = kinds.removesuffix(" or text")
+    if field.name in IN_THE_COMMAND and not declared_by_user(options, field.name):
+        default = IN_THE_COMMAND[field.name][1]
+    kinds = in_words(hint)
     if default not in (None, "", dataclasses.MISSING):
         kinds += f"; default: {str(default).lower() if isinstance(default, bool) else default}"
     width = max(50, min(shutil.get_terminal_size().columns, 120))

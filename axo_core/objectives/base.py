@@ -33,7 +33,13 @@ class Statistic(NamedTuple):
 
 
 class Unit(Enum):
-    """What a step's loss is a mean over."""
+    """What a step's loss is a mean over.
+
+    Attributes:
+        TARGET: the trained tokens.
+        RESPONSE: the responses.
+        GROUP: the prompts, each with all its responses.
+    """
 
     TARGET = auto()
     RESPONSE = auto()
@@ -41,10 +47,15 @@ class Unit(Enum):
 
 
 class HeadKind(Enum):
-    """What the model's output layer gives."""
+    """What the model's output layer gives.
 
-    VOCABULARY = auto()  # the next token's logits
-    SCALAR = auto()  # a few numbers for a whole sequence, as a `...ForSequenceClassification` does
+    Attributes:
+        VOCABULARY: the next token's logits.
+        SCALAR: a few numbers for a whole sequence, as a `...ForSequenceClassification` does.
+    """
+
+    VOCABULARY = auto()
+    SCALAR = auto()
 
 
 class Scores(NamedTuple):
@@ -70,7 +81,7 @@ class Scores(NamedTuple):
 
 
 class Objective(ABC):
-    """A loss, with its needs. The trainer reads these attributes, and never asks for the class.
+    """A loss, with what it needs from the trainer. A subclass sets these attributes, and implements `loss`.
 
     Attributes:
         unit: with any but `TARGET`, rows are groups of responses, and batches are always packed.
@@ -87,6 +98,7 @@ class Objective(ABC):
         skips_zero_advantages: whether such a completion has no loss if its advantage is 0, and so is only counted.
         pairs: whether a scored group is cut to its best and its worst response.
         trains_prompt: whether a group's prompt has targets.
+        disables_dropout: whether it trains without dropout, where `disable_dropout` is unset.
         is_cross_entropy: whether the model's own loss, label smoothing or `compute_loss_func` may stand in for it.
         has_orpo_hooks: whether it goes through the trainer's `orpo_compute_loss`.
         setting: what selects it, for messages.

@@ -19,9 +19,9 @@ _LOW, _HIGH = "clip_ratio/low_mean", "clip_ratio/high_mean"
 @dataclass
 class Grpo(PolicyObjective):
     grpo_loss_type: str = option("dapo", "GRPO's loss, and what it is a mean over.", choices=list(_MEAN_OVER))
-    grpo_epsilon: float = option(0.2, "The probability ratio is clipped below at 1 minus this.")
+    grpo_epsilon: float = option(0.2, "GRPO's probability ratio is clipped below at 1 minus this.")
     grpo_epsilon_high: float | None = option(
-        None, "It is clipped above at 1 plus this, and under cispo at this itself. Unset: grpo_epsilon."
+        None, "The ratio is clipped above at 1 plus this, and under cispo at this itself. Unset: grpo_epsilon."
     )
     grpo_importance_sampling_level: str = option(
         "token", "One ratio for each token, or for each completion as in GSPO.", choices=_LEVELS

@@ -14,14 +14,17 @@ from axo_core.packing.planner import make_plan
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Packing:
-    """Bins of sample indices. Bin i is `indices[offsets[i]:offsets[i + 1]]`; iterating yields each as a list."""
+    """Bins of sample indices. Bin i is `indices[offsets[i]:offsets[i + 1]]`; iterating yields each as a list.
+
+    Attributes:
+        efficiency: real tokens over the capacity of all bins.
+        lower_bound: no packing of these lengths has fewer bins. If it equals `len()`, this one is optimal.
+    """
 
     indices: Indices
     offsets: Indices
     efficiency: float
-    """Real tokens over the capacity of all bins."""
     lower_bound: int
-    """No packing of these lengths has fewer bins. If it equals `len()`, this one is optimal."""
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

@@ -18,10 +18,12 @@ _VLLM_MODES = ["colocate", "server"]
 @dataclass
 class RolloutOptions:
     reward_funcs: list[str] | None = option(
-        None, "What scores a completion: exact_match, math, file.py:function, or a reward model's name."
+        None,
+        "What scores a completion: exact_match, math, file.py:function, or a reward model's name. "
+        "Under an objective that samples nothing, they score generated answers at each evaluation.",
     )
     reward_weights: list[float] | None = option(None, "The weight of each of reward_funcs in the reward. Unset: all 1.")
-    num_generations: int = option(8, "The completions that are sampled for each prompt.")
+    num_generations: int = option(8, "The completions of each prompt: 2 or more, except in distillation.")
     max_completion_length: int = option(512, "The most tokens in a sampled completion.")
     rollout_temperature: float = option(1.0, "The temperature of sampling, and of the loss.")
     rollout_top_p: float = option(1.0, "Sample from the likeliest tokens that together have this probability.")
@@ -30,7 +32,9 @@ class RolloutOptions:
         "group", "Divide advantages by the rewards' deviation in the group, or in the step.", choices=_SCALES
     )
     grpo_iterations: int = option(1, "The optimizer steps that are taken on each set of rollouts.")
-    mask_truncated_completions: bool = option(False, "Leave out of the loss what met max_completion_length.")
+    mask_truncated_completions: bool = option(
+        False, "Leave completions that reach max_completion_length out of the loss."
+    )
     max_tool_calling_iterations: int = option(10, "The most turns of an episode whose tool calls are answered.")
     tool_timeout: float | None = option(
         60.0, "The seconds that a turn's tool calls may take. None: no limit, and they run in the main thread."
@@ -40,7 +44,9 @@ class RolloutOptions:
     vllm_server_base_url: str | None = option(None, "The address of the vLLM server.")
     vllm_gpu_memory_utilization: float = option(0.3, "The share of each GPU's memory that a colocated vLLM takes.")
     max_sampler_gap: float | None = option(
-        None, "How far vLLM's or rollout_func's log-probabilities may be from the model's. Unset: as far as rounding."
+        None,
+        "How far vLLM's or rollout_func's log-probabilities may be from the model's. "
+        "Unset: as far as rounding explains.",
     )
 
 

@@ -51,12 +51,16 @@ _FSDP_KEYS = {*_FSDP_1_AND_2.split(), *_FSDP_1.split()}
 @dataclass
 class PackingOptions:
     padding_free: bool | None = option(
-        None, "Give the model each micro-batch in one row, with no padding. Unset: wherever nothing else changes."
+        None,
+        "Give the model each micro-batch in one row, with no padding. Unset: wherever nothing else changes. "
+        "True: an error where it cannot be done. False: padded, and under sft not fused.",
     )
     sample_packing: bool = option(False, "Pack training samples into rows, with no padding.")
     eval_sample_packing: bool | None = option(None, "Pack evaluation samples. Unset, it follows sample_packing.")
     max_seq_length: int | None = option(
-        None, "The longest packed sample, or response with its prompt. Unset: the model's context."
+        None,
+        "The most tokens in a packed sample, or in a response with its prompt. "
+        "Unset: the model's context, with rows sized as for 2,048.",
     )
     multipack_real_batches: bool = option(
         False, "Make batch-size rows of max_seq_length tokens, and not one row of batch size × max_seq_length."
@@ -64,11 +68,19 @@ class PackingOptions:
     sample_packing_sequentially: bool = option(False, "Fill rows in the order drawn, which packs less tightly.")
     sample_packing_group_size: int | None = option(None, "Pack within windows of this many samples.")
     sample_packing_bin_size: int | None = option(None, "The most samples in a row.")
-    sample_packing_effort: str = option("tight", "`tight` finds the fewest rows; `fast` plans sooner.")
+    sample_packing_effort: str = option("tight", "`tight` searches for the fewest rows; `fast` is best-fit decreasing.")
     sample_packing_efficiency: float | None = option(None, "Accepted, and without effect: step counts are exact.")
-    curriculum_sampling: bool = option(False, "Keep the dataset's order, packed or not.")
-    pretraining: bool = option(False, "Rows arrive packed, with positions that restart, or as a stream.")
-    excess_length_strategy: str = option("drop", "For samples over max_seq_length: drop, truncate, split or raise.")
+    curriculum_sampling: bool = option(
+        False,
+        "Keep the dataset's order. Packing then fills rows in that order, or within the windows of "
+        "sample_packing_group_size.",
+    )
+    pretraining: bool = option(
+        False, "Rows arrive packed, with positions that restart, or as a stream. No sampler is used for training."
+    )
+    excess_length_strategy: str = option(
+        "drop", "For samples over max_seq_length: drop, truncate, split or raise. What is lost is reported."
+    )
     tree_packing: bool = option(False, "Put samples that share a prefix into one row, and compute that prefix once.")
     keep_together: str | None = option(None, "A column. Samples with the same value in it share a row.")
 
@@ -77,23 +89,29 @@ class PackingOptions:
 class LossOptions:
     fused_loss: bool | None = option(None, "Compute the loss without logits. Unset: wherever nothing needs them.")
     fused_layers: bool | None = option(
-        None, "Run norms, gated MLPs and LoRA with a backward pass that keeps less. Unset: wherever the loss is fused."
+        None,
+        "Keep fewer activations in norms, gated MLPs and LoRA. Unset: wherever the loss is fused and the layer "
+        "allows it. True: an error where it cannot be done.",
     )
     max_tokens_per_pass: int | None = option(
         None, "Run a micro-batch that computes more tokens than this in several passes, to the same gradient."
     )
     keep_half_precision_weights: bool = option(
-        False, "Train half-precision weights as they are, though small updates are then rounded away."
+        False, "Train half-precision weights as they are, and not in float32. Small updates are then rounded away."
     )
     train_vision: str | None = option(
-        None, "What is trained of a model's vision side. Unset: none in axo train.", choices=list(TRAIN_VISION)
+        None,
+        "What is trained of a model's vision side. Unset: each weight is left as it is, and in axo train none.",
+        choices=list(TRAIN_VISION),
     )
 
 
 @dataclass
 class NonFiniteOptions:
     max_non_finite_steps: int | None = option(
-        3, "Skip steps whose loss or gradient is not finite, and stop after this many in a row."
+        3,
+        "Skip steps whose loss or gradient is not finite, and stop after this many in a row. "
+        "None: take them, as the stock Trainer does.",
     )
 
 
@@ -119,7 +137,10 @@ class AxolotlTrainingArguments(
     MonitoringOptions,
     TrainingArguments,
 ):
-    """`TrainingArguments` with the options of every mixin. A contradictory or ineffective combination is an error."""
+    """`TrainingArguments` with the options of `AxolotlTrainer`. Its `optim` may also be `muon`.
+
+    A combination that contradicts itself or has no effect is a `ValueError` that names the arguments.
+    """
 
     # Declared again, to keep it out of the repr that `dataclass` writes for each subclass.
     hub_token: str | None = field(default=None, repr=False, metadata={"help": "The token for pushes to the Hub."})
@@ -145,7 +166,8 @@ class AxolotlTrainingArguments(
             self.activation_checkpointing_kwargs = checkpointing | {"offload": has_accelerator}
 
     def to_dict(self) -> dict[str, Any]:
-        """What trackers record. transformers hides only the names that end in `_token`."""
+        """The arguments as trackers record them, with every credential hidden."""
+        # transformers hides only the names that end in `_token`.
         return hide_credentials(super().to_dict())  # type: ignore[no-untyped-call]
 
     def __str__(self) -> str:

@@ -77,6 +77,7 @@ class LoaderHooks(TrainerParts):
         return self.train_dataset if isinstance(self.train_dataset, BatchSource) else self._rollouts
 
     def get_train_dataloader(self) -> Loader:
+        """This rank's loader of training batches. It first fits `train_dataset` to `max_seq_length`, and checks it."""
         given = self.train_dataset
         if given is None:
             raise ValueError("Training needs a train_dataset.")
@@ -86,6 +87,7 @@ class LoaderHooks(TrainerParts):
         return self._loader(self.train_dataset, "Training", self._get_train_sampler, Purpose.TRAINING)
 
     def get_eval_dataloader(self, eval_dataset: Rows = None) -> Loader:
+        """This rank's loader of a dataset, of the evaluation set with that name, or by default of `eval_dataset`."""
         name = eval_dataset if isinstance(eval_dataset, str) else None
         dataset: Rows = self.eval_dataset if eval_dataset is None else eval_dataset
         if name is not None:
@@ -123,6 +125,7 @@ class LoaderHooks(TrainerParts):
         return dataloader if is_restored else super().get_resumed_dataloader(dataloader, num_batches)
 
     def _get_train_sampler(self, train_dataset: Rows = None) -> Any:
+        """The order of training for the whole job: indices, batches or a `MultipackBatchSampler`. None for a stream."""
         dataset = self.train_dataset if train_dataset is None else train_dataset
         if is_stream(dataset) or self.args.pretraining:
             return None
@@ -130,6 +133,7 @@ class LoaderHooks(TrainerParts):
         return self._create_multipack_sampler(order, dataset) if self.args.sample_packing else order
 
     def _get_eval_sampler(self, eval_dataset: Rows = None) -> Any:
+        """As `_get_train_sampler`, for evaluation and prediction."""
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         if is_stream(dataset):
             return None
@@ -139,6 +143,7 @@ class LoaderHooks(TrainerParts):
             return self._create_multipack_sampler(SequentialSampler(dataset), dataset)
 
     def _get_bench_sampler(self, bench_dataset: Rows) -> Order | None:
+        """As `_get_train_sampler`, for `get_bench_dataloader`."""
         return None if is_stream(bench_dataset) else SequentialSampler(bench_dataset)
 
     def _create_multipack_sampler(self, base_sampler: Order | None, dataset: Rows) -> MultipackBatchSampler:

@@ -88,7 +88,10 @@ class LossHooks(TrainerParts):
         token_ids: Tensor | None = None,
         hidden_states: bool = False,
     ) -> TokenScores:
-        """More of each target than `token_logprobs` gives, at this temperature, from one fused, differentiable pass."""
+        """Each target's log-probability at this temperature, from one fused, differentiable pass.
+
+        On request the result also has the entropy, the log-probabilities of `token_ids`, and the last hidden states.
+        """
         number("temperature", temperature, positive=True)
         terms = Terms(temperature, entropy, None if token_ids is None else token_ids.long(), tempers_all=True)
         return self._loss_engine.token_scores(model, Batch.of(inputs), terms, hidden_states)

@@ -73,9 +73,19 @@ class AxolotlTrainer(
 ):
     """A Trainer that packs samples, fuses the loss and trains several objectives, exactly in any layout.
 
-    It takes the stock Trainer's arguments, and the keywords `objective`, `ref_model`, `teacher_model`, `reward_funcs`,
-    `reward_processing_classes`, `tools`, `environment_factory`, `rollout_func`, `eval_data_collator`,
-    `bench_data_collator` and `dataset_tags`. docs/subclassing.md lists the hooks.
+    It takes the stock Trainer's arguments, and the keywords below. docs/subclassing.md shows how to use its hooks.
+
+    Args:
+        objective: your own loss: a function from `sequence_objective` or `token_objective`, or an `Objective`.
+        ref_model: the reference of DPO, KTO and GRPO. By default it is the model as it was before the first step.
+        teacher_model: the teacher in distillation.
+        reward_funcs: functions, reward models or names that score completions. It wins over `args.reward_funcs`.
+        reward_processing_classes: a tokenizer for each reward model, in place of its own.
+        tools: functions that the model may call during an episode.
+        environment_factory: makes an episode's environment, whose public methods are tools.
+        rollout_func: a function that samples the completions in the trainer's place.
+        eval_data_collator, bench_data_collator: replace `data_collator` in evaluation, and in `get_bench_dataloader`.
+        dataset_tags: the datasets that the model card names.
     """
 
     model: Any
@@ -402,6 +412,7 @@ class AxolotlTrainer(
         return grad_norm
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """As `Trainer.log`, with the stored metrics added. All ranks must make a log that has `loss` or `eval_loss`."""
         guard, step = self._guard if self.is_in_train else None, self.state.global_step
         if guard is not None and "train_runtime" in logs:
             names = non_finite_weights(self.model)

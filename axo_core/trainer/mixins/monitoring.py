@@ -31,13 +31,17 @@ class MonitoringOptions:
     """The arguments that `MonitoringMixin` reads."""
 
     progress: str = option(
-        "auto", "auto, panel, bar, plain or none. auto is the panel on a terminal, plain lines elsewhere."
+        "auto",
+        "auto, panel, bar, plain or none. auto is the panel on a terminal, and plain lines elsewhere or with "
+        "disable_tqdm.",
     )
     max_epochs: int | None = option(
-        None, "Stop after this many epochs, evaluating and saving. The schedule is unchanged."
+        None,
+        "Stop after this many whole epochs, evaluating and saving. "
+        "The schedule is still that of num_train_epochs or max_steps.",
     )
     run_store: str | None = option(None, "SQLite file that records the run for `axo runs`.")
-    tracing: bool = option(False, "Emit OpenTelemetry spans and metrics.")
+    tracing: bool = option(False, "Emit OpenTelemetry spans and metrics. Needs the tracing extra.")
 
     def __post_init__(self) -> None:
         getattr(super(), "__post_init__", lambda: None)()

@@ -12,6 +12,8 @@ from axo_core.parallel.schemes import choose_scheme
 
 @dataclass
 class SequenceParallelOptions:
+    """The arguments that `SequenceParallelMixin` reads."""
+
     sequence_parallel_degree: int = option(1, "Consecutive ranks that share each row.")
     sequence_parallel_scheme: str = option(
         "auto", "`ulysses` deals heads to ranks, `allgather` gathers keys; `auto` moves the fewest bytes."

@@ -1,0 +1,1 @@
+"""Scripts that make the manual's generated pages and its site."""
