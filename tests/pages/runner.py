@@ -77,7 +77,7 @@ def _run(block, names, later):
 
 def _check_keys(command):
     """What can be checked of a command that is not run: the config and the flags of `axo train`."""
-    training = re.search(r"\b(?:axo|-m axo_core) train (.*)", command)
+    training = re.search(r"\baxo(?:_core)? train (.*)", command)
     if training:
         read_settings(shlex.split(training[1], comments=True), _OPTIONS)
 

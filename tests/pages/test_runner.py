@@ -63,7 +63,7 @@ def test_only_sizes_shrink():
 @pytest.mark.parametrize(
     "command",
     [
-        "axo train examples/distill_lora.yaml",
+        "axo train examples/distill_lora.yaml --max_steps 1",
         "python examples/charts.py draw\naxo train examples/charts.yaml --max_steps 1",
     ],
     ids=["teacher", "images"],
