@@ -11,11 +11,13 @@ from torch import Tensor
 from axo_core.attention.segments import VARLEN_KEYS, Segments
 from axo_core.batch.batch import Batch, ColumnKind, Columns
 from axo_core.data.example import Example, Row
-from axo_core.data.layouts import COLUMNS, GROUP_COLUMNS, SUFFIXES, has_length, layout_of
+from axo_core.data.layouts import COLUMNS, GROUP_COLUMNS, SUFFIX_COLUMNS, has_length, layout_of
 from axo_core.labels import IGNORE
 
 SHORTEST_ROW = 2  # one token would look like a decoding step to a model
-OWN_COLUMNS = frozenset({*COLUMNS, "position_ids", "shift_labels", "sample_ids", "pair_roles", "use_cache"})
+OWN_COLUMNS = frozenset(
+    {*COLUMNS, *SUFFIX_COLUMNS, "position_ids", "shift_labels", "sample_ids", "pair_roles", "use_cache"}
+)
 
 
 class PackedCollator:
@@ -106,7 +108,7 @@ def further_columns(
     columns: dict[str, Tensor | list[object]] = {}
     kinds = {}
     for name in sources[0] if sources else ():
-        if name in OWN_COLUMNS or (name in (*GROUP_COLUMNS, SUFFIXES) and "input_ids" not in sources[0]):
+        if name in OWN_COLUMNS or (name in GROUP_COLUMNS and "input_ids" not in sources[0]):
             continue
         if any(name not in row for row in sources):
             raise ValueError(f"Some samples have the column {name!r} and others do not.")

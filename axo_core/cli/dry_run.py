@@ -13,15 +13,17 @@ from dataclasses import fields
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 from typing import cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
 from axo_core.attention import dispatch, first_use
 from axo_core.attention.cuda import EFFICIENT, FLASH, Flash
+from axo_core.batch.batch import Batch
 from axo_core.cli.defaults import BITSANDBYTES_OPTIMIZER
 from axo_core.cli.job import Job
 from axo_core.cli.pack_memory import Estimate, Footprint, Question
@@ -35,7 +37,9 @@ from axo_core.loading.options import ModelOptions
 from axo_core.loading.precision import COMPUTE_DTYPES
 from axo_core.loading.tokenizer import load_tokenizer
 from axo_core.model.probes.tools import random_tokens
-from axo_core.objectives import ObjectiveOptions
+from axo_core.objectives import ObjectiveOptions, objective_of
+from axo_core.objectives.base import HeadKind, Metrics, Objective, Scores, Unit
+from axo_core.objectives.sequence import SequenceObjective
 from axo_core.options import OptionValues
 from axo_core.trainer.arguments import LossOptions
 from axo_core.trainer.mixins.optimizer import OptimizerOptions
@@ -63,11 +67,19 @@ class _LikeFlex(Flash):
         return None
 
 
+class _SumOfScalars(Objective):
+    unit, head = Unit.GROUP, HeadKind.SCALAR
+
+    def loss(self, batch: Batch, scores: Scores) -> tuple[Tensor, Metrics]:
+        return scores.values.sum(), {}
+
+
 class DryRun:
     """A trainer that has taken a step, so that its model is probed and its optimizer has its state."""
 
     def __init__(self, given: OptionValues, hollow: Hollow, memory: Memory, folder: Path) -> None:
-        job = Job(_settings(given) | {"output_dir": str(folder)})
+        settings, stand_in = _with_stand_in(_settings(given))
+        job = Job(settings | {"output_dir": str(folder)}, function=stand_in)
         device.place(job.args)
         self.memory, self.has_groups = memory, job.objective.counts_groups
         gc.collect()
@@ -77,7 +89,8 @@ class DryRun:
         others = {key: _hollow_frozen_model(name, job.options, dtype) for key, name in job.frozen_models.items()}
         self.weights = memory.live - self.before
         with hollow.probing():
-            self.trainer = AxolotlTrainer(self.model, job.args, train_dataset=self._rows(1, _SHORT), **others)
+            rows = self._rows(1, _SHORT)
+            self.trainer = AxolotlTrainer(self.model, job.args, train_dataset=rows, objective=stand_in, **others)
             self.trainer.train()
 
     def footprint(self, tokens: int, longest: int, accumulates: bool, ranks: int = 1) -> Footprint:
@@ -167,15 +180,6 @@ def _settings(given: OptionValues) -> OptionValues:
     settings = {key: value for key, value in given.items() if key in _KEPT}
     is_declined = given.get("bf16") is False or given.get("dtype") in ("float32", "float16")
     settings["bf16"] = bool(given.get("bf16") or given.get("fp16") or not is_declined)
-    if settings.get("objective") == "distill" and not settings.get("teacher_model_name_or_path"):  # a stored top k
-        settings = {key: value for key, value in settings.items() if not key.startswith(("objective", "distill_"))}
-    if settings.get("objective") == "kto":  # its pass with a gradient is that of DPO
-        settings = {key: value for key, value in settings.items() if not key.startswith("kto_")} | {"objective": "dpo"}
-    if settings.get("objective") == "classify":  # a few more labels take no memory to speak of
-        settings |= {"objective": "reward", "class_names": None}
-    if settings.get("objective") == "dpo" and not settings.get("ref_model_name_or_path"):  # its scores are stored
-        settings = {key: value for key, value in settings.items() if not key.startswith("dpo_")}
-        settings["objective"] = "simpo"
     if BITSANDBYTES_OPTIMIZER.match(str(settings.get("optim"))):  # it has no kernels for the emulated device
         settings = {key: value for key, value in settings.items() if key not in ("optim", "optim_args")}
     if "flash" in str(settings.get("attn_implementation")):  # it keeps what torch's own kernel keeps
@@ -183,6 +187,20 @@ def _settings(given: OptionValues) -> OptionValues:
     if settings.get("load_in_8bit"):
         settings["fused_layers"] = False
     return settings | _QUIET | _ONE_STEP
+
+
+def _with_stand_in(settings: OptionValues) -> tuple[OptionValues, Objective | None]:
+    """Made-up rows have no labels or stored scores. An objective that reads those gives way to one of its memory."""
+    objective = objective_of(SimpleNamespace(**settings))
+    chosen = {each.name for each in fields(ObjectiveOptions)} - {"disable_dropout"}
+    plain = {key: value for key, value in settings.items() if key not in chosen}
+    if objective.has_scalar_head:
+        return plain, _SumOfScalars()
+    if objective.reference and not objective.is_online:
+        has_model = bool(settings.get("ref_model_name_or_path"))
+        return plain, SequenceObjective(lambda responses: responses.logp.sum(1), reference=has_model)
+    lacks_teacher = objective.teacher and not settings.get("teacher_model_name_or_path")
+    return plain if lacks_teacher else settings, None
 
 
 def _hollow_model(job: Job) -> tuple[PreTrainedModel, int]:

@@ -27,7 +27,7 @@ from axo_core.loading.precision import describe_precision
 from axo_core.loading.tokenizer import adopt_template, has_own_turn_end, load_tokenizer
 from axo_core.loading.untrained_rows import untrained_targets
 from axo_core.model.structure import context_length
-from axo_core.objectives import objective_of
+from axo_core.objectives import WITH_REFERENCE, objective_of
 from axo_core.objectives.base import Objective
 from axo_core.objectives.sequence import as_objective
 from axo_core.options import OptionValues, option
@@ -187,7 +187,9 @@ def _frozen_models(options: ModelOptions, objective: Objective) -> dict[str, str
     """The trainer's keyword for each reference or teacher that is named."""
     found = {"ref_model": options.ref_model_name_or_path, "teacher_model": options.teacher_model_name_or_path}
     if found["ref_model"] and not objective.reference:
-        raise ValueError("ref_model_name_or_path would have no effect without objective: dpo or kto, or grpo_beta.")
+        raise ValueError(
+            f"ref_model_name_or_path would have no effect without objective: {WITH_REFERENCE}, or grpo_beta."
+        )
     if found["teacher_model"] and not objective.teacher:
         raise ValueError("teacher_model_name_or_path would have no effect without objective: distill.")
     if objective.teacher and objective.is_online and not found["teacher_model"]:

@@ -38,7 +38,7 @@ Training:
   --resume_from_checkpoint       auto (continue or start), or a checkpoint's folder
   --sample_packing               fill each row with several samples [false]
   --tree_packing                 also compute each shared prefix once [false]
-  --objective                    sft, orpo, dpo, simpo, kto, distill, grpo, reward or classify
+  --objective                    what to train, such as dpo or grpo; `--help objective` lists all
   --orpo_alpha                   train ORPO on preference pairs, with this weight (such as 0.1)
   --teacher_model_name_or_path   the teacher for distill
   --num_train_epochs             passes over the data [3]

@@ -32,8 +32,11 @@ from transformers import PreTrainedTokenizerBase
 from axo_core.data.arrow import arrow_parts, as_python, column_names, has_transform
 from axo_core.data.chat.template import start_ids
 from axo_core.data.example import NewRow
+from axo_core.data.layouts import SUFFIXES
 from axo_core.data.readers.tables import is_numeric_cell
 from axo_core.data.summary import Summary
+
+_TYPES = {SUFFIXES: pa.list_(pa.list_(pa.int32()))}  # which the values do not show if all lists are empty
 
 
 def cached_dataset(
@@ -117,32 +120,42 @@ def _write(batches: Iterable[list[NewRow] | pa.Table], folder: Path, summary: Su
                 count += len(table)
     summary.require_samples(title)
     try:
-        unified = pa.unify_schemas(list(schemas.values()), promote_options="permissive")
-        _join(list(schemas), unified, textual, folder / "rows.arrow")
+        typed = [_with_numbers(part, schema, textual) for part, schema in schemas.items()]
+        _join(schemas, pa.unify_schemas(typed, promote_options="permissive"), folder / "rows.arrow")
     except pa.ArrowException as error:
         raise ValueError(f"A kept column changes its type from row to row ({error}). Give it one type.") from None
     return count
 
 
 def _table(rows: list[NewRow] | pa.Table, textual: set[str]) -> pa.Table:
-    """Adds to `textual` the columns that hold anything but a table's cells that are numbers."""
+    """Adds to `textual` the columns that hold any text but a table's cells that are numbers."""
     if isinstance(rows, pa.Table):
         textual.update(rows.column_names)
         return rows
     columns = {name: [row.get(name) for row in rows] for name in column_names(rows)}
-    textual.update(name for name in columns.keys() - textual if not all(map(is_numeric_cell, columns[name])))
-    return pa.table({name: _array(name, values) for name, values in columns.items()})
+    table = pa.table({name: _array(name, values) for name, values in columns.items()})
+    textual.update(name for name in _of_text(table.schema) - textual if not all(map(is_numeric_cell, columns[name])))
+    return table
 
 
-def _join(parts: list[Path], schema: pa.Schema, textual: set[str], target: Path) -> None:
-    """Write the parts as one file, in which a table's columns that are not `textual` are numbers."""
-    for name in set(schema.names) - textual:
-        cells = (cell for part in parts for batch in _batches(part) for cell in _cells(batch, name))
+def _of_text(schema: pa.Schema) -> set[str]:
+    return {field.name for field in schema if pa.types.is_string(field.type)}
+
+
+def _with_numbers(part: Path, schema: pa.Schema, textual: set[str]) -> pa.Schema:
+    """The part's schema, in which a table's columns that are not `textual` are numbers."""
+    for name in _of_text(schema) - textual:
+        cells = (cell for batch in _batches(part) for cell in batch[name].to_pylist())
         with closing(cells):
             whole = all(cell.lstrip("-").isdigit() for cell in cells)
         schema = schema.set(schema.get_field_index(name), pa.field(name, pa.int64() if whole else pa.float64()))
-    if len(parts) == 1 and set(schema.names) == textual:
-        parts[0].rename(target)
+    return schema
+
+
+def _join(parts: dict[Path, pa.Schema], schema: pa.Schema, target: Path) -> None:
+    """Write the parts as one file with this schema."""
+    if list(parts.values()) == [schema]:
+        next(iter(parts)).rename(target)
         return
     with _writing(target, schema) as writer:
         for part in parts:
@@ -151,11 +164,6 @@ def _join(parts: list[Path], schema: pa.Schema, textual: set[str], target: Path)
                     batch = batch.append_column(name, pa.nulls(len(batch)))
                 writer.write_batch(batch.select(schema.names).cast(schema))
             part.unlink()
-
-
-def _cells(batch: pa.RecordBatch, name: str) -> list[str]:
-    cells: list[str] = batch[name].to_pylist() if name in batch.schema.names else []
-    return cells
 
 
 # Given a name, Arrow keeps the file open after its writer or reader is closed, and Windows cannot rename or delete it.
@@ -176,7 +184,7 @@ def _array(name: str, values: list[object]) -> pa.Array:
         offsets = np.cumsum([0, *map(len, arrays)], dtype=np.int32)
         return pa.ListArray.from_arrays(offsets, np.concatenate(arrays))
     try:
-        return pa.array([as_python(value) for value in values])
+        return pa.array([as_python(value) for value in values], _TYPES.get(name))
     except (pa.ArrowException, OverflowError, UnicodeError) as error:
         raise ValueError(f"The kept column {name!r} cannot be stored ({error}). Give it one type.") from None
 

@@ -10,6 +10,7 @@ from datasets import ClassLabel, Dataset
 
 from axo_core.data.arrow import as_python
 from axo_core.data.chat.messages import Chat, as_structure, as_text, as_turns, is_empty, read_messages, read_tools
+from axo_core.data.chat.template import Template
 from axo_core.data.columns import Layout
 from axo_core.data.encode import Draft, Encoder, as_record
 from axo_core.data.example import NewRow, Row, Tokens
@@ -90,6 +91,9 @@ class ClassEncoder(Encoder):
         chat = Chat(with_context(fields, turns), read_tools(fields.get("tools")), 0)
         text = self.labeller(chat, "all").template.render(chat.messages, chat.tools)
         return np.array(self.tokenizer.encode(text, add_special_tokens=False, verbose=False), np.int32)
+
+    def _note_endings(self, template: Template, train_on: str) -> None:
+        """Nothing is generated, so no stop token is added or missed."""
 
     def _check(self, row: Row, where: str) -> None:
         """No token is a target, so one token is text enough."""

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from functools import cached_property, lru_cache
 from unicodedata import normalize
 
-from axo_core.data.layouts import SUFFIXES, TEACHER_COLUMNS
+from axo_core.data.layouts import SUFFIX_COLUMNS, TEACHER_COLUMNS
 from axo_core.data.summary import excerpt
 
 _TOKEN_FIELDS = (
@@ -48,14 +48,14 @@ _NAMES = {
     "text": ("text",),
     "responses": ("responses", "completions"),
     "scores": ("scores", "rewards"),
-    **{name: (name,) for name in (*_TOKEN_FIELDS, "prompt_ids", "response_ids", SUFFIXES)},
+    **{name: (name,) for name in (*_TOKEN_FIELDS, "prompt_ids", "response_ids", *SUFFIX_COLUMNS)},
 }
 _FIELD_OF = {name: field for field, names in _NAMES.items() for name in names}
 _VENDORS = ("contents", "preferred_output", "non_preferred_output")  # vendors.py renames these
 _CONTEXT = ("system", "history", "tools", "images")
 # In order of precedence: the fields that make a shape, and those that it also reads.
 _SHAPES = (
-    ("tokens", ("input_ids",), _TOKEN_FIELDS),
+    ("tokens", ("input_ids",), (*_TOKEN_FIELDS, *SUFFIX_COLUMNS)),
     ("preference", ("chosen", "rejected", "prompt"), ("input", *_CONTEXT)),
     ("preference", ("chosen", "rejected", "messages"), _CONTEXT),
     ("preference", ("chosen", "rejected"), ("input", *_CONTEXT)),
@@ -64,7 +64,7 @@ _SHAPES = (
     ("input and output", ("input", "completion"), _CONTEXT),
     ("text", ("text",), ()),
     ("scored group", ("responses", "scores", "prompt"), ("input", *_CONTEXT)),
-    ("scored tokens", ("prompt_ids", "response_ids", "scores"), (SUFFIXES,)),
+    ("scored tokens", ("prompt_ids", "response_ids", "scores"), SUFFIX_COLUMNS),
 )
 _PROMPT_SHAPES = (
     ("prompt tokens", ("prompt_ids",), ()),

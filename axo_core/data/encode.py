@@ -19,8 +19,9 @@ from axo_core.data.chat.template import Template, any_of, resolve_template, star
 from axo_core.data.chat.trained_text import Rendered
 from axo_core.data.columns import Columns, Layout, plain_name
 from axo_core.data.example import NewRow, Row, Tokens
-from axo_core.data.layouts import layout_of
+from axo_core.data.layouts import SUFFIX_COLUMNS, layout_of
 from axo_core.data.length_limit import USUAL_LENGTH, fit_row, sample_limit
+from axo_core.data.margins import with_numeric_margin
 from axo_core.data.marks import check_record, has_prompt, is_bad_answer
 from axo_core.data.media.encode import ImageEncoder, SampleImages, with_images
 from axo_core.data.media.files import ImageFile
@@ -30,6 +31,7 @@ from axo_core.data.media.turns import HOLD_TURNS, RecordImages, column_images, h
 from axo_core.data.nested import with_nested_fields
 from axo_core.data.readers.jsonfile import check_limits
 from axo_core.data.shapes import Side, each_turn, is_scored, read_sides
+from axo_core.data.suffixes import read_suffixes
 from axo_core.data.summary import Summary, UnusableRow, excerpt
 from axo_core.data.token_labels import Tokenised, TokenLabeller
 from axo_core.data.tokenised import read_group, read_tokens
@@ -214,6 +216,7 @@ class Encoder:
             raise ValueError('train_on="all" does not apply to preference pairs. Use orpo_nll_on_prompt.')
         if layout.shape == "scored tokens":
             draft.row = read_group(fields)
+            draft.row |= read_suffixes(fields, draft.row)
             return [draft]
         if is_scored(layout.shape, fields):
             if self.train_on == "all":
@@ -221,6 +224,7 @@ class Encoder:
             draft.shape, draft.scores = "scored group", fields["scores"]
         if layout.shape == "tokens":
             draft.row, real = read_tokens(fields, self.train_on == "all")
+            draft.row |= read_suffixes(fields, draft.row)
             for name, value in draft.kept.items():
                 if not real.all() and isinstance(value, list) and len(value) == len(real):
                     draft.kept[name] = list(compress(value, real))
@@ -292,15 +296,19 @@ class Encoder:
             template = Template(self.tokenizer, text, self.template_variables)
             if self.chat_template is None and not self.tokenizer.chat_template:
                 self.summary.remark('the tokenizer has no chat template, so the "plain" format was used')
-            if template.missing_stop:
-                self.summary.remark(f"the chat template has no stop token, so {template.missing_stop} ends each sample")
-            elif not template.ends_with_token:
-                self.summary.remark("the chat template ends an answer with no special token to stop generation at")
-            for end in {template.closing, template.handoffs[1]} - {template.handoffs[0]} if train_on != "all" else ():
-                self.summary.correct("ends", self.tokenizer.encode(end, add_special_tokens=False))
+            self._note_endings(template, train_on)
             self.summary.has_chats = True
             self._labellers[key] = Labeller(template, train_on)
         return self._labellers[key]
+
+    def _note_endings(self, template: Template, train_on: str) -> None:
+        if template.missing_stop:
+            stop = template.missing_stop
+            self.summary.remark(f"the chat template has no stop token, so {stop} ends each sample of a language model")
+        elif not template.ends_with_token:
+            self.summary.remark("the chat template ends an answer with no special token to stop generation at")
+        for end in {template.closing, template.handoffs[1]} - {template.handoffs[0]} if train_on != "all" else ():
+            self.summary.correct("ends", self.tokenizer.encode(end, add_special_tokens=False))
 
     def _tokenise(self, drafts: list[Draft]) -> Iterator[tuple[Tokens, object]]:
         """Each side's ids, and its encoding if the tokenizer tracks offsets."""
@@ -317,7 +325,7 @@ class Encoder:
         if not all(layout_of(row).count_targets(row)):
             raise UnusableRow("there is no trainable token")
         self._first = self._first or (where, set(row))
-        different = set(row) ^ self._first[1]
+        different = (set(row) ^ self._first[1]) - {*SUFFIX_COLUMNS}
         if different:
             what = "preference pairs" if "rejected_labels" in different else "rows with position_ids"
             what = "scored groups" if "response_ids" in different else what
@@ -328,7 +336,10 @@ class Encoder:
         limit = sample_limit(self.max_seq_length, self.context)
         if self.max_seq_length is None and draft.shape == "text" and strategy == "split":
             limit = USUAL_LENGTH
-        rows = fit_row({**draft.kept, **row}, limit, strategy, self.summary, draft.where)
+        whole = {**draft.kept, **row}
+        if "margin" not in self.columns.keep:
+            whole = with_numeric_margin(whole, self.summary, draft.where)
+        rows = fit_row(whole, limit, strategy, self.summary, draft.where)
         for piece in rows:
             piece["length"] = layout_of(piece).packed_length(piece)
             piece[TARGETS] = sum(layout_of(piece).count_targets(piece))

@@ -15,7 +15,8 @@ from axo_core.labels import IGNORE
 TOKEN_COLUMNS = ("input_ids", "labels", "rejected_input_ids", "rejected_labels")
 COLUMNS = (*TOKEN_COLUMNS, "attention_mask", "rejected_attention_mask", "prompt_attention_mask")
 GROUP_COLUMNS = ("prompt_ids", "response_ids", "scores")
-SUFFIXES = "suffix_ids"  # of a group, if given: what a template writes after each response's last trained token
+# For a scalar head, if given: the tokens that each response ends with, and how many of its own last ones they replace.
+SUFFIX_COLUMNS = SUFFIXES, REPLACED = "suffix_ids", "suffix_replaces"
 LOSS_MASKS = ("completion_mask", "assistant_masks")
 MASK_COLUMNS = (*LOSS_MASKS, "seq_lengths")
 TEACHER_COLUMNS = ("teacher_token_ids", "teacher_logprobs")
@@ -141,6 +142,17 @@ class PairLayout(SampleLayout):
     def teaches(self, row: Row) -> bool:
         return super().teaches(row) and not np.array_equal(row["input_ids"], row["rejected_input_ids"])
 
+    def cut(self, row: Row, start: int, stop: int) -> NewRow:
+        return super().cut(row, start, stop) | self._cut_suffixes(row, stop)
+
+    def _cut_suffixes(self, row: Row, stop: int) -> NewRow:
+        if row.get(SUFFIXES) is None:
+            return {}
+        lengths = np.array(self.lengths(row))
+        starts = lengths - np.asarray(0 if row.get(REPLACED) is None else row[REPLACED])
+        suffixes = [suffix[: max(0, stop - at)] for suffix, at in zip(row[SUFFIXES], starts, strict=True)]
+        return {SUFFIXES: suffixes, REPLACED: (lengths.clip(max=stop) - starts).clip(min=0).tolist()}
+
 
 class GroupLayout(PairLayout):
     """`prompt_ids`, and a list of `response_ids` with one of `scores` each. Every token of a response is trained."""
@@ -176,32 +188,22 @@ class GroupLayout(PairLayout):
         return []
 
     def cut(self, row: Row, start: int, stop: int) -> NewRow:
-        room, responses = max(0, stop - len(row["prompt_ids"])), row["response_ids"]
-        part = {**row, "response_ids": [each[:room] for each in responses]}
-        if row.get(SUFFIXES) is not None:
-            part[SUFFIXES] = [
-                end[: max(0, room - len(each))] for end, each in zip(row[SUFFIXES], responses, strict=True)
-            ]
-        return part
+        room = max(0, stop - len(row["prompt_ids"]))
+        return {**row, "response_ids": [each[:room] for each in row["response_ids"]], **self._cut_suffixes(row, stop)}
 
     def tokens(self, row: Row) -> Ints:
         return np.concatenate([row["prompt_ids"], *row["response_ids"]])
 
-    def as_pair(self, row: Row, suffixes: bool = False) -> NewRow | None:
-        """The best and the worst response, of which the first wins a tie. None if all scores are equal.
-
-        With `suffixes` each ends as its whole conversation does, which is where a scalar head is read.
-        """
+    def as_pair(self, row: Row) -> NewRow | None:
+        """The best and the worst response, of which the first wins a tie. None if all scores are equal."""
         (example,) = self.examples(row)
         best, worst = int(np.argmax(example.scores)), int(np.argmin(example.scores))
         if best == worst:
             return None
-        pair = {name: value for name, value in row.items() if name not in (*GROUP_COLUMNS, SUFFIXES)}
+        pair = {name: value for name, value in row.items() if name not in (*GROUP_COLUMNS, *SUFFIX_COLUMNS)}
         for prefix, number in zip(PAIR.prefixes, (best, worst), strict=True):
             sequence = example.sequences[number]
-            suffix = np.asarray(row[SUFFIXES][number] if suffixes and row.get(SUFFIXES) is not None else (), np.int64)
-            pair[f"{prefix}input_ids"] = np.append(sequence.ids, suffix)
-            pair[f"{prefix}labels"] = np.append(sequence.labels, np.full_like(suffix, IGNORE))
+            pair |= {f"{prefix}input_ids": sequence.ids, f"{prefix}labels": sequence.labels}
         return pair | ({"length": PAIR.packed_length(pair)} if "length" in row else {})
 
 

@@ -15,6 +15,7 @@ from axo_core.data.cache import cached_dataset, dataset_digest
 from axo_core.data.example import NewRow, Row
 from axo_core.data.layouts import GROUP, layout_of
 from axo_core.data.media.spans import spans_of, within_limit
+from axo_core.data.suffixes import with_suffixes
 from axo_core.data.summary import Summary
 
 STRATEGIES = ("drop", "truncate", "split", "raise")
@@ -160,7 +161,7 @@ def _refusal(size: int, max_seq_length: int, count: int = 1) -> str:
 def best_and_worst(row: Row, summary: Summary, where: str, suffixes: bool = False) -> list[NewRow]:
     """The pair, or nothing. `summary` counts a group that is dropped."""
     try:
-        pair = GROUP.as_pair(row, suffixes)
+        pair = GROUP.as_pair(with_suffixes(row) if suffixes else row)
     except ValueError as error:
         raise ValueError(f"{where}: {error}") from None
     if pair is None:

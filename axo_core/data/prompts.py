@@ -12,7 +12,7 @@ from axo_core.data.chat.trained_text import Rendered
 from axo_core.data.columns import Layout
 from axo_core.data.encode import OPENS_RECORD, TARGETS, Draft, Encoder, as_record
 from axo_core.data.example import NewRow, Row, Tokens
-from axo_core.data.layouts import COLUMNS, MASK_COLUMNS, SAMPLE, SUFFIXES
+from axo_core.data.layouts import COLUMNS, MASK_COLUMNS, SAMPLE, SUFFIX_COLUMNS
 from axo_core.data.length_limit import drop_reason
 from axo_core.data.media.encode import with_images
 from axo_core.data.media.marks import IMAGE_MARK
@@ -23,7 +23,7 @@ from axo_core.data.summary import EMPTY_PROMPT, UnusableRow
 from axo_core.data.tokenised import integers, read_tokens
 from axo_core.labels import IGNORE
 
-_OF_TOKENS = {*COLUMNS, *MASK_COLUMNS, "position_ids", "shift_labels", "response_ids", SUFFIXES}
+_OF_TOKENS = {*COLUMNS, *MASK_COLUMNS, "position_ids", "shift_labels", "response_ids", *SUFFIX_COLUMNS}
 
 
 class PromptEncoder(Encoder):

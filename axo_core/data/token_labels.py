@@ -11,6 +11,7 @@ from axo_core.data.chat.trained_text import Rendered
 from axo_core.data.example import NewRow, Tokens
 from axo_core.data.layouts import common_length
 from axo_core.data.marks import without
+from axo_core.data.suffixes import suffix_columns
 from axo_core.data.summary import Summary
 from axo_core.data.tokenised import first_label, group_row, pair_row
 from axo_core.labels import IGNORE
@@ -44,11 +45,20 @@ class TokenLabeller:
             texts = [side.rendered for side in sides]
             if not all(other.text.startswith(one.text[: one.prompt_end].rstrip()) for one in texts for other in texts):
                 raise ValueError(f"the chat template renders the prompt differently on the two sides. {ADVICE}")
+        plain = [self._plain(side, documents) for side in sides]
         if scores is None:
-            return pair_row(ids[0], labels[0], ids[1], labels[1], prompt)
+            row = pair_row(ids[0], labels[0], ids[1], labels[1], prompt)
+            return row if all(map(np.array_equal, ids, plain)) else row | suffix_columns(ids, plain)
         responses = [_response(*each, prompt) for each in zip(ids, labels, strict=True)]
-        suffixes = [whole[prompt + len(response) :] for whole, response in zip(ids, responses, strict=True)]
-        return group_row(ids[0][:prompt], responses, scores, suffixes)
+        trained = [whole[: prompt + len(response)] for whole, response in zip(ids, responses, strict=True)]
+        return group_row(ids[0][:prompt], responses, scores) | suffix_columns(trained, plain)
+
+    def _plain(self, side: Tokenised, is_document: bool) -> Tokens:
+        """What transformers makes of it, with nothing added for a model that generates."""
+        text = side.rendered.without_additions()
+        if text == side.rendered.text and not is_document:
+            return side.ids
+        return np.array(self.tokenizer.encode(text, add_special_tokens=is_document, verbose=False), np.int32)
 
     def _document(self, ids: Tokens) -> Tokens:
         """Bare text between one start token, if the tokenizer uses one, and one end token."""

@@ -7,14 +7,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from axo_core.data.chat.messages import as_structure
 from axo_core.data.example import Ints, NewRow, Row, Tokens
-from axo_core.data.layouts import LOSS_MASKS, MASK_COLUMNS, SUFFIXES, checked_scores, common_length
+from axo_core.data.layouts import LOSS_MASKS, MASK_COLUMNS, SUFFIX_COLUMNS, checked_scores, common_length
 from axo_core.data.summary import EMPTY_PROMPT, EMPTY_RESPONSE, IDENTICAL, UnusableRow, excerpt
 from axo_core.labels import IGNORE
 
 
 def read_tokens(fields: Row, train_all: bool) -> tuple[NewRow, NDArray[np.bool_]]:
     """A row without its padding, and which of the given positions that leaves."""
-    given = {name: integers(value, name) for name, value in fields.items() if value is not None}
+    given = {name: integers(x, name) for name, x in fields.items() if x is not None and name not in SUFFIX_COLUMNS}
     if not len(given.get("input_ids", ())):
         raise UnusableRow("there are no tokens")
     ids, labels, real = _side(given, "", train_all)
@@ -55,21 +55,16 @@ def read_group(fields: Row) -> NewRow:
     if not isinstance(responses, list | tuple):
         raise ValueError(f"response_ids must be a list of lists, but is {excerpt(responses)}.")
     prompt = integers(fields["prompt_ids"], "prompt_ids")
-    suffixes = as_structure(fields.get(SUFFIXES), SUFFIXES) or [[]] * len(responses)
-    if not isinstance(suffixes, list | tuple) or len(suffixes) != len(responses):
-        raise ValueError(f"{SUFFIXES} must have a list for each response, but is {excerpt(suffixes)}.")
-    ends = [integers(suffix, "a suffix") for suffix in suffixes]
-    return group_row(prompt, [integers(response, "a response") for response in responses], fields["scores"], ends)
+    return group_row(prompt, [integers(response, "a response") for response in responses], fields["scores"])
 
 
-def group_row(prompt: Tokens, responses: list[Tokens], scores: object, suffixes: list[Tokens]) -> NewRow:
+def group_row(prompt: Tokens, responses: list[Tokens], scores: object) -> NewRow:
     numbers = checked_scores(as_structure(scores, "scores"), len(responses))
     if not len(prompt):
         raise UnusableRow(EMPTY_PROMPT)
     if not responses or not all(map(len, responses)):
         raise UnusableRow(EMPTY_RESPONSE)
-    row = {"prompt_ids": prompt, "response_ids": [each.tolist() for each in responses], "scores": list(numbers)}
-    return row | {SUFFIXES: [each.tolist() for each in suffixes]}
+    return {"prompt_ids": prompt, "response_ids": [each.tolist() for each in responses], "scores": list(numbers)}
 
 
 def first_label(labels: ArrayLike) -> int:

@@ -11,7 +11,7 @@ from axo_core.data.cache import cached_dataset, dataset_digest
 from axo_core.data.encode import Draft, Encoder, as_record
 from axo_core.data.example import NewRow, Row, TokenSequence
 from axo_core.data.label_column import LABEL, LabelledColumns, spelled
-from axo_core.data.layouts import COLUMNS, GROUP_COLUMNS, MASK_COLUMNS, SUFFIXES, layout_of
+from axo_core.data.layouts import COLUMNS, GROUP_COLUMNS, MASK_COLUMNS, SUFFIX_COLUMNS, layout_of
 from axo_core.data.length_limit import BATCH_ROWS, remade
 from axo_core.data.summary import Summary, excerpt
 from axo_core.data.tokenised import read_group, with_masks_applied
@@ -19,7 +19,7 @@ from axo_core.labels import IGNORE
 
 MISMATCHED = "mismatched_ids"  # the completion of the row before
 _VERDICTS = {"true": 1.0, "1": 1.0, "false": 0.0, "0": 0.0}
-_REPLACED = {*COLUMNS, *GROUP_COLUMNS, *MASK_COLUMNS, SUFFIXES, LABEL, "position_ids", "shift_labels", "length"}
+_REMADE = {*COLUMNS, *GROUP_COLUMNS, *MASK_COLUMNS, *SUFFIX_COLUMNS, LABEL, "position_ids", "shift_labels", "length"}
 _NUMBER = "_axo_response"
 
 
@@ -76,7 +76,7 @@ def single_responses(row: Row) -> list[NewRow]:
             "it is neither one sample with a `label`, nor a pair or a scored group. Prepare the data with "
             "prepare_dataset(..., unpaired=True)."
         )
-    further = {name: value for name, value in row.items() if name not in _REPLACED}
+    further = {name: value for name, value in row.items() if name not in _REMADE}
     scores = example.scores or [row[LABEL]]
     return [
         {**further, **_prompt_and_response(sequence, layout.is_group), "scores": [verdict(score)]}

@@ -13,6 +13,7 @@ from axo_core.heads import name_classes, names_classifier, score_layer
 from axo_core.loading.adapters import read_adapter_config
 from axo_core.loading.options import ModelOptions
 from axo_core.loading.tokenizer import set_stop_tokens
+from axo_core.objectives import WITH_SCALAR_HEAD
 
 
 def follow_adapter(options: ModelOptions, config: PreTrainedConfig) -> None:
@@ -46,7 +47,7 @@ def require_language_model(options: ModelOptions, config: PreTrainedConfig) -> N
         found = name if names_classifier(config) else "lora_task_type"
         raise ValueError(
             f"{found} names a model with a scalar head, which gives scores and predicts no tokens. It goes with "
-            "objective: reward or classify, or in reward_funcs."
+            f"objective: {WITH_SCALAR_HEAD}, or in reward_funcs."
         )
 
 

@@ -103,9 +103,7 @@ class Passes:
     def _plan(self, batch: Batch, runner: Runner) -> list[Pass]:
         """A subclass's loss may call the model on the padded rows, so there the padding counts."""
         unpadded = not (batch.is_packed or runner.demands.has_own_loss or runner.why_padded(batch))
-        limit = self.limit * runner.ranks.sequence_degree
-        if self.of_rollouts and math.isinf(limit):
-            limit = limit_for_rollouts(batch, runner.device, runner.ranks.sequence_degree)
+        limit = pass_limit(batch, self.limit, self.of_rollouts, runner.device, runner.ranks.sequence_degree)
         return plan_passes(batch, limit, self.together, unpadded)
 
     def _run(
@@ -142,11 +140,13 @@ class Passes:
             logger.warning("Out of memory: the step starts again with max_tokens_per_pass=%d.", self.limit)
 
 
-def limit_for_rollouts(batch: Batch, device: torch.device, sequence_degree: int = 1) -> int:
-    """The tokens in a pass, where no option sets them."""
+def pass_limit(batch: Batch, given: float, of_rollouts: bool, device: torch.device, sharing: int = 1) -> float:
+    """The tokens in a pass that so many ranks are `sharing`. Each computes at most the `given` ones, if that is set."""
+    if math.isfinite(given) or not of_rollouts:
+        return given * sharing
     usual = _ROLLOUT_TOKENS_ON_CPU if device.type == "cpu" else _ROLLOUT_TOKENS_ON_ACCELERATOR
     longest = int(batch["position_ids"].max()) + 1
-    return max(usual * sequence_degree, _ROLLOUTS_IN_A_PASS * longest)
+    return max(usual * sharing, _ROLLOUTS_IN_A_PASS * longest)
 
 
 def _can_retry(runner: Runner) -> bool:

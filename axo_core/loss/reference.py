@@ -218,7 +218,7 @@ def _score_witness(model: nn.Module, runner: Runner) -> tuple[NDArray[np.float32
     tokens = random_tokens(model, 32)
     prompt, chosen, rejected = tokens[:8], tokens[8:20], tokens[20:]
     pair = {"input_ids": prompt + chosen, "rejected_input_ids": prompt + rejected, "prompt_attention_mask": [1] * 8}
-    values, _ = runner.read(model, PackedCollator()([pair]))
+    values, _ = runner.read(model, PackedCollator()([pair]), fused_layers=False)  # which a hook may turn off
     rounding = _ROUNDING if values.is_cpu else _ROUNDING_IN_TF32
     if runner.is_half or any(weight.dtype not in (torch.float32, torch.float64) for weight in model.parameters()):
         rounding = _ROUNDING_IN_HALF

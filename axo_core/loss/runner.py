@@ -17,7 +17,7 @@ from axo_core.data.media.images import Images
 from axo_core.data.media.processor import ImageReader
 from axo_core.model.capabilities import NOT_ASKED, with_images
 from axo_core.model.forward import Scorer, ScoreRequest
-from axo_core.model.patches.fused_layers import remove_patches
+from axo_core.model.patches.fused_layers import fusing_in_any_mode, remove_patches
 from axo_core.model.probes.tools import untouched
 from axo_core.model.structure import is_sharded, may_not_shift_labels, model_name, unwrapped
 from axo_core.model.users_code import KnownUsersCode, find_users_code
@@ -178,13 +178,18 @@ class Runner:
         self.probed.scorers[model] = scorer
         return scorer
 
-    def read(self, model: nn.Module, batch: Batch, temperature: float = 1.0) -> tuple[Tensor, Batch]:
-        """Each target's log-probability without dropout or a gradient, and the batch on its device."""
+    def read(
+        self, model: nn.Module, batch: Batch, temperature: float = 1.0, fused_layers: bool = True
+    ) -> tuple[Tensor, Batch]:
+        """Each target's log-probability without dropout or a gradient, and the batch on its device.
+
+        With `fused_layers`, the layers that are fused in training are so here too.
+        """
         batch = send_to_device(batch, self.device)
         terms = None if temperature == 1 else Terms(temperature, tempers_all=True)
         with self.autocast():
             scorer, request = self._laid_out(model, batch, ScoreRequest(self.fuses, terms=terms))
-            with untouched(model):
+            with untouched(model), fusing_in_any_mode(fused_layers):
                 values = scorer.score(model, batch, request).values
         return values if terms is None else values[..., LOGPROB], batch
 

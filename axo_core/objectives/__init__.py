@@ -1,12 +1,13 @@
 """The objectives, one file each, and the training arguments that choose one."""
 
+from collections.abc import Callable
 from copy import copy
 from dataclasses import Field, fields, make_dataclass
 from typing import Any
 
 from axo_core.data.example import Row
 from axo_core.data.layouts import GROUP, layout_of
-from axo_core.objectives.base import Objective
+from axo_core.objectives.base import HeadKind, Objective, Unit
 from axo_core.objectives.classify import Classify
 from axo_core.objectives.distill import Distill
 from axo_core.objectives.dpo import Dpo
@@ -42,6 +43,17 @@ ObjectiveOptions: Any = make_dataclass(
 )
 
 
+def _named(suits: Callable[[type[Objective]], bool]) -> str:
+    *others, last = (name for name, cls in OBJECTIVES.items() if suits(cls))
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+# For messages.
+WITH_SCALAR_HEAD = _named(lambda cls: cls.head is HeadKind.SCALAR)
+WITH_REFERENCE = _named(lambda cls: cls.reference is True)
+_COMPARING = _named(lambda cls: cls.unit is Unit.GROUP and not (cls.takes_samples or cls.has_orpo_hooks))
+
+
 def objective_of(args: object) -> Objective:
     """The objective that training arguments choose. An option of another objective is an error."""
     given = {each.name: getattr(args, each.name, each.default) for each in fields(ObjectiveOptions)}
@@ -71,7 +83,7 @@ def check_data(objective: Objective, name: str, row: Row, has_teacher: bool = Fa
         kind = "scored groups" if layout is GROUP else "preference pairs"
         raise ValueError(
             f"{name} holds {kind}, but orpo_alpha is not set, nor an objective that compares responses. "
-            "Set orpo_alpha (such as 0.1), or objective to dpo, simpo, kto or reward."
+            f"Set orpo_alpha (such as 0.1), or objective to {_COMPARING}."
         )
     if takes_groups and not layout.is_group:
         raise ValueError(

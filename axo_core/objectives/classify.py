@@ -99,6 +99,11 @@ class Classify(Objective):
             self._target(label, f"Row {index:,} of {name}")
 
     def complete_row(self, row: Row) -> Row:
+        if LABEL in row and row.get("labels") is not None:
+            raise ValueError(
+                "A sample has `labels` beside its `label`, as a language model's has, so its tokens need not be those "
+                "that a classifier gets in use. Prepare the data with prepare_dataset(..., classify=True)."
+            )
         return {**row, LABEL: self._target(as_python(row[LABEL]), "A sample")} if LABEL in row else row
 
     def loss(self, batch: Batch, scores: Scores) -> tuple[Tensor, Metrics]:

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 from axo_core.batch.batch import Batch, ColumnKind
 from axo_core.batch.dataset import Rows
 from axo_core.data.example import Row
-from axo_core.data.marks import is_missing
+from axo_core.data.margins import as_number
 from axo_core.data.vocabulary import column_of
 from axo_core.objectives.base import HeadKind, Objective, Scores, Statistic, Unit
 from axo_core.options import number, option
@@ -66,10 +66,7 @@ class Reward(Objective):
 
 def _margin(given: object, where: str) -> float:
     """A pair without one has 0."""
-    try:
-        margin = 0.0 if is_missing(given) or given == "" else float(given)  # type: ignore[arg-type]
-    except (TypeError, ValueError):
-        margin = math.nan
+    margin = 0.0 if given is None or given == "" else as_number(given)
     if not math.isfinite(margin):
         raise ValueError(f"{where} has margin={given!r:.60}, which must be a finite number.")
     return margin

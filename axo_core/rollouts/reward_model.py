@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from axo_core.batch.collator import PackedCollator
 from axo_core.batch.last_tokens import with_last_tokens
 from axo_core.batch.sums import response_sums
-from axo_core.data.chat.messages import Message
+from axo_core.data.chat.messages import Message, Tool, read_tools
 from axo_core.heads import score_layer
 from axo_core.model.forward import Scorer, ScoreRequest
 from axo_core.model.patches.attention_function import PackingError
@@ -38,11 +38,21 @@ class RewardModel:
         self.tokenizer: Any = AutoTokenizer.from_pretrained(path) if tokenizer is None else tokenizer
         self._scorer: Scorer | None = None
 
-    def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float]:
+    def __call__(
+        self,
+        prompts: Sequence[Text],
+        completions: Sequence[Text],
+        prompt_ids: Sequence[object] | None = None,
+        tools: Sequence[object] | None = None,
+    ) -> list[float]:
+        """`prompt_ids` and `tools` are the data's columns, if it has them."""
+        absent = [None] * len(prompts)
+        rows = zip(prompts, completions, prompt_ids or absent, tools or absent, strict=True)
         scorer, scores = self._sharing_scorer(), []
         with untouched(self.model):
-            for _, group in groupby(zip(prompts, completions, strict=True), key=lambda each: each[0]):
-                scores.append(self._scores([self._text(prompt + completion) for prompt, completion in group], scorer))
+            for prompt, group in groupby(rows, key=lambda row: row[0]):
+                texts = [self._tokens(prompt, text, ids is not None, read_tools(each)) for _, text, ids, each in group]
+                scores.append(self._scores(texts, scorer))
         return torch.cat(scores).tolist()
 
     def _sharing_scorer(self) -> Scorer | None:
@@ -53,16 +63,25 @@ class RewardModel:
             self._scorer = Scorer(self.model)
         return None if self._scorer.why_no_trees() else self._scorer
 
-    def _text(self, whole: Text) -> str:
-        return whole if isinstance(whole, str) else str(self.tokenizer.apply_chat_template(whole, tokenize=False))
+    def _tokens(self, prompt: Text, completion: Text, has_ids: bool, tools: list[Tool] | None) -> list[int]:
+        """As in training. A prompt that is text is a user's turn, unless the policy got it as tokens."""
+        if isinstance(prompt, str) and isinstance(completion, str) and (has_ids or not self.tokenizer.chat_template):
+            return list(self.tokenizer.encode(prompt + completion))
+        turns = [*_as_turns(prompt, "user"), *_as_turns(completion, "assistant")]
+        return list(self.tokenizer.apply_chat_template(turns, tools=tools, return_dict=False))
 
-    def _scores(self, texts: list[str], scorer: Scorer | None) -> Tensor:
+    def _scores(self, texts: list[list[int]], scorer: Scorer | None) -> Tensor:
         device = device_of(self.model)
         if scorer is not None:
-            rows = [{"input_ids": ids} for ids in self.tokenizer(texts, add_special_tokens=False)["input_ids"]]
+            rows = [{"input_ids": ids} for ids in texts]
             batch = with_last_tokens(PackedCollator()(rows), getattr(text_config(self.model), "pad_token_id", None))
             batch = send_to_device(batch, device)
             with suppress(PackingError):  # at this length, the model treats a text in a way that depends on the row
                 return response_sums(scorer.score(self.model, batch, ScoreRequest(False)).values, batch)[:, 1, 0]
-        alone = (self.tokenizer(text, add_special_tokens=False, return_tensors="pt").to(device) for text in texts)
-        return torch.stack([self.model(**inputs).logits[0, 0] for inputs in alone]).float()
+        alone = (torch.tensor([ids], device=device) for ids in texts)
+        results = [self.model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits[0, 0] for ids in alone]
+        return torch.stack(results).float()
+
+
+def _as_turns(text: Text, role: str) -> list[Message]:
+    return [{"role": role, "content": text}] if isinstance(text, str) else text

@@ -19,11 +19,12 @@ from axo_core.batch.seeding import data_seed
 from axo_core.batch.stream import StreamSettings
 from axo_core.batch.wrappers import Collator, RepackingCollator, RowMap
 from axo_core.data.example import Row
-from axo_core.data.layouts import COLUMNS, GROUP, GROUP_COLUMNS, MASK_COLUMNS, layout_of
+from axo_core.data.layouts import COLUMNS, GROUP, GROUP_COLUMNS, MASK_COLUMNS, SUFFIX_COLUMNS, layout_of
 from axo_core.data.length_limit import NO_LIMIT, sample_limit
 from axo_core.data.marks import checked_row
 from axo_core.data.media.processor import ImageReader
 from axo_core.data.media.spans import SPANS
+from axo_core.data.suffixes import with_suffixes
 from axo_core.data.tokenised import with_masks_applied
 from axo_core.data.vocabulary import is_readable
 from axo_core.model.structure import context_length, is_causal
@@ -147,7 +148,8 @@ class Feeding:
             seen = self.signature_columns()
             ours = [*COLUMNS, "position_ids", "shift_labels", *self.needed_columns, self.args.keep_together or "labels"]
             of_groups = GROUP_COLUMNS if self.objective.counts_groups else ()
-            filtered = _keeping({*seen, *ours, *of_groups, SPANS}, dataset, collator)
+            of_head = SUFFIX_COLUMNS if self.objective.has_scalar_head else ()
+            filtered = _keeping({*seen, *ours, *of_groups, *of_head, SPANS}, dataset, collator)
         else:
             filtered, seen = self.remove_as_stock(dataset, collator), self.signature_columns()
         return _applying_masks(given, filtered, seen, self.has_own_loss) if is_causal(self.model) else filtered
@@ -155,6 +157,8 @@ class Feeding:
     def _with_row_checks(self, collator: Collator, is_eval: bool) -> Collator:
         if self.needed_columns:
             collator = RowMap(collator, self.objective.complete_row)
+        if self.objective.has_scalar_head:
+            collator = RowMap(collator, with_suffixes)
         if self.images is not None or self.checks_rows:
             collator = WithImages(collator, self.images)
         return RowMap(collator, checked_row) if self.checks_rows and not is_eval else collator

@@ -12,6 +12,7 @@ from axo_core.data.vocabulary import is_readable
 from axo_core.heads import names_classifier, score_layer
 from axo_core.loss.runner import Runner, refuse_padding
 from axo_core.model.structure import is_causal, model_name, routes_across_tokens
+from axo_core.objectives import WITH_REFERENCE, WITH_SCALAR_HEAD
 from axo_core.objectives.base import Objective
 from axo_core.packing import MultipackBatchSampler
 
@@ -20,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 def check_second_models(objective: Objective, ref_model: nn.Module | None, teacher: nn.Module | None) -> None:
     if ref_model is not None and not objective.reference:
-        raise ValueError("ref_model would have no effect: only dpo, kto, grpo_beta and reference=True read it.")
+        raise ValueError(f"ref_model would have no effect without {WITH_REFERENCE}, grpo_beta or reference=True.")
     if teacher is not None and not objective.teacher:
         raise ValueError("teacher_model would have no effect without objective='distill'.")
     if teacher is None and objective.teacher and objective.is_online:
@@ -43,7 +44,7 @@ def check_head(objective: Objective, model: nn.Module) -> None:
     if has_scalar_head and not (objective.has_scalar_head or objective.is_cross_entropy):
         raise ValueError(
             f"{objective.setting} needs a causal language model, and {model_name(model)} has a scalar head. Load it "
-            "with AutoModelForCausalLM, or set objective to reward or classify."
+            f"with AutoModelForCausalLM, or set objective to {WITH_SCALAR_HEAD}."
         )
 
 
@@ -87,7 +88,7 @@ def check_setup(runner: Runner, gpus: int, sharing: int) -> None:
         raise ValueError(
             "sample_packing, orpo_alpha, objective, fused_loss and sequence_parallel_degree need a causal "
             f"language model, and {model_name(model)} is not one. For a decoder with a scalar head, set objective to "
-            "reward or classify."
+            f"{WITH_SCALAR_HEAD}."
         )
     if demands.needs_logits == "compute_loss_func" and (demands.fused_loss or not objective.is_cross_entropy):
         option = "fused_loss" if objective.is_cross_entropy else objective.setting

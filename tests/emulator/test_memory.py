@@ -84,6 +84,9 @@ def estimate_runs(settings, folder):
     for name, more in (("dpo", {"optim": "paged_adamw_8bit"}), ("distill", {"teacher_model_name_or_path": other})):
         given = settings["dense"] | {"objective": name} | more
         found[name] = dry_run.DryRun(given, *parts, folder).footprint(PASS, LONGEST, True)
+    for name, more in (("kto", {"kto_beta": 0.2, "ref_model_name_or_path": other}), ("classify", {})):
+        given = settings["dense"] | {"objective": name} | more
+        found[name] = dry_run.DryRun(given, *parts, folder).footprint(PASS, LONGEST, True)
 
     shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
     LlamaConfig(**shape, num_hidden_layers=2, dtype="bfloat16").save_pretrained(folder / "wide")
@@ -115,6 +118,13 @@ def test_a_teacher_counts_in_bfloat16_and_a_reference_without_a_model_does_not(e
     dense, dpo, distill = (estimated[0][name] for name in ("dense", "dpo", "distill"))
     assert (dpo.weights, distill.weights) == (dense.weights, dense.weights * 3 // 2)
     assert dpo.activations == pytest.approx(dense.activations, rel=0.15)
+
+
+def test_a_reference_model_counts_and_a_scalar_head_has_no_output_layer(estimated):
+    dense, kto, classify = (estimated[0][name] for name in ("dense", "kto", "classify"))
+    assert kto.weights == dense.weights * 3 // 2
+    assert classify.weights == dense.weights - 4 * (SIZES["vocab_size"] - 2) * SIZES["hidden_size"]
+    assert 0 < classify.activations < dense.activations
 
 
 def test_at_the_width_of_llama_8b_an_offloaded_token_takes_at_most_110_kb(estimated):

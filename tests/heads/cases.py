@@ -20,6 +20,10 @@ _SINGLES = group_rows([(9, 7), (1, 2), (12, 1), (3, 10), (8, 4), (2, 6), (10, 3)
 COMPLETIONS = [row | {"scores": [float(n % 3 > 0)]} for n, row in enumerate(_SINGLES)]
 KTO = {"kto_beta": 0.3, "kto_desirable_weight": 0.8, "kto_undesirable_weight": 1.5}
 PACKED = {"sample_packing": True, "max_seq_length": 40}
+ENDS_WITH_EOS = "{% for m in messages %}<|im_start|>{{ m['content'] }}<|im_end|>{% endfor %}"
+NO_STOP = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
+)
 
 
 def classifier(family="llama", labels=1, seed=0, **overrides):

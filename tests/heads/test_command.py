@@ -5,18 +5,17 @@ import json
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
 from axo_core import main
 from axo_core.cli.entry import run
 from axo_core.rollouts.reward_sources import load_rewards
 from tests.cli.conftest import eval_losses, save_model
-from tests.heads.cases import PAIRS, classifier
+from tests.heads.cases import ENDS_WITH_EOS, PAIRS, classifier
 from tests.paths import ROOT
 from tests.tiny import tiny_tokenizer
 from tests.training import make_trainer
 
-ENDS_WITH_EOS = "{% for m in messages %}<|im_start|>{{ m['content'] }}<|im_end|>{% endfor %}"
 GROUPS = [
     {"prompt": f"{n}+{n}?", "responses": ["No" + "!" * n, f"{2 * n}", "?"], "scores": [0, 2, 1]} for n in range(6)
 ]
@@ -50,6 +49,17 @@ def test_the_examples_learn_and_evaluate_to_the_same_again(base, tmp_path, monke
     assert losses[-1] < losses[0] - 0.02
     assert evaluated(capsys, tmp_path)["eval_loss"] == pytest.approx(losses[-1], rel=1e-4)
     assert axo("pack", ROOT / "examples" / f"{name}.yaml", *words, "--show", 1) == 0
+
+
+def test_a_merged_kto_adapter_gives_the_trainers_logits(base, tmp_path):
+    data = written(tmp_path / "liked.jsonl", [{"prompt": "q", "completion": x, "label": x == "a"} for x in "ab"])
+    words = ["--model_name_or_path", base, "--dataset", data, "--objective", "kto", "--use_peft", "--bf16", "false"]
+    trained = main(argv=[*words, "--output_dir", tmp_path / "run", "--max_steps", 2, "--learning_rate", 1e-2]).model
+    assert axo("merge", tmp_path / "run", tmp_path / "merged") == 0
+    ids = torch.tensor([PAIRS[0]["input_ids"]])
+    merged, before = (AutoModelForCausalLM.from_pretrained(each)(ids).logits for each in (tmp_path / "merged", base))
+    torch.testing.assert_close(merged, trained.eval()(input_ids=ids).logits, rtol=1e-4, atol=1e-4)
+    assert (merged - before).abs().max() > 1e-2
 
 
 @pytest.mark.parametrize("lora", [[], ["--use_peft", "--added_tokens", "No!"]], ids=["all weights", "lora"])

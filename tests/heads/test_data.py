@@ -1,6 +1,9 @@
 """Labels and verdicts from records to batches, predictions, and what is refused."""
 
 import copy
+import json
+import math
+import re
 from pathlib import Path
 
 import pytest
@@ -103,6 +106,38 @@ def test_a_stream_keeps_a_margin_that_only_some_pairs_have(margins):
     pairs = [pair if margin is None else pair | {"margin": margin} for margin in margins]
     stream = IterableDataset.from_generator(lambda: iter(pairs))
     assert [row.get("margin") for row in prepare_dataset(stream, TOKENIZER)] == margins
+
+
+def mixture(folder, column, cells, values, **record):
+    """A CSV and a JSONL, whose rows differ in this column."""
+    lines = [[*record, column], *([*record.values(), cell] for cell in cells)]
+    (folder / "a.csv").write_text("".join(",".join(line) + "\n" for line in lines))
+    (folder / "b.jsonl").write_text("".join(json.dumps(record | {column: value}) + "\n" for value in values))
+    return [folder / "a.csv", folder / "b.jsonl"]
+
+
+def test_a_table_and_json_may_both_have_margins(tmp_path):
+    sources = mixture(tmp_path, "margin", ["1", "", ".5"], [2, 0.25, None, "3"], prompt="q", chosen="a", rejected="b")
+    rows, model = prepare_dataset(sources, TOKENIZER), classifier()
+    assert list(rows["margin"]) == [1, None, 0.5, 2, 0.25, None, 3]
+    expected = cases.reward_loss(model, [row | {"margin": row["margin"] or 0} for row in rows]).item()
+    assert make_trainer(tmp_path, model, objective="reward").evaluate(rows)["eval_loss"] == pytest.approx(expected)
+
+
+def test_a_margin_that_is_no_number_stops_only_an_objective_that_reads_it(tmp_path, capsys):
+    sources = mixture(tmp_path, "margin", ["1", "wide"], [2, {"votes": 3}], prompt="q", chosen="a", rejected="b")
+    rows = prepare_dataset(sources, TOKENIZER)
+    assert re.search(r"2 rows: the margin is not a number .*a\.csv, line 3", capsys.readouterr().err)
+    trainer = make_trainer(tmp_path, tiny_model(), rows, objective="dpo", max_steps=1)
+    assert trainer.train().training_loss == pytest.approx(math.log(2), rel=1e-5)
+    with pytest.raises(ValueError, match="Row 1 of train_dataset has margin=nan"):
+        make_trainer(tmp_path, classifier(), rows, objective="reward").train()
+
+
+@pytest.mark.parametrize(("values", "labels"), [([2], [0, 1, 2]), ([2.5], [0, 1, 2.5]), (["x"], ["0", "1", "x"])])
+def test_a_table_and_json_may_both_have_labels(tmp_path, values, labels):
+    sources = mixture(tmp_path, "label", ["0", "1"], values, text="t")
+    assert list(prepare_dataset(sources, TOKENIZER, classify=True)["label"]) == labels
 
 
 def test_a_reward_model_predicts_both_sides(tmp_path):

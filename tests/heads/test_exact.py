@@ -8,6 +8,7 @@ import torch
 from datasets import Dataset
 
 from axo_core import HeadKind, Objective, Unit, newest_checkpoint
+from axo_core.model.patches import fused_layers
 from tests import reference
 from tests.checkpoint.jobs import attempt, fork
 from tests.checkpoint.runs import At, assert_continues, train
@@ -100,6 +101,17 @@ def test_a_step_computes_a_prompt_once_and_no_mismatch_with_a_gradient(tmp_path,
     make_trainer(tmp_path, model, rows, trainer_options=keywords, per_device_train_batch_size=8, **options).train()
     # The distinct tokens. A pair repeats its prompt's last token, and KTO needs no completion's last token.
     assert sizes == [{"reward": 29 + 54 + 5, "classify": 49 + 12, "kto": 45 + 33 - 7}[objective]]
+
+
+def test_kto_scores_without_a_gradient_through_the_fused_layers(tmp_path, monkeypatch):
+    """The reference's pass and the baseline's. Outside them, a model in evaluation mode runs its own code."""
+    modes, fused = [], fused_layers.gated_mlp
+    monkeypatch.setattr(fused_layers, "gated_mlp", lambda *x: modes.append(torch.is_grad_enabled()) or fused(*x))
+    model, options = adapted("kto"), {"objective": "kto", "per_device_train_batch_size": 8, "max_steps": 1}
+    trainer = make_trainer(tmp_path, model, cases.COMPLETIONS, **options)
+    assert trainer.train().training_loss == pytest.approx(0.5, abs=1e-5)
+    model.eval()(input_ids=torch.tensor([[5, 6]]))
+    assert modes == [False] * 4 + [True] * 2  # for each of its two layers
 
 
 def errors_on_ranks(folder, engine):

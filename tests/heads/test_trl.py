@@ -5,6 +5,7 @@ from datasets import Dataset
 
 from axo_core import prepare_dataset
 from tests.heads import cases
+from tests.heads.cases import ENDS_WITH_EOS
 from tests.tiny import tiny_model, tiny_tokenizer
 from tests.training import QUIET, make_trainer
 
@@ -17,9 +18,14 @@ def first_log(trainer, keys):
     return {key: trainer.state.log_history[0][key] for key in ("loss", *keys)}
 
 
-@pytest.mark.parametrize("pad_token", ["<|pad|>", "<|im_end|>"])
-def test_reward_modelling_from_the_same_records(tmp_path, pad_token):
-    tokenizer = tiny_tokenizer("{% for m in messages %}<|im_start|>{{ m['content'] }}<|im_end|>{% endfor %}")
+@pytest.mark.parametrize(
+    ("template", "pad_token"),
+    [(ENDS_WITH_EOS, "<|pad|>"), (ENDS_WITH_EOS, "<|im_end|>"), (cases.NO_STOP, "<|pad|>"), (None, "<|pad|>")],
+    ids=["turns", "pad is eos", "no stop token", "bare text"],
+)
+def test_reward_modelling_from_the_same_records(tmp_path, template, pad_token):
+    """TRL adds the EOS token to bare text that lacks it, and we add nothing, so here the text has it."""
+    tokenizer = tiny_tokenizer(template)
     tokenizer.pad_token = pad_token
 
     def turn(role, text):
@@ -30,6 +36,8 @@ def test_reward_modelling_from_the_same_records(tmp_path, pad_token):
         {"prompt": turn("user", p), "chosen": turn("assistant", c), "rejected": turn("assistant", r), "margin": n / 5}
         for n, (p, c, r) in enumerate(sides)
     ]
+    if template is None:
+        records = [{"chosen": f"{p} {c}<|im_end|>", "rejected": f"{p} {r}<|im_end|>"} for p, c, r in sides]
     keys, centering = ("accuracy", "margin", "min_reward", "mean_reward", "max_reward"), 0.1
     args = trl.RewardConfig(str(tmp_path), center_rewards_coefficient=centering, **SETTINGS)
     theirs = trl.RewardTrainer(cases.classifier(), args, None, Dataset.from_list(records), processing_class=tokenizer)

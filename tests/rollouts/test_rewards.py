@@ -125,7 +125,8 @@ def test_a_reward_model_scores_each_text_with_its_own_template(tmp_path):
     for folder, each in (("judge", model), ("judge", tokenizer), ("writer", policy())):
         each.save_pretrained(tmp_path / folder)
     turns = [{"role": "user", "content": "Hi"}], [{"role": "assistant", "content": "Yes"}]
-    texts = ["ab", "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nYes<|im_end|>\n"]
+    chat = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n{}<|im_end|>\n"
+    texts = [chat.format("a", "b"), chat.format("Hi", "Yes")]
     expected = [model(**tokenizer(text, return_tensors="pt")).logits.item() for text in texts]
     rewards = load_rewards([str(tmp_path / "judge"), model], CPU, [None, tokenizer])
     scores = rewards.score({"prompts": ["a", turns[0]], "completions": ["b", turns[1]]}, 2)

@@ -63,6 +63,11 @@ class Rendered:
             done = replace(done, text=text, spans=[*done.spans[:-1], (done.spans[-1][0], len(text))])
         return done
 
+    def without_additions(self) -> str:
+        """The template's own text, of a `completed` one."""
+        at, inserted = self.insertion
+        return (self.text[: at - len(inserted)] + self.text[at:]).removesuffix(self.handoff)
+
 
 def render_chat(template: Template, chat: Chat, text: str, train_on: str) -> Rendered:
     """The trained spans of `text`, which is what the template renders for `chat`."""

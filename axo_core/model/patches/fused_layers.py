@@ -1,4 +1,4 @@
-"""Runs norms, gated MLPs and projections through `axo_kernels.layers` while they train.
+"""Runs norms, gated MLPs and projections through `axo_kernels.layers` while they train, or score for training.
 
 Each patch replaces one module's `forward`, and looks at every call whether it may act. A module that has since been
 given a hook, another adapter or another class runs its own code.
@@ -6,6 +6,7 @@ given a hook, another adapter or another class runs its own code.
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -21,12 +22,15 @@ from axo_core.model.hooks import (
     wrap_forward,
 )
 from axo_core.model.structure import class_path
+from axo_core.overrides import carrying
 from axo_kernels.layers import gated_mlp, project
 from axo_kernels.norm import rms_norm
 from axo_kernels.projection import Projection
 
 _PATCH = "_axo_fused"
 _LORA = {"peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit"}
+_in_any_mode = ContextVar("fuses_in_any_mode", default=False)
+fusing_in_any_mode = partial(carrying, _in_any_mode)  # otherwise a model in evaluation mode runs its own code
 
 
 class Unfusable(Exception):
@@ -53,7 +57,8 @@ class Patch:
         del vars(self.module)[_PATCH]
 
     def _forward(self, own: Callable[..., object], /, *args: Tensor, **kwargs: object) -> object:
-        is_plain_call = not torch.compiler.is_compiling() and self.module.training and not kwargs and len(args) == 1
+        is_on = not torch.compiler.is_compiling() and (self.module.training or _in_any_mode.get())
+        is_plain_call = is_on and not kwargs and len(args) == 1
         has_plain_input = is_plain_call and type(args[0]) is Tensor and args[0].numel()
         if has_plain_input and is_patched(self.module) and not any(users_global_hooks()):
             with suppress(Unfusable):
