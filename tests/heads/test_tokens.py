@@ -92,7 +92,7 @@ def test_so_is_an_objective_of_the_users_on_whole_groups(tmp_path, template):
 @pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)
 def test_a_truncated_pair_is_the_start_of_the_plain_one(template):
     tokenizer = merging_tokenizer(chat_template=template)
-    record = {"prompt": "cat", "chosen": "42 " * 30, "rejected": "sat"}
+    record = {"prompt": "cat", "chosen": "42 " * 60, "rejected": "sat"}
     sides = [templated(tokenizer, "cat", record[side]) for side in ("chosen", "rejected")]
     (row,) = prepare_dataset([record], tokenizer, max_seq_length=40, excess_length_strategy="truncate")
     assert len(sides[0]) > 40
