@@ -9,6 +9,7 @@ from axo_core.data.media.processor import NeedsProcessor
 from axo_core.loading.model import load_model_config
 from axo_core.loading.options import ModelOptions
 from axo_core.loading.processor import load_processor
+from axo_core.loading.towers import has_vision_tower
 
 T = TypeVar("T")
 
@@ -20,7 +21,7 @@ class Processing:
         self.options, self.tokenizer = options, tokenizer
         self.processor: ProcessorMixin | None = None
         # With a tokenizer, a kept column passes whatever it holds.
-        if keeps_images and "vision_config" in load_model_config(options).sub_configs:
+        if keeps_images and has_vision_tower(load_model_config(options)):
             self.processor = load_processor(options, tokenizer)
 
     @property

@@ -1,6 +1,5 @@
 """Turns a batch of records into rows of tokens and labels, with one call to the tokenizer."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -22,7 +21,7 @@ from axo_core.data.example import NewRow, Row, Tokens
 from axo_core.data.layouts import SUFFIX_COLUMNS, layout_of
 from axo_core.data.length_limit import USUAL_LENGTH, fit_row, sample_limit
 from axo_core.data.margins import with_numeric_margin
-from axo_core.data.marks import check_record, has_prompt, is_bad_answer
+from axo_core.data.marks import has_prompt
 from axo_core.data.media.encode import ImageEncoder, SampleImages, with_images
 from axo_core.data.media.files import ImageFile
 from axo_core.data.media.processor import NeedsProcessor
@@ -30,6 +29,14 @@ from axo_core.data.media.spans import spans_of
 from axo_core.data.media.turns import HOLD_TURNS, RecordImages, column_images, has_images
 from axo_core.data.nested import with_nested_fields
 from axo_core.data.readers.jsonfile import check_limits
+from axo_core.data.record_checks import (
+    check_unused,
+    first_spelled,
+    refuse_bad_answer,
+    refuse_escaped_tokens,
+    refuse_other_media,
+    refuse_unread_images,
+)
 from axo_core.data.shapes import Side, each_turn, is_scored, read_sides
 from axo_core.data.suffixes import read_suffixes
 from axo_core.data.summary import Summary, UnusableRow, excerpt
@@ -38,15 +45,11 @@ from axo_core.data.tokenised import read_group, read_tokens
 from axo_core.data.trl_tokens import TrlTokenizer
 from axo_core.data.vendors import plain_record
 
-_MEDIA = re.compile(r"(image|video|audio)s?(_(path|url|file)s?)?")
-_PLACEHOLDER = re.compile(r"<\|?(image|video|audio|start_of_image)(_pad|_\d+)?\|?>|\[IMG\]")
 OPENS_RECORD = "axo_opens_record"  # false on the later turns of a conversation under each_turn
 TARGETS = "axo_targets"  # how many of a row's tokens are trained
 BOOKKEEPING = [OPENS_RECORD, TARGETS]  # columns that the user does not get
-_ANSWERED = ("messages", "prompt and completion", "input and output")
 _LOST_REASONING = "the chat template leaves out the reasoning of earlier turns"
 _NEEDS_PROCESSOR = "To train on images, pass the model's processor in place of its tokenizer"
-_OTHER_MEDIA = 'Video and audio cannot be trained. Name a column of images as in columns={"images": "image_path"}.'
 _BATCH_ROWS = 256
 _BATCH_CHARACTERS = 1 << 20
 
@@ -166,10 +169,10 @@ class Encoder:
             if self.trl.options["trainer"] == "sft" and "text" not in record:
                 named = {*map(plain_name, self.columns.keep), *self.columns.ignore}
                 unnamed = [column for column in record if plain_name(column) not in named]
-                _refuse_bad_answer(record, unnamed, "input_ids" not in record or has_prompt(record))
+                refuse_bad_answer(record, unnamed, "input_ids" not in record or has_prompt(record))
             return [Draft(where, "tokens", {}, row=self.trl.tokenize(record, self.columns.keep))]
         layout = self.columns.layout(tuple(record))
-        _check_unused(record, layout)
+        check_unused(record, layout)
         if layout.unused:
             self.summary.note(f"columns not used: {excerpt(list(layout.unused), 200)}", where)
         with self.reading(record, layout) as (fields, images):
@@ -230,14 +233,11 @@ class Encoder:
                     draft.kept[name] = list(compress(value, real))
             return [draft]
         sides = read_sides(layout.shape, fields)
-        for column in layout.unused:
-            mark = _MEDIA.fullmatch(plain_name(column)) and record[column] and _spelled(sides, _PLACEHOLDER)
-            if mark:
-                raise ValueError(f"{mark} stands for an item of the column {column!r}. {_OTHER_MEDIA}")
+        refuse_other_media(record, layout, sides)
         if images is not None:
-            _refuse_unread_images(record, layout, bool(images.files))
+            refuse_unread_images(record, layout, bool(images.files))
             sides = tuple(images.placed_in(side) if isinstance(side, Chat) else side for side in sides)
-        spelled = _spelled(sides, self._special)
+        spelled = first_spelled(sides, self._special)
         if spelled:
             self.summary.note(f"the data spells {spelled}, which is read as that special token", where)
         draft.documents = isinstance(sides[0], str)
@@ -279,7 +279,7 @@ class Encoder:
     def _render(self, side: Side, train_on: str) -> Rendered:
         rendered = Rendered(side, []) if isinstance(side, str) else self.labeller(side, train_on).render(side)
         if isinstance(side, Chat) and getattr(self.tokenizer, "sanitize_control_tokens", False):
-            _refuse_escaped_tokens(side, self.labeller(side, train_on).template)
+            refuse_escaped_tokens(side, self.labeller(side, train_on).template)
         try:
             rendered.text.encode()
         except UnicodeEncodeError as error:
@@ -359,56 +359,3 @@ def as_record(record: object) -> Row:
         raise UnusableRow("the record is empty")
     check_limits(record)
     return record
-
-
-def _refuse_escaped_tokens(chat: Chat, template: Template) -> None:
-    """A tokenizer that escapes control tokens in the data then gives no offsets to label by."""
-    if _spelled(chat, template.added):
-        escaped = template.tokenizer.apply_chat_template(
-            chat.messages, chat.tools, chat_template=template.text, return_dict=False, **template.variables
-        )
-        if escaped != template.tokenizer.encode(template.render(chat.messages, chat.tools), add_special_tokens=False):
-            raise UnusableRow("the data spells a control token, which this tokenizer is set to escape")
-
-
-def _check_unused(record: Row, layout: Layout) -> None:
-    """A column that is neither read nor kept must be one that makes no difference to training."""
-    if spans_of(record):
-        raise ValueError("it has been prepared with its images already. Give it to the trainer as it is.")
-    if layout.shape in _ANSWERED:
-        _refuse_bad_answer(record, layout.unused, is_answer=True)
-    elif layout.shape == "tokens" and layout.unused:
-        _refuse_bad_answer(record, layout.unused, has_prompt(record))
-    check_record(record, layout.unused, is_chat=layout.shape != "text")
-
-
-def _refuse_unread_images(record: Row, layout: Layout, has_others: bool) -> None:
-    for column in () if has_others else layout.unused:
-        if _MEDIA.fullmatch(plain_name(column)) and column_images({"images": record[column]}):
-            raise ValueError(
-                f"the column {column!r} would be left out. {_OTHER_MEDIA} Otherwise, name it in ignore_keys."
-            )
-
-
-def _refuse_bad_answer(record: Row, unused: Iterable[str], is_answer: bool) -> None:
-    for column in unused:
-        if is_bad_answer(column, record[column], is_answer):
-            raise ValueError(
-                f"{column}={record[column]} marks this answer as a bad one, and it would be learned. For KTO, set "
-                "objective: kto, or pass unpaired=True to prepare_dataset. Otherwise remove such "
-                f"rows, or name {column!r} in keep_columns, for a loss of your own that reads it. If it means "
-                "something else, name it in ignore_keys."
-            )
-
-
-def _spelled(value: object, tokens: re.Pattern[str]) -> str | None:
-    """The first of these tokens that the data spells."""
-    if isinstance(value, str):
-        match = tokens.search(value)
-        return match.group() if match else None
-    if isinstance(value, Chat):
-        value = (value.messages, value.tools)
-    elif isinstance(value, dict):
-        value = list(value.values())
-    found = (_spelled(item, tokens) for item in value) if isinstance(value, list | tuple) else ()
-    return next(filter(None, found), None)

@@ -4,6 +4,7 @@ from typing import Any
 
 import transformers
 from transformers import AutoImageProcessor, ImageProcessingMixin, PreTrainedTokenizerBase, ProcessorMixin
+from transformers.utils import is_torchvision_available
 from transformers.video_processing_utils import VideoProcessorMixin
 
 from axo_core.extras import require_extra
@@ -15,10 +16,10 @@ class _StoredVideoProcessor(VideoProcessorMixin):
     """Holds the settings of a model's video processor, to be saved again. A real one would need torchvision."""
 
     def __init__(self, stored: dict[str, Any]) -> None:
-        self._stored = stored
+        vars(self).update(stored, _stored=stored)  # some processors read them
 
     def to_dict(self) -> dict[str, Any]:
-        return dict(self._stored)
+        return dict(vars(self)["_stored"])
 
 
 def load_processor(options: ModelOptions, tokenizer: PreTrainedTokenizerBase) -> ProcessorMixin:
@@ -30,13 +31,14 @@ def load_processor(options: ModelOptions, tokenizer: PreTrainedTokenizerBase) ->
         image_processor = AutoImageProcessor.from_pretrained(
             source, revision=revision, trust_remote_code=False, **changes
         )
-        cls, parts = _processor_class(source, revision), {"tokenizer": tokenizer, "image_processor": image_processor}
+        cls = processor_class(_class_name(source, revision))
+        parts = {"tokenizer": tokenizer, "image_processor": image_processor}
         if "video_processor" in cls.get_attributes():
             stored, _ = VideoProcessorMixin.get_video_processor_dict(source, revision=revision)
             parts["video_processor"] = _StoredVideoProcessor(stored)
         processor = taking_any_parts(cls).from_pretrained(source, revision=revision, **parts)
         processor.__class__ = cls  # which a loader's worker can import
-    except (OSError, ValueError, ImportError) as error:
+    except (OSError, ValueError, ImportError, AttributeError) as error:
         raise ValueError(f"No processor for images can be loaded from {source}: {error}") from error
     known = image_processor.valid_kwargs.__annotations__
     unknown = sorted(changes.keys() - known.keys())
@@ -55,11 +57,18 @@ def taking_any_parts(cls: type) -> Any:
     return type(cls.__name__, (cls,), {"check_argument_for_proper_class": lambda *_: None})
 
 
-def _processor_class(source: str, revision: str | None) -> type[ProcessorMixin]:
+def _class_name(source: str, revision: str | None) -> str:
     readers = (ProcessorMixin.get_processor_dict, ImageProcessingMixin.get_image_processor_dict)
     names = (read(source, revision=revision)[0].get("processor_class") for read in readers)
-    name = next(filter(None, names), None)
-    cls: type[ProcessorMixin] | None = getattr(transformers, str(name), None)
+    return str(next(filter(None, names), None))
+
+
+def processor_class(name: str) -> type[ProcessorMixin]:
+    if name == "PixtralProcessor" and not is_torchvision_available():
+        from axo_core.loading.pixtral import PixtralProcessor
+
+        return PixtralProcessor
+    cls: type[ProcessorMixin] | None = getattr(transformers, name, None)
     if cls is None:
         raise ValueError(f"its files name the processor_class {name}, which transformers does not have.")
     return cls

@@ -43,6 +43,10 @@ def model_class(config: PreTrainedConfig, stored: StoredRun | None = None) -> An
         return whole if stored.fits(whole.from_config(config)) else causal
 
 
+def has_vision_tower(config: PreTrainedConfig) -> bool:
+    return "vision_config" in config.sub_configs
+
+
 def tower_modules(model: PreTrainedModel) -> list[str]:
     """The names of the largest modules that text does not pass through."""
     config = model.config

@@ -3,6 +3,7 @@
 The rows are read from the model's files, since the choice decides how the model is loaded and sharded.
 """
 
+import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from axo_core.data.untrained_tokens import targets_among, with_twin_rows
 from axo_core.loading.adapters import last_names, trained_rows
 from axo_core.loading.options import ModelOptions
 from axo_core.parallel.ranks import wait_without_limit
+
+_OUTPUT_LAYER = re.compile(r"head|out")
 
 
 def untrained_targets(
@@ -53,19 +56,24 @@ def _trained_by(checkpoint: str, options: ModelOptions, added: list[int]) -> lis
 
 
 def _untrained_in_files(tokens: Collection[int], options: ModelOptions, text_config: PreTrainedConfig) -> list[int]:
-    """Looks at the input and the output embeddings, which are known by their shape under any name."""
-    found: set[int] = set()
+    """Embeddings are known by their shape. Of several, the output layer's decide what the model can write.
+
+    A token that only ever ended a sample, as SmolVLM's stop token did, has a trained row there and nowhere else.
+    """
+    twins: dict[str, list[int]] = {}
     rows, widest = text_config.vocab_size, getattr(text_config, "hidden_size", float("inf"))
     try:
         for path in _weight_files(options):
             with safe_open(path, "pt") as file:
-                for matrix in map(file.get_slice, file.keys()):
+                for name in file.keys():  # noqa: SIM118, since it is no mapping
+                    matrix = file.get_slice(name)
                     shape = matrix.get_shape()
                     if len(shape) == 2 and shape[0] == rows and 1 < shape[1] <= widest and "F" in matrix.get_dtype():
-                        found.update(with_twin_rows(tokens, matrix, rows))
+                        twins[name] = with_twin_rows(tokens, matrix, rows)
     except (OSError, ValueError, KeyError, SafetensorError):
         return []  # loading reports a damaged file; with weights in another format, the trainer's own check warns
-    return sorted(found)
+    outputs = [name for name in twins if _OUTPUT_LAYER.search(name)]
+    return sorted({token for name in outputs or twins for token in twins[name]})
 
 
 def _weight_files(options: ModelOptions) -> list[str]:

@@ -11,10 +11,11 @@ from axo_core.batch.dataset import Rows, is_stream
 from axo_core.data.arrow import has_transform
 from axo_core.data.columns import field_of
 from axo_core.data.example import Row
-from axo_core.data.media.turns import has_images
+from axo_core.data.media.turns import has_images, may_hold_images
 from axo_core.data.prepare import prepare_dataset
 from axo_core.data.readers.features import stored_rows
 from axo_core.data.vocabulary import Vocabulary
+from axo_core.loading.towers import has_vision_tower
 from axo_core.loss.engine import StoreMetrics
 from axo_core.model.structure import context_length
 from axo_core.objectives.base import Objective
@@ -100,7 +101,7 @@ def as_prompts(
     tokenizer = getattr(processing_class, "tokenizer", processing_class)
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise ValueError("Completions are sampled and read as text. Pass the model's tokenizer as processing_class.")
-    example = _unprepared_row_with_images(dataset) if "vision_config" in config.sub_configs else None
+    example = _unprepared_row_with_images(dataset) if has_vision_tower(config) else None
     if example is not None:
         _refuse_parts_of_prompt(example, name)
         columns = {"prompt": "prompt"} if "prompt" in example else None
@@ -113,7 +114,7 @@ def as_prompts(
 def _unprepared_row_with_images(dataset: Rows) -> Row | None:
     rows: Iterable[object] = (dataset[index] for index in range(0 if is_stream(dataset) else len(dataset)))
     if isinstance(dataset, Dataset) and not has_transform(dataset):
-        rows = stored_rows(dataset)
+        rows = stored_rows(dataset) if may_hold_images(dataset.data.schema) else ()
     for row in rows:
         if not isinstance(row, Mapping) or row.keys() & {"prompt_ids", "input_ids"}:
             return None

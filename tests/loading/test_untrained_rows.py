@@ -70,8 +70,11 @@ def test_all_ranks_train_the_embeddings_where_only_the_first_reads_the_weights(t
     assert found == [[("fsdp2", 2, True)] * 2] * 2
 
 
-def test_a_model_that_knows_its_stop_token_gets_a_plain_adapter(tmp_path, caplog):
-    trainer = main(argv=command(tmp_path, tiny_model(), "--max_steps", 1))
+@pytest.mark.parametrize("has_read_it", [True, False])
+def test_a_model_that_can_write_its_stop_token_gets_a_plain_adapter(tmp_path, caplog, has_read_it):
+    model = tiny_model() if has_read_it else base_model()
+    torch.nn.init.normal_(model.get_output_embeddings().weight, std=0.02)
+    trainer = main(argv=command(tmp_path, model, "--max_steps", 1))
     assert not trainer.model.active_peft_config.trainable_token_indices
     assert "never trained on" not in caplog.text
 

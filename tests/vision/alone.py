@@ -36,8 +36,10 @@ def inputs_of(processor, chat, asks=False):
     text = processor.tokenizer.apply_chat_template(
         chat, chat_template=processor.chat_template, tokenize=False, add_generation_prompt=asks
     )
-    images = [images_in(chat)] if images_in(chat) else None
-    return dict(processor(text=[text], images=images, add_special_tokens=False, return_tensors="pt"))
+    images, options = images_in(chat), {"add_special_tokens": False, "return_tensors": "pt"}
+    if not images:  # which some processors refuse
+        return dict(processor.tokenizer([text], return_token_type_ids=False, **options))
+    return dict(processor(text=[text], images=[images] if len(images) > 1 else images, **options))
 
 
 def is_answer(processor, ids):

@@ -1,10 +1,12 @@
 """Images as people have them give the right pixels and tokens, and a bad one is an error that names its row."""
 
 import base64
+import copy
 import csv
 import io
 import json
 import socket
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
@@ -264,3 +266,19 @@ def test_each_turn_and_prompts_have_the_images_before_them(processor):
     assert prompt["prompt_ids"] == inputs_of(processor, [user(WIDE, "What?")], asks=True)["input_ids"][0].tolist()
     assert (prompt["prompt"][0]["content"], prompt["completion"]) == ("<image>What?", "That.")
     assert pixels_of(prompt) == [np.asarray(WIDE).tolist()]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "is_read"),
+    [("What?", False), ([{"role": "user", "content": "What?"}], False), ([user("What?")], True)],
+    ids=["text", "turns", "parts"],
+)
+def test_prompts_whose_types_rule_out_images_are_not_searched(monkeypatch, processor, prompt, is_read):
+    searched = []
+    monkeypatch.setattr("axo_core.trainer.online.has_images", searched.append)
+    args = SimpleNamespace(max_seq_length=None, max_completion_length=4)
+    processor = copy.deepcopy(processor)
+    processor.tokenizer.chat_template = processor.chat_template
+    data = datasets.Dataset.from_list([{"prompt": prompt}])
+    assert len(as_prompts(data, "train_dataset", args, processor, image_family("gemma3")[0].config)) == 1
+    assert bool(searched) == is_read

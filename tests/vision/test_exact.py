@@ -252,5 +252,27 @@ def test_mixed_precision_passes_the_probe(tmp_path):
 def test_the_manuals_table():
     results = sweep.read()
     assert {results[family].status for family in NAMED} == {sweep.EXACT}
-    assert not {sweep.WRONG, sweep.CRASHED} & {result.status for result in results.values()}
-    assert sweep.try_family("gemma4") == results["gemma4"]
+    assert not {sweep.WRONG, sweep.CRASHED, sweep.NOT_BUILT} & {result.status for result in results.values()}
+
+
+UNUSUAL = {
+    "gemma4": "layers that share their keys",
+    "ernie4_5_vl_moe": "experts for the tokens around an image",
+    "granite4_vision": "features that name their layer",
+    "hunyuan_vl": "positions that count a batch's images",
+    "minicpmv4_6": "numbered images, and pixels that are not stacked",
+    "ovis2_5": "no features without tokens",
+    "mllama": "cross-attention",
+}
+
+
+@pytest.mark.parametrize("family", UNUSUAL, ids=UNUSUAL.values())
+def test_an_unusual_family_is_as_the_table_says(family):
+    assert sweep.try_family(family) == sweep.read()[family]
+
+
+def test_a_type_on_a_token_outside_the_image_is_refused():
+    processor = image_family("ernie4_5_vl_moe")[1]
+    template, processor.chat_template = processor.chat_template, None
+    with pytest.raises(ValueError, match="does more to a sample with an image"):
+        prepare_dataset(RECORDS[2:], processor, chat_template=template)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
 from axo_core import main
 from axo_core.cli.entry import run
@@ -27,7 +28,7 @@ ROWS += [{"question": question, "answer": name[:4], "image": name} for name in I
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vision")
-    for family in ("smolvlm", "qwen3_vl"):
+    for family in ("smolvlm", "qwen3_vl", "mistral3", "minicpmv4_6"):
         for part in image_family(family):
             part.save_pretrained(folder / family)
     for name, image in IMAGES.items():
@@ -65,6 +66,15 @@ def test_train_eval_merge_and_chat(folder, tmp_path, capsys):
     images = ["--image", str(folder / "tall.png"), "--image", str(folder / "wide.png")]
     assert run(["chat", str(out), *images, "--prompt", "A?", "--temperature", "0", "--max_new_tokens", "6"]) == 0
     assert capsys.readouterr().out.strip() == processor.decode(reply, skip_special_tokens=True).strip()
+
+
+@pytest.mark.parametrize("family", ["mistral3", "minicpmv4_6"])
+def test_a_processor_that_transformers_loads_only_with_torchvision(folder, tmp_path, family):
+    processor = main(argv=flags(folder, tmp_path, "--max_steps", 1, family=family)).processing_class
+    saved = json.loads((tmp_path / "processor_config.json").read_text())
+    assert saved["processor_class"] == PROCESSOR_MAPPING_NAMES[family]
+    chat = [user(TALL, "A?")]
+    torch.testing.assert_close(inputs_of(processor, chat), inputs_of(image_family(family)[1], chat))
 
 
 def test_keeping_the_column_of_images_does_not_leave_them_out(folder, tmp_path):

@@ -9,6 +9,7 @@ from axo_core.cli.conversion.vision import convert_tower
 from axo_core.data.columns import Columns, field_of
 from axo_core.data.readers.sources import find_sources
 from axo_core.data.summary import Summary
+from axo_core.loading.towers import has_vision_tower
 
 _CONTEXT = ("system", "history", "tools", "input")
 
@@ -16,7 +17,7 @@ _CONTEXT = ("system", "history", "tools", "input")
 def convert_images(ledger: Ledger, base: BaseModel, has_no_limit: bool) -> None:
     """For a finished ledger. Data that is not on this machine is guessed from `max_length: null`, as TRL advises it."""
     out = ledger.result
-    if base.config is None or not hasattr(base.config, "vision_config"):
+    if base.config is None or not has_vision_tower(base.config):
         return
     columns = _first_columns(out.get("dataset"))
     if not ({"image", "images"} & set(columns) if columns else has_no_limit):

@@ -11,7 +11,7 @@ from axo_core.data.chat.template import ADVICE
 from axo_core.data.chat.trained_text import Rendered
 from axo_core.data.example import NewRow, Row
 from axo_core.data.media.files import ImageFile, image_file
-from axo_core.data.media.processor import Expansion, ImageReader
+from axo_core.data.media.processor import OWN_COLLATOR, Expansion, ImageReader
 from axo_core.data.media.spans import find_spans, with_spans
 from axo_core.data.media.turns import RecordImages
 from axo_core.data.tokenised import first_label
@@ -54,7 +54,7 @@ class ImageEncoder:
         expansions = [self._expansion(file) for file in files]
         first, *texts = rendered.text.split(placeholder)
         text = first + "".join(each.text + after for each, after in zip(expansions, texts, strict=True))
-        self._check_against_processor(rendered.text, files, text)
+        self._check_against_processor(rendered.text, files)
         growth = list(accumulate((len(each.text) - len(placeholder) for each in expansions), initial=0))
         moved = rendered.moved(text, lambda at: at + growth[bisect_right(ends, at)])
         return moved, list(zip(files, expansions, strict=True))
@@ -76,16 +76,14 @@ class ImageEncoder:
             self._by_digest[file.digest] = self._by_size[image.size]
         return self._by_digest[file.digest]
 
-    def _check_against_processor(self, text: str, files: list[ImageFile], expanded: str) -> None:
-        """Some processors number a sample's images, or tile one only if it is alone."""
+    def _check_against_processor(self, text: str, files: list[ImageFile]) -> None:
         if len(files) in self._checked_counts:
             return
-        processor = self.reader.processor
-        theirs = self.reader.sample(text, [file.pixels() for file in files])["input_ids"][0].tolist()
-        if theirs != processor.tokenizer.encode(expanded, add_special_tokens=False, verbose=False):
+        if not self.reader.only_replaces(text, [file.pixels() for file in files]):
+            sample = f"{len(files)} images" if len(files) > 1 else "an image"
             raise ValueError(
-                f"{type(processor).__name__} does more to a sample with {len(files)} image(s) than put each one's "
-                "tokens in its place, so such samples cannot be prepared. Train them with a data_collator of your own."
+                f"{type(self.reader.processor).__name__} does more to a sample with {sample} than replace each "
+                f"placeholder. {OWN_COLLATOR}"
             )
         self._checked_counts.add(len(files))
 

@@ -17,6 +17,8 @@ from axo_core.extras import require_extra
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+OWN_COLLATOR = "Train such samples with a data_collator of your own, on padded batches."
+
 
 class NeedsProcessor(ValueError):
     """The data has images, and is read with a tokenizer."""
@@ -55,10 +57,17 @@ class ImageReader:
 
     @property
     def placeholder(self) -> str:
-        token = getattr(self.processor, "image_token", None)
+        token = getattr(self.processor, "image_placeholder_token", getattr(self.processor, "image_token", None))
         if token is None:
-            raise ValueError(f"{type(self.processor).__name__} has no image_token, so it cannot put images in a text.")
+            raise ValueError(f"{type(self.processor).__name__} has no token for an image in a text. {OWN_COLLATOR}")
         return str(token)
+
+    @property
+    def framed_placeholder(self) -> str:
+        """With the start and end tokens that the chat template puts around it, which count among the image's own."""
+        start, end = (getattr(self.processor, f"image_{side}_token", None) for side in ("start", "end"))
+        template = str(self.template or self.processor.tokenizer.chat_template)
+        return f"{start}{self.placeholder}{end}" if start and end and start in template else self.placeholder
 
     @property
     def template(self) -> str | None:
@@ -79,7 +88,7 @@ class ImageReader:
         return self._call(text, images, return_tensors="pt")
 
     def inputs(self, image: "Image") -> ImageInputs:
-        made = dict(self.sample(self.placeholder, [image]))
+        made = dict(self.sample(self.framed_placeholder, [image]))
         ids = made.pop("input_ids")[0].numpy()
         own = self._own_tokens(ids)
         made.pop("attention_mask", None)
@@ -87,25 +96,45 @@ class ImageReader:
         return ImageInputs(ids[own], types, {name: torch.as_tensor(value) for name, value in made.items()})
 
     def expansion(self, image: "Image") -> Expansion:
-        made = self._call(self.placeholder, [image], return_text_replacement_offsets=True)
+        replaces = type(self.processor).replace_image_token is not ProcessorMixin.replace_image_token
+        text = self.framed_placeholder
+        made = self._call(text, [image], return_text_replacement_offsets=True) if replaces else BatchFeature()
         replaced = made.get("text_replacement_offsets")
         if not replaced or len(replaced[0]) != 1:
-            raise ValueError(f"{type(self.processor).__name__} does not say which text takes an image's place.")
+            name = type(self.processor).__name__
+            raise ValueError(f"{name} does not say which text takes an image's place. {OWN_COLLATOR}")
         ids = np.asarray(made["input_ids"][0], np.int64)
         return Expansion(replaced[0][0]["replacement"], ids[self._own_tokens(ids)])
+
+    def only_replaces(self, text: str, images: Sequence["Image"]) -> bool:
+        """Whether the processor does no more to this sample than give each image the tokens that it has alone.
+
+        Some number a sample's images, tile one only if it is alone, add text, or give a type to other tokens too.
+        """
+        made, (first, *texts) = self.sample(text, images), text.split(self.placeholder)
+        expanded = first + "".join(self.expansion(x).text + after for x, after in zip(images, texts, strict=True))
+        ours = self.processor.tokenizer.encode(expanded, add_special_tokens=False, verbose=False)
+        if made["input_ids"][0].tolist() != ours:
+            return False
+        types = [self.inputs(image).token_types for image in images]
+        return all(made[name].count_nonzero() == sum(np.count_nonzero(x[name]) for x in types) for name in types[0])
 
     def _own_tokens(self, ids: Ints) -> slice:
         return between_special_tokens(ids, self.processor.tokenizer.added_tokens_decoder)
 
     def _call(self, text: str, images: Sequence["Image"], **options: object) -> BatchFeature:
-        made: BatchFeature = self.processor(text=[text], images=[list(images)], add_special_tokens=False, **options)
+        given = [list(images)] if len(images) > 1 else list(images)  # not all take a list for each sample
+        made: BatchFeature = self.processor(text=[text], images=given, add_special_tokens=False, **options)
         return made
 
 
 def joined_pixels(images: Sequence[ImageInputs], names: Collection[str] | None = None) -> dict[str, Tensor]:
     """Several images' inputs, or those with these names, as one call's. Smaller ones are padded with zeros."""
-    wanted = (name for name in images[0].pixels if names is None or name in names)
-    return {name: _joined([image.pixels[name] for image in images]) for name in wanted}
+    parts: dict[str, list[Tensor]] = {}
+    for image in images:  # a small one may lack an input, such as its tiles
+        for name, values in image.pixels.items():
+            parts.setdefault(name, []).append(values)
+    return {name: _joined(each) for name, each in parts.items() if names is None or name in names}
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

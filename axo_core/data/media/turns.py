@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+import pyarrow as pa
+
 from axo_core.data.arrow import as_python
 from axo_core.data.chat.dialects import plain_turns
 from axo_core.data.chat.messages import UNTRAINED_TEXT, Chat, Message, as_structure
@@ -39,6 +41,22 @@ def has_images(fields: Row) -> bool:
 
     _with_parts_replaced(fields, note)
     return bool(found)
+
+
+def may_hold_images(schema: pa.Schema) -> bool:
+    """False for a table whose types show that its turns are all text, so that no row need be read."""
+
+    def is_text(kind: pa.DataType) -> bool:
+        return kind in (pa.string(), pa.large_string())
+
+    def has_text_turns(column: pa.Field) -> bool:
+        turn = getattr(column.type, "value_type", None)
+        if isinstance(turn, pa.StructType):
+            return all(key.name in ("role", "content") and is_text(key.type) for key in turn)
+        return is_text(column.type) and column.name != "messages"  # which may be JSON
+
+    has_column = not {"image", "images"}.isdisjoint(schema.names)
+    return has_column or not all(has_text_turns(column) for column in schema if column.name in HOLD_TURNS)
 
 
 class RecordImages:

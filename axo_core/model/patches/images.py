@@ -40,11 +40,12 @@ class ImageHook:
         blank: an image for a call that has none, where the tower must run all the same.
         has_two_way_layers: whether any attention layer is marked to let an image's tokens see each other.
         wrong_in_one_row, wrong_when_padded: why the probe has refused that layout.
+        takes_blank: false if the model cannot be given features that no token takes.
     """
 
     def __init__(self, model: nn.Module, blank: ImageInputs) -> None:
         self.tower, self.blank, self.name = Tower(model), blank, model_name(model)
-        self.has_two_way_layers = False
+        self.has_two_way_layers, self.takes_blank = False, True
         self.wrong_in_one_row: str | None = None
         self.wrong_when_padded: str | None = None
         models = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
@@ -75,8 +76,13 @@ class ImageHook:
         call = kwargs.get("segments")
         if not image_ids.any():
             return args, kwargs | self._without_image(ids.device)
+        self._check_sharded_inputs(images)
         if call is None:
-            return args, kwargs | self._padded(images, image_ids, ids)
+            added = self._padded(images, image_ids, ids)
+            if self._positioner is not None and not self.tower.joins_images and kwargs.get("position_ids") is None:
+                is_real = kwargs.get("attention_mask", torch.ones_like(ids))
+                added["position_ids"] = self._row_positions(images, tokens, image_ids, is_real)
+            return args, kwargs | added
         segments = call if isinstance(call, Segments) else call.segments
         added = self._in_one_row(images, image_ids, ids, segments)
         if self._positioner is not None:
@@ -101,18 +107,31 @@ class ImageHook:
 
     def _without_image(self, device: torch.device) -> Keywords:
         """Ranks that share or train the tower all run it. One process does too, so that its optimizer steps alike."""
-        if not (self.tower.is_sharded or self.tower.is_trained):
-            return {}
+        needs_blank = self.tower.is_sharded or self.tower.is_trained
+        return self.with_blank(device) if needs_blank and self.takes_blank else {}
+
+    def with_blank(self, device: torch.device) -> Keywords:
         if self.tower.owner is None:
-            raise ValueError(f"{self.name} cannot train or shard its tower on a batch without images: {NO_FEATURES}.")
-        blank = Placement(self.blank, _NO_TOKENS, _NO_TOKENS)
-        return {"mm_encoder_outputs": {"image": Features(self.tower, [blank], device)}}
+            raise PackingError(NO_FEATURES)
+        return self._features([Placement(self.blank, _NO_TOKENS, _NO_TOKENS)], device)
+
+    def _features(self, placements: list[Placement], device: torch.device) -> Keywords:
+        return {"mm_encoder_outputs": {"image": Features(self.tower, placements, device)}}
+
+    def _check_sharded_inputs(self, images: Images) -> None:
+        if self.tower.is_sharded and any(x.pixels.keys() != self.blank.pixels.keys() for x in images.by_key.values()):
+            raise ValueError(
+                f"The tower of {self.name} has other inputs for some images than for others, so ranks that share its "
+                "weights would not run it alike. Train it without FSDP or ZeRO 3."
+            )
 
     def _padded(self, images: Images, image_ids: Ints, like: Tensor) -> Keywords:
         if self.wrong_when_padded:
             raise ValueError(f"{self.name} cannot take padded batches with images: {self.wrong_when_padded}.")
-        pixels = self.tower.on_device(joined_pixels(images.in_order(image_ids)), like.device)
-        return pixels | self._token_types(images, image_ids, like)
+        types = self._token_types(images, image_ids, like)
+        if not self.tower.joins_images:
+            return self._features(images.placements(image_ids), like.device) | types
+        return self.tower.on_device(joined_pixels(images.in_order(image_ids)), like.device) | types
 
     def _in_one_row(self, images: Images, image_ids: Ints, like: Tensor, segments: Segments) -> Keywords:
         if self.wrong_in_one_row:
@@ -120,7 +139,7 @@ class ImageHook:
                 f"{self.name} cannot take images in a packed row: {self.wrong_in_one_row}. Set sample_packing=False, "
                 "or use self.token_logprobs, which then pads."
             )
-        added = {"mm_encoder_outputs": {"image": Features(self.tower, images.placements(image_ids), like.device)}}
+        added = self._features(images.placements(image_ids), like.device)
         if not self.has_two_way_layers:
             return added | self._token_types(images, image_ids, like)
         # Without the types, the model asks for its masks for text, from which each layer has its window.
@@ -134,13 +153,26 @@ class ImageHook:
 
     def _positions(self, images: Images, ids: Ints, image_ids: Ints, segments: Segments, plain: Tensor) -> Tensor:
         """[axes, rows, tokens], from the whole sequence of each block."""
+        sequences = ((np.concatenate([np.arange(*span) for span in x.keys]), x.queries) for x in segments.blocks)
+        return self._moved(images, ids, image_ids, sequences, plain)
+
+    def _row_positions(self, images: Images, ids: Ints, image_ids: Ints, is_real: Tensor) -> Tensor:
+        """[axes, rows, tokens], from each padded row alone."""
+        rows, tokens = is_real.cpu().numpy().nonzero()
+        flat = rows * is_real.shape[1] + tokens
+        sequences = [(flat[rows == row], int((rows == row).sum())) for row in np.unique(rows)]
+        return self._moved(images, ids, image_ids, sequences, (is_real.long().cumsum(1) - 1).clamp(min=0))
+
+    def _moved(
+        self, images: Images, ids: Ints, image_ids: Ints, sequences: Iterable[tuple[Ints, int]], plain: Tensor
+    ) -> Tensor:
+        """`plain` on each axis, but for so many last tokens of each sequence that has an image."""
         indices, values = [], []
-        for block in segments.blocks:
-            sequence = np.concatenate([np.arange(*span) for span in block.keys])
+        for sequence, last in sequences:
             positions = self.positions_of(images, ids[sequence], image_ids[sequence])
             if positions is not None:
-                indices.append(sequence[-block.queries :])
-                values.append(positions[:, -block.queries :])
+                indices.append(sequence[-last:])
+                values.append(positions[:, -last:])
         found, at = to_device(torch.cat(values, 1), plain.device), to_device(np.concatenate(indices), plain.device)
         return plain.flatten().to(found.dtype).repeat(len(found), 1).index_copy(1, at, found).view(-1, *plain.shape)
 
