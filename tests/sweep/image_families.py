@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import importlib
 import inspect
 import re
 import string
@@ -38,7 +37,7 @@ _IMAGE_PROCESSORS = {
     "pooling_kernel_size": 2,
     **own.GRIDS,
 }
-FAMILIES = sorted([*MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, "gemma4/large"])
+FAMILIES = sorted([*MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, "chameleon/completion", "gemma4/large"])
 
 
 def picture(width, height, seed=0):
@@ -76,7 +75,7 @@ def _config(family):
     model_type = family.partition("/")[0]
     config_class, particular = CONFIG_MAPPING[model_type], _particular(model_type) | own.CONFIGS.get(family, {})
     particular["vision_config"] = _TOWER | particular.get("vision_config", {})
-    module = importlib.import_module(config_class.__module__.replace("configuration_", "modeling_"))
+    module = inspect.getmodule(transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[config_class])
     if "mrope_section" in inspect.getsource(module):
         particular["text_config"] = {"rope_parameters": own.MROPE} | particular.get("text_config", {})
     return config_class(**copy.deepcopy(_shrunk(config_class, particular)))
@@ -115,7 +114,7 @@ def family_processor(family, config=None, tokens=4):
     parts = {name: known[name] for name in inspect.signature(cls.__init__).parameters if name in known}
     processor = taking_any_parts(cls)(**parts)
     processor.__class__ = cls
-    vars(processor).update(own.PROCESSORS.get(model_type, {}))
+    vars(processor).update(own.PROCESSORS.get(family, {}))
     processor.chat_template = _TEMPLATE.replace("IMAGE", _image_text(model_type, processor))
     return processor
 
@@ -150,7 +149,16 @@ def _image_processor(model_type):
 def _tokenizer(model_type, source):
     """One token a character, two line ends as one, and each special token that the processor's code names."""
     named = set(re.findall(r'tokenizer(?:\.|, ")(\w+_token)(?:_id)?\b', source))
-    named -= {"pad_token", "eos_token", "bos_token", "unk_token", "sep_token", "convert_ids_to_token"}
+    named -= {
+        "pad_token",
+        "eos_token",
+        "bos_token",
+        "unk_token",
+        "sep_token",
+        "add_bos_token",
+        "add_eos_token",
+        "convert_ids_to_token",
+    }
     extra = {name: f"<{name}>" for name in sorted(named)}
     spelled = sorted(set(re.findall(r'"(<[^<>\s"{}]+>|\[[A-Z_]+\])"', source)))
     first = ["<|pad|>", "<|im_start|>", "<|im_end|>", *own.TOKENS.get(model_type, ())]
@@ -160,5 +168,5 @@ def _tokenizer(model_type, source):
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     core.decoder = decoders.ByteLevel()
     core.add_special_tokens(specials)
-    ends = {"pad_token": "<|pad|>", "eos_token": "<|im_end|>", **own.TOKENIZERS.get(model_type, {})}
-    return PreTrainedTokenizerFast(tokenizer_object=core, **ends, extra_special_tokens=extra)
+    settings = {"pad_token": "<|pad|>", "eos_token": "<|im_end|>", "extra_special_tokens": extra}
+    return PreTrainedTokenizerFast(tokenizer_object=core, **settings | own.TOKENIZERS.get(model_type, {}))

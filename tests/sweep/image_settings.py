@@ -38,13 +38,18 @@ _OMNI_FRAME = ["<vision_bos_token>", "<vision_eos_token>"]
 FRAMES = {"ernie4_5_vl_moe": _FRAMED, "hunyuan_vl": _FRAMED, "qwen2_5_omni": _OMNI_FRAME, "qwen3_omni_moe": _OMNI_FRAME}
 # Special tokens that the code does not spell, or whose ids a config names. They have the ids from 3 on.
 TOKENS = {
-    "emu3": ["<image_token>"],
+    "chameleon": ["<image_token>"],
     "fuyu": ["|SPEAKER|", "|NEWLINE|"],
     "minicpmv4_7": [*_FRAMED, "<slice_start_token>", "<slice_end_token>"],
     "ovis2": ["<IMG_START>", "<IMG_GRID>", "<IMG_COL>", "<IMG_ROW>", "<IMG_END>", "<IMG_ATOM>"],
     **FRAMES,
 }
-TOKENIZERS = {"chameleon": {"sep_token": "<|pad|>"}, "paligemma": {"bos_token": "<|im_start|>"}}
+_BOS = {"bos_token": "<|im_start|>"}
+TOKENIZERS = {
+    "chameleon": {"sep_token": "<|pad|>"},
+    "cohere_compass": {"extra_special_tokens": {}},
+    **dict.fromkeys(("emu3", "mllama", "paligemma"), _BOS),
+}
 
 _ONE_FRAME = {"temporal_patch_size": 1}
 _SLICES = {"scale_resolution": SIDE, "max_slice_nums": 4}
@@ -67,6 +72,8 @@ IMAGE_PROCESSORS = {
 PROCESSORS = {
     "aria": {"size_conversion": {490: 4}, "images_kwargs": {"max_image_size": 490}},
     "aya_vision": {"img_size": SIDE, "patch_size": 2 * PATCH},
+    "chameleon/completion": {"return_for_text_completion": True},
+    "cosmos3_edge": {"return_mm_token_type_ids": True},
     "deepseek_ocr2": {"patch_size": 1, "images_kwargs": {"max_patches": 2}},  # its tower has 144 queries at any size
     "got_ocr2": {"num_image_tokens": 4},
     "granite4_vision": {"downsample_rate": "1/2"},
@@ -80,7 +87,6 @@ _WITH_MROPE = {"text_config": {"rope_parameters": MROPE}}
 _OMNI = {"audio_config": {"output_dim": 32, "num_mel_bins": 8, "downsample_hidden_size": 8}, "vision_start_token_id": 3}
 _MINICPM = {"insert_layer_id": 1, **_WITH_MROPE}
 _MINICPM_IDS = {"image_start_id": 3, "image_end_id": 4, "slice_start_id": 5, "slice_end_id": 6}
-_EMU3_TOKENS = {"<image>": 3, "<|extra_200|>": 199} | {f"<|visual token {n:06}|>": 200 + n for n in range(16)}
 _GEMMA4_TOWER = _particular("gemma4")["vision_config"] | {"pooling_kernel_size": 2, "position_embedding_size": 128}
 # With four layers and narrower heads, its own code in float32 is 4e-5 from float64.
 _GEMMA4_LARGE = {
@@ -93,6 +99,10 @@ _GEMMA4_LARGE = {
 }
 CONFIGS = {
     "aria": {"vision_config": {"image_size": 490, "patch_size": 70}, "projector_patch_to_query_dict": {49: 4}},
+    "chameleon/completion": {
+        "vq_config": _VQ | {"channel_multiplier": [1] * 4, "num_embeddings": 10, "latent_channels": 8, "embed_dim": 8},
+        "vocabulary_map": {"<image>": 3} | {f"IMGIMG{letter}Z": 200 + n for n, letter in enumerate("ABCDEFGHIJ")},
+    },
     "cohere_compass": {"vision_config": _DEEPSTACK, "text_config": _particular("cohere_compass_text")},
     "cosmos3_edge": {"vision_config": {"num_patches": 16}, "projector_hidden_size": 48},
     "deepseek_ocr2": {
@@ -100,10 +110,6 @@ CONFIGS = {
         "text_config": {"mlp_layer_types": ["dense", "sparse"] * 2, "max_position_embeddings": 2048},
     },
     "deepseek_vl_hybrid": {"high_res_vision_config": _SAM},
-    "emu3": {
-        "vq_config": _VQ | {"codebook_size": 16, "channel_multiplier": [1] * 4},
-        "vocabulary_map": _EMU3_TOKENS,
-    },
     "ernie4_5_vl_moe": {
         "text_config": {"rope_parameters": MROPE | {"mrope_section": [1, 1, 2]}, "moe_intermediate_size": [16, 16]}
     },

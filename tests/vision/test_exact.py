@@ -257,6 +257,7 @@ def test_the_manuals_table():
 
 UNUSUAL = {
     "gemma4": "layers that share their keys",
+    "chameleon/completion": "features from the embeddings of text",
     "ernie4_5_vl_moe": "experts for the tokens around an image",
     "granite4_vision": "features that name their layer",
     "hunyuan_vl": "positions that count a batch's images",

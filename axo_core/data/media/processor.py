@@ -83,9 +83,12 @@ class ImageReader:
         classes = type(processor).__name__, type(processor.image_processor).__name__
         return [classes, plain, processor.image_processor.to_dict(), version("pillow")]
 
-    def sample(self, text: str, images: Sequence["Image"]) -> BatchFeature:
+    def sample(self, text: str, images: Sequence["Image"], **options: object) -> BatchFeature:
         """The model's inputs for a text with a placeholder for each image."""
-        return self._call(text, images, return_tensors="pt")
+        given = [list(images)] if len(images) > 1 else list(images)  # not all take a list for each sample
+        options |= {"add_special_tokens": False, "return_tensors": "pt"}
+        made: BatchFeature = self.processor(text=[text], images=given, **options)
+        return made
 
     def inputs(self, image: "Image") -> ImageInputs:
         made = dict(self.sample(self.framed_placeholder, [image]))
@@ -98,12 +101,12 @@ class ImageReader:
     def expansion(self, image: "Image") -> Expansion:
         replaces = type(self.processor).replace_image_token is not ProcessorMixin.replace_image_token
         text = self.framed_placeholder
-        made = self._call(text, [image], return_text_replacement_offsets=True) if replaces else BatchFeature()
+        made = self.sample(text, [image], return_text_replacement_offsets=True) if replaces else BatchFeature()
         replaced = made.get("text_replacement_offsets")
         if not replaced or len(replaced[0]) != 1:
             name = type(self.processor).__name__
             raise ValueError(f"{name} does not say which text takes an image's place. {OWN_COLLATOR}")
-        ids = np.asarray(made["input_ids"][0], np.int64)
+        ids = made["input_ids"][0].numpy()
         return Expansion(replaced[0][0]["replacement"], ids[self._own_tokens(ids)])
 
     def only_replaces(self, text: str, images: Sequence["Image"]) -> bool:
@@ -121,11 +124,6 @@ class ImageReader:
 
     def _own_tokens(self, ids: Ints) -> slice:
         return between_special_tokens(ids, self.processor.tokenizer.added_tokens_decoder)
-
-    def _call(self, text: str, images: Sequence["Image"], **options: object) -> BatchFeature:
-        given = [list(images)] if len(images) > 1 else list(images)  # not all take a list for each sample
-        made: BatchFeature = self.processor(text=[text], images=given, add_special_tokens=False, **options)
-        return made
 
 
 def joined_pixels(images: Sequence[ImageInputs], names: Collection[str] | None = None) -> dict[str, Tensor]:
