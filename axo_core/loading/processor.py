@@ -4,7 +4,7 @@ from typing import Any
 
 import transformers
 from transformers import AutoImageProcessor, ImageProcessingMixin, PreTrainedTokenizerBase, ProcessorMixin
-from transformers.utils import is_torchvision_available
+from transformers.utils.import_utils import is_torchvision_available
 from transformers.video_processing_utils import VideoProcessorMixin
 
 from axo_core.extras import require_extra
