@@ -3,14 +3,18 @@ VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 BIN = $(VENV)/bin
 INSTALL = DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install --constraint $(CONSTRAINTS)
+PYTEST = $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test sweep sweep-images lint test-oldest test-gpu bench-gpu wheels
+.PHONY: demo test test-all sweep sweep-images lint test-oldest test-gpu bench-gpu wheels
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m 'not slow'
+
+test-all: $(VENV)/.dev
+	$(PYTEST)
 
 # FAMILIES="qwen3_moe gemma3" runs fewer.
 sweep: $(VENV)/.dev
@@ -26,7 +30,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
+	$(MAKE) test-all VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
 
 .PHONY: reference docs
 

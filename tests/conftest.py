@@ -14,6 +14,8 @@ if platform.machine() == "x86_64":  # the command would compute in bf16 on some 
 
 import pytest
 
+from tests.slow import pytest_pycollect_makeitem  # noqa: F401
+
 # Also in the processes that tests start. Otherwise gloo's thread preempts the rank that holds its lock and spins, and a
 # collective takes four times as long.
 if hasattr(os, "SCHED_BATCH"):

@@ -41,21 +41,23 @@ def run(folder, name, kind, seed, resume=None, **more):
     return record
 
 
-def resume_in_every_way(folder, name):
-    for kind in ("full", "lora", "a trained norm beside LoRA"):
-        unbroken = run(folder / kind, name, kind, 0)
-        assert_continues(run(folder / kind / "resumed", name, kind, 1, folder / kind / "checkpoint-1"), unbroken, 1)
-    slower = run(folder / "slower", name, "full", 1, folder / "full" / "checkpoint-1", learning_rate=0.003)
-    assert [slower.logs[step]["learning_rate"] for step in (2, 3)] == pytest.approx([0.002, 0.001])
-    with pytest.raises(ValueError, match=r"does not train, these of its tensors: \S*norm\.weight"):
-        run(folder / "other", name, "lora", 1, folder / "a trained norm beside LoRA" / "checkpoint-1")
+def resume_in_every_way(folder, name, kind):
+    unbroken, checkpoint = run(folder / kind, name, kind, 0), folder / kind / "checkpoint-1"
+    assert_continues(run(folder / kind / "resumed", name, kind, 1, checkpoint), unbroken, 1)
+    if kind == "full":
+        slower = run(folder / "slower", name, kind, 1, checkpoint, learning_rate=0.003)
+        assert [slower.logs[step]["learning_rate"] for step in (2, 3)] == pytest.approx([0.002, 0.001])
+    if kind == "a trained norm beside LoRA":
+        with pytest.raises(ValueError, match=r"does not train, these of its tensors: \S*norm\.weight"):
+            run(folder / "other", name, "lora", 1, checkpoint)
 
 
+@pytest.mark.parametrize("kind", ["full", "lora", "a trained norm beside LoRA"])
 @pytest.mark.parametrize("name", ["ddp", "fsdp2", "fsdp2 sharded", "zero3"])
-def test_resume_and_best_model(tmp_path, name):
+def test_resume_and_best_model(tmp_path, name, kind):
     if name == "zero3":
         pytest.importorskip("deepspeed")
-    fork(resume_in_every_way, tmp_path, name, ranks=2)
+    fork(resume_in_every_way, tmp_path, name, kind, ranks=2)
 
 
 def rates_of_deepspeeds_own(folder):

@@ -4,12 +4,12 @@ import pytest
 
 from tests.checkpoint.jobs import fork
 from tests.emulator.cases import CASES, run_all
+from tests.slow import selected
 
 
 @pytest.fixture(scope="module")
 def failures(request, tmp_path_factory):
-    chosen = [item.callspec.params["case"] for item in request.session.items if item.module is request.module]
-    return fork(run_all, tmp_path_factory.mktemp("emulated"), chosen)[0]
+    return fork(run_all, tmp_path_factory.mktemp("emulated"), selected(request, "case"))[0]
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -12,20 +12,23 @@ from tests.launch import launch
 from tests.paths import ROOT
 
 SCRIPT = ROOT / "gpu" / "check.py"
-CHECKS = {name: check for stage in runpy.run_path(str(SCRIPT))["STAGES"].values() for name, check in stage.items()}
+STAGES = runpy.run_path(str(SCRIPT))["STAGES"]
+CHECKS = {name: check for stage in STAGES.values() for name, check in stage.items()}
 
 
 def results(folder):
     return {line["path"]: line for line in map(json.loads, (folder / "results.jsonl").read_text().splitlines())}
 
 
-def test_every_path_passes_or_names_what_it_lacks(tmp_path):
-    output = launch(1, SCRIPT, "--rehearse", "--out", tmp_path, check=False)
+@pytest.mark.parametrize("stages", [["kernels", "speed", "losses"], []], ids=["some stages", "all stages"])
+def test_every_path_passes_or_names_what_it_lacks(tmp_path, stages):
+    checks = {name: check for stage in stages or STAGES for name, check in STAGES[stage].items()}
+    output = launch(1, SCRIPT, *stages, "--rehearse", "--out", tmp_path, check=False)
     logs = {path.stem: path.read_text() for path in tmp_path.glob("*.log")}
     assert output.returncode == 0, output.stdout + "".join(log[-3000:] for log in logs.values())
     found = results(tmp_path)
-    assert list(found) == list(CHECKS)
-    for name, check in CHECKS.items():
+    assert list(found) == list(checks)
+    for name, check in checks.items():
         missing = ", ".join(library for library in check.needs.split() if find_spec(library) is None)
         assert (found[name]["result"], found[name]["why"]) == (
             ("not run", f"missing: {missing}") if missing else ("passed", "")

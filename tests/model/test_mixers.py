@@ -4,6 +4,7 @@ import copy
 import pickle
 from contextlib import nullcontext
 from functools import partial
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -65,22 +66,27 @@ def test_reentrant_checkpointing_of_layers_that_get_no_keywords_or_use_their_own
     assert step_error(tmp_path, model, ROWS, TASKS["sft"][1], sample_packing=True, max_seq_length=160) < 1e-5
 
 
-def errors_on_ranks(folder):
-    found = {
-        (family, task): error(folder, family, task, task == "orpo", **RECOMPUTED)
-        for family in HYBRIDS
-        for task in TASKS
-    }
-    for engine in ("fsdp2", "zero3"):
-        found |= {(family, engine): error(folder, family, "orpo", engine=engine) for family in ("lfm2", "deepseek_v32")}
+def errors_on_ranks(folder, family, engine):
+    if engine == "ddp":
+        return [error(folder, family, task, task == "orpo", **RECOMPUTED) for task in TASKS]
+    return [error(folder, family, "orpo", engine=engine)]
+
+
+@pytest.mark.parametrize(
+    ("family", "engine"), [*product(HYBRIDS, ["ddp"]), *product(["lfm2", "deepseek_v32"], ["fsdp2", "zero3"])]
+)
+def test_two_ranks(tmp_path, family, engine):
+    for found in fork(errors_on_ranks, tmp_path, family, engine, ranks=2):
+        assert all(value < 1e-5 for value in found), found
+
+
+def split_a_mixer(folder):
     with pytest.raises(ValueError, match="split by sequence parallelism: its MambaMixer layers need each sample whole"):
         make_trainer(folder, family_model("mamba"), ROWS, sequence_parallel_degree=2)
-    return found
 
 
-def test_two_ranks(tmp_path):
-    for found in fork(errors_on_ranks, tmp_path, ranks=2):
-        assert {case: value for case, value in found.items() if not value < 1e-5} == {}
+def test_sequence_parallelism_is_refused(tmp_path):
+    fork(split_a_mixer, tmp_path, ranks=2)
 
 
 @pytest.mark.parametrize("family", HYBRIDS)

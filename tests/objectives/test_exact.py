@@ -99,17 +99,18 @@ def test_a_second_model_that_cannot_be_packed_beside_one_that_is(tmp_path, task)
     assert error(tmp_path, task, other=family_model("bloom"), **PACKED) < 1e-5
 
 
-def errors_on_ranks(folder, engine):
+def errors_on_ranks(folder, engine, task):
     layouts = {"packed": PACKED, "default": {}, "split": {**PACKED, "sequence_parallel_degree": 2}}
     chosen = layouts if engine == "ddp" else ["packed"]
-    return {(task, name): error(folder, task, engine=engine, **layouts[name]) for task in MAIN for name in chosen}
+    return {name: error(folder, task, engine=engine, **layouts[name]) for name in chosen}
 
 
+@pytest.mark.parametrize("task", MAIN)
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2", "zero3"])
-def test_two_ranks(tmp_path, engine):
+def test_two_ranks(tmp_path, engine, task):
     if engine == "zero3":
         pytest.importorskip("deepspeed")
-    for errors in fork(errors_on_ranks, tmp_path, engine, ranks=2):
+    for errors in fork(errors_on_ranks, tmp_path, engine, task, ranks=2):
         assert max(errors.values()) < 1e-5, errors
 
 

@@ -51,32 +51,32 @@ def scored(monkeypatch):
     return keys
 
 
-def same_as_with_an_explicit_reference(folder, name, kinds):
-    for kind in kinds:
-        make = (lambda: with_lora(tiny_model())) if "lora" in kind else (lambda: tiny_model(attention_dropout=0.3))
-        found = []
-        for explicit in (False, True):
-            with engine(name) as options:
-                parts = {"eval_dataset": Dataset.from_list(UNSEEN), **({"ref_model": make()} if explicit else {})}
-                trainer = dpo(folder, make(), Stream(PAIRS) if "stream" in kind else PAIRS, parts, **options)
-                trainer.train()
-                found.append([*losses(trainer), trainer.evaluate()["eval_loss"]])
-        assert found[0] == pytest.approx(found[1], rel=1e-4), kind
-        assert found[0][0] == pytest.approx(0.693147, abs=1e-4)
-        assert abs(found[0][-1] - 0.693147) > 0.01
+def same_as_with_an_explicit_reference(folder, name, kind):
+    make = (lambda: with_lora(tiny_model())) if "lora" in kind else (lambda: tiny_model(attention_dropout=0.3))
+    found = []
+    for explicit in (False, True):
+        with engine(name) as options:
+            parts = {"eval_dataset": Dataset.from_list(UNSEEN), **({"ref_model": make()} if explicit else {})}
+            trainer = dpo(folder, make(), Stream(PAIRS) if "stream" in kind else PAIRS, parts, **options)
+            trainer.train()
+            found.append([*losses(trainer), trainer.evaluate()["eval_loss"]])
+    assert found[0] == pytest.approx(found[1], rel=1e-4)
+    assert found[0][0] == pytest.approx(0.693147, abs=1e-4)
+    assert abs(found[0][-1] - 0.693147) > 0.01
 
 
 @pytest.mark.parametrize("kind", ["full", "lora", "stream", "lora on a stream"])
 def test_the_starting_model_is_the_reference(tmp_path, kind):
     """The adapter does not start at zero, as when a run continues one."""
-    same_as_with_an_explicit_reference(tmp_path, "ddp", [kind])
+    same_as_with_an_explicit_reference(tmp_path, "ddp", kind)
 
 
+@pytest.mark.parametrize("kind", ["full", "lora", "stream"])
 @pytest.mark.parametrize("name", ["ddp", "fsdp2", "zero3"])
-def test_the_same_on_two_ranks(tmp_path, name):
+def test_the_same_on_two_ranks(tmp_path, name, kind):
     if name == "zero3":
         pytest.importorskip("deepspeed")
-    fork(same_as_with_an_explicit_reference, tmp_path, name, ["full", "lora", "stream"], ranks=2)
+    fork(same_as_with_an_explicit_reference, tmp_path, name, kind, ranks=2)
 
 
 def test_no_group_is_scored_twice_and_no_weight_is_copied(tmp_path, scored):

@@ -17,7 +17,7 @@ TIMES = ("runtime", "per_second", "time", "tgs", "speed", "memory", "flos", "pac
 class Launch:
     """A job is (engine, case, sequence-parallel degree, scheme, whether to resume too)."""
 
-    def __init__(self, folder, ranks, jobs, forked=False):
+    def __init__(self, folder, ranks, jobs, forked=True):
         self.folder = folder
         if forked:
             outcomes = attempt(worker.main, folder, jobs, ranks=ranks)

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.parallel.comparison import Launch, name_of
+from tests.slow import selected
 
 pytestmark = pytest.mark.timeout(2400)
 
@@ -21,8 +22,8 @@ JOBS = [
 
 
 @pytest.fixture(scope="module")
-def launched(tmp_path_factory):
-    return Launch(tmp_path_factory.mktemp("four"), 4, JOBS, forked=True)
+def launched(request, tmp_path_factory):
+    return Launch(tmp_path_factory.mktemp("four"), 4, selected(request, "job"))
 
 
 @pytest.mark.parametrize("job", JOBS, ids=name_of)

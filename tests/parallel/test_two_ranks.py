@@ -5,6 +5,7 @@ import pytest
 from tests import reference
 from tests.parallel.cases import CASES
 from tests.parallel.comparison import Launch, name_of
+from tests.slow import selected
 from tests.tiny import tiny_model, token_rows
 
 pytestmark = pytest.mark.timeout(2400)
@@ -28,8 +29,8 @@ JOBS = [
 
 
 @pytest.fixture(scope="module")
-def launched(tmp_path_factory):
-    return Launch(tmp_path_factory.mktemp("two"), 2, [("behaviours",), *JOBS])
+def launched(request, tmp_path_factory):
+    return Launch(tmp_path_factory.mktemp("two"), 2, [("behaviours",), *selected(request, "job")])
 
 
 @pytest.fixture(scope="module")
@@ -94,4 +95,11 @@ def test_a_degree_that_does_not_divide_the_ranks_is_refused(facts):
 
 
 def test_a_failure_on_one_rank_ends_the_job(launched):
+    launched.check_failure_ended_it()
+
+
+@pytest.mark.slow
+def test_the_same_under_torchrun(tmp_path):
+    launched = Launch(tmp_path, 2, JOBS[:1], forked=False)
+    launched.check(JOBS[0])
     launched.check_failure_ended_it()

@@ -180,26 +180,27 @@ def test_host_syncs_on_a_step_that_does_not_log(tmp_path, monkeypatch, optim, ad
     assert lags == [1]  # in step 3, only step 2's verdict is read
 
 
-def fail_on_one_rank(folder):
+def fail_on_one_rank(folder, name):
     outcomes = {}
-    for name in ("ddp", "fsdp2", "zero2", "zero3"):
-        for fault in FAULTS:
-            with engine(name) as options:
-                cls = failing({2, 4, 5, 6}, fault, rank=1)
-                trainer = axolotl_trainer(folder / name / fault, cls=cls, max_steps=8, **options)
-                with pytest.raises(FloatingPointError) as error:
-                    trainer.train()
-            logs = [math.isnan(log["loss"]) for log in trainer.state.log_history]
-            outcomes[name, fault] = in_use(trainer), logs, str(error.value)
+    for fault in FAULTS:
+        with engine(name) as options:
+            cls = failing({2, 4, 5, 6}, fault, rank=1)
+            trainer = axolotl_trainer(folder / fault, cls=cls, max_steps=8, **options)
+            with pytest.raises(FloatingPointError) as error:
+                trainer.train()
+        logs = [math.isnan(log["loss"]) for log in trainer.state.log_history]
+        outcomes[fault] = in_use(trainer), logs, str(error.value)
     return outcomes
 
 
-def test_a_nan_on_one_of_two_ranks_makes_both_skip_or_stop(tmp_path):
-    pytest.importorskip("deepspeed")
-    first, second = fork(fail_on_one_rank, tmp_path, ranks=2)
+@pytest.mark.parametrize("name", ["ddp", "fsdp2", "zero2", "zero3"])
+def test_a_nan_on_one_of_two_ranks_makes_both_skip_or_stop(tmp_path, name):
+    if name.startswith("zero"):
+        pytest.importorskip("deepspeed")
+    first, second = fork(fail_on_one_rank, tmp_path, name, ranks=2)
     assert first == second
-    for (name, fault), (used, logs, message) in first.items():
-        folder = tmp_path / name / fault
+    for fault, (used, logs, message) in first.items():
+        folder = tmp_path / fault
         assert used == name
         if name.startswith("zero"):  # DeepSpeed has updated by the time that anyone can look
             assert (logs, names(folder)) == ([False, True], ["checkpoint-1"])
