@@ -33,6 +33,18 @@ def test_it(ran, case):
 )
 def test_what_runs(tmp_path, mark, status, said):
     (tmp_path / "test_it.py").write_text(TEST.format(mark=mark))
-    words = [sys.executable, "-m", "pytest", "-s", "-m", "not slow", "-p", "tests.slow", "--noconftest", "-c", "setup.cfg"]
+    words = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-s",
+        "-m",
+        "not slow",
+        "-p",
+        "tests.slow",
+        "--noconftest",
+        "-c",
+        "setup.cfg",
+    ]
     done = subprocess.run([*words, tmp_path], cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, said in done.stdout) == (status, True), done.stdout + done.stderr

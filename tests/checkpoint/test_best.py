@@ -29,6 +29,7 @@ def logged(trainer, key):
     return {entry["step"]: entry[key] for entry in trainer.state.log_history if key in entry}
 
 
+@pytest.mark.slow_except("perplexity-True", "eval_mean_token_accuracy-False")
 @pytest.mark.parametrize("packed", [True, False])
 @pytest.mark.parametrize("metric", ["perplexity", "eval_mean_token_accuracy"])
 def test_the_best_is_kept_and_loaded(tmp_path, packed, metric):

@@ -28,6 +28,7 @@ def test_the_manifest_has_each_files_hash(tmp_path):
     assert record["xxh3_128"] == {name: xxhash.xxh3_128_hexdigest(content) for name, content in files.items()}
 
 
+@pytest.mark.slow_except("optimizer.pt")
 @pytest.mark.parametrize("name", ["model.safetensors", "optimizer.pt", "trainer_state.json"])
 def test_a_zeroed_file_is_passed_over_or_refused(tmp_path, caplog, name):
     whole = train(axolotl_trainer(tmp_path, max_steps=3))

@@ -68,6 +68,7 @@ def run_until_killed(output_dir, stage, rank=0, **options):
     trainer.train()
 
 
+@pytest.mark.slow_except("1-0-*", "2-1-*")
 @pytest.mark.parametrize(
     ("ranks", "victim", "stage"), [*((ranks, 0, stage) for ranks in (1, 2) for stage in STAGES), (2, 1, "random state")]
 )
@@ -133,6 +134,7 @@ def run_out_of_room(output_dir, room):
     os._exit(3)
 
 
+@pytest.mark.slow_cases("1-150000")
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 @pytest.mark.parametrize(("ranks", "room"), [(1, 50_000), (1, 150_000), (1, "trainer_state.json"), (2, "optimizer.pt")])
 def test_a_full_disk_is_a_clear_error_and_the_checkpoint_before_still_serves(tmp_path, unbroken, ranks, room):

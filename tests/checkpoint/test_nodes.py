@@ -49,6 +49,7 @@ def what_is_written(folder):
     return written
 
 
+@pytest.mark.slow_except("abb", "abc")
 @pytest.mark.parametrize("disks", ["aab", "abb", "aaa", "abc"])
 def test_of_the_nodes_that_share_a_disk_one_writes(tmp_path, disks):
     written = fork(what_is_written, tmp_path, **mount(tmp_path, disks))
@@ -81,6 +82,7 @@ def resume_deepspeed(folder, name):
     return written
 
 
+@pytest.mark.slow_except("zero2-aa", "zero3-ab")
 @pytest.mark.parametrize(("name", "disks"), [("zero2", "ab"), ("zero3", "ab"), ("zero2", "aa"), ("zero3", "aa")])
 def test_deepspeed_resumes_and_no_node_saves_partitioned_weights(tmp_path, name, disks):
     pytest.importorskip("deepspeed")

@@ -80,6 +80,7 @@ def printed(words):
         return run(words), out.getvalue()
 
 
+@pytest.mark.slow_except("dpo")
 @pytest.mark.parametrize("kind", ["lora", "dpo"])
 def test_eval_on_two_ranks(trained, kind):
     folder, (_, last) = trained(kind)

@@ -45,6 +45,7 @@ def test_orpo_configs_raise_the_margin(tiny, tmp_path, name):
     assert (tmp_path / "adapter_config.json").exists() == ("lora" in name)
 
 
+@pytest.mark.slow_except("dpo-", "simpo-_lora", "distill-_lora")
 @pytest.mark.parametrize("lora", ["", "_lora"])
 @pytest.mark.parametrize("name", ["dpo", "simpo", "distill"])
 def test_the_other_objectives_configs_learn(tiny, tmp_path, name, lora, capsys):

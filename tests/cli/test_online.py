@@ -24,6 +24,7 @@ def gsm8k(tmp_path):
     return path
 
 
+@pytest.mark.slow_except("grpo_lora")
 @pytest.mark.parametrize("name", ["grpo", "grpo_lora"])
 def test_an_example_learns_and_axo_eval_repeats_its_evaluation(base, tmp_path, monkeypatch, capsys, name):
     monkeypatch.chdir(ROOT)

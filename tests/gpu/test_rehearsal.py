@@ -20,6 +20,7 @@ def results(folder):
     return {line["path"]: line for line in map(json.loads, (folder / "results.jsonl").read_text().splitlines())}
 
 
+@pytest.mark.slow_cases("all stages")
 @pytest.mark.parametrize("stages", [["kernels", "speed", "losses"], []], ids=["some stages", "all stages"])
 def test_every_path_passes_or_names_what_it_lacks(tmp_path, stages):
     checks = {name: check for stage in stages or STAGES for name, check in STAGES[stage].items()}

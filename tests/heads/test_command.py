@@ -62,6 +62,7 @@ def test_a_merged_kto_adapter_gives_the_trainers_logits(base, tmp_path):
     assert (merged - before).abs().max() > 1e-2
 
 
+@pytest.mark.slow_except("False-all weights", "True-lora")
 @pytest.mark.parametrize("lora", [[], ["--use_peft", "--added_tokens", "No!"]], ids=["all weights", "lora"])
 @pytest.mark.parametrize("pad_is_eos", [False, True])
 def test_the_saved_reward_model_gives_the_trainers_scores(tmp_path, capsys, lora, pad_is_eos):

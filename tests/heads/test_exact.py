@@ -35,6 +35,17 @@ def adapted(objective):
     return with_lora(model_for(objective), task_type="CAUSAL_LM" if objective == "kto" else "SEQ_CLS")
 
 
+@pytest.mark.slow_except(
+    "reward-default",
+    "reward-padded",
+    "reward-tree",
+    "reward-passes",
+    "classify-accumulated",
+    "classify-rows",
+    "kto-packed",
+    "kto-passes",
+    "kto-unfused",
+)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_a_step_equals_each_sequence_alone(tmp_path, objective, layout):
@@ -47,6 +58,7 @@ def test_with_lora_fused_layers_and_recomputation(tmp_path, objective):
     assert error(tmp_path, objective, adapted(objective), **options) < 1e-5
 
 
+@pytest.mark.slow_except("reward-qwen3_next", "reward-bloom", "classify-gpt2", "kto-qwen3_moe")
 @pytest.mark.parametrize("family", ["qwen3_next", "qwen3_moe", "gpt2", "bloom"])
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_a_hybrid_and_other_families(tmp_path, objective, family):
@@ -128,6 +140,7 @@ def errors_on_ranks(folder, engine):
     return errors
 
 
+@pytest.mark.slow_except("fsdp2")
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2", "zero3"])
 def test_two_ranks(tmp_path, engine):
     if engine == "zero3":
@@ -171,6 +184,7 @@ def run(folder, objective, killed_at=None):
     return train(trainer, resume=newest_checkpoint(folder) is not None)
 
 
+@pytest.mark.slow_except("reward", "kto")
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_a_killed_run_resumes_bit_for_bit(tmp_path, objective):
     (unbroken,) = fork(run, tmp_path / "unbroken", objective)

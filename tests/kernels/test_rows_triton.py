@@ -18,6 +18,7 @@ from axo_kernels.rows_triton import launch_shape, row_kernel  # noqa: E402
 from axo_kernels.soft_rows_triton import soft_row_kernel  # noqa: E402
 
 
+@pytest.mark.slow_cases("*-80")
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize(
     ("dtype", "words", "capped", "gradient"),
@@ -40,6 +41,7 @@ def test_it_compiles(monkeypatch, tmp_path, capability, dtype, words, capped, gr
         assert "ld.global.v4" in built["ptx"], "aligned rows must be read 16 bytes at a time"
 
 
+@pytest.mark.slow_cases("*-80")
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize(("dtype", "kind", "capped"), [("bf16", 1, False), ("fp16", 3, True), ("fp32", 0, False)])
 def test_the_soft_kernel_compiles(monkeypatch, tmp_path, capability, dtype, kind, capped):

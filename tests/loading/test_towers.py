@@ -33,6 +33,7 @@ def is_tower(name):
     return "language_model" not in name and "lm_head" not in name
 
 
+@pytest.mark.slow_except("gemma3-all weights", "qwen3_5-LoRA", "llama4-all weights")
 @pytest.mark.parametrize("lora", [False, True], ids=["all weights", "LoRA"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_result_loads_in_the_original_class(tmp_path, flags, capsys, family, lora):
@@ -58,6 +59,7 @@ def test_the_result_loads_in_the_original_class(tmp_path, flags, capsys, family,
     )
 
 
+@pytest.mark.slow_except("more1")
 @pytest.mark.parametrize("more", [(), ("--use_peft",), ("--use_peft", "--lora_target_modules", "q_proj", "v_proj")])
 def test_such_a_run_resumes(tmp_path, flags, more):
     save_whole(tmp_path / "base", "gemma3")

@@ -48,6 +48,7 @@ def kept_bytes(trainer):
     return sum(size for address, size in kept.items() if address not in weights)
 
 
+@pytest.mark.slow_except("llama-False", "gemma3_text-True")
 @pytest.mark.parametrize(
     ("family", "lora"), [("llama", False), ("llama", True), ("qwen3", True), ("gemma3_text", True)]
 )
@@ -58,6 +59,9 @@ def test_a_third_less_is_kept(tmp_path, family, lora):
     assert fused <= 0.65 * own
 
 
+@pytest.mark.slow_except(
+    "kept-llama", "kept-phi3", "reentrant-qwen2", "reentrant-olmo2", "recomputed-gemma3_text", "recomputed-qwen3_moe"
+)
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gemma3_text", "phi3", "olmo2", "qwen3_moe"])
 @pytest.mark.parametrize("recomputed", [None, True, False], ids=["kept", "reentrant", "recomputed"])
 def test_a_step_is_exact(tmp_path, family, recomputed):
@@ -129,6 +133,7 @@ def errors_on_ranks(folder, engine):
     ]
 
 
+@pytest.mark.slow_except("fsdp2")
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
 def test_two_ranks(tmp_path, engine):
     assert max(fork(errors_on_ranks, tmp_path, engine, ranks=2)[0]) < 1e-5
@@ -218,6 +223,7 @@ class Syncs(TorchFunctionMode, TrainerCallback):
         return function(*args, **(kwargs or {}))
 
 
+@pytest.mark.slow_except("sft-default", "dpo-packed", "distill-default")
 @pytest.mark.parametrize("layout", [PACKED, {"per_device_train_batch_size": 3}], ids=["packed", "default"])
 @pytest.mark.parametrize("objective", ["sft", "dpo", "distill"])
 def test_a_step_that_does_not_log_has_at_most_two_host_syncs(tmp_path, objective, layout):
@@ -230,6 +236,7 @@ def test_a_step_that_does_not_log_has_at_most_two_host_syncs(tmp_path, objective
     assert len(syncs.places) <= 2, syncs.places
 
 
+@pytest.mark.slow_except("packed")
 @pytest.mark.parametrize(
     "layout", [PACKED, {}, {"fused_loss": True, "padding_free": False}], ids=["packed", "default", "padded"]
 )

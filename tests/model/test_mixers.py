@@ -44,6 +44,7 @@ def error(folder, family, task, lora=False, engine="ddp", **options):
     return step_error(folder, model, rows, loss, engine, sample_packing=True, max_seq_length=160, **own, **options)
 
 
+@pytest.mark.slow_except("accumulated-qwen3_next-sft", "LoRA, recomputed-bamba-orpo", "two rows, recomputed-lfm2-*")
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("family", HYBRIDS)
 @pytest.mark.parametrize(
@@ -72,6 +73,7 @@ def errors_on_ranks(folder, family, engine):
     return [error(folder, family, "orpo", engine=engine)]
 
 
+@pytest.mark.slow_except("lfm2-*")
 @pytest.mark.parametrize(
     ("family", "engine"), [*product(HYBRIDS, ["ddp"]), *product(["lfm2", "deepseek_v32"], ["fsdp2", "zero3"])]
 )
@@ -89,6 +91,7 @@ def test_sequence_parallelism_is_refused(tmp_path):
     fork(split_a_mixer, tmp_path, ranks=2)
 
 
+@pytest.mark.slow_except("lfm2")
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_generate_is_unchanged_after_packed_training(tmp_path, family):
     model, stock = family_model(family), family_model(family)

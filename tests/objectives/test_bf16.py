@@ -52,6 +52,7 @@ def errors(folder, case, seed, dtype):
     return reference.relative_error(ours, expected), reference.relative_error(own, expected)
 
 
+@pytest.mark.slow_except("orpo_with_token_rows")
 @pytest.mark.parametrize("case", [orpo_with_token_rows, hinge_with_rslora])
 def test_no_worse_than_the_models_own_code(tmp_path, case):
     ours, own = zip(*(errors(tmp_path / str(seed), case, seed, torch.bfloat16) for seed in range(5)), strict=True)

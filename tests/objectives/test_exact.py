@@ -62,6 +62,9 @@ def error(folder, task, model=None, other=None, engine="ddp", **layout):
     return step_error(folder, model, rows, loss, engine, keywords, **options, **layout)
 
 
+@pytest.mark.slow_except(
+    "packed-*", "default-dpo", "default-forward", "padded-simpo", "padded-top k", "on logits-listwise", "on logits-jsd"
+)
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize(
     "layout",
@@ -77,18 +80,21 @@ def test_a_step_equals_each_sequence_alone(tmp_path, task, layout):
     assert error(tmp_path, task, **layout) < 1e-5
 
 
+@pytest.mark.slow_except("dpo", "jsd")
 @pytest.mark.parametrize("task", MAIN)
 def test_with_lora_on_the_head_and_recomputation(tmp_path, task):
     model = with_lora(tiny_model(), target_modules=["q_proj", "up_proj", "lm_head"])
     assert error(tmp_path, task, model, activation_checkpointing=True, **PACKED) < 1e-5
 
 
+@pytest.mark.slow_except("qwen3_next-dpo", "qwen3_moe-jsd", "gpt2-top k")
 @pytest.mark.parametrize("task", MAIN)
 @pytest.mark.parametrize("family", ["qwen3_next", "qwen3_moe", "gpt2"])
 def test_other_families(tmp_path, task, family):
     assert error(tmp_path, task, family_model(family), family_model("bamba", 1), **PACKED) < 1e-5
 
 
+@pytest.mark.slow_except("dpo", "jsd")
 @pytest.mark.parametrize("task", MAIN)
 def test_models_that_cannot_be_packed(tmp_path, task):
     assert error(tmp_path, task, family_model("bloom"), family_model("bloom", 1), per_device_train_batch_size=3) < 1e-5
@@ -105,6 +111,7 @@ def errors_on_ranks(folder, engine, task):
     return {name: error(folder, task, engine=engine, **layouts[name]) for name in chosen}
 
 
+@pytest.mark.slow_except("ddp-listwise", "ddp-top k", "fsdp2-dpo", "zero3-jsd")
 @pytest.mark.parametrize("task", MAIN)
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2", "zero3"])
 def test_two_ranks(tmp_path, engine, task):
@@ -114,6 +121,7 @@ def test_two_ranks(tmp_path, engine, task):
         assert max(errors.values()) < 1e-5, errors
 
 
+@pytest.mark.slow_except("default-dpo", "packed-simpo", "packed-listwise", "default-jsd", "packed-top k")
 @pytest.mark.parametrize("task", MAIN)
 @pytest.mark.parametrize("layout", [{"per_device_eval_batch_size": 4}, PACKED], ids=["default", "packed"])
 def test_the_evaluation_loss(tmp_path, task, layout):

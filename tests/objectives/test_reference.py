@@ -71,6 +71,7 @@ def test_the_starting_model_is_the_reference(tmp_path, kind):
     same_as_with_an_explicit_reference(tmp_path, "ddp", kind)
 
 
+@pytest.mark.slow_except("ddp-stream", "fsdp2-lora", "zero3-full")
 @pytest.mark.parametrize("kind", ["full", "lora", "stream"])
 @pytest.mark.parametrize("name", ["ddp", "fsdp2", "zero3"])
 def test_the_same_on_two_ranks(tmp_path, name, kind):
@@ -127,6 +128,7 @@ def job(folder, name="ddp", dies=None):
         return train(trainer, newest_checkpoint(folder) is not None), calls
 
 
+@pytest.mark.slow_except("ddp-1")
 @pytest.mark.parametrize(("name", "ranks"), [("ddp", 1), ("fsdp2", 2), ("zero3", 2)])
 def test_a_run_that_is_killed_twice_ends_bit_for_bit(tmp_path, name, ranks):
     if name == "zero3":

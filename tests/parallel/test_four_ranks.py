@@ -26,6 +26,7 @@ def launched(request, tmp_path_factory):
     return Launch(tmp_path_factory.mktemp("four"), 4, selected(request, "job"))
 
 
+@pytest.mark.slow_except("ddp-nine heads-4-*", "ddp-weighted-2-*", "fsdp2-*")
 @pytest.mark.parametrize("job", JOBS, ids=name_of)
 def test_equals_one_process(launched, job):
     launched.check(job)

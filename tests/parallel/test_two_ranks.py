@@ -42,6 +42,24 @@ def samples(run):
     return sorted(first for rank in run["seen"] for batch in rank for first in batch)
 
 
+@pytest.mark.slow_except(
+    "ddp-sft-1-*",
+    "ddp-models loss-1-*",
+    "ddp-unpacked orpo-1-*",
+    "ddp-metrics-1-*",
+    "ddp-one target-1-*",
+    "ddp-lora-2-allgather-*",
+    "ddp-smoothed-2-allgather-*",
+    "ddp-nine heads-2-*",
+    "ddp-unpacked-2-ulysses-*",
+    "ddp-eight tokens-2-ulysses-*",
+    "fsdp2-weighted-2-*",
+    "fsdp2-one target-*",
+    "zero1-sft-*",
+    "zero2-orpo-2-*",
+    "zero3-weighted-2-*",
+    "zero3-one target-*",
+)
 @pytest.mark.parametrize("job", JOBS, ids=name_of)
 def test_equals_one_process(launched, job):
     launched.check(job)

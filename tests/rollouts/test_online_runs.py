@@ -111,6 +111,7 @@ def on_two_ranks(folder, name):
     return outcomes
 
 
+@pytest.mark.slow_cases("zero3")
 @pytest.mark.parametrize("name", ["ddp", "fsdp2", "zero3"])
 def test_two_ranks_run_as_one(tmp_path, alone, name):
     if name == "zero3":

@@ -64,6 +64,7 @@ def trl_logs(folder, recorder, options):
     return [entry for entry in trainer.state.log_history if "loss" in entry]
 
 
+@pytest.mark.slow_cases("* without a reference")
 @pytest.mark.parametrize("options", CASES.values(), ids=CASES)
 def test_a_loss_is_exact_and_equals_trls(tmp_path, options):
     logs, recorder = assert_exact(tmp_path, policy(), options | TWICE, train_sampling_strategy="sequential")

@@ -51,6 +51,7 @@ def train_with_and_without_sampling(folder, name):
     return results
 
 
+@pytest.mark.slow_except("zero3")
 @pytest.mark.parametrize("name", ["fsdp2", "zero3"])
 def test_each_rank_gets_the_completions_of_a_whole_model(tmp_path, name):
     for rank, results in enumerate(fork(train_with_and_without_sampling, tmp_path, name, ranks=2)):

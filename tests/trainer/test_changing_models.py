@@ -170,12 +170,14 @@ def test_each_change_in_mid_run_is_followed(tmp_path, name):
     assert max(errors(tmp_path, lambda: gemma(lora), {"step 2": [CHANGES[name]]})) < 1e-5
 
 
+@pytest.mark.slow_cases("on_train_begin", "step 3")
 @pytest.mark.parametrize("moment", MOMENTS)
 def test_a_hook_that_mixes_samples_is_refused(tmp_path, moment):
     with pytest.raises(ValueError, match=r"cannot take packed batches: its \w+ carries information"):
         errors(tmp_path, lambda: gemma(False), {moment: [mix_tokens]})
 
 
+@pytest.mark.slow_except("0", "1", "2", "3")
 @pytest.mark.parametrize("seed", range(24))
 def test_random_changes_at_random_moments(tmp_path, seed):
     rng = random.Random(seed)
@@ -260,6 +262,7 @@ def with_a_hook_on_one_rank(folder, name):
     assert losses(True) == losses(False)
 
 
+@pytest.mark.slow_except("fsdp2")
 @pytest.mark.parametrize("name", ["fsdp2", "zero3"])
 def test_ranks_that_share_the_weights_probe_together(tmp_path, name):
     if name == "zero3":

@@ -25,6 +25,7 @@ def true_loss(rows, family="llama"):
     return pytest.approx(reference.token_loss(reference.reference_copy(tiny_model(family)), rows).item(), rel=1e-5)
 
 
+@pytest.mark.slow_cases("gpt2-*-1", "gpt2-*-8")
 @pytest.mark.parametrize("size", [1, 2, 8])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

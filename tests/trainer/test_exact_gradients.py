@@ -40,6 +40,14 @@ def check_step(folder, model, rows=ROWS, weigh=None, **options):
     return trainer
 
 
+@pytest.mark.slow_except(
+    "llama-*",
+    "gpt2-accumulated-lora",
+    "qwen2-checkpointed-full",
+    "qwen3-one row-lora",
+    "mistral-accumulated-full",
+    "gemma2-one row-full",
+)
 @pytest.mark.filterwarnings("error:.*full logits")
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("layout", ["one row", "accumulated", "checkpointed"])

@@ -109,6 +109,7 @@ def test_two_ranks_and_sequence_parallelism(tmp_path):
     assert {key: value for key, value in found.items() if not value < 1e-5} == {}
 
 
+@pytest.mark.slow_except("*-False", "WeightedTrainer-True")
 @pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize("name", NAMES)
 def test_check_exactness_agrees(tmp_path, name, bf16):

@@ -22,6 +22,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.slow_except("qwen3_moe-*", "mixtral-accumulated-packed", "gpt_oss-accumulated-padded")
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
     "options", [{}, {"label_smoothing_factor": 0.2}, REENTRANT], ids=["accumulated", "smoothed", "reentrant"]

@@ -61,6 +61,7 @@ def error(folder, objective, name="ddp", **options):
     )
 
 
+@pytest.mark.slow_except("sft-*", "orpo-rows", "dpo-padded", "simpo-tree", "distill-packed", "a *-batch")
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_the_gradient_is_that_of_one_pass(tmp_path, objective, layout):
@@ -85,6 +86,7 @@ def errors_on_ranks(folder, name):
     return [error(folder, objective, name, **options) for objective, options in cases]
 
 
+@pytest.mark.slow_except("fsdp2")
 @pytest.mark.parametrize("name", ["ddp", "fsdp2", "zero3"])
 def test_the_same_on_two_ranks(tmp_path, name):
     if name == "zero3":

@@ -69,6 +69,7 @@ def test_fp8_on_a_device_without_it(tmp_path):
         make_trainer(tmp_path, tiny_model(), fp8=True)
 
 
+@pytest.mark.slow_except("orpo")
 @pytest.mark.parametrize("options", [{}, {"orpo_alpha": 0.5, "activation_checkpointing": True}], ids=["sft", "orpo"])
 def test_changing_batches_cause_a_bounded_number_of_compilations(tmp_path, monkeypatch, options):
     sizes = [2 + (7 * i) % 19 for i in range(40)]

@@ -39,6 +39,7 @@ def error(folder, seed, model=None, engine="ddp", **options):
     return step_error(folder, model or tiny_model("mistral"), rows, loss, engine, **TREES, **options)
 
 
+@pytest.mark.slow_except("0", "1")
 @pytest.mark.parametrize("seed", range(6))
 def test_random_forests_under_a_window(tmp_path, seed):
     assert error(tmp_path, seed) < 1e-5
@@ -58,6 +59,7 @@ def test_other_paths_with_lora(tmp_path, options):
     assert error(tmp_path, 7, with_lora(tiny_model()), **options) < 1e-5
 
 
+@pytest.mark.slow_except("llama4_text", "bamba")
 @pytest.mark.parametrize("family", ["gpt2", "llama4_text", "gpt_oss", "qwen3_next", "bamba", "gemma3"])
 def test_other_families(tmp_path, family):
     assert error(tmp_path, 8, family_model(family)) < 1e-5

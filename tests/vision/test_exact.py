@@ -43,6 +43,9 @@ def step_error(folder, model, processor, **options):
     return reference.relative_error(found, expected)
 
 
+@pytest.mark.slow_except(
+    "qwen2_5_vl-none", "qwen3_vl-all", "gemma3-all", "gemma4/large-all", "internvl-none", "smolvlm-all"
+)
 @pytest.mark.parametrize("tower", ["all", "none"])
 @pytest.mark.parametrize("family", NAMED)
 def test_packed(tmp_path, family, tower):
@@ -52,6 +55,7 @@ def test_packed(tmp_path, family, tower):
     assert step_error(tmp_path, model, processor, **PACKED, tree_packing=tower == "all") < 1e-5
 
 
+@pytest.mark.slow_cases("gemma3-*")
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
@@ -132,6 +136,7 @@ def test_an_image_is_encoded_once_wherever_it_stands(tmp_path):
     assert counts.images == [2]
 
 
+@pytest.mark.slow_except("packed-none", "padded-projector")
 @pytest.mark.parametrize("trained", ["none", "projector"])
 @pytest.mark.parametrize("layout", [PACKED, LAYOUTS["padded"]], ids=["packed", "padded"])
 def test_a_frozen_tower_keeps_no_activations(tmp_path, trained, layout):
@@ -152,6 +157,7 @@ def pair_logprobs(processor):
     return alone.answer_logprobs(processor, [[*p, said(text)] for p in PROMPTS for text in ("Good.", "Not so good.")])
 
 
+@pytest.mark.slow_except("qwen2_5_vl")
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3"])
 def test_dpo_scores_the_reference_on_each_pairs_own_images(tmp_path, family):
     (model, processor), start = image_family(family), image_family(family, seed=1)[0]

@@ -52,6 +52,7 @@ def run(output_dir, resume=None, lora=False, **options):
     return train(axolotl_trainer(output_dir, model=model, **options), resume)
 
 
+@pytest.mark.slow_except("packed, a short last window", "ORPO", "padded, by length")
 @pytest.mark.parametrize("setup", SETUPS)
 def test_a_run_resumed_at_any_step_is_the_unbroken_one(tmp_path, setup):
     whole = run(tmp_path, **SETUPS[setup])
