@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -127,14 +129,16 @@ def test_bad_lengths_are_refused(rows, message):
             get_dataset_lengths(data)
 
 
+@pytest.mark.slow_cases("1-spawn")
 @pytest.mark.parametrize(("workers", "start"), [(0, None), (2, "fork"), (1, "spawn")])
 def test_a_plain_loader_yields_each_sample_once(workers, start):
     data = Dataset.from_list([{"input_ids": [i] * (2 + i % 7), "id": i} for i in range(40)])
     sampler = MultipackBatchSampler(lengths=get_dataset_lengths(data), batch_max_len=16, batch_size=2)
+    packed, collator = pickle.loads(pickle.dumps((PackedDataset(data), PackedCollator())))  # as for a spawned worker
     loader = DataLoader(
-        PackedDataset(data),
+        packed,
         batch_sampler=sampler,
-        collate_fn=PackedCollator(),
+        collate_fn=collator,
         num_workers=workers,
         multiprocessing_context=start,
     )

@@ -3,7 +3,9 @@
 import multiprocessing
 import os
 import pickle
+import runpy
 import socket
+import sys
 import tempfile
 import traceback
 from importlib import import_module
@@ -44,6 +46,12 @@ def attempt(function, *args, ranks=1, nodes=1, **kwargs):
                 job.kill()
                 job.join()
         return [(job.exitcode, _read(report)) for job, report in zip(jobs, reports, strict=True)]
+
+
+def script(path, *words):
+    """For `fork`, in place of `python path *words`."""
+    sys.argv = [str(path), *map(str, words)]
+    runpy.run_path(str(path), run_name="__main__")
 
 
 def signal_this_rank(number):

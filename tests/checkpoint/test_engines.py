@@ -15,8 +15,8 @@ BEST = {**FIRST_IS_BEST, "max_steps": 3}
 
 def make(kind, seed):
     if kind == "full":
-        return family_model("qwen3_moe", seed)
-    model = with_lora(family_model("qwen3_moe"), seed)
+        return family_model("qwen3_moe", seed, num_hidden_layers=2)
+    model = with_lora(family_model("qwen3_moe", num_hidden_layers=2), seed)
     if kind == "a trained norm beside LoRA":
         model.get_base_model().model.norm.weight.requires_grad_().data += seed
     return model

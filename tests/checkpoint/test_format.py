@@ -74,6 +74,7 @@ def test_format_1_is_an_ordinary_model_folder():
     assert AutoModelForCausalLM.from_pretrained(FIXTURE / "packed").config.hidden_size == 4
 
 
+@pytest.mark.slow_except("manifest.json-*", '*-{"format": 1}')
 @pytest.mark.parametrize("content", ["", "[]", "{}", '{"format": 1}', '{"format": 1, "files": 3, "epoch": "1"}'])
 @pytest.mark.parametrize(
     "name", ["manifest.json", "data_position.json", "data_position.safetensors", "generators_0.json"]

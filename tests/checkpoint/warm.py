@@ -8,7 +8,8 @@ from contextlib import suppress
 import torch.distributed.checkpoint.state_dict  # noqa: F401
 from accelerate.state import AcceleratorState, GradientState
 
-from tests.checkpoint.runs import axolotl_trainer, small_model
+from axo_core import MultipackBatchSampler
+from tests.checkpoint.runs import LENGTHS, axolotl_trainer, small_model
 from tests.training import with_lora
 
 os.environ["DS_ACCELERATOR"] = "cpu"
@@ -19,6 +20,8 @@ with suppress(ImportError):
 
 with tempfile.TemporaryDirectory() as folder:
     axolotl_trainer(folder, model=with_lora(small_model()), max_steps=1).train()
+# Or every rank would compile, or load, the code that balances ranks.
+list(MultipackBatchSampler(lengths=LENGTHS * 2, batch_max_len=24, num_replicas=2, rank=0))
 AcceleratorState._reset_state(reset_partial_state=True)
 GradientState._reset_state()
 gc.freeze()  # The Trainer collects garbage as it starts; in a fork that would copy every page.

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from axo_core import main
-from tests.checkpoint.jobs import fork
+from tests.checkpoint import jobs
 from tests.cli.conftest import eval_losses, save_model
 from tests.paths import ROOT
 from tests.tiny import tiny_tokenizer
@@ -26,10 +26,6 @@ def tiny(base, monkeypatch):
 def run_script(monkeypatch, path, *words):
     monkeypatch.setattr("sys.argv", [str(path), *map(str, words)])
     runpy.run_path(str(path), run_name="__main__")
-
-
-def run_script_on_a_rank(path, *words):
-    run_script(pytest.MonkeyPatch(), path, *words)
 
 
 def logged(folder, key):
@@ -104,7 +100,7 @@ def test_focal_loss_from_yaml_on_one_and_two_ranks(tiny, tmp_path, monkeypatch):
     run_script(monkeypatch, script, *words, tmp_path / "one")
     run_script(monkeypatch, script, *words, tmp_path / "off", "--focal_gamma", 0)
     main(argv=[EXAMPLES / "demo.yaml", *words[1:], tmp_path / "stock", "--warmup_steps", 0])
-    fork(run_script_on_a_rank, script, *words, tmp_path / "two", ranks=2)
+    jobs.fork(jobs.script, script, *words, tmp_path / "two", ranks=2)
 
     def update(name):
         weights = load_file(tmp_path / name / "adapter_model.safetensors")

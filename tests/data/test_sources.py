@@ -98,6 +98,7 @@ def streamed_weights(base, path, folder, *more):
     return trainer.model.lm_head.weight.tolist()
 
 
+@pytest.mark.slow_except("packed")
 @pytest.mark.parametrize("layout", [["--sample_packing", "--max_seq_length", 30], []], ids=["packed", "padded"])
 def test_axo_train_streams_and_resumes_on_two_ranks(two, tmp_path, layout):
     base, checkpoint = save_model(tmp_path / "base"), tmp_path / "whole" / "checkpoint-2"

@@ -42,6 +42,12 @@ def test_each_engines_config_trains(words, tmp_path, monkeypatch):
     assert all(steps_logged(tmp_path / name) == [1, 2] for name in configs)
 
 
+def test_the_config_that_splits_rows_trains(words, tmp_path):
+    assert fork(train_each, {"ddp": words("sequence_parallel.yaml", tmp_path)}, ranks=2) == [["ddp"]] * 2
+    assert steps_logged(tmp_path) == [1, 2]
+
+
+@pytest.mark.slow  # repeats the test above and test_ranks_that_start_together_prepare_once
 def test_accelerate_launch_splits_rows_and_prepares_the_data_once(words, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -206,7 +206,6 @@ def on_two_ranks(folder, name, template):
     return found
 
 
-@pytest.mark.slow_except("ddp")
 @pytest.mark.parametrize(("name", "template"), [("ddp", DROPPING), ("fsdp2", KEEPING)], ids=["ddp", "fsdp2"])
 def test_two_ranks_and_a_resume_give_the_same_run(tmp_path, name, template):
     episodes, changes, _ = outcome(tmp_path / "alone", template, 4, learning_rate=0.1)

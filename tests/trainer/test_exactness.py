@@ -49,6 +49,7 @@ def causes(folder, fault, **options):
     return {each.name: each.cause for each in trainer.check_exactness().comparisons}
 
 
+@pytest.mark.slow_except("*-float32", "sft-bf16", "moe-bf16", "dpo-bf16")
 @PRECISIONS
 @pytest.mark.parametrize(
     "objective", ["sft", "default", "padded", "trees", "lora", "moe", "orpo", "dpo", "simpo", "distill", "focal"]
@@ -83,6 +84,7 @@ def test_what_is_built_in_passes_with_dropout(tmp_path, objective, bf16):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow_except("*-packed-bf16", "*-padded-float32")
 @PRECISIONS
 @pytest.mark.parametrize("layout", [PACKED, {}], ids=["packed", "padded"])
 @pytest.mark.parametrize(
@@ -114,6 +116,7 @@ def test_a_fault_on_two_ranks_is_named(tmp_path):
             assert "self.sample_sums(values, inputs)" in split
 
 
+@pytest.mark.slow_except("before-options1", "during-options0", "during-options2")
 @pytest.mark.parametrize("options", [{}, {"sample_packing": False}, {"objective": "dpo", "max_seq_length": 32}])
 @pytest.mark.parametrize("when", ["before", "during"])
 def test_a_run_with_a_check_is_the_run_without(tmp_path, options, when):

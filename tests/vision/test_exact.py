@@ -43,9 +43,7 @@ def step_error(folder, model, processor, **options):
     return reference.relative_error(found, expected)
 
 
-@pytest.mark.slow_except(
-    "qwen2_5_vl-none", "qwen3_vl-all", "gemma3-all", "gemma4/large-all", "internvl-none", "smolvlm-all"
-)
+@pytest.mark.slow_except("qwen2_5_vl-none", "qwen3_vl-all", "gemma3-all", "gemma4/large-all", "smolvlm-all")
 @pytest.mark.parametrize("tower", ["all", "none"])
 @pytest.mark.parametrize("family", NAMED)
 def test_packed(tmp_path, family, tower):

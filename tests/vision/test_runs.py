@@ -14,7 +14,7 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
 from axo_core import main
 from axo_core.cli.entry import run
-from tests.launch import launch
+from tests.checkpoint import jobs
 from tests.paths import ROOT
 from tests.sweep.image_families import image_family
 from tests.vision import two_ranks
@@ -131,7 +131,7 @@ def test_a_killed_run_resumes_bit_for_bit(folder, tmp_path):
 
 
 def test_two_ranks_equal_each_sample_alone(tmp_path):
-    launch(2, two_ranks.__file__, tmp_path, timeout=200)
+    jobs.fork(jobs.script, two_ranks.__file__, tmp_path, ranks=2)
     errors = json.loads((tmp_path / "errors.json").read_text())
     assert {name: error for name, error in errors.items() if not error < 1e-5} == {}
     assert errors.keys() == two_ranks.CASES.keys()

@@ -1,4 +1,4 @@
-"""Run by torchrun: steps in which a rank has no image, or several, against each sample alone."""
+"""Run on two ranks: steps in which a rank has no image, or several, against each sample alone."""
 
 import json
 import sys

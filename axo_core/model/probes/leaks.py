@@ -122,8 +122,10 @@ def _rounds_by_row(module: nn.Module) -> bool:
 
 
 def _differs(found: Tensor, expected: Tensor, allowed: float | None = None) -> bool:
+    if torch.equal(found, expected):
+        return False
     if not found.is_floating_point():
-        return not torch.equal(found, expected)
+        return True
     allowed = max(1e-6, torch.finfo(found.dtype).eps / 16) if allowed is None else allowed
     found, expected = (x.float().nan_to_num(0, 0, 0).reshape(len(x), -1) for x in (found, expected))
     if not expected.numel():
