@@ -89,8 +89,8 @@ def error(folder, name, **layout):
     return step_error(folder, model, ROWS, FORMULAS[name], **options, **layout)
 
 
-def errors_on_ranks(folder, name):
-    return {n: error(folder, name, **PACKED, sequence_parallel_degree=n) for n in (1, 2)}
+def errors_on_ranks(folder):
+    return {(name, n): error(folder, name, **PACKED, sequence_parallel_degree=n) for name in NAMES for n in (1, 2)}
 
 
 def test_the_page_runs():
@@ -104,10 +104,8 @@ def test_one_loss_serves_packed_and_padded_batches(tmp_path, name):
         assert error(tmp_path, name, per_device_train_batch_size=2, padding_free=padding_free) < 1e-5
 
 
-@pytest.mark.slow_except("GroupRelativeTrainer", "ValueHeadTrainer")
-@pytest.mark.parametrize("name", NAMES)
-def test_two_ranks_and_sequence_parallelism(tmp_path, name):
-    found = fork(errors_on_ranks, tmp_path, name, ranks=2)[0]
+def test_two_ranks_and_sequence_parallelism(tmp_path):
+    found = fork(errors_on_ranks, tmp_path, ranks=2)[0]
     assert {key: value for key, value in found.items() if not value < 1e-5} == {}
 
 

@@ -106,7 +106,10 @@ class NoisyPacker(PackedCollator):
         return batch | {"input_ids": batch["input_ids"] + np.random.randint(50)}
 
 
-def test_packed_batches_draw_the_same_in_any_worker_and_after_a_resume(tmp_path):
+def test_packed_batches_draw_the_same_in_any_worker_and_after_a_resume(tmp_path, monkeypatch):
+    # torch waits this long for each persistent worker of a loader that is collected as garbage.
+    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.5)
+
     def run(step=None, **options):
         trainer = axolotl_trainer(tmp_path, Augmented(), curriculum_sampling=True, **options)
         trainer.data_collator = NoisyPacker()
