@@ -4,7 +4,7 @@
 
 The model is a random Llama whose weights force the form of each turn: a thought of --thought tokens, which differs
 between episodes, and then a call. So both contenders play --turns turns after the same system prompt, and sample
-equally many tokens. A reply with its headers has about 45. Each contender runs in a fresh process, and its
+equally many tokens. A reply with its headers has --reply-tokens tokens. Each contender runs in a fresh process, and its
 first step warms up on a short prompt and is not timed.
 """
 
@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 from trl.chat_template_utils import qwen2_5_chat_template
 
 CHOICES = 8  # at each token of a thought, and of calls
+SHORT_REPLY, HEADERS = 21, 24  # in tokens: a reply's text, and what the template puts around it
 CALLS = [f'{{"name":"look_up","arguments":{{"page":{page}}}}}' for page in range(CHOICES)]
 
 
@@ -29,7 +30,10 @@ def look_up(page: int) -> str:
     Args:
         page: Its number.
     """
-    return f"Not on page {page}. Go on."
+    return (f"Not on page {page}. Go on. " * look_up.characters)[: look_up.characters]
+
+
+look_up.characters = SHORT_REPLY
 
 
 def forced_model(job):
@@ -103,6 +107,7 @@ CONTENDERS = {"axo": (axo, {}), "trl-groups": (trl, {}), "trl-pairs": (trl, {"mi
 def measure(job, name):
     build, settings = CONTENDERS[name]
     torch.manual_seed(0)
+    look_up.characters = job.reply_tokens - HEADERS
     model, tokenizer = forced_model(job)
     trainer, ends = build(model, tokenizer, prompts(job, tokenizer), job, **settings), StepEnds()
     trainer.add_callback(ends)
@@ -123,6 +128,7 @@ def main():
     parser.add_argument("--system-tokens", type=int, default=1000)
     parser.add_argument("--turns", type=int, default=6)
     parser.add_argument("--thought", type=int, default=24)
+    parser.add_argument("--reply-tokens", type=int, default=SHORT_REPLY + HEADERS)
     parser.add_argument("--prompts", type=int, default=2)
     parser.add_argument("--generations", type=int, default=8)
     parser.add_argument("--max-completion-length", type=int, default=1024)

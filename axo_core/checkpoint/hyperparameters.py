@@ -3,10 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 import xxhash
 from torch import nn
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
+from transformers.trainer import SCHEDULER_NAME
 
 from axo_core.checkpoint.records import Record
 from axo_core.checkpoint.tensors import trained_parameters
@@ -62,6 +64,18 @@ def follow_schedule(scheduler: Any) -> None:
                 group["lr"] = rate
     elif getattr(scheduler, "last_batch_iteration", -1) >= 0:  # DeepSpeed's own
         scheduler.step(scheduler.last_batch_iteration)
+
+
+def is_stateless(optimizer: object) -> bool:
+    return type(optimizer) is SGD and not any(group["momentum"] for group in optimizer.param_groups)
+
+
+def load_schedule(optimizer: Any, scheduler: Any, folder: Path) -> None:
+    """Load the scheduler alone, and give the optimizer the rates that it had set last."""
+    state = torch.load(folder / SCHEDULER_NAME, weights_only=True)
+    scheduler.load_state_dict(state)
+    for group, rate in zip(optimizer.param_groups, state.get("_last_lr", ()), strict=False):
+        group["lr"] = rate
 
 
 def _rescale_rate(group: Record, old: float, new: float) -> None:

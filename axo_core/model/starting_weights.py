@@ -31,13 +31,13 @@ class StartingWeights:
             self._exchange(model, engine)
 
     def _copy_trained(self, model: nn.Module, engine: object) -> None:
-        _release_gathered(model, engine)
+        release_gathered(model, engine)
         others = [weight for weight in model.parameters() if weight not in self.copies]
         self.copies |= {weight: local_part(weight).clone() for weight in others if weight.requires_grad}
         self._frozen = [weight for weight in others if not weight.requires_grad]
 
     def _exchange(self, model: nn.Module, engine: object) -> None:
-        _release_gathered(model, engine)
+        release_gathered(model, engine)
         for weight, other in self.copies.items():
             current = local_part(weight)
             if current.shape == other.shape:  # or it has been resized, and the model will not pass for the reference
@@ -45,7 +45,7 @@ class StartingWeights:
                 current.copy_(other)
 
 
-def _release_gathered(model: nn.Module, engine: object) -> None:
+def release_gathered(model: nn.Module, engine: object) -> None:
     """Drop the whole weights that a forward pass leaves under FSDP2 and ZeRO 3."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
@@ -59,7 +59,7 @@ class Unchanged:
 
     def __init__(self, model: nn.Module, start: StartingWeights | None) -> None:
         self._snapshot: Snapshot | None = Snapshot(model.modules())
-        _release_gathered(model, None)
+        release_gathered(model, None)
         self._weights = [weight for weight in model.parameters() if start is None or weight not in start.copies]
         self._versions = [weight._version for weight in self._weights]
 

@@ -27,6 +27,7 @@ from axo_core.parallel.ranks import Ranks, failing_together
 from axo_core.rollouts.batches import CACHED_TOKENS, Group, plan_batches
 from axo_core.rollouts.decoder_probe import choose_decoder, require_numbers
 from axo_core.rollouts.decoders import Decoder, attention_hooked
+from axo_core.rollouts.lockstep import meet_peers
 from axo_core.rollouts.prefix_tree import Indices, Prompt
 from axo_core.rollouts.projections import direct_projections
 from axo_core.rollouts.token_choice import Sampling, stream_key
@@ -79,6 +80,8 @@ def generate(
     """
     model = unwrapped(model)
     ranks = ranks_in_lockstep(model, ranks)
+    if ranks.size > 1:
+        meet_peers()
     with failing_together() if ranks.size > 1 else nullcontext():
         if not is_causal(model):
             raise ValueError(f"generate needs a causal language model, and {model_name(model)} is not one.")

@@ -5,57 +5,68 @@ over the summed 1 − p: a typical error of a logit, whether the model is sure o
 rounding depends on the model and on both sides' kernels, so it is measured on a run's first rollouts.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from axo_core.rollouts.micro_batches import Rollout
-from axo_core.rollouts.rewards import Floats, RolloutError
+from axo_core.rollouts.rewards import Floats
 
 _MOST_ROUNDING = 0.5
 _LEAST_LIMIT, _LEAST_LIMIT_IN_HALF = 1e-3, 0.1  # in half precision, trained weights round worse than a checkpoint's
 _GROWTH = 4.0
-_FEW = 4.0  # a summed 1 − p that is too small to judge by
+_FEW, _ENOUGH = 4.0, 32.0  # a summed 1 − p that is too small to judge by, and one that shows what rounding does
 _LARGEST_WEIGHT = 3.0  # as in TRL
 
 
+class Gap(NamedTuple):
+    """Over some tokens, the summed difference of two sides' log-probabilities, and the summed 1 − p."""
+
+    difference: float = 0.0
+    doubt: float = 0.0
+
+    @classmethod
+    def between(cls, ours: Floats, theirs: Floats) -> "Gap":
+        """Completions that begin alike repeat one rounding error, which counts once."""
+        ours, theirs = np.unique(np.stack([ours, theirs])[:, ~np.isnan(ours - theirs)], axis=1)
+        return cls(float(np.abs(ours - theirs).sum()), float(-np.expm1(ours).sum()))
+
+    @property
+    def size(self) -> float:
+        return self.difference / (self.doubt + _FEW)
+
+
 @dataclass
-class SamplerCheck:
-    """`first_gap` is that of the first rollouts with enough tokens."""
+class Baseline:
+    """What rounding explains. `first_gap` is that of the first rollouts, once those have had enough tokens."""
 
     first_gap: float | None = None
+    _so_far: Gap = Gap()
 
-    def judge(self, rollouts: Sequence[Rollout], is_half: bool, allowed: float | None) -> dict[str, object]:
-        """Raise if the gap is over what is `allowed`, by default over what rounding explains. Returns metrics."""
-        ours = np.array([value for each in rollouts for value in each.old_logp or ()])
-        differences = np.abs(ours - [value for each in rollouts for value in each.sampler_logp or ()])
-        is_known = ~np.isnan(differences)
-        if not is_known.any():
-            return {}
-        differences, doubt = differences[is_known], float(-np.expm1(ours[is_known]).sum())
-        gap = float(differences.sum()) / (doubt + _FEW)
-        limit = self._limit(is_half) if allowed is None else allowed
-        if gap > limit:
-            at_first = "" if self.first_gap is None else f" At the start it was {self.first_gap:.2g}."
-            raise RolloutError(
-                f"The sampler has other weights than the model: the gap between their log-probabilities is {gap:.2g}, "
-                f"and at most {limit:.2g} is allowed.{at_first} Give the sampler the weights of every step, and have "
-                "it report log-probabilities at rollout_temperature, before top-p or top-k. If it is meant to differ, "
-                "as a quantised one does, set max_sampler_gap."
-            )
-        if self.first_gap is None and doubt >= 2 * _FEW:
-            self.first_gap = gap
-        return {
-            "sampling/gap": gap,
-            "sampling/sampling_logp_difference/mean": differences.mean(),
-            "sampling/sampling_logp_difference/max": (differences.max(), "max"),
-        }
-
-    def _limit(self, is_half: bool) -> float:
+    def add(self, gap: Gap) -> None:
         if self.first_gap is None:
-            return _MOST_ROUNDING
-        return min(_MOST_ROUNDING, max(_GROWTH * self.first_gap, _LEAST_LIMIT_IN_HALF if is_half else _LEAST_LIMIT))
+            self._so_far = Gap(self._so_far.difference + gap.difference, self._so_far.doubt + gap.doubt)
+            self.first_gap = self._so_far.size if self._so_far.doubt >= _ENOUGH else None
+
+    def limit(self, is_half: bool) -> float:
+        return min(_MOST_ROUNDING, max(_GROWTH * self._rounding, _LEAST_LIMIT_IN_HALF if is_half else _LEAST_LIMIT))
+
+    def may_be_half(self, is_half: bool) -> bool:
+        """Whether the sampler may hold its weights in half precision. `is_half` says if the model computes in that."""
+        return self.limit(is_half) > _LEAST_LIMIT
+
+    @property
+    def _rounding(self) -> float:
+        """A few tokens may have been lucky, so the fewer there have been, the more room they get."""
+        if self.first_gap is not None:
+            return self.first_gap
+        return self._so_far.size * (_ENOUGH / self._so_far.doubt) ** 2 if self._so_far.doubt > 0 else np.inf
+
+
+def end_to_end(logprobs: Iterable[list[float] | None]) -> Floats:
+    return np.array([value for each in logprobs for value in each or ()], np.float64)
 
 
 def importance_weights(rollouts: Sequence[Rollout]) -> Floats:

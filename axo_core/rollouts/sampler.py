@@ -1,9 +1,10 @@
 """Makes each prompt's episodes with the current weights, and scores them. The ranks share the work and the result."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -17,6 +18,7 @@ from axo_core.data.media.processor import ImageReader
 from axo_core.data.media.spans import keyed_tokens
 from axo_core.loss.runner import Runner
 from axo_core.model.probes.tools import untouched
+from axo_core.overrides import shadowed
 from axo_core.parallel.ranks import failing_together, wait_without_limit
 from axo_core.rollouts.agent import PATIENCE, Agent
 from axo_core.rollouts.decoding import Completion, generate, own_stop_tokens, ranks_in_lockstep
@@ -24,6 +26,7 @@ from axo_core.rollouts.engines import Engine, OwnEngine, Request
 from axo_core.rollouts.episodes import Episode
 from axo_core.rollouts.groups import Group, ScoredGroups
 from axo_core.rollouts.images import ImageEngine
+from axo_core.rollouts.lockstep import Lockstep, PeerFailed, after_meeting_peers
 from axo_core.rollouts.options import RolloutOptions
 from axo_core.rollouts.prompts import Prompts
 from axo_core.rollouts.rewards import Rewards, RolloutError, blaming
@@ -52,6 +55,7 @@ class Sampler:
     rollout_func: Callable[[list[object]], object] | None = None
     vllm: VllmEngine | None = None
     waits_for_tools: bool = False
+    _lockstep: Lockstep = field(default_factory=Lockstep)
 
     def __post_init__(self) -> None:
         if self.prompts.has_images and (self.is_outside or self.prompts.openings is not None):
@@ -105,7 +109,7 @@ class Sampler:
             if sampled.refusal is not None:
                 raise sampled.refusal
             self.prompts.check_sampled(branch.token_ids for each in sampled.episodes for branch in each.branches)
-            rows = [self.prompts.row(index) for index in indices]
+            rows = [self.prompts.row(index) for index in indices if sampled.episodes]
             tokenizer, weights = self.prompts.tokenizer, self.options.reward_weights
             return score(sampled, rows, self.rewards, weights, tokenizer, self.state()) if rows else ([], [])
 
@@ -167,19 +171,36 @@ class Sampler:
 
     def _from_function(self, function: Callable[[list[object]], object], indices: list[int], seed: int) -> Sampled:
         runner, options = self.runner(), self.options
-        together = self.vllm.ranks if self.vllm else ranks_in_lockstep(runner.model, runner.ranks)
-        if not indices and together.size == 1:
+        has_server = self.vllm is not None and self.vllm.ranks.size > 1
+        is_joint = has_server or ranks_in_lockstep(runner.model, runner.ranks).size > 1
+        if not indices and not is_joint:
             return Sampled([])
         prompts = [deepcopy(self.prompts.row(index)["prompt"]) for index in indices]
         count, room = len(indices) * options.num_generations, options.max_completion_length
         try:
-            with blaming("rollout_func"), OwnGenerators(seed), untouched(runner.model), runner.autocast():
+            with (
+                self._in_lockstep(has_server) if is_joint else nullcontext(),
+                blaming("rollout_func"),
+                OwnGenerators(seed),
+                untouched(runner.model),
+                runner.autocast(),
+            ):
                 torch.manual_seed(seed)  # an accelerator's generator too, which `untouched` puts back
                 output = function(prompts)
             episodes, completion_ids, columns = read_rollouts(output, count, self._stops(), room, self.prompts.limit)
         except RolloutError as error:
             return Sampled([], refusal=error)
+        except PeerFailed:  # that rank's refusal will be raised on this one too
+            return Sampled([])
         return Sampled(episodes, columns, completion_ids)
+
+    @contextmanager
+    def _in_lockstep(self, has_server: bool) -> Iterator[None]:
+        with self._lockstep.watching(), ExitStack() as stack:
+            if has_server and self.vllm is not None:
+                adapter = self.vllm.adapter
+                stack.enter_context(shadowed(adapter, generate=after_meeting_peers(adapter.generate)))
+            yield
 
     @cached_property
     def _agent(self) -> Agent:

@@ -3,7 +3,8 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -21,10 +22,11 @@ from axo_core.parallel.ranks import Ranks
 from axo_core.rollouts.completion_log import CompletionLog
 from axo_core.rollouts.groups import ScoredGroups
 from axo_core.rollouts.micro_batches import Rollout, Share, collate, deal
-from axo_core.rollouts.mismatch import SamplerCheck, importance_weights
+from axo_core.rollouts.mismatch import Baseline, end_to_end, importance_weights
 from axo_core.rollouts.options import reads_rewards
 from axo_core.rollouts.rewards import Floats
 from axo_core.rollouts.sampler import Sampler
+from axo_core.rollouts.sampler_check import SamplerCheck
 from axo_core.rollouts.steps import PromptSets
 
 logger = logging.getLogger(__name__)
@@ -62,7 +64,7 @@ class RolloutSource(BatchSource):
 
     def state_dict(self) -> dict[str, Any]:
         pending = [[rollout.stored() for rollout in group] for group in self._pending]
-        counts = {"tokens": self._tokens, "idle_sets": self._idle_sets, "first_gap": self._check.first_gap}
+        counts = {"tokens": self._tokens, "idle_sets": self._idle_sets, "first_gap": self._check.baseline.first_gap}
         return {"format": _FORMAT, "pending": pending, **counts}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -73,7 +75,7 @@ class RolloutSource(BatchSource):
             )
         self._pending = [list(map(Rollout.from_stored, group)) for group in state["pending"]]
         self._tokens, self._idle_sets = state["tokens"], state["idle_sets"]
-        self._check = SamplerCheck(state["first_gap"])
+        self._check = SamplerCheck(Baseline(state["first_gap"]))
 
     def batches(self, sets: PromptSets, plan: LoaderPlan) -> Iterator[Batch]:
         """This replica's micro-batches, for the rest of the epoch."""
@@ -132,8 +134,9 @@ class RolloutSource(BatchSource):
         runner, options = self.sampler.runner(), self.sampler.options
         computed = [rollout for share in shares for rollout in share.computed]
         self._add_old_logp(shares, ranks)
-        is_half = runner.is_half or any(weight.dtype != torch.float32 for weight in runner.model.parameters())
-        metrics = self._check.judge(computed, is_half, options.max_sampler_gap)
+        vllm, allowed = self.sampler.vllm, options.max_sampler_gap
+        answers = vllm.fixed_answers(len(self.sampler.prompts.tokenizer)) if vllm and allowed is None else []
+        metrics = self._check.judge(runner, partial(self._read, ranks), computed, answers, allowed)
         if computed and options.use_vllm and reads_rewards(runner.objective):
             weights = importance_weights(computed)
             for rollout, weight in zip(computed, weights.tolist(), strict=True):
@@ -143,6 +146,13 @@ class RolloutSource(BatchSource):
         self.store_metrics(metrics, "train", 1)
         for rollout in computed if options.grpo_iterations == 1 else ():
             rollout.old_logp = None  # so that the ratio is exactly 1
+
+    def _read(self, ranks: Ranks, rollouts: list[Rollout]) -> Floats:
+        """The model's log-probabilities, as it is now. Neighbours stay together, since they share a prompt."""
+        copies = [replace(rollout, old_logp=None) for rollout in rollouts]
+        size = math.ceil(len(copies) / ranks.dp_size)
+        self._add_old_logp([Share(copies[at * size : (at + 1) * size], []) for at in range(ranks.dp_size)], ranks)
+        return end_to_end(each.old_logp for each in copies)
 
     def _watch_signal(self, groups: list[list[Rollout]], has_advantages: bool) -> None:
         teaches = any(rollout.advantage and not rollout.is_masked for group in groups for rollout in group)

@@ -3,17 +3,21 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from accelerate import Accelerator
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
+from axo_core.overrides import shadowed
 from axo_core.parallel.ranks import Ranks, failing_together
 from axo_core.rollouts.decoding import Completion
 from axo_core.rollouts.engines import Request, Turn
+from axo_core.rollouts.episodes import Episode
 from axo_core.rollouts.options import RolloutOptions
 from axo_core.rollouts.prefix_tree import Prompt
 
 _MOST_SEQUENCES = 256
+_FIXED_PROMPTS = (64, 4)  # and the tokens of each
 
 
 class VllmEngine:
@@ -56,6 +60,13 @@ class VllmEngine:
             for at, ids, values in zip(fitting, token_ids, logprobs, strict=True):
                 turns[at] = Turn(self._completion(ids, values, waiting.pop(at).room))
         return [turns[at] for at in range(len(requests))]
+
+    def fixed_answers(self, vocabulary: int) -> list[Episode]:
+        """The likeliest token after each of some prompts. They are random, so that the model is sure of none."""
+        prompts = np.random.default_rng(0).integers(vocabulary // 4, vocabulary // 2, _FIXED_PROMPTS).tolist()
+        with shadowed(self.adapter, temperature=0.0):
+            turns = self.complete([Request(tuple(prompt), 1, 0, 0) for prompt in prompts])
+        return [Episode.of(prompt, turn.completion) for prompt, turn in zip(prompts, turns, strict=True)]
 
     def _completion(self, token_ids: Sequence[int], logprobs: Sequence[list[float | None]], room: int) -> Completion:
         """Each of `logprobs` is a list of one, with None for NaN."""

@@ -61,6 +61,18 @@ def test_resume_and_best_model(tmp_path, name, kind):
     fork(resume_in_every_way, tmp_path, name, kind, ranks=2)
 
 
+def resume_without_optimizer_state(folder):
+    for name in ("fsdp2", "fsdp2 sharded"):
+        unbroken, saved = run(folder / name, name, "full", 0, optim="sgd"), folder / name / "checkpoint-1"
+        assert_continues(run(folder / name / "resumed", name, "full", 1, saved, optim="sgd"), unbroken, 1)
+    slower = run(folder / "slower", name, "full", 1, saved, optim="sgd", learning_rate=0.003)
+    assert [slower.logs[step]["learning_rate"] for step in (2, 3)] == pytest.approx([0.002, 0.001])
+
+
+def test_fsdp_resumes_with_plain_sgd(tmp_path):
+    fork(resume_without_optimizer_state, tmp_path, ranks=2)
+
+
 def rates_of_deepspeeds_own(folder):
     rates = []
     for rate, resume in ((0.01, None), (0.002, folder / "checkpoint-2")):

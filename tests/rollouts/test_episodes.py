@@ -188,14 +188,16 @@ def outcome(folder, template, size, **options):
     return episodes, {name: torch.tensor(x).double() - start[name] for name, x in weights.items()}, in_use(trainer)
 
 
-def on_two_ranks(folder, name, template):
+def on_two_ranks(folder, name, template, degree):
     with engine(name) as options:
-        found = outcome(folder, template, 1, gradient_accumulation_steps=2, learning_rate=0.1, **options)
+        options |= {"gradient_accumulation_steps": 2, "sequence_parallel_degree": degree}
+        found = outcome(folder, template, degree, learning_rate=0.1, **options)
 
     def run(output, resume=None):
         with engine(name) as options:
             saving = {"save_strategy": "steps", "save_steps": 1, "grpo_iterations": 2, "max_steps": 3}
             options |= {"optim": "adamw_torch", "learning_rate": 1e-3, "max_tool_calling_iterations": 1}
+            options["sequence_parallel_degree"] = degree
             return train(
                 agent_trainer(output, talker(template=template), per_device_train_batch_size=1, **saving | options),
                 resume,
@@ -206,10 +208,16 @@ def on_two_ranks(folder, name, template):
     return found
 
 
-@pytest.mark.parametrize(("name", "template"), [("ddp", DROPPING), ("fsdp2", KEEPING)], ids=["ddp", "fsdp2"])
-def test_two_ranks_and_a_resume_give_the_same_run(tmp_path, name, template):
+@pytest.mark.parametrize(
+    ("name", "template", "degree"),
+    [("ddp", DROPPING, 1), ("fsdp2", KEEPING, 1), ("zero3", DROPPING, 1), ("ddp", DROPPING, 2)],
+    ids=["ddp", "fsdp2", "zero3", "sequence-parallel"],
+)
+def test_two_ranks_and_a_resume_give_the_same_run(tmp_path, name, template, degree):
+    if name == "zero3":
+        pytest.importorskip("deepspeed")
     episodes, changes, _ = outcome(tmp_path / "alone", template, 4, learning_rate=0.1)
-    found = fork(on_two_ranks, tmp_path, name, template, ranks=2)[0]
+    found = fork(on_two_ranks, tmp_path, name, template, degree, ranks=2)[0]
     assert (found[0], found[2]) == (episodes, name)
     assert reference.relative_error(found[1], changes) < 1e-4  # of changes, to weights of up to 3.5 in float32
 

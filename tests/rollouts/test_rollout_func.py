@@ -13,10 +13,10 @@ from tests.rollouts.online import GROUP, LONGEST, PROMPTS, online_trainer, polic
 from tests.training import one_step
 
 
-def sampling_from(model_of):
+def sampling_from(model_of, longest=LONGEST):
     def rollout(prompts, trainer):
         ids = trainer.processing_class.apply_chat_template(prompts, add_generation_prompt=True)["input_ids"]
-        groups = generate(model_of(trainer), ids, trainer.num_generations, LONGEST, seed=int(torch.randint(999, ())))
+        groups = generate(model_of(trainer), ids, trainer.num_generations, longest, seed=int(torch.randint(999, ())))
         return {
             "prompt_ids": [prompt for prompt in ids for _ in range(trainer.num_generations)],
             "completion_ids": [each.token_ids for group in groups for each in group],

@@ -74,8 +74,19 @@ def test_it_is_sent_each_steps_weights_and_its_samples_are_weighted(tmp_path):
     fork(alone, tmp_path)
 
 
+def fails_before_calling_the_server(folder):
+    def rollout(prompts, trainer):
+        if trainer.args.process_index == 1:
+            raise ConnectionError("the game is down")
+        trainer.vllm_generation.generate([[5, 6]], None, 1)
+
+    with serving(Model(policy())) as address, pytest.raises(ValueError, match="the game is down"):
+        online_trainer(folder, trainer_options={"rollout_func": rollout}, **server(address)).train()
+
+
 def with_tools_on_two_ranks(folder):
     vllm_stand_in.install()
+    fails_before_calling_the_server(folder)
     found = []
     for name in ("ddp", "fsdp2"):
         model, tokenizer = talker()

@@ -37,12 +37,14 @@ class Model:
         assert (others["n"], others["top_p"], others["top_k"], others["logprobs"]) == (1, 1, 0, 0)
         ids, logprobs = [], []
         while len(ids) < max_tokens and not set(ids[-1:]) & set(stop_token_ids):
-            logits = self.model(torch.tensor([prompt + ids])).logits[0, -1]
+            logits = self.model(torch.tensor([prompt + ids])).logits[0, -1].float()
             logits += self.noise * torch.randn(len(logits), generator=self.generator)
-            distribution = (logits / temperature).log_softmax(-1)
-            ids.append(torch.multinomial(distribution.exp(), 1, generator=self.generator).item())
+            distribution = (logits / (temperature or 1)).log_softmax(-1)
+            drawn = torch.multinomial(distribution.exp(), 1, generator=self.generator)
+            ids.append((drawn if temperature else distribution.argmax()).item())
             logprobs.append(distribution[ids[-1]].item())
-        self.samples.append((prompt, ids, logprobs))
+        if temperature:
+            self.samples.append((prompt, ids, logprobs))
         return ids, logprobs
 
 

@@ -22,10 +22,11 @@ from axo_core.checkpoint.adapters import saved_adapters
 from axo_core.checkpoint.checkpointer import BetweenStepsError, Checkpointer, verify_on_all_ranks
 from axo_core.checkpoint.final_save import staged_model
 from axo_core.checkpoint.folders import STAGING
+from axo_core.checkpoint.hyperparameters import is_stateless, load_schedule
 from axo_core.checkpoint.manifest import TRAINER_STATE, has_optimizer, is_training_state
 from axo_core.checkpoint.records import DamagedCheckpointError
 from axo_core.checkpoint.serving import warn_if_it_needs_merging
-from axo_core.checkpoint.settings import SettingsKeeper
+from axo_core.checkpoint.settings import SettingsKeeper, innermost
 from axo_core.checkpoint.signals import StopRequest, holding_signals, shield_workers
 from axo_core.checkpoint.tensors import non_finite_weights
 from axo_core.checkpoint.weights import weight_files
@@ -196,6 +197,13 @@ class CheckpointMixin(Trainer):
         is_stock = getattr(super(), hook).__func__ is getattr(Trainer, hook)
         is_sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled or self.is_distributed_loading_by_transformers
         return is_sharded or not is_stock or not (weight_files(folder) or saved_adapters(folder))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """FSDP2 cannot load an optimizer that has no state. All that such a one needs back is its learning rates."""
+        if checkpoint is None or not (self.is_fsdp_enabled and is_stateless(innermost(self.optimizer))):
+            super()._load_optimizer_and_scheduler(checkpoint)
+        elif has_optimizer(Path(checkpoint)):
+            load_schedule(self.optimizer, self.lr_scheduler, Path(checkpoint))
 
     def _load_scaler(self, checkpoint: str | None) -> None:
         if self.accelerator.scaler is not None:  # a run that overflowed in fp16 may go on in another precision
