@@ -1,10 +1,12 @@
 """Attention one tile of queries at a time: with torch's flash kernel on a CPU, or with plain operations anywhere.
 
-The masks of all tiles are views of one tile × keys tensor, so memory stays linear in the tokens.
+The masks of all tiles are views of one tile × keys tensor, so memory stays linear in the tokens. A long prefix
+that neighbouring blocks share gets tiles of its own, which need no mask and no copy of its keys.
 """
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -16,19 +18,27 @@ from axo_kernels.cpu_matmul import compute_dtype
 
 SMALL_TILE, LARGE_TILE = 96, 512
 _FEW_KEYS = 768
+_LONG_PREFIX = 256
+_PREFIX_TILE = 1536  # from 768 queries on, torch's kernel multiplies them 256 at a time, and below that 64 or 32
 
 
 class Tile(NamedTuple):
-    """One call. Without an additive mask, it is either a causal square or sees all its keys."""
+    """One call. Without an additive mask, it is either a causal square or sees all its keys.
+
+    `is_further`: whether an earlier tile has taken these queries over their other keys.
+    """
 
     queries: slice
     keys: tuple[Span, ...]
     mask: Tensor | None
     is_causal: bool
+    is_further: bool = False
 
 
 class Tiled(Backend):
     """The loop over tiles. A subclass attends within one, on tensors of [1, heads, tokens, size]."""
+
+    takes_prefixes_apart = False
 
     @abstractmethod
     def tile_size(self, block: Block, window: int | None, device: torch.device) -> int | None:
@@ -48,7 +58,10 @@ class Tiled(Backend):
         queries, outputs, log_sums = map(_heads_first, (query, output, log_sum_exp))
         for tile in self._tiles(blocks, rule, query):
             part = self.forward_tile(queries[:, :, tile.queries], _take(key, tile), _take(value, tile), tile, rule)
-            outputs[:, :, tile.queries], log_sums[:, :, tile.queries] = part
+            if tile.is_further:
+                _join(outputs[:, :, tile.queries], log_sums[:, :, tile.queries], *part)
+            else:
+                outputs[:, :, tile.queries], log_sums[:, :, tile.queries] = part
         return output, log_sum_exp
 
     def backward(
@@ -62,7 +75,8 @@ class Tiled(Backend):
             parts = self.backward_tile(
                 own_query, _take(key, tile), _take(value, tile), Outcome(*own_outcome), tile, rule
             )
-            own_grad_query.copy_(parts[0])
+            store = own_grad_query.add_ if tile.is_further else own_grad_query.copy_
+            store(parts[0])
             _add_to_spans(grad_key, tile.keys, parts[1])
             _add_to_spans(grad_value, tile.keys, parts[2])
         return grad_query, grad_key, grad_value
@@ -72,6 +86,9 @@ class Tiled(Backend):
         return blocks.once(layout, lambda: self._plan(cut_at_chunks(blocks, rule.chunk), rule.window, like))
 
     def _plan(self, blocks: list[Block], window: int | None, like: Tensor) -> list[Tile]:
+        prefix_tiles: list[Tile] = []
+        if self.takes_prefixes_apart and window is None:
+            blocks, prefix_tiles = _without_long_prefixes(blocks)
         parts: list[tuple[Block, bool]] = []  # each tile's block, and whether it needs a mask
         for block in blocks:
             size = self.tile_size(block, window, like.device)
@@ -88,7 +105,45 @@ class Tiled(Backend):
             mask = masks.of(part) if is_masked else None
             tiles.append(Tile(slice(start, start + part.queries), part.keys, mask, part.causal and not is_masked))
             start += part.queries
-        return tiles
+        return tiles + prefix_tiles
+
+
+def _without_long_prefixes(blocks: list[Block]) -> tuple[list[Block], list[Tile]]:
+    """The blocks over the rest of their keys, and the tiles over the prefixes."""
+    rests, tiles, start = [], [], 0
+    for run, (first_key, end_key) in _runs(blocks):
+        queries = sum(block.queries for block in run)
+        if len(run) > 1:
+            run = [block.part(0, block.queries, skipped_keys=end_key - first_key) for block in run]
+            count = max(1, round(queries / _PREFIX_TILE))
+            bounds = pairwise(start + queries * number // count for number in range(count + 1))
+            tiles += [Tile(slice(*each), ((first_key, end_key),), None, False, is_further=True) for each in bounds]
+        rests += run
+        start += queries
+    return rests, tiles
+
+
+def _runs(blocks: list[Block]) -> list[tuple[list[Block], Span]]:
+    """Neighbouring blocks, each run with the keys that begin all of them and that all their queries see."""
+    runs: list[tuple[list[Block], Span]] = []
+    for block in blocks:
+        first, end = block.keys[0]
+        length = min(end - first, block.earlier_keys) if block.causal else 0
+        run, (run_first, run_end) = runs[-1] if runs else ([], (0, 0))
+        shorter, longer = sorted([length, run_end - run_first])
+        if first == run_first and shorter >= max(_LONG_PREFIX, longer / 2):
+            run.append(block)
+            runs[-1] = run, (first, first + shorter)
+        else:
+            runs.append(([block], (first, first + length)))
+    return runs
+
+
+def _join(output: Tensor, log_sum_exp: Tensor, further: Tensor, further_log_sum_exp: Tensor) -> None:
+    """Make the first two those of one softmax over both parts' keys."""
+    share = (further_log_sum_exp - log_sum_exp).sigmoid_().unsqueeze(-1)
+    output.copy_(output.to(share.dtype).lerp_(further.to(share.dtype), share))
+    log_sum_exp.copy_(torch.logaddexp(log_sum_exp, further_log_sum_exp))
 
 
 class _Masks:
@@ -135,6 +190,7 @@ class CpuFlash(Tiled):
     """The kernel behind SDPA on a CPU, called directly because SDPA hides its log-sum-exp."""
 
     name = "torch's flash kernel for CPUs"
+    takes_prefixes_apart = True
 
     def obstacle(self, query: Tensor, value: Tensor, blocks: Blocks, rule: Rule) -> str | None:
         if rule.softcap is not None:

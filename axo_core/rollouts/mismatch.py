@@ -6,7 +6,7 @@ rounding depends on the model and on both sides' kernels, so it is measured on a
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -43,7 +43,7 @@ class Baseline:
     """What rounding explains. `first_gap` is that of the first rollouts, once those have had enough tokens."""
 
     first_gap: float | None = None
-    _so_far: Gap = Gap()
+    _so_far: Gap = field(default_factory=Gap)
 
     def add(self, gap: Gap) -> None:
         if self.first_gap is None:

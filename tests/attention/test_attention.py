@@ -28,6 +28,8 @@ def backend(request, monkeypatch):
         monkeypatch.setattr(module, "SMALL_TILE", 7)  # so that short segments take several tiles
     monkeypatch.setattr(tiled, "LARGE_TILE", 11)
     monkeypatch.setattr(tiled, "_FEW_KEYS", 20)
+    monkeypatch.setattr(tiled, "_LONG_PREFIX", 3)
+    monkeypatch.setattr(tiled, "_PREFIX_TILE", 9)
     with kernels.only(request.param):
         yield kernels.KERNELS.get(request.param, PLAIN)
 

@@ -44,8 +44,8 @@ def fails_in_each_way(folder):
     for moment in ("first", "between calls", "last"):
         with engine("fsdp2") as options, pytest.raises(ValueError, match=r"the game is down.* Step 1 is saved"):
             with_function(folder / moment, failing(moment), **SAVING | options).train()
+    parts = {"environment_factory": Breaking}
     with engine("fsdp2") as options, pytest.raises(ValueError, match=r"Breaking.reset raised.* Step 1 is saved"):
-        parts = {"environment_factory": Breaking}
         agent_trainer(folder / "reset", parts=parts, max_tool_calling_iterations=1, **SAVING | options).train()
 
 

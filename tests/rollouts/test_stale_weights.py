@@ -4,7 +4,6 @@ import copy
 
 import numpy as np
 import pytest
-import torch
 from accelerate.utils import gather_object
 
 from axo_core.rollouts.mismatch import Baseline, Gap
