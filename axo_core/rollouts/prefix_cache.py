@@ -1,7 +1,7 @@
 """Keys and values for decoding: the prompts' are held once, as a tree, and each sequence holds only its new tokens'.
 
 A query attends to its own keys and to each piece of the tree apart, and the results are joined by their log-sum-exp.
-All the sequences under a prefix read it in one matmul.
+All the sequences under a prefix read it in one matmul. On a CPU, a kernel of our own takes what few of them share.
 """
 
 from typing import NamedTuple
@@ -12,11 +12,13 @@ from torch import Tensor
 
 from axo_core.attention.blocks import Rule
 from axo_core.devices import to_device
-from axo_core.rollouts.prefix_tree import Indices, Node, PrefixTree
+from axo_core.rollouts.narrow_attention import Part, attend_narrowly, is_narrow, spans_of_rows, suits_narrow_attention
+from axo_core.rollouts.prefix_tree import Indices, PrefixTree
 
 # A further call of attention costs about as much as this many masked pairs of a sequence and a key.
 _CALL_IN_PAIRS = {"cpu": 6144}
 _CALL_ON_ACCELERATOR = 2**18
+_FEWEST_SAVED_CALLS = 2  # for our own kernel, which does less arithmetic a second than torch's
 _HIDDEN = -1e30  # finite, so that a query that sees nothing of a piece gives that piece no weight, and not NaN
 
 
@@ -26,6 +28,13 @@ class Piece(NamedTuple):
     rows: slice
     keys: slice
     visible: Tensor | None
+
+
+class _Narrow(NamedTuple):
+    """Another way over the same keys: each sequence's `spans` of those that few share, and pieces for the rest."""
+
+    spans: Tensor
+    pieces: list[Piece]
 
 
 class _Layer(NamedTuple):
@@ -53,6 +62,7 @@ class PrefixCache:
         self._longest_prompt = max(tree.positions) + 1
         self._order = np.arange(len(owners))  # the sequence in each row of the own keys, the dropped ones last
         self._masks: dict[object, list[Tensor | None]] = {}
+        self._narrow: _Narrow | None = None
         self._lay_out(owners)
 
     @property
@@ -111,13 +121,18 @@ class PrefixCache:
         # The heads that share a key head go as several queries of that head, so no key is repeated.
         query = query.reshape(rows, key_heads, -1, size)
         group = query.shape[2]
-        own_mask, *masks = self._masks_for(rule, group, query)
-        output, log_sum = _attend_to_part(query, own_keys, own_values, own_mask, rule)
+        narrow = self._narrow if self._narrow and suits_narrow_attention(query, layer, rule) else None
+        pieces = narrow.pieces if narrow else self._pieces
+        own_mask, *masks = self._masks_for(pieces, rule, group, query)
+        if narrow:
+            output, log_sum = attend_narrowly(query, layer, self.length, narrow.spans, rule.scale)
+        else:
+            output, log_sum = _attend_to_part(query, own_keys, own_values, own_mask, rule)
+            output = output.transpose(0, 1).reshape(1, key_heads, rows * group, -1).to(log_sum.dtype)
+            log_sum = log_sum.transpose(0, 1).reshape(1, key_heads, rows * group)
 
         by_head = query.transpose(0, 1).reshape(1, key_heads, rows * group, size)
-        output = output.transpose(0, 1).reshape(1, key_heads, rows * group, -1).to(log_sum.dtype)
-        log_sum = log_sum.transpose(0, 1).reshape(1, key_heads, rows * group)
-        for piece, mask in zip(self._pieces, masks, strict=True):
+        for piece, mask in zip(pieces, masks, strict=True):
             queries = slice(piece.rows.start * group, piece.rows.stop * group)
             keys, values = layer.tree_keys[:, :, piece.keys], layer.tree_values[:, :, piece.keys]
             part, part_log_sum = _attend_to_part(by_head[:, :, queries], keys, values, mask, rule)
@@ -135,59 +150,63 @@ class PrefixCache:
         self._owners = owners
         self._prompt_lengths = to_device([[len(self._tree.prompts[owner])] for owner in owners], self._device)
         slack = _CALL_IN_PAIRS.get(self._device.type, _CALL_ON_ACCELERATOR)
-        self._pieces = _plan_pieces(self._tree.nodes, owners, slack, self._device)
+        nodes = self._tree.nodes
+        bounds = np.searchsorted(owners, [(node.prompts.start, node.prompts.stop) for node in nodes]).tolist()
+        parts = [(range(*rows), node.tokens) for rows, node in zip(bounds, nodes, strict=True) if rows[0] < rows[1]]
+        self._pieces, self._narrow = _plan_pieces(parts, slack, self._device), None
+        if self._device.type == "cpu" and any(len(rows) == 1 for rows, _ in parts):
+            wide = _plan_pieces([part for part in parts if not is_narrow(part)], slack, self._device)
+            if len(self._pieces) - len(wide) >= _FEWEST_SAVED_CALLS:
+                self._narrow = _Narrow(spans_of_rows(list(filter(is_narrow, parts)), len(owners)), wide)
 
-    def _masks_for(self, rule: Rule, group: int, like: Tensor) -> list[Tensor | None]:
+    def _masks_for(self, pieces: list[Piece], rule: Rule, group: int, like: Tensor) -> list[Tensor | None]:
         """The additive masks of the own keys and of each piece. The first layer of each kind makes them."""
-        kind = (rule.window, rule.chunk, group, like.device, like.dtype)
+        kind = (pieces is self._pieces, rule.window, rule.chunk, group, like.device, like.dtype)
         if kind not in self._masks:
             dtype = torch.promote_types(like.dtype, torch.float32)
-            own, *pieces = self._visible(rule)
+            own, *others = self._visible(pieces, rule)
             shaped = [None if own is None else own[:, None, None]]
-            shaped += [None if x is None else x[:, None].expand(-1, group, -1).flatten(0, 1) for x in pieces]
+            shaped += [None if x is None else x[:, None].expand(-1, group, -1).flatten(0, 1) for x in others]
             self._masks[kind] = [None if x is None else (~x).to(like.device, dtype) * _HIDDEN for x in shaped]
         return self._masks[kind]
 
-    def _visible(self, rule: Rule) -> list[Tensor | None]:
+    def _visible(self, pieces: list[Piece], rule: Rule) -> list[Tensor | None]:
         """Which of its own keys each sequence sees, and which of each piece's, as [rows, keys]."""
         reach = rule.window or rule.chunk
         if not reach or self._longest_prompt + self.length <= reach:
-            return [None, *(piece.visible for piece in self._pieces)]
+            return [None, *(piece.visible for piece in pieces)]
         earliest = self.positions - (reach - 1) if rule.window else self.positions // reach * reach
         own_positions = self._prompt_lengths + torch.arange(self.length, device=self._device)
         visible: list[Tensor | None] = [own_positions >= earliest]
-        for piece in self._pieces:
+        for piece in pieces:
             in_reach = self._key_positions[piece.keys] >= earliest[piece.rows]
             visible.append(in_reach if piece.visible is None else in_reach & piece.visible)
         return visible
 
 
-def _plan_pieces(nodes: list[Node], owners: Indices, slack: int, device: torch.device) -> list[Piece]:
+def _plan_pieces(parts: list[Part], slack: int, device: torch.device) -> list[Piece]:
     """Neighbouring nodes share a piece while it has at most `slack` masked pairs."""
-    groups: list[list[tuple[range, range]]] = []
-    for node in nodes:
-        rows = range(*np.searchsorted(owners, [node.prompts.start, node.prompts.stop]))
-        if not rows:
-            continue
-        if groups and _masked_pairs([*groups[-1], (rows, node.tokens)]) <= slack:
-            groups[-1].append((rows, node.tokens))
+    groups: list[list[Part]] = []
+    for part in parts:
+        if groups and _masked_pairs([*groups[-1], part]) <= slack:
+            groups[-1].append(part)
         else:
-            groups.append([(rows, node.tokens)])
+            groups.append([part])
     return [_piece(group, device) for group in groups]
 
 
-def _bounds(parts: list[tuple[range, range]]) -> tuple[range, range]:
+def _bounds(parts: list[Part]) -> tuple[range, range]:
     """The rows and the keys that span these nodes' own, which are in the tree's order."""
     (first_rows, first_keys), (_, last_keys) = parts[0], parts[-1]
     return range(first_rows.start, max(rows.stop for rows, _ in parts)), range(first_keys.start, last_keys.stop)
 
 
-def _masked_pairs(parts: list[tuple[range, range]]) -> int:
+def _masked_pairs(parts: list[Part]) -> int:
     all_rows, all_keys = _bounds(parts)
     return len(all_rows) * len(all_keys) - sum(len(rows) * len(keys) for rows, keys in parts)
 
 
-def _piece(parts: list[tuple[range, range]], device: torch.device) -> Piece:
+def _piece(parts: list[Part], device: torch.device) -> Piece:
     all_rows, all_keys = _bounds(parts)
     visible = np.zeros((len(all_rows), len(all_keys)), dtype=bool)
     for rows, keys in parts:

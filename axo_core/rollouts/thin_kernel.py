@@ -96,9 +96,9 @@ def _type_next_ticket(typing_context: object, address: object) -> tuple[object, 
 
 
 _tile_1, _tile_2, _tile_3, _tile_4 = map(_tile, (1, 2, 3, 4))
-_pointer: Any = intrinsic(_type_pointer)
-_next_ticket: Any = intrinsic(_type_next_ticket)
-_array_at: Any = carray
+pointer: Any = intrinsic(_type_pointer)
+next_ticket: Any = intrinsic(_type_next_ticket)
+array_at: Any = carray
 _unsigned: Any = np.uint64  # such an index needs no test for its sign
 
 
@@ -168,12 +168,12 @@ def work(address: int) -> None:
 
     A share is one run of the weight's rows, so that a thread prefetches what it will read itself.
     """
-    job = _array_at(_pointer(address), _JOB_FIELDS, np.int64)
+    job = array_at(pointer(address), _JOB_FIELDS, np.int64)
     _, rows, depth, width, rank, panels, low_rank, out_address, weight, b, share = job
-    out = _array_at(_pointer(out_address), (rows, width), np.float32)
+    out = array_at(pointer(out_address), (rows, width), np.float32)
     padded_rank = (rank + _BLOCK - 1) // _BLOCK * _BLOCK
     sums = np.empty((_BLOCK, _PANEL), np.float32)
-    start = _next_ticket(address) * share
+    start = next_ticket(address) * share
     while start < width:
         for first in range(start, min(start + share, width), _BLOCK):
             count = min(_BLOCK, width - first)
@@ -182,4 +182,4 @@ def work(address: int) -> None:
                 _add_block(sums, weight + 4 * first * depth, count, depth, panels + 4 * top * depth, rows - top)
                 _add_block(sums, b + 4 * first * rank, count, rank, low_rank + 4 * top * padded_rank, rows - top)
                 _transpose(sums, out[top:, first:], count, min(_PANEL, rows - top))
-        start = _next_ticket(address) * share
+        start = next_ticket(address) * share

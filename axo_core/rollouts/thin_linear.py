@@ -36,7 +36,7 @@ class ThinLinear:
         inputs = np.ascontiguousarray(x.numpy())
         out = np.empty((len(inputs), len(self._weight)), np.float32)
         address, *_memory = plan_job(inputs, self._weight, self._a, self._b, self._scale, out, torch.get_num_threads())
-        _on_all_threads()(address)
+        on_all_threads(work)(address)
         output = torch.from_numpy(out)
         return output if self._bias is None else output.add_(self._bias)
 
@@ -48,11 +48,11 @@ def suits_thin_linear(x: Tensor, weight: Tensor, a: Tensor | None, b: Tensor | N
     if not (is_plain and is_exact_float32(x) and len(x) <= _MOST_ROWS and weight.numel() >= _FEWEST_WEIGHTS):
         return False
     factors_fit = a is None or b is None or (a.shape[1], *b.shape) == (x.shape[1], len(weight), len(a))
-    return x.shape[1] == weight.shape[1] and factors_fit and _suits_this_cpu() and _agrees_with_torch()
+    return x.shape[1] == weight.shape[1] and factors_fit and suits_this_cpu() and _agrees_with_torch()
 
 
 @cache
-def _suits_this_cpu() -> bool:
+def suits_this_cpu() -> bool:
     return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and _library().exists()
 
 
@@ -61,7 +61,7 @@ def _library() -> Path:
 
 
 @cache
-def _on_all_threads() -> Callable[[int], None]:
+def on_all_threads(work: Callable[[int], None]) -> Callable[[int], None]:
     """A function that has each of torch's threads `work` on the job at an address, and waits for them."""
     parallel = ctypes.CDLL(str(_library())).GOMP_parallel  # found in the runtime that this library links to
     parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None

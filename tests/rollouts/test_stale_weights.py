@@ -18,7 +18,8 @@ from tests.rollouts.test_rollout_func import sampling_from, with_function
 from tests.rollouts.vllm_stand_in import LLM, Model
 from tests.training import with_lora
 
-ADAM = {"optim": "adamw_torch", "max_steps": 4, "num_generations": 48}
+ADAM = {"optim": "adamw_torch", "max_steps": 3, "num_generations": 48}
+START = policy().bfloat16()  # made here, since ZeRO 3 would shard one that is made during a run
 
 
 def checkpoint(has_lora=False):
@@ -30,13 +31,13 @@ def checkpoint(has_lora=False):
 def in_bfloat16(trainer):
     if hasattr(trainer.model, "merge_and_unload"):
         return copy.deepcopy(trainer.model).merge_and_unload().bfloat16()
-    sampler = policy().bfloat16()
+    sampler = copy.deepcopy(START)
     sampler.load_state_dict({name: _whole(weight) for name, weight in trainer.model.named_parameters()})
     return sampler
 
 
 def stops_within_rounding(folder, has_lora, **options):
-    old = sampling_from(lambda _: policy().bfloat16())
+    old = sampling_from(lambda _: START)
     trainer = with_function(folder, old, model=checkpoint(has_lora), **ADAM | options)
     with pytest.raises(ValueError, match="its log-probabilities are those of an earlier step"):
         trainer.train()
@@ -65,7 +66,7 @@ def on_two_ranks(folder, name):
             fresh = sampling_from(in_bfloat16)
             return train(with_function(folder, fresh, model=checkpoint(), **ADAM | sizes | options | more))
 
-    assert run(max_steps=3) == run(max_steps=3, max_sampler_gap=9)
+    assert run() == run(max_sampler_gap=9)
     with engine(name) as options:
         stops_within_rounding(folder, False, **options | sizes | {"learning_rate": 3e-4, "bf16": True})
         gather_object([None])

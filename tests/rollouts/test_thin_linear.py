@@ -16,7 +16,7 @@ from tests.training import with_lora
 
 @pytest.fixture(autouse=True)
 def _on_a_cpu_that_it_suits():
-    if not thin_linear._suits_this_cpu():
+    if not thin_linear.suits_this_cpu():
         pytest.skip("needs AVX2 and Linux")
 
 
@@ -59,7 +59,7 @@ def test_what_it_cannot_read_is_left_to_torch():
 
 
 def test_a_wrong_kernel_is_not_used(monkeypatch):
-    monkeypatch.setattr(thin_linear, "_on_all_threads", lambda: lambda address: None)
+    monkeypatch.setattr(thin_linear, "on_all_threads", lambda work: lambda address: None)
     with pytest.warns(RuntimeWarning, match="failed its check"):
         assert not thin_linear._agrees_with_torch.__wrapped__()
 
