@@ -3,12 +3,13 @@
 1. The gap between the two has outgrown rounding.
 2. The sampler's log-probabilities fit earlier weights better than the present ones. That shows in a change of about
    a quarter of the rounding, which the gap would never show.
-3. vLLM answers fixed prompts bit for bit as before, although its weights should have changed. That shows in any change.
+3. vLLM answers fixed prompts bit for bit as before, although its weights should have changed. That shows in far less.
 
 A sampler that may be in half precision is given the benefit of the doubt: it must also be wrong for rounded weights.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
@@ -124,12 +125,16 @@ class _Trial:
         return paired_evidence(theirs, now, self._read(self.rollouts, earlier, rounded), tokens)
 
     def should_differ(self, earlier: Weights, answers: list[Episode]) -> bool:
-        """Whether most answers have moved since then, by more than two passes with the same weights differ."""
+        """Whether most answers have moved since then, by more than two passes with the same weights differ.
+
+        We compute in half precision, as vLLM does. There the least change tips some rounding, and so shows.
+        """
         if not can_round(self.runner.model):
             return False
         first = self.runner.ranks.gather([answers])[0]
         rollouts = [Rollout(each.branches, advantage=1.0, is_masked=False) for each in first]
-        then, now, again = (self._read(rollouts, each, True) for each in (earlier, self.current, self.current))
+        with nullcontext() if self.runner.is_half else torch.autocast(self.runner.device.type, torch.bfloat16):
+            then, now, again = (self._read(rollouts, each, True) for each in (earlier, self.current, self.current))
         return bool(np.median(np.abs(now - then)) > _FLOAT32_ROUNDING + 4 * np.median(np.abs(now - again)))
 
     def _read(self, rollouts: list[Rollout], weights: Weights, rounded: bool) -> Floats:

@@ -198,14 +198,15 @@ def test_trl_makes_the_same_contexts_and_step_of_the_same_turns(tmp_path):
 
 
 def outcome(folder, template, size, **options):
-    seen = Seen()
+    seen, start = Seen(), dict(talker(template=template)[0].named_parameters())
     parts = {"reward_funcs": seen, "eval_dataset": ROWS[:1]}  # so that a second rank has none
     options |= {"per_device_train_batch_size": size, "eval_strategy": "steps", "eval_steps": 2, "max_steps": 2}
     options["max_tool_calling_iterations"] = 2
     trainer = agent_trainer(folder, talker(template=template), ROWS[:3], parts, **options)
     weights = train(trainer).weights
+    if trainer.is_deepspeed_enabled:
+        trainer.model_wrapped.empty_partition_cache()  # ZeRO 3 keeps what the last evaluation has gathered
     episodes = sorted(gather_object([ids for keywords in seen.calls for ids in keywords["completion_ids"]]))
-    start = dict(talker(template=template)[0].named_parameters())
     return episodes, {name: torch.tensor(x).double() - start[name] for name, x in weights.items()}, in_use(trainer)
 
 
