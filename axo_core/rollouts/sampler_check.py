@@ -148,7 +148,7 @@ def paired_evidence(theirs: Floats, now: Floats, then: Floats, tokens: NDArray[n
     Equal tokens round alike, so all those with one id are one observation.
     """
     is_known = ~np.isnan(theirs + now + then)
-    theirs, now, then, tokens = (x[is_known] for x in (theirs, now, then, tokens))
+    theirs, now, then, tokens = theirs[is_known], now[is_known], then[is_known], tokens[is_known]
     scale = 0.05 - np.expm1(theirs)  # so that sure and unsure tokens have about the same variance
     from_now, from_then = ((theirs - now) / scale) ** 2, ((theirs - then) / scale) ** 2
     _, ids, counts = np.unique(tokens, return_inverse=True, return_counts=True)
