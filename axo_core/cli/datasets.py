@@ -21,7 +21,7 @@ from axo_core.data.prepare import make_encoder, prepare_mixture
 from axo_core.data.prompts import AnswerEncoder, PromptEncoder
 from axo_core.data.streamed import SourceStream
 from axo_core.data.trl_tokens import TrlTokenizer
-from axo_core.data.unpaired import UnpairedEncoder
+from axo_core.data.unpaired import UnpairedEncoder, unpaired, with_mismatches
 from axo_core.objectives import check_data
 from axo_core.objectives.base import Objective
 from axo_core.options import option
@@ -51,6 +51,7 @@ class DataOptions:
     chat_template_kwargs: dict[str, object] | None = option(None, "The template's variables, such as enable_thinking.")
     encoding: str | None = option(None, "The encoding of text files, where it is not detected.")
     trl_tokenization: dict[str, object] | None = option(None, "Train the tokens that TRL would, as in {trainer: sft}.")
+    axolotl_images: bool = option(False, "Read conversations and place their images as Axolotl does.")
 
     may_lack_dataset = False
     _started_on = None
@@ -67,9 +68,11 @@ class DataOptions:
         if self.trl_tokenization is not None and (
             self.train_on not in ("auto", "assistant")
             or self.columns
-            or (self.chat_template_kwargs and self.trl_tokenization.get("trainer") != "grpo")
+            or (self.chat_template_kwargs and not _takes_variables(self.trl_tokenization))
         ):
             raise ValueError("trl_tokenization decides what train_on, columns and chat_template_kwargs do. Keep one.")
+        if self.trl_tokenization is not None and self.axolotl_images:
+            raise ValueError("trl_tokenization and axolotl_images each decide how a record is read. Keep one.")
 
     @property
     def evaluates(self) -> bool:
@@ -86,7 +89,7 @@ class DataOptions:
 
     def resume(self, checkpoint: str | None) -> None:
         """Give a chat template that writes the date the one that it wrote when the run began."""
-        position = None if checkpoint is None or self.trl_tokenization else Position.load(Path(checkpoint))
+        position = None if checkpoint is None else Position.load(Path(checkpoint))
         self._started_on = None if position is None else position.data.get(DAY)
 
     def encoder(
@@ -101,16 +104,20 @@ class DataOptions:
         encoder = make_encoder(
             tokenizer, limit, self.train_on, strategy, *options, self.ignore_keys or (), self._started_on, kind
         )
-        encoder.context = context
+        encoder.context, encoder.axolotl_images = context, self.axolotl_images
         if kind is PromptEncoder and self.streaming:
             raise ValueError("streaming cannot go with prompts to complete. Remove that option.")
         if self.trl_tokenization is not None:
-            variables = self.chat_template_kwargs or {}
+            variables = encoder.template_variables
             encoder.trl = TrlTokenizer(self.trl_tokenization, encoder.tokenizer, encoder.chat_template, variables)
             trainer = self.trl_tokenization["trainer"]
             if _TRL_TRAINERS.get(trainer, Encoder) is not (Encoder if kind is AnswerEncoder else kind):
                 raise ValueError(f"trl_tokenization with trainer: {trainer} does not suit this objective. Remove it.")
         return encoder
+
+
+def _takes_variables(tokenization: Row) -> bool:
+    return tokenization.get("trainer") == "grpo" or tokenization.get("axolotl_type") == "chat_template"
 
 
 class EvaluationData(DataOptions):
@@ -129,6 +136,24 @@ def _room_for_prompt(args: TrainingArguments, limit: int | None, context: int | 
     whole = sequence_limit(limit, context)
     room = None if whole is None else whole - getattr(args, "max_completion_length", 0)
     return room if room and room > 1 else None
+
+
+def _in_trls_kto_batches(prepared: PreparedData, args: TrainingArguments, limit: int) -> PreparedData:
+    """TRL shuffles the training rows once, and takes the mismatched completions from within each batch."""
+    train, evaluated, has_chats = prepared
+    size = args.per_device_train_batch_size
+    if size < 2:
+        raise ValueError("TRL's KTO needs a per_device_train_batch_size above 1. Raise it, or remove trl_tokenization.")
+
+    def in_order(rows: Dataset) -> Dataset:
+        return with_mismatches(unpaired(rows, "eval_dataset"), "eval_dataset", limit, size)
+
+    if isinstance(train, Dataset):
+        shuffled = unpaired(train, "dataset").shuffle(seed=args.seed, keep_in_memory=True)
+        train = with_mismatches(shuffled, "dataset", limit, size)
+    if isinstance(evaluated, dict):
+        return train, {name: in_order(rows) for name, rows in evaluated.items()}, has_chats
+    return train, None if evaluated is None else in_order(evaluated), has_chats
 
 
 def load_data(
@@ -188,9 +213,13 @@ def load_data(
             return train, sets, has_chats
         return train, prepare("eval_dataset", named, is_eval=True).whole() if named else None, has_chats
 
+    def arrange_all() -> PreparedData:
+        prepared, is_kto = prepare_all(), (data.trl_tokenization or {}).get("trainer") == "kto"
+        return _in_trls_kto_batches(prepared, args, sample_limit(limit, context)) if is_kto else prepared
+
     # One rank of each node prepares the data, for as long as that takes. The others then find it in the cache.
-    first = processing.run(prepare_all) if args.local_process_index == 0 else None
+    first = processing.run(arrange_all) if args.local_process_index == 0 else None
     wait_without_limit()
-    prepared = first or processing.run(prepare_all)
+    prepared = first or processing.run(arrange_all)
     wait_without_limit()
     return prepared

@@ -1,15 +1,17 @@
 """Axolotl's dataset types that put a record in words of their own, before a trainer tokenises it."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import fields
 from functools import partial
 from string import Formatter
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
+from axo_core.data.axolotl_chats import Chats
 from axo_core.data.chat.template import start_ids
 from axo_core.data.example import NewRow, Row
-from axo_core.data.summary import excerpt
+from axo_core.data.summary import UnusableRow, excerpt
 
 Rewriter = Callable[[Row, PreTrainedTokenizerBase], NewRow]
 
@@ -54,10 +56,34 @@ _ALPACA = _OWN_INSTRUCTIONS | {
     "no_input_format": _ALPACA_TASK.format("", ""),
 }
 _ANSWERS = {"dpo": ("chosen", "rejected"), "cpo": ("chosen", "rejected"), "kto": ("completion",)}
+CHAT_OPTIONS = [each.name for each in fields(Chats)]
+# The types whose columns a source may name, each with the fields that it reads and their usual columns.
+NAMED_COLUMNS = {
+    "chat_template": {"messages": "messages"},
+    "completion": {"text": "text"},
+    "chat_template.default": {"prompt": "messages", "chosen": "chosen", "rejected": "rejected"},
+    "chat_template.argilla_chat": {"chosen": "chosen", "rejected": "rejected"},
+}
 
 
-def rewriter(kind: object, trainer: str) -> Rewriter:
+def rewriter(kind: object, trainer: str, options: Row, variables: Mapping[str, object]) -> Rewriter:
     """What Axolotl does to a record of this `type` before `trainer` gets it. A mapping is a type of the user's own."""
+    if trainer not in _ANSWERS:
+        return _of_type(kind, trainer, options, variables)
+    others = {name: value for name, value in options.items() if name != "max_text_tokens"}
+    return partial(_preference, _of_type(kind, trainer, others, variables), trainer, options.get("max_text_tokens"))
+
+
+def _of_type(kind: object, trainer: str, options: Row, variables: Mapping[str, object]) -> Rewriter:
+    known = ["max_document_tokens"] if kind == "completion" else CHAT_OPTIONS if str(kind) in NAMED_COLUMNS else []
+    for name in options.keys() - known:
+        raise ValueError(f"the type {excerpt(kind)} has no option {excerpt(name)}")
+    if trainer == "sft" and kind == "chat_template":
+        return partial(Chats(**options).sample, variables)
+    if trainer == "sft" and kind == "completion":
+        return partial(_document, options.get("max_document_tokens"))
+    if trainer in ("dpo", "cpo") and kind in ("chat_template.default", "chat_template.argilla_chat"):
+        return partial(Chats(**options).pair, kind == "chat_template.argilla_chat")
     if trainer == "sft" and kind == "alpaca":
         return partial(_instruction, _ALPACA)
     if trainer == "sft" and isinstance(kind, Mapping):
@@ -69,8 +95,8 @@ def rewriter(kind: object, trainer: str) -> Rewriter:
         defaults = {f"field_{name}": name for name in ("prompt", "system", "label", *answers)}
         defaults |= {f"{name}_format": f"{{{name}}}" for name in ("prompt", *answers)}
         return partial(_own_preference, _own_type({key: x for key, x in kind.items() if x}, defaults), trainer)
-    if trainer == "dpo" and kind in ("passthrough", "passthrough.default"):
-        return _with_one_start
+    if answers and kind in ("passthrough", "passthrough.default"):
+        return lambda record, _: dict(record)
     name, _, variant = str(kind).partition(".")
     questions = (_KTO_QUESTIONS if trainer == "kto" else _PAIR_QUESTIONS).get(variant or "default")
     if answers and questions and name in _WORDINGS:
@@ -104,6 +130,13 @@ def _instruction(kind: dict[str, str], record: Row, tokenizer: PreTrainedTokeniz
     return {"input_ids": prompt_ids + answer, "completion_mask": mask, "prompt": prompt, "completion": text}
 
 
+def _document(limit: int | None, record: Row, tokenizer: PreTrainedTokenizerBase) -> NewRow:
+    ids = tokenizer.encode(record["text"], verbose=False) if record.get("text") else []
+    if ids and ids[-1] != tokenizer.eos_token_id:
+        ids.append(tokenizer.eos_token_id)
+    return {"input_ids": ids[:limit]}
+
+
 def _compared_chats(record: Row, tokenizer: PreTrainedTokenizerBase) -> NewRow:
     prompt = [{"role": "system", "content": record["system"]}] if record.get("system") else []
     prompt.append({"role": "user", "content": record["input"]})
@@ -114,17 +147,24 @@ def _own_preference(kind: dict[str, str], trainer: str, record: Row, tokenizer: 
     texts = {name: record[kind[f"field_{name}"]] for name in ("prompt", *_ANSWERS[trainer])}
     system = record.get(kind["field_system"], "")
     row = {name: kind[f"{name}_format"].format(**{name: text}, system=system) for name, text in texts.items()}
-    if trainer == "kto":
-        return row | {"label": record[kind["field_label"]]}
-    return _with_one_start(row, tokenizer) if trainer == "dpo" else row
+    return row | {"label": record[kind["field_label"]]} if trainer == "kto" else row
 
 
-def _with_one_start(record: Row, tokenizer: PreTrainedTokenizerBase) -> NewRow:
-    """Under DPO, a prompt that spells the start token does not get a second one."""
-    prompt = record.get("prompt")
-    if isinstance(prompt, str) and start_ids(tokenizer):
-        return {**record, "prompt": prompt.removeprefix(str(tokenizer.bos_token))}
-    return dict(record)
+def _preference(
+    rewrite: Rewriter, trainer: str, limit: int | None, record: Row, tokenizer: PreTrainedTokenizerBase
+) -> NewRow:
+    """`limit` does not count the tokens that the trainer adds. Under DPO, a prompt gets no second start token."""
+    row = rewrite(record, tokenizer)
+    if not isinstance(row.get("prompt"), str):
+        return row
+    if limit is not None:
+        texts = [row[name] for name in ("prompt", *_ANSWERS[trainer])]
+        prompt, *answers = map(len, tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"])
+        if prompt + max(answers) > limit:
+            raise UnusableRow(f"longer than max_text_tokens={limit} of trl_tokenization")
+    if trainer == "dpo" and start_ids(tokenizer):
+        row["prompt"] = row["prompt"].removeprefix(str(tokenizer.bos_token))
+    return row
 
 
 def _worded(

@@ -10,6 +10,7 @@ from typing import ClassVar
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from axo_core.data.axolotl_images import with_axolotls_image
 from axo_core.data.chat.corrections import MASKED
 from axo_core.data.chat.gaps import for_training_on, is_masked
 from axo_core.data.chat.label_cache import Labeller
@@ -83,6 +84,7 @@ class Encoder:
     context: int | None = None  # the model's, if it is known
     trl: TrlTokenizer | None = None  # tokenises in our place
     images: ImageEncoder | None = None  # if a processor was given
+    axolotl_images: bool = False
     columns_class: ClassVar[type[Columns]] = Columns
 
     def __post_init__(self) -> None:
@@ -137,6 +139,8 @@ class Encoder:
         """With nested fields as columns, and a vendor's columns as ours."""
         if self.trl is not None or not isinstance(record, Mapping):
             return record
+        if self.axolotl_images:
+            return with_axolotls_image(record, self.columns, summary, where)
         return plain_record(with_nested_fields(record, self.columns, summary, where), self.columns)
 
     def _rows(self, drafts: list[Draft], sequences: Iterator[tuple[Tokens, object]]) -> list[NewRow]:
@@ -166,11 +170,14 @@ class Encoder:
         """One, or one for each turn of a conversation that is trained a turn at a time."""
         record = as_record(record)
         if self.trl is not None:
+            record = self.trl.renamed(record, self.columns.mapping)
+            self.summary.has_chats |= self.trl.uses_template(record)
             if self.trl.options["trainer"] == "sft" and "text" not in record:
                 named = {*map(plain_name, self.columns.keep), *self.columns.ignore}
                 unnamed = [column for column in record if plain_name(column) not in named]
                 refuse_bad_answer(record, unnamed, "input_ids" not in record or has_prompt(record))
-            return [Draft(where, "tokens", {}, row=self.trl.tokenize(record, self.columns.keep))]
+            row = self.trl.tokenize(record, self.columns.keep, sample_limit(self.max_seq_length, self.context))
+            return [Draft(where, "tokens", {}, row=row)]
         layout = self.columns.layout(tuple(record))
         check_unused(record, layout)
         if layout.unused:
@@ -339,7 +346,7 @@ class Encoder:
         whole = {**draft.kept, **row}
         if "margin" not in self.columns.keep:
             whole = with_numeric_margin(whole, self.summary, draft.where)
-        rows = fit_row(whole, limit, strategy, self.summary, draft.where)
+        rows = fit_row(whole, limit, strategy, self.summary, draft.where, self.trl is not None)
         for piece in rows:
             piece["length"] = layout_of(piece).packed_length(piece)
             piece[TARGETS] = sum(layout_of(piece).count_targets(piece))

@@ -101,7 +101,9 @@ def _with_rows_replaced(
         first += len(part)
 
 
-def fit_row(row: NewRow, max_seq_length: int, strategy: str, summary: Summary, where: str) -> list[NewRow]:
+def fit_row(
+    row: NewRow, max_seq_length: int, strategy: str, summary: Summary, where: str, keeps_equal_sides: bool = False
+) -> list[NewRow]:
     """What is left of one tokenised row: itself, its start, its pieces or nothing. `summary` counts the loss."""
     layout = layout_of(row)
     if max(layout.lengths(row)) <= max_seq_length:
@@ -123,7 +125,10 @@ def fit_row(row: NewRow, max_seq_length: int, strategy: str, summary: Summary, w
     if spans_of(row):  # a later piece would be trained without the images before it
         strategy, (row, max_seq_length) = "truncate", within_limit(row, max_seq_length)
     starts = range(0, sizes[0], max_seq_length) if strategy == "split" else [0]
-    pieces = list(filter(layout.teaches, (layout.cut(row, start, start + max_seq_length) for start in starts)))
+    parts = (layout.cut(row, start, start + max_seq_length) for start in starts)
+    pieces = [
+        part for part in parts if (all(layout.count_targets(part)) if keeps_equal_sides else layout.teaches(part))
+    ]
     lost = sum(sizes) - sum(sum(layout.lengths(piece)) for piece in pieces)
     if not pieces:
         left = "no target, or no difference between the responses," if layout.is_group else "no target"

@@ -154,7 +154,7 @@ def prepare_mixture(source: object, encoder: Encoder, encoding: str | None, seed
         [templates, variables_digest(encoder.template_variables)],
         [type(encoder).__name__, encoder.max_seq_length, encoder.context, encoder.strategy],
         [encoder.columns.keep, encoder.columns.ignore, encoding],
-        encoder.trl and encoder.trl.cache_key(),
+        [encoder.trl and encoder.trl.cache_key(), encoder.axolotl_images],
         encoder.images and [encoder.images.reader.settings(), _images_digest(parts, encoder, encoding, seed)],
     ]
     batches = _batches(parts, encoder, encoding, seed)

@@ -13,21 +13,23 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from axo_core.data.axolotl_types import rewriter
+from axo_core.data.axolotl_types import NAMED_COLUMNS, rewriter
+from axo_core.data.chat.template import TODAY, on_day
 from axo_core.data.example import NewRow, Row
 from axo_core.data.layouts import common_length
+from axo_core.data.length_limit import NO_LIMIT
 from axo_core.data.summary import UnusableRow, excerpt
-from axo_core.data.tokenised import pair_row, read_tokens
+from axo_core.data.tokenised import read_tokens
 from axo_core.labels import IGNORE
 
 _TRAINERS = ("sft", "dpo", "orpo", "cpo", "kto", "reward", "grpo")
 # The options of `SFTConfig` that decide its tokens.
 _OF_SFT = {"dataset_text_field": "text", "completion_only_loss": None, "assistant_only_loss": False}
-_DEFAULTS = {"trainer": "", "axolotl_type": None, **_OF_SFT}
+_DEFAULTS = {"trainer": "", "axolotl_type": None, "axolotl_options": None, **_OF_SFT}
 
 
 class TrlTokenizer:
-    """Follows `trl_tokenization`, as `given`. `template` replaces the tokenizer's own, and GRPO's reads `variables`."""
+    """Follows `trl_tokenization`, as `given`. `template` replaces the tokenizer's own, and may read `variables`."""
 
     def __init__(
         self, given: Row, tokenizer: PreTrainedTokenizerBase, template: str | None, variables: Mapping[str, object]
@@ -45,9 +47,12 @@ class TrlTokenizer:
         from trl.chat_template_utils import get_training_chat_template
 
         self.options: Row = {**_DEFAULTS, **given}
-        self.variables, kind = variables, given.get("axolotl_type")
+        self.variables = {name: value for name, value in variables.items() if name != TODAY}
+        kind, options = given.get("axolotl_type"), given.get("axolotl_options") or {}
+        if options and (kind is None or not isinstance(options, Mapping)):
+            raise ValueError("axolotl_options in trl_tokenization must be a mapping, and needs an axolotl_type.")
         try:
-            self._rewrite = None if kind is None else rewriter(kind, given["trainer"])
+            self._rewrite = None if kind is None else rewriter(kind, given["trainer"], options, self.variables)
         except ValueError as error:
             raise ValueError(f"In trl_tokenization, {error}.") from None
         self.tokenizer = copy(tokenizer)
@@ -55,13 +60,28 @@ class TrlTokenizer:
         if self.options["assistant_only_loss"]:
             marked = get_training_chat_template(self.tokenizer, require_prefix_preservation=False)
             self.tokenizer.chat_template = marked or self.tokenizer.chat_template
+        if TODAY in variables and isinstance(self.tokenizer.chat_template, str):
+            self.tokenizer.chat_template = on_day(self.tokenizer.chat_template, str(variables[TODAY]))
 
     def cache_key(self) -> list[object]:
         """What the tokens depend on, beside the vocabulary and the template."""
         return [repr(self.options), version("trl"), self.tokenizer.encode("a")]
 
-    def tokenize(self, record: Row, keep: Iterable[str]) -> NewRow:
-        """The row of tokens that the trainer's objective takes, with the columns to `keep`."""
+    def renamed(self, record: Row, columns: Mapping[str, str]) -> Row:
+        """With the fields that an Axolotl type reads, from a source's `columns`."""
+        usual = NAMED_COLUMNS.get(str(self.options["axolotl_type"]), {})
+        named = {field: columns.get(field, column) for field, column in usual.items()}
+        for column in set(named.values()) - record.keys():
+            raise ValueError(f"it has no column {column!r}. Its columns are {excerpt(list(record), 200)}.")
+        return {**record, **{field: record[column] for field, column in named.items()}}
+
+    def uses_template(self, record: Row) -> bool:
+        if self.options["axolotl_type"] not in (None, "passthrough"):
+            return "chat_template" in str(self.options["axolotl_type"])
+        return any(isinstance(record.get(name), list) for name in ("messages", "conversations", "prompt", "chosen"))
+
+    def tokenize(self, record: Row, keep: Iterable[str], limit: int = NO_LIMIT) -> NewRow:
+        """The row that the trainer's objective takes, with the columns to `keep`. It may be cut to `limit` later."""
         if any(record.get(name) not in (None, []) for name in ("image", "images")):
             raise ValueError(
                 "it has images, which trl_tokenization does not read. Convert the config where its data is, or with "
@@ -71,7 +91,8 @@ class TrlTokenizer:
         trainer = self.options["trainer"]
         try:
             kept = {name: record[name] for name in keep}
-            return kept | self._row(self._rewrite(present, self.tokenizer) if self._rewrite else present, trainer)
+            rewritten = self._rewrite(present, self.tokenizer) if self._rewrite else present
+            return kept | self._row(rewritten, trainer, limit)
         except UnusableRow:
             raise
         except Exception as error:  # a template is a program, and can raise anything
@@ -81,7 +102,7 @@ class TrlTokenizer:
                 f"{excerpt(list(record), 200)}: {problem}. Remove trl_tokenization to have the data's shape detected."
             ) from error
 
-    def _row(self, record: NewRow, trainer: str) -> NewRow:
+    def _row(self, record: NewRow, trainer: str, limit: int) -> NewRow:
         if trainer == "sft":
             return read_tokens(self._sample(record), False)[0]
         if trainer == "grpo":
@@ -92,8 +113,9 @@ class TrlTokenizer:
             ((prompt, response),) = _responses(record, ["completion"], self.tokenizer)
             sample = {"input_ids": prompt + response, "labels": [IGNORE] * len(prompt) + response}
             return read_tokens(sample, False)[0] | {"label": record["label"]}
-        pair = {"reward": _reward_pair, "orpo": _orpo_pair, "cpo": _orpo_pair}.get(trainer, _dpo_pair)
-        return pair(record, self.tokenizer)
+        if trainer == "reward":
+            return _reward_pair(record, self.tokenizer, limit)
+        return (_orpo_pair if trainer in ("orpo", "cpo") else _dpo_pair)(record, self.tokenizer)
 
     def _sample(self, record: NewRow) -> NewRow:
         tokens = record if "input_ids" in record else self._sample_tokens(record)
@@ -151,17 +173,17 @@ def _responses(
     return [(side[:prompt_length], side[prompt_length:]) for side in sides]
 
 
-def _reward_pair(record: NewRow, tokenizer: PreTrainedTokenizerBase) -> NewRow:
-    """Each side is scored whole, so the prompt is only what the two start with."""
+def _reward_pair(record: NewRow, tokenizer: PreTrainedTokenizerBase, limit: int) -> NewRow:
+    """Each side is scored whole, so the prompt is what the two start with, short of the last token that is kept."""
     sides = []
     for name in ("chosen", "rejected"):
         ids = record.get(f"{name}_ids", record.get(f"{name}_input_ids"))
         if ids is None:
             whole = _with_eos(record[name], tokenizer) if isinstance(record[name], str) else record[name]
             ids = _encode(record["prompt"] + whole if "prompt" in record else whole, record, tokenizer)["input_ids"]
-        sides.append(np.array(ids, np.int32))
-    chosen, rejected = sides
-    row = pair_row(chosen, chosen.copy(), rejected, rejected.copy(), common_length(chosen[:-1], rejected[:-1]))
+        sides.append(list(ids))
+    shared = common_length(*(ids[:limit][:-1] for ids in sides))
+    row = _pair([(ids[:shared], ids[shared:]) for ids in sides])
     return row | {"margin": record["margin"]} if "margin" in record else row
 
 

@@ -1,7 +1,7 @@
 """Unpaired preference data: each row is a prompt with one completion, which is desirable or not."""
 
 from collections.abc import Iterator
-from itertools import chain, islice, pairwise
+from itertools import islice
 
 import numpy as np
 from datasets import Dataset
@@ -115,15 +115,21 @@ def unpaired(dataset: Dataset, name: str) -> Dataset:
     return rows.remove_columns(_NUMBER).select(order, keep_in_memory=True)
 
 
-def with_mismatches(dataset: Dataset, name: str, limit: int) -> Dataset:
-    """Each row with as much of the completion before it as fits within `limit`. The first takes the last row's."""
+def with_mismatches(dataset: Dataset, name: str, limit: int, batch_size: int | None = None) -> Dataset:
+    """Each row with as much of the completion before it as fits within `limit`.
+
+    The first takes the last row's. With a `batch_size`, that holds within each batch, as in TRL.
+    """
+    indices, size = np.arange(len(dataset)), batch_size or len(dataset)
+    earlier = np.where(indices % size, indices, np.minimum(indices + size, len(dataset))) - 1
 
     def rows() -> Iterator[NewRow]:
-        for before, row in pairwise(chain([dataset[-1]], dataset)):
+        for before, row in zip(dataset.select(earlier, keep_in_memory=True), dataset, strict=True):
             prompt, (response,) = row["prompt_ids"], row["response_ids"]
             mismatched = before["response_ids"][0][: limit - len(prompt)]
             yield row | {MISMATCHED: mismatched, "length": len(prompt) + len(response) + len(mismatched) + 1}
 
     made = rows()
     batches = iter(lambda: list(islice(made, BATCH_ROWS)), [])
-    return cached_dataset([dataset_digest(dataset), "mismatched", limit], batches, Summary(read=len(dataset)), name)[0]
+    inputs = [dataset_digest(dataset), "mismatched", limit, size]
+    return cached_dataset(inputs, batches, Summary(read=len(dataset)), name)[0]

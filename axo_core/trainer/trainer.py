@@ -22,6 +22,7 @@ from axo_core.checkpoint.head import check_same_classes, save_head
 from axo_core.checkpoint.tensors import non_finite_weights
 from axo_core.devices import to_device
 from axo_core.heads import output_module
+from axo_core.import_notices import without_import_notices
 from axo_core.loading.towers import choose_trained_towers
 from axo_core.loss.metrics import MetricBuffer, MetricBuffers
 from axo_core.loss.passes import Passes
@@ -113,7 +114,8 @@ class AxolotlTrainer(
         self._dropout, self._evaluations = KnownDropout(), {}
         ref_model, teacher, *rewards = (self._own_keyword(kwargs, name, AxolotlTrainer) for name in _KEYWORDS)
         for_agents = [self._own_keyword(kwargs, name, AxolotlTrainer) for name in _FOR_AGENTS]
-        super().__init__(model, with_all_options(args), *rest, **kwargs)
+        with without_import_notices():  # accelerate imports DeepSpeed wherever it is installed
+            super().__init__(model, with_all_options(args), *rest, **kwargs)
         self._model_takes_count = self.model_accepts_loss_kwargs
         keep_trainable(self.model)
         allow_right_padding(self.model)

@@ -1,8 +1,11 @@
 import json
 
 import pytest
+import yaml
 
-from tests.tiny import tiny_model, tiny_tokenizer
+from axo_core.cli.entry import run
+from tests.cli.converting import lost_keys, written
+from tests.tiny import CHATML, tiny_model, tiny_tokenizer
 
 
 def save_model(folder, family="llama", tokenizer=None, **overrides):
@@ -33,6 +36,32 @@ def flags(base, chat):
         return [*map(str, [*words, *(["--model_name_or_path", model] if model else []), *more])]
 
     return flags
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "max_position_embeddings": 32768}
+    marked = CHATML.replace("{{ m['content'] }}", "{% generation %}{{ m['content'] }}{% endgeneration %}")
+    return save_model(tmp_path_factory.mktemp("model"), tokenizer=tiny_tokenizer(marked), **sizes)
+
+
+@pytest.fixture
+def convert(chat_model, tmp_path, capsys):
+    """Converts a short config with more lines. Gives the result and the lost keys, and checks the status."""
+
+    def convert(more, tool="axolotl", model=chat_model):
+        start = {"base_model": str(model), "datasets": [{"path": "c/d"}]}
+        if tool != "axolotl":
+            start = {"model_name_or_path": str(model), "dataset_name": "c/d"}
+        capsys.readouterr()
+        path = written(tmp_path, yaml.safe_dump(start | (yaml.safe_load(more) or {})))
+        status = run(["convert", str(path), *(["--objective", tool] if tool not in ("axolotl", "trl") else [])])
+        text, notes = capsys.readouterr()
+        assert text, notes
+        assert status == (2 if lost_keys(notes) else 0)
+        return yaml.safe_load(text), lost_keys(notes)
+
+    return convert
 
 
 def files_of(folder):

@@ -7,8 +7,10 @@ import pytest
 import yaml
 
 from axo_core import main, prepare_dataset
+from axo_core.cli.datasets import DataOptions
 from axo_core.cli.entry import run
-from tests.cli.test_convert import lost_keys
+from axo_core.data.prepare import prepare_mixture
+from tests.cli.converting import lost_keys
 from tests.sweep.image_families import image_family, picture
 
 TURNS = [
@@ -72,6 +74,19 @@ def test_it_converts_and_trains_a_step(folder, tmp_path, monkeypatch, capsys, te
     trains_tower = any("visual" in name and weight.requires_grad for name, weight in trainer.model.named_parameters())
     assert (trainer.state.global_step, trains_tower) == (1, bool(train_vision))
     assert trainer.train_dataset[0]["image_spans"]
+
+
+@pytest.mark.parametrize("question", ["What?", "<image>What?"])
+def test_without_a_placeholder_the_first_image_ends_the_question(folder, convert, capsys, question):
+    config, lost = convert(f"{AXOLOTL}chat_template: qwen2_vl\nbase_model: {folder / 'model'}")
+    processor, image = image_family("qwen3_vl")[1], str(folder / "a.png")
+    answer = {"role": "assistant", "content": "Dots."}
+    record = {"messages": [{"role": "user", "content": question}, answer | {"weight": 0}], "images": [image] * 2}
+    encoder = DataOptions("given", axolotl_images=config["axolotl_images"]).encoder(processor, None, None)
+    (found,) = prepare_mixture([record], encoder, None, 0).whole()
+    assert ("only the first image is used" in capsys.readouterr().err, lost) == (True, [])
+    parts = [{"type": "text", "text": question}, {"type": "image", "image": image}]
+    assert [found] == list(prepare_dataset([{"messages": [{"role": "user", "content": parts}, answer]}], processor))
 
 
 def test_images_that_the_conversion_did_not_know_of_are_refused(folder, tmp_path, capsys):

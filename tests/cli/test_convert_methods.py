@@ -3,6 +3,7 @@
 import json
 import sys
 
+import numpy as np
 import pytest
 import yaml
 from datasets import load_dataset
@@ -12,7 +13,7 @@ from axo_core import main
 from axo_core.cli.entry import run
 from axo_core.data.unpaired import single_responses
 from tests.cli.conftest import save_model
-from tests.cli.test_convert import lost_keys
+from tests.cli.converting import lost_keys
 from tests.cli.test_convert_trl import RECORDS, llama_like_tokenizer, turns
 
 DATA = RECORDS | {
@@ -21,6 +22,7 @@ DATA = RECORDS | {
     "labelled": lambda n: RECORDS["completions"](n) | {"label": n % 2 == 0},
     "chat-labelled": lambda n: RECORDS["chat-completions"](n) | {"label": n % 3 == 0},
     "margins": lambda n: RECORDS["chat-transcripts"](n) | {"margin": n / 4},
+    "unlike": lambda n: {"chosen": f"{n} yes", "rejected": f"{n // 2 * 2} yes"},
     "orca": lambda n: {
         "system": "S" * (n % 2),
         "input": f"{n}?",
@@ -66,7 +68,7 @@ def trained(folder, tmp_path, monkeypatch, capsys):
 
 
 def trls(trainer_class, config_class, folder, data, options=None, **parts):
-    args = config_class("theirs", use_cpu=True, bf16=False, **options or {})
+    args = config_class(use_cpu=True, bf16=False, **{"output_dir": "theirs"} | (options or {}))
     dataset = load_dataset(str(folder / data))["train"]
     return trainer_class(str(folder / "model"), args=args, train_dataset=dataset, **parts)
 
@@ -125,6 +127,20 @@ def test_trls_kto(trained, folder, data):
     assert sorted(map(single_response, unpaired_rows(ours))) == sorted(wanted)
 
 
+@pytest.mark.parametrize("data", ["labelled", "preferences"])
+def test_the_losses_and_baselines_of_kto_are_trls(folder, convert, tmp_path, data):
+    options = {"per_device_train_batch_size": 3, "learning_rate": 0.01, "num_train_epochs": 2, "logging_steps": 1}
+    options |= {"save_strategy": "no", "gradient_checkpointing": False, "beta": 0.5}
+    config, lost = convert(yaml.safe_dump(options | {"dataset_name": str(folder / data)}), "kto", folder / "model")
+    (tmp_path / "ours.yaml").write_text(yaml.safe_dump(config | {"output_dir": str(tmp_path / "run"), "bf16": False}))
+    ours = main(argv=[tmp_path / "ours.yaml", "--run_store", "none"])
+    theirs = trls(KTOTrainer, KTOConfig, folder, data, options | {"output_dir": str(tmp_path / "theirs")})
+    theirs.train()
+    found, wanted = ([(x["loss"], x["kl"]) for x in each.state.log_history if "loss" in x] for each in (ours, theirs))
+    assert (max(kl for _, kl in wanted) > 0.1, lost) == (True, [])
+    np.testing.assert_allclose(found, wanted, rtol=0.01, atol=1e-3)
+
+
 def unpaired_rows(trainer):
     return [each for row in trainer.train_dataset for each in single_responses(row)]
 
@@ -141,10 +157,11 @@ def single_response(row):
     ],
 )
 def test_axolotls_kto(trained, kind, prompt, completion):
-    ours, config, lost = trained(AXOLOTL.format("labelled", kind) + "rl: kto\nrl_beta: 0.5\nkto_undesirable_weight: 2")
+    keys = "rl: kto\nrl_beta: 0.5\nkto_undesirable_weight: 2\nmicro_batch_size: 2"
+    ours, config, lost = trained(AXOLOTL.format("labelled", kind) + keys)
     assert (config["kto_beta"], config["kto_undesirable_weight"], lost) == (0.5, 2, [])
-    *ids, label = single_response(unpaired_rows(ours)[0])
-    assert (*map(ours.processing_class.decode, ids), label) == (prompt, completion, True)
+    rows = map(single_response, unpaired_rows(ours))
+    assert (prompt, completion, True) in [(*map(ours.processing_class.decode, ids), label) for *ids, label in rows]
 
 
 @pytest.mark.parametrize("data", ["preferences", "chat-preferences", "margins"])
@@ -153,9 +170,23 @@ def test_trls_reward_model(trained, folder, data):
     assert (config["objective"], config["learning_rate"], lost) == ("reward", 1e-4, [])
     theirs = trls(RewardTrainer, RewardConfig, folder, data, {"max_length": 80}).train_dataset
     wanted = [(row["chosen_ids"], row["rejected_ids"], row.get("margin")) for row in theirs]
-    wanted = [pair for pair in wanted if pair[0] != pair[1]]
     assert 0 < len(wanted) < 8
     assert [(row["input_ids"], row["rejected_input_ids"], row.get("margin")) for row in ours.train_dataset] == wanted
+
+
+def test_a_reward_model_keeps_pairs_that_are_equal_or_have_no_start_in_common(trained, folder, tmp_path):
+    plain = save_model(tmp_path / "plain")  # its tokenizer writes no start token
+    ours, _, lost = trained(f"model_name_or_path: {plain}\ndataset_name: example/unlike", "--objective", "reward")
+    decode = ours.processing_class.decode
+    found = [(decode(row["input_ids"]), decode(row["rejected_input_ids"])) for row in ours.train_dataset]
+    assert (found, lost) == ([(f"{n} yes<|im_end|>", f"{n // 2 * 2} yes<|im_end|>") for n in range(8)], [])
+
+
+def test_axolotls_reward_model_cuts_long_pairs(trained):
+    ours, _, lost = trained(
+        AXOLOTL.format("orca", "bradley_terry.chat_template") + "reward_model: true\nsequence_len: 8"
+    )
+    assert ([len(row["rejected_input_ids"]) for row in ours.train_dataset], lost) == ([8] * 8, [])
 
 
 def test_axolotls_reward_model(trained):

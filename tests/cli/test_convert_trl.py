@@ -71,6 +71,11 @@ RECORDS = {
         "chosen": turns(answer(n), first="bot"),
         "rejected": turns("no", first="bot"),
     },
+    "late-differences": lambda n: {
+        "prompt": f"{n}?",
+        "chosen": "so " * 5 * n + "yes",
+        "rejected": "so " * 5 * n + "no",
+    },
     "transcripts": lambda n: {"chosen": f"Q: {n}? A: {answer(n)}", "rejected": f"Q: {n}? A: no"},
     "chat-transcripts": lambda n: {"chosen": turns(f"{n}?", answer(n)), "rejected": turns(f"{n}?", "no")},
     "tokens": lambda n: {"input_ids": [9, 8, 7, 10 + n], "completion_mask": [0, 0, 1, 1]},
@@ -205,6 +210,7 @@ def test_each_config_trains_trls_tokens(path, examples, tmp_path, capsys):
         ("sft", "chat-completions", "completion_only_loss: false\nassistant_only_loss: true"),
         ("sft", "tokens", ""),
         ("sft", "tokens", "completion_only_loss: true"),
+        ("dpo", "late-differences", ""),
         *(
             (objective, data, "per_device_train_batch_size: 1")
             for objective in ("dpo", "orpo")

@@ -131,6 +131,7 @@ def _objective(ledger: Ledger, kind: str) -> None:
         ledger.simpo(beta, "Axolotl")
     elif kind in ("dpo", "ipo"):
         ledger.dpo(beta, ledger.loss_type("dpo_loss_type", default="ipo" if kind == "ipo" else None))
+        ledger.ignore("dpo_label_smoothing", because="Axolotl hands it to TRL, which does not read it under this loss")
     else:
         ledger.lose("rl", f"{kind} has no equivalent")
     ledger.ignore("sample_packing", "eval_sample_packing", because="Axolotl does not pack preference pairs")

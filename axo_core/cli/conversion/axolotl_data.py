@@ -7,12 +7,13 @@ from typing import Any
 from axo_core.cli.conversion.axolotl_templates import OWN_TEMPLATE, convert_template, template_of
 from axo_core.cli.conversion.base_model import BaseModel
 from axo_core.cli.conversion.ledger import Ledger, as_dataset
-from axo_core.data.axolotl_types import rewriter
-from axo_core.data.chat.messages import read_messages
+from axo_core.data.axolotl_chats import ROLES
+from axo_core.data.axolotl_types import CHAT_OPTIONS, NAMED_COLUMNS, rewriter
 
 _DETECTED = "the data's shape is detected and the chat template renders it, unlike"
 # The trainer of TRL's that Axolotl hands each method's records to.
 _TRAINERS = {"sft": "sft", "dpo": "dpo", "ipo": "dpo", "simpo": "cpo", "kto": "kto", "reward": "reward", "grpo": "grpo"}
+_OF_PREFERENCES = ("dpo", "cpo", "kto")
 _FIELDS = {
     "field_messages": "messages",
     "field_instruction": "prompt",
@@ -26,17 +27,6 @@ _FIELDS = {
     "field": "text",
     "text_column": "text",
 }
-# The types that give the same tokens here, each with the columns that it reads whatever others the data has.
-_SFT_TYPES: dict[str | None, dict[str, str]] = {
-    None: {},
-    "chat_template": {"messages": "messages"},
-    "completion": {"text": "text"},
-    "pretrain": {"text": "text"},
-}
-_DPO_TYPES: dict[str | None, dict[str, str]] = {
-    "chat_template.default": {"messages": "messages", "chosen": "chosen", "rejected": "rejected"},
-    "chat_template.argilla_chat": {"chosen": "chosen", "rejected": "rejected"},
-}
 # Each key of a dataset, with the values that mean what is done here anyway.
 _USUAL: dict[str, list[object]] = {
     "train_on_eos": ["turn"],
@@ -44,7 +34,6 @@ _USUAL: dict[str, list[object]] = {
     "message_field_role": ["role", "from"],
     "message_field_content": ["content", "value"],
     "message_property_mappings": [{"role": "role", "content": "content"}, {"role": "from", "content": "value"}],
-    "message_field_training": ["train", "weight"],
     "drop_system_message": [False],
     "split_thinking": [False],
     "trust_remote_code": [False, True],
@@ -52,6 +41,8 @@ _USUAL: dict[str, list[object]] = {
     "field_thinking": ["reasoning_content"],
     "template_thinking_key": ["reasoning_content"],
 }
+
+_ROWS_OF_A_DOCUMENT = 64  # Axolotl leaves out the rest
 
 
 @dataclass
@@ -79,7 +70,8 @@ def convert_data(ledger: Ledger, base: BaseModel, method: str, has_images: bool)
     for theirs, ours, default_type in ((train_key, "dataset", untyped), ("test_datasets", "eval_dataset", None)):
         given = ledger.take(theirs, default=[])
         numbered = enumerate(given if isinstance(given, list) else [given])
-        found = [_source(ledger, f"{theirs}[{at}]", entry, default_type, template, method) for at, entry in numbered]
+        context = (default_type, template, method, has_images)
+        found = [_source(ledger, f"{theirs}[{at}]", entry, *context) for at, entry in numbered]
         out[ours] = as_dataset([entry for source in found for entry in source.entries])
         sources += found
     held_out = ledger.held_out_share("val_set_size")
@@ -87,9 +79,10 @@ def convert_data(ledger: Ledger, base: BaseModel, method: str, has_images: bool)
     _tokenization(ledger, sources)
     rendered = {source.key: source.template for source in sources if source.template}
     convert_template(ledger, base, rendered, template, method, has_images)
-    if rendered and method == "sft":
+    if rendered and method == "sft" and not out["trl_tokenization"]:
         out.setdefault("train_on", "assistant")  # one sample a conversation, even if its reasoning is then lost
     _trained_tokens(ledger, sources, method)
+    _long_samples(ledger)
     if ledger.take("group_by_length") and not ledger.left.get("sample_packing"):
         out["train_sampling_strategy"] = "group_by_length"
     ledger.require("shuffle_merged_datasets", True)
@@ -97,22 +90,21 @@ def convert_data(ledger: Ledger, base: BaseModel, method: str, has_images: bool)
 
 
 def _source(
-    ledger: Ledger, key: str, given: Any, default_type: str | None, default_template: str, method: str
+    ledger: Ledger, key: str, given: Any, default_type: str | None, default_template: str, method: str, has_images: bool
 ) -> _Source:
     entry = {name: x for name, x in given.items() if x is not None} if isinstance(given, dict) else {"path": given}
     kind = entry.pop("type", default_type)
     kind = {name: x for name, x in kind.items() if x is not None} if isinstance(kind, dict) else kind
-    types = {"sft": _SFT_TYPES, "dpo": _DPO_TYPES, "ipo": _DPO_TYPES}.get(method, {})
-    has_own_rules = not isinstance(kind, dict) and kind in types
-    tokenization = None if has_own_rules else _as_axolotl_tokenises(ledger, key, kind, method)
+    has_own_rules = method == "sft" and (kind in (None, "pretrain") or (has_images and kind == "chat_template"))
+    tokenization = None if has_own_rules else _as_axolotl_tokenises(ledger, key, kind, method, entry)
     if isinstance(kind, dict):
         fields = {name: x for name, x in kind.items() if name in _FIELDS and x}
         entry, kind = fields | entry, "user_defined"
     paths = ledger.sources(key, entry, entry.pop("split", None) or entry.pop("train_on_split", None))
+    if kind == "completion" and any(path.endswith(".txt") for path in paths):
+        ledger.lose(f"{key}.path", "a text file is one document here, and Axolotl makes a sample of each line")
 
-    columns = types.get(kind, {}) | {ours: entry.pop(theirs) for theirs, ours in _FIELDS.items() if theirs in entry}
-    if method != "sft" and "messages" in columns:
-        columns["prompt"] = columns.pop("messages")  # which may be text as well as turns
+    columns = _columns(ledger, key, entry, kind, method)
     options: dict[str, object] = {"columns": columns} if columns else {}
     shards = entry.pop("shards", None)
     if shards:
@@ -128,66 +120,103 @@ def _source(
     return _Source(key, entries, kind, (template or default_template) if is_rendered else None, tokenization)
 
 
-def _as_axolotl_tokenises(ledger: Ledger, key: str, kind: object, method: str) -> dict[str, object] | None:
-    """Under a method other than SFT, data with no type goes to TRL as it is."""
-    trainer = _TRAINERS.get(method)
-    if trainer == "dpo" and kind is None:
+def _columns(ledger: Ledger, key: str, entry: dict[str, Any], kind: str | None, method: str) -> dict[str, str]:
+    """It takes their keys out of `entry`."""
+    usual, columns = NAMED_COLUMNS.get("completion" if kind == "pretrain" else str(kind), {}), {}
+    for theirs in [name for name in _FIELDS if name in entry]:
+        ours = "prompt" if theirs == "field_messages" and method != "sft" else _FIELDS[theirs]
+        column = entry.pop(theirs)
+        if usual and (ours not in usual or theirs == "field_prompt"):
+            ledger.note(f"{key}.{theirs}", "left out: Axolotl does not read it for this type")
+        else:
+            columns[ours] = column
+    return usual | columns
+
+
+def _as_axolotl_tokenises(
+    ledger: Ledger, key: str, kind: object, method: str, entry: dict[str, Any]
+) -> dict[str, object] | None:
+    """Under a method other than SFT, data with no type goes to TRL as it is. A type's options leave `entry`."""
+    trainer, options = _TRAINERS.get(method), {}
+    if trainer in _OF_PREFERENCES and kind is None:
         kind = "passthrough"
     if trainer and kind is None:
         return {"trainer": trainer}
+    if str(kind).startswith("chat_template") and kind in NAMED_COLUMNS:
+        for field in ("role", "content"):
+            if not _is_usual(f"message_field_{field}", entry.get(f"message_field_{field}", field)):
+                mappings = entry.get("message_property_mappings", {})
+                entry["message_property_mappings"] = mappings | {field: entry.pop(f"message_field_{field}")}
+        unusual = [name for name in CHAT_OPTIONS if name in entry and not _is_usual(name, entry[name])]
+        options = {name: entry.pop(name) for name in unusual if name not in ("train_on_inputs", "eot_tokens")}
     try:
-        rewriter(kind, trainer or method)
+        rewriter(kind, trainer or method, options, {})
     except ValueError as error:
-        ledger.lose(
-            f"{key}.type", str(error) if isinstance(kind, dict) else f"{_DETECTED} {kind or 'a pair with no type'}"
-        )
+        is_its_own = isinstance(kind, dict) or options
+        ledger.lose(f"{key}.type", str(error) if is_its_own else f"{_DETECTED} {kind or 'a pair with no type'}")
         return None
-    return {"trainer": trainer, "axolotl_type": kind}
+    return {"trainer": trainer, "axolotl_type": kind} | ({"axolotl_options": options} if options else {})
 
 
 def _is_usual(name: str, value: Any) -> bool:
     if name == "roles":
         return isinstance(value, Mapping) and all(
-            _role_here(spelling) == role for role, spellings in value.items() for spelling in spellings
+            ROLES.get(spelling, spelling) == role for role, spellings in value.items() for spelling in spellings
         )
     if name == "roles_to_train":
-        return set(map(_role_here, value)) == {"assistant"}
+        return list(value) == ["assistant"]
     return name == "ds_type" or value in _USUAL.get(name, ())
-
-
-def _role_here(spelling: str) -> str | None:
-    """The role that data preparation reads a turn with this name as."""
-    try:
-        (turn,) = read_messages([{"role": spelling, "content": "text"}], "messages")
-    except ValueError:
-        return None
-    return str(turn["role"])
 
 
 def _tokenization(ledger: Ledger, sources: list[_Source]) -> None:
     """One way to tokenise serves all sources."""
     ways = [source.tokenization for source in sources]
-    if all(way == ways[0] for way in ways):
-        ledger.result["trl_tokenization"] = next(iter(ways), None)
-        return
-    ledger.result["trl_tokenization"] = None
-    for source in sources:
-        if source.tokenization is not None:
-            ledger.lose(f"{source.key}.type", f"beside other types, {_DETECTED} this one")
+    are_alike = all(way == ways[0] for way in ways)
+    ledger.result["trl_tokenization"] = next(iter(ways), None) if are_alike else None
+    if not are_alike:
+        ledger.lose("datasets", "their types or options differ, so each one's shape is detected, and our rules apply")
+
+
+def _add_option(tokenization: dict[str, Any], name: str, value: object) -> None:
+    tokenization.setdefault("axolotl_options", {})[name] = value
 
 
 def _trained_tokens(ledger: Ledger, sources: list[_Source], method: str) -> None:
+    tokenization = ledger.result["trl_tokenization"] or {}
     on_inputs = ledger.take("train_on_inputs") and method == "sft"
-    prompted = [source for source in sources if source.type not in (None, "completion", "pretrain")]
-    if on_inputs and ledger.result["trl_tokenization"]:
-        ledger.result["trl_tokenization"]["completion_only_loss"] = False
-    elif on_inputs and prompted:
+    if tokenization.get("axolotl_type") == "chat_template":
+        for name, value in (("train_on_inputs", on_inputs), ("eot_tokens", ledger.take("eot_tokens"))):
+            if value:
+                _add_option(tokenization, name, value)
+        return
+    ledger.ignore("eot_tokens", because="Axolotl reads it only for SFT on text, with the type chat_template")
+    if tokenization and method != "grpo":
+        ledger.ignore("chat_template_kwargs", because="Axolotl does not read it for this type")
+    if on_inputs and all(source.type in (None, "completion", "pretrain") for source in sources):
+        ledger.note("train_on_inputs", "left out: documents are trained whole, and tokens by their labels")
+    elif on_inputs and tokenization:
+        tokenization["completion_only_loss"] = False
+    elif on_inputs:
         ledger.result["train_on"] = "all"
         ledger.lose("train_on_inputs", "train_on: all trains the turns' headers too, which Axolotl leaves out")
-    elif on_inputs:
-        ledger.note("train_on_inputs", "left out: documents are trained whole, and tokens by their labels")
-    strategy = ledger.left.get("excess_length_strategy")
-    if strategy == "drop":
-        ledger.ignore("excess_length_strategy", because="long samples are dropped and long documents split anyway")
-    elif strategy and any(source.type == "completion" for source in sources):
-        ledger.lose("excess_length_strategy", f"{strategy} applies to documents too, which Axolotl splits")
+
+
+def _long_samples(ledger: Ledger) -> None:
+    tokenization = ledger.result["trl_tokenization"] or {}
+    kind, limit = tokenization.get("axolotl_type"), ledger.left.get("sequence_len", 512)
+    drops = ledger.left.get("excess_length_strategy", "drop") == "drop"
+    if kind == "completion":
+        longest = _ROWS_OF_A_DOCUMENT * limit
+        _add_option(tokenization, "max_document_tokens", longest)
+        ledger.note("datasets", f"as in Axolotl, no more than {longest:,} tokens of a document are trained")
+    if kind in ("completion", "bradley_terry.chat_template"):
+        ledger.ignore("excess_length_strategy", because="the dataset's type decides what becomes of a long sample")
+        ledger.result["excess_length_strategy"] = "split" if kind == "completion" else "truncate"
+    elif tokenization.get("trainer") in _OF_PREFERENCES:  # Axolotl drops by the text's length, and TRL then cuts
+        if ledger.take("skip_prepare_dataset"):
+            ledger.left["excess_length_strategy"] = "truncate"
+        elif drops:
+            ledger.left["excess_length_strategy"] = "truncate"
+            _add_option(tokenization, "max_text_tokens", limit)
+    elif drops:
+        ledger.ignore("excess_length_strategy", because="long samples are dropped anyway")

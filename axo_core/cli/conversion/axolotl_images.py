@@ -8,6 +8,8 @@ from axo_core.cli.conversion.vision import convert_tower
 _WITH_TURNS = """
     qwen2_vl qwen3_5 gemma3 gemma3n gemma4 gemma4_unified llama3_2_vision llama4 pixtral mistral_v7_tekken
 """.split()  # noqa: SIM905
+# Their generation prompt goes on past the assistant's header, from where Axolotl trains.
+_WITH_LEAD = ("qwen3_5", "gemma4", "gemma4_unified")
 # The modules that `freeze_mm_modules` freezes.
 _TOWERS = """
     vision_tower vision_model vision_encoder embed_vision multi_modal_projector visual audio_tower audio_model
@@ -17,6 +19,7 @@ _TOWERS = """
 
 def convert_labels(ledger: Ledger) -> None:
     """Before the data is converted."""
+    ledger.result["axolotl_images"] = True
     if "image_size" not in ledger.left:
         ledger.ignore("image_resize_algorithm", because="image_size is not set")
     if ledger.left.get("chat_template") not in _WITH_TURNS or ledger.take("train_on_inputs"):
@@ -25,6 +28,12 @@ def convert_labels(ledger: Ledger) -> None:
         ledger.lose(
             "processor_type",
             "with this template Axolotl trains every turn, and the tokens around an image, which are no targets here",
+        )
+    elif ledger.left["chat_template"] in _WITH_LEAD:
+        ledger.lose(
+            "processor_type",
+            "with images, an answer is trained from the end of this template's generation prompt, which opens a "
+            "thought, and there from the assistant's header",
         )
 
 

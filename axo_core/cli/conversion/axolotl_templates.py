@@ -1,15 +1,12 @@
-"""What the chat template of an Axolotl config means here, and whether the same token ends a trained turn."""
+"""What the chat template of an Axolotl config means here."""
 
 import os
 from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
 
-from transformers.utils.chat_template_utils import render_jinja_template
-
 from axo_core.cli.conversion.base_model import BaseModel
 from axo_core.cli.conversion.ledger import Ledger
-from axo_core.data.chat.template import Template, resolve_template
 from axo_core.data.readers.text import read_text
 
 OWN_TEMPLATE = "tokenizer_default"
@@ -75,9 +72,6 @@ def convert_template(
     if text is None and name != OWN_TEMPLATE:
         report = ledger.lose if rendered else ledger.note
         report("chat_template", f"the tokenizer's own is used. For Axolotl's {name}, pass --templates")
-    elif rendered and not has_images and not ledger.result["trl_tokenization"]:  # those find a turn's end otherwise
-        _check_end_of_turn(ledger, base, ledger.take("eot_tokens", default=[]), is_sft=method == "sft")
-    ledger.ignore("eot_tokens", because="the template decides what ends a turn")
 
 
 def _text_of(name: str, folder: Path | None, method: str, has_images: bool) -> str | None:
@@ -92,33 +86,3 @@ def _text_of(name: str, folder: Path | None, method: str, has_images: bool) -> s
     if name in _SHIPPED:
         return (files("trl") / "chat_templates" / f"{_SHIPPED[name]}.jinja").read_text(encoding="utf-8")
     return _WRITTEN.get(name)
-
-
-def _check_end_of_turn(ledger: Ledger, base: BaseModel, named: list[str], is_sft: bool) -> None:
-    """The token that ends a turn is always trained here. Axolotl has to be told it, and for pairs appends the EOS."""
-    text, new_end, tokenizer = ledger.result["chat_template"], ledger.result.get("eos_token"), base.tokenizer
-    ends = [*(named if is_sft else ()), *filter(None, [new_end])]
-    if tokenizer is None:
-        if text is None or not _after_answer(text, new_end or "<eos>").startswith((*ends, "<eos>")):
-            ledger.lose("eot_tokens", base.unchecked("Axolotl trains the token that ends a turn"))
-            return
-    else:
-        tokenizer.add_special_tokens({"eos_token": new_end} if new_end else {})
-        tokenizer.add_tokens(ledger.result.get("added_tokens") or [])
-        template = Template(tokenizer, resolve_template(tokenizer, text))
-        end_of_turn = template.last_ending or template.inner_ending or tokenizer.eos_token
-        if end_of_turn not in (tokenizer.eos_token, *ends):
-            ledger.lose("eot_tokens", f"a turn is trained through {end_of_turn} here, which is not Axolotl's end token")
-            return
-    if named:
-        ledger.note("eot_tokens", "left out: the token that ends a turn is trained anyway")
-
-
-def _after_answer(template: str, eos_token: str) -> str:
-    """What the template writes after an answer. Empty if it cannot be rendered without its tokenizer."""
-    turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "zq9answer"}]
-    try:
-        texts = render_jinja_template([turns], chat_template=template, bos_token="", eos_token=eos_token)[0]
-    except Exception:  # a template is a program, and can raise anything
-        return ""
-    return texts[0].partition("zq9answer")[2]

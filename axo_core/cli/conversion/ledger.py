@@ -72,6 +72,9 @@ class Ledger:
         if self.unset:
             self.note(", ".join(self.unset), "left out: empty")
         batch_size = self.result.get("per_device_train_batch_size", 8)
+        if self.result.get("objective") == "kto" and batch_size == 1:
+            self.result["per_device_train_batch_size"] = 2
+            self.lose("per_device_train_batch_size", "TRL's KTO refuses a batch of 1, so it is 2")
         if "orpo_alpha" in self.result and batch_size != 1:  # TRL's NLL term is a mean over tokens, and ours over pairs
             self.lose(
                 "per_device_train_batch_size",
@@ -109,6 +112,8 @@ class Ledger:
     def kto(self, beta: object, desirable: object, undesirable: object) -> None:
         self.result |= {"objective": "kto", "kto_beta": beta}
         self.result |= {"kto_desirable_weight": desirable, "kto_undesirable_weight": undesirable}
+        self.require("train_sampling_strategy", "sequential")
+        self.result["train_sampling_strategy"] = "sequential"  # of rows that trl_tokenization has shuffled once
         if self.left.get("gradient_accumulation_steps", 1) != 1:
             self.lose(
                 "gradient_accumulation_steps",

@@ -168,7 +168,6 @@ def _preferences(ledger: Ledger, objective: str) -> None:
             ledger.lose("loss_type", f"ORPO has no loss called {loss}")
     elif objective == "kto":
         ledger.kto(beta, ledger.take("desirable_weight"), ledger.take("undesirable_weight"))
-        ledger.require("train_sampling_strategy", "sequential")
         if loss != "kto":
             ledger.lose("loss_type", f"of KTO's losses only kto has an equivalent, and this is {loss}")
     elif objective == "simpo":

@@ -103,7 +103,7 @@ def checked_variables(
     return checked
 
 
-def _on_day(template: str, day: str) -> str:
+def on_day(template: str, day: str) -> str:
     """transformers passes no function to a template, so each call is replaced by its result."""
     return _CALL.sub(lambda call: json.dumps(date.fromisoformat(day).strftime(call[2]), ensure_ascii=False), template)
 
@@ -146,7 +146,7 @@ class Template:
     """A chat template, and what rendering a few made-up conversations shows about it."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, text: str, variables: Mapping[str, Any] = {}) -> None:
-        self.tokenizer, self.text = tokenizer, _on_day(text, variables[TODAY]) if TODAY in variables else text
+        self.tokenizer, self.text = tokenizer, on_day(text, variables[TODAY]) if TODAY in variables else text
         self.variables = {name: value for name, value in variables.items() if name != TODAY}
         self.added = any_of(token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip())
         self._user = {"role": "user", "content": _QUESTION}

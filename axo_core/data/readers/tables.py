@@ -13,6 +13,7 @@ from typing import TextIO
 
 from axo_core.data.columns import Columns, plain_name
 from axo_core.data.readers.text import MAX_RECORD_CHARACTERS, TOO_LARGE
+from axo_core.data.readers.totals import without_totals
 from axo_core.data.summary import Summary
 
 HEADER_WITHIN = 50
@@ -87,7 +88,7 @@ def table_records(file: TextIO, name: str, header: Header, summary: Summary) -> 
 def data_rows(
     rows: Iterable[tuple[int, list[str]]], header: Header, above: list[str], name: str, unit: str, summary: Summary
 ) -> Iterator[tuple[int, list[str]]]:
-    """Checks the header and the cells just `above` it, and leaves out the `rows` that are empty or repeat it."""
+    """Checks the header and the cells just `above` it, and leaves out the `rows` that are not data."""
     names = [cell.strip() for cell in header.names if cell.strip()]
     if len(set(names)) < len(names):
         twice = next(cell for cell in names if names.count(cell) > 1)
@@ -100,11 +101,19 @@ def data_rows(
         )
     if header.line > 1:
         summary.remark(f"{name}: the header is on {unit} {header.line}, and the {unit}s above it were skipped")
+    return without_totals(_filled_rows(rows, header, name, unit, summary), name, unit, summary)
+
+
+def _filled_rows(
+    rows: Iterable[tuple[int, list[str]]], header: Header, name: str, unit: str, summary: Summary
+) -> Iterator[tuple[int, list[str]]]:
+    """Without those that are empty or repeat the header."""
     heading = [plain_name(cell) for cell in header.names]
+    has_several = sum(map(bool, heading)) > 1
     for line, cells in rows:
         if not any(cell.strip(" \t\n\xa0\x1a") for cell in cells):
             continue
-        starts_as_header = len(names) > 1 and len(cells[0]) < 100 and plain_name(cells[0]) == heading[0]  # a quick test
+        starts_as_header = has_several and len(cells[0]) < 100 and plain_name(cells[0]) == heading[0]  # a quick test
         if starts_as_header and [plain_name(cell[:1000]) for cell in cells] == heading:
             summary.remark(f"{name}: {unit}s that repeat the header were skipped")
             continue
