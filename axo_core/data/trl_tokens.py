@@ -115,7 +115,9 @@ class TrlTokenizer:
             return read_tokens(sample, False)[0] | {"label": record["label"]}
         if trainer == "reward":
             return _reward_pair(record, self.tokenizer, limit)
-        return (_orpo_pair if trainer in ("orpo", "cpo") else _dpo_pair)(record, self.tokenizer)
+        if trainer in ("orpo", "cpo"):
+            return _orpo_pair(record, self.tokenizer)
+        return _dpo_pair(record, self.tokenizer, are_apart=trainer == "kto")
 
     def _sample(self, record: NewRow) -> NewRow:
         tokens = record if "input_ids" in record else self._sample_tokens(record)
@@ -152,12 +154,14 @@ class TrlTokenizer:
         return tokens | {"completion_mask": [at >= prompt_length for at in range(len(tokens["input_ids"]))]}
 
 
-def _dpo_pair(record: NewRow, tokenizer: PreTrainedTokenizerBase) -> NewRow:
+def _dpo_pair(record: NewRow, tokenizer: PreTrainedTokenizerBase, are_apart: bool) -> NewRow:
+    """If the sides `are_apart`, the prompt's last token may merge into one response and not into the other."""
     from trl.data_utils import extract_prompt
 
     if "prompt" not in record:
         record |= extract_prompt(record)
-    return _pair(_responses(record, ["chosen", "rejected"], tokenizer))
+    groups = [["chosen"], ["rejected"]] if are_apart else [["chosen", "rejected"]]
+    return _pair([side for names in groups for side in _responses(record, names, tokenizer)])
 
 
 def _responses(

@@ -45,7 +45,7 @@ def samples(convert):
         ("train_on_eos: none", "", ["Yes", "No"]),
         ("train_on_eos: all", "", [END, f"Yes{END}", END, f"No{END}"]),
         ("roles_to_train: [human]", "", [f"Hi{END}", f"So?{END}"]),
-        ("roles: {user: [assistant], assistant: [user]}", "", [f"Hi{END}", f"So?{END}"]),
+        ("roles: {assistant: [user, assistant]}", "", [f"Hi{END}", f"Yes{END}", f"So?{END}", f"No{END}"]),
     ],
 )
 def test_the_keys_that_choose_what_is_trained(samples, of_dataset, more, trained):

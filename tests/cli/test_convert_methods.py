@@ -127,8 +127,8 @@ def test_trls_kto(trained, folder, data):
     assert sorted(map(single_response, unpaired_rows(ours))) == sorted(wanted)
 
 
-@pytest.mark.parametrize("data", ["labelled", "preferences"])
-def test_the_losses_and_baselines_of_kto_are_trls(folder, convert, tmp_path, data):
+@pytest.mark.parametrize(("data", "has_baseline"), [("labelled", False), ("preferences", True)])
+def test_the_losses_and_baselines_of_kto_are_trls(folder, convert, tmp_path, data, has_baseline):
     options = {"per_device_train_batch_size": 3, "learning_rate": 0.01, "num_train_epochs": 2, "logging_steps": 1}
     options |= {"save_strategy": "no", "gradient_checkpointing": False, "beta": 0.5}
     config, lost = convert(yaml.safe_dump(options | {"dataset_name": str(folder / data)}), "kto", folder / "model")
@@ -137,7 +137,7 @@ def test_the_losses_and_baselines_of_kto_are_trls(folder, convert, tmp_path, dat
     theirs = trls(KTOTrainer, KTOConfig, folder, data, options | {"output_dir": str(tmp_path / "theirs")})
     theirs.train()
     found, wanted = ([(x["loss"], x["kl"]) for x in each.state.log_history if "loss" in x] for each in (ours, theirs))
-    assert (max(kl for _, kl in wanted) > 0.1, lost) == (True, [])
+    assert (max(kl for _, kl in wanted) > 0.1, lost) == (has_baseline, [])
     np.testing.assert_allclose(found, wanted, rtol=0.01, atol=1e-3)
 
 
