@@ -123,6 +123,7 @@ _UNNEEDED = {
         "layer_offloading selective_checkpointing ple_cpu_offload low_cpu_mem_usage experimental_skip_move_to_device "
         "qlora_sharded_model_loading"
     ),
+    "it only places the weights; see fsdp": "device_map dp_shard_size dp_replicate_size",
     "the layers are fused, and DPO's reference is scored once": (
         "lora_mlp_kernel lora_qkv_kernel lora_o_kernel lora_embedding_kernel flash_attn_rms_norm "
         "flash_attn_cross_entropy "

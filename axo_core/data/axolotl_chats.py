@@ -38,6 +38,7 @@ class Chats:
     train_on_eot: str | None = None
     eot_tokens: Sequence[str] | None = None
     split_thinking: bool = False
+    template_thinking_key: str = "reasoning_content"
     drop_system_message: bool = False
 
     def __post_init__(self) -> None:
@@ -101,7 +102,8 @@ class Chats:
         if "system" in record and turns[0]["role"] != "system":
             turns.insert(0, {"role": "system", "content": record["system"]})
         if self.split_thinking:
-            turns = [_with_thought_apart(turn) if turn["role"] == "assistant" else turn for turn in turns]
+            key = self.template_thinking_key
+            turns = [_with_thought_apart(turn, key) if turn["role"] == "assistant" else turn for turn in turns]
         return turns[1:] if self.drop_system_message and turns[0]["role"] == "system" else turns
 
     def _turn(self, given: object) -> Message:
@@ -112,7 +114,8 @@ class Chats:
         mappings = usual | dict(self.message_property_mappings)
         turn |= {ours: turn[theirs] for ours, theirs in mappings.items() if theirs in turn}
         turn["role"] = self._roles.get(turn["role"], turn["role"])
-        turn |= {key: _joined(turn[key]) for key in ("content", "reasoning_content") if isinstance(turn.get(key), list)}
+        texts = ("content", self.template_thinking_key)
+        turn |= {key: _joined(turn[key]) for key in texts if isinstance(turn.get(key), list)}
         for call in turn.get("tool_calls", ()):
             _parse(call.get("function", {}), "arguments")
         return turn
@@ -148,14 +151,14 @@ def _one_token(spelling: str, tokenizer: PreTrainedTokenizerBase) -> int:
     return token
 
 
-def _with_thought_apart(turn: Message) -> Message:
+def _with_thought_apart(turn: Message, key: str) -> Message:
     text = turn.get("content", "")
     for opening, closing in _THOUGHTS:
         if opening in text and closing in text:
             before, _, answer = text.partition(closing)
             solution = _SOLUTION.search(answer)
             answer = solution[1].strip() if solution else answer.lstrip()
-            return turn | {"reasoning_content": before.partition(opening)[2].strip(), "content": answer}
+            return turn | {key: before.partition(opening)[2].strip(), "content": answer}
     return turn
 
 

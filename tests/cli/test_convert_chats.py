@@ -72,6 +72,16 @@ def test_what_a_template_adds_to_every_answer_is_not_trained(samples):
     assert samples(config, thought)[0][1] == [f"Hm.\n</think>\n\nYes{END}"]
 
 
+def test_a_thought_goes_under_the_key_that_the_template_reads(samples):
+    template = yaml.safe_dump(
+        {"chat_template_jinja": CHATML.replace("{{ m['content']", "{{ m.thinking }}{{ m['content']")}
+    )
+    dataset = f"{CHAT}, split_thinking: true, field_thinking: thinking, template_thinking_key: thinking"
+    assert samples(f"{template}datasets: [{{{dataset}}}]", {"messages": turns("Hi", "<think>Hm.</think>Yes")})[0][
+        1
+    ] == [f"Hm.Yes{END}"]
+
+
 def test_the_template_gets_its_variables_and_the_tools(samples):
     template = "{{ mood }}{{ tools[0].function.parameters.type }}" + CHATML
     config = yaml.safe_dump({"chat_template_jinja": template, "chat_template_kwargs": {"mood": "glad "}})

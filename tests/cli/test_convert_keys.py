@@ -16,6 +16,8 @@ use_kernels: true
 use_scattermoe: true
 attn_implementation: flash_attention_3
 lora_embedding_kernel: true
+device_map: auto
+dp_shard_size: 2
 plugins: [axolotl.integrations.kernels.KernelsPlugin]
 """
 

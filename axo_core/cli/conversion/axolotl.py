@@ -145,6 +145,7 @@ def _schedule(ledger: Ledger) -> None:
     if not ledger.left.keys() & {"warmup_steps", "warmup_ratio"}:
         ledger.note("warmup_steps", "Axolotl's default is 3% of the run, but at most 100 steps")
     out["warmup_steps"] = ledger.take("warmup_steps", "warmup_ratio", default=0.03)
+    ledger.ignore("eta_min", because="Axolotl does not read it")
     batch_size, micro_batch_size = ledger.take("batch_size"), ledger.left.get("micro_batch_size", 1)
     if batch_size is not None:
         ledger.left.setdefault("gradient_accumulation_steps", batch_size // micro_batch_size)

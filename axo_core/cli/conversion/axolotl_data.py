@@ -147,6 +147,8 @@ def _as_axolotl_tokenises(
             if not _is_usual(f"message_field_{field}", entry.get(f"message_field_{field}", field)):
                 mappings = entry.get("message_property_mappings", {})
                 entry["message_property_mappings"] = mappings | {field: entry.pop(f"message_field_{field}")}
+        if entry.get("field_thinking") == entry.get("template_thinking_key"):
+            entry.pop("field_thinking", None)  # the template finds it under that name
         unusual = [name for name in CHAT_OPTIONS if name in entry and not _is_usual(name, entry[name])]
         options = {name: entry.pop(name) for name in unusual if name not in ("train_on_inputs", "eot_tokens")}
     try:
