@@ -148,7 +148,7 @@ def _one_token(spelling: str, tokenizer: PreTrainedTokenizerBase) -> int:
     token, *others = tokenizer.encode(spelling, add_special_tokens=False)
     if others:
         raise ValueError(f"{spelling} of eot_tokens is not one token; name it in added_tokens")
-    return token
+    return int(token)
 
 
 def _with_thought_apart(turn: Message, key: str) -> Message:
