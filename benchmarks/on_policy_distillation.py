@@ -51,9 +51,9 @@ def build(job, name, rows):
     make, options = CONTENDERS[name]
     torch.manual_seed(0)
     student = get_peft_model(
-        load_model(job.model), LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
+        load_model(job.model, frozen=True), LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
     )
-    return make(student, load_model(job.teacher), Dataset.from_list(rows), job, **options)
+    return make(student, load_model(job.teacher, frozen=True), Dataset.from_list(rows), job, **options)
 
 
 def measure(job, name):

@@ -103,7 +103,8 @@ def measure(job, name):
     """Run one contender in this process."""
     build, settings = CONTENDERS[name]
     torch.manual_seed(0)
-    model = get_peft_model(load_model(job.model), LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
+    adapter = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    model = get_peft_model(load_model(job.model, frozen=True), adapter)
     trainer, ends = build(model, load_tokenizer(job.model), Dataset.from_list(job.rows), job, **settings), StepEnds()
     trainer.add_callback(ends)
     trainer.train()

@@ -49,8 +49,8 @@ def ordered(data, grouped):
     return Dataset.from_list(sorted(data, key=lambda row: -max(len(row[name]) for name in sides))) if grouped else data
 
 
-def stock(model, tokenizer, data, job, grouped=False):
-    args = TrainingArguments(**common(job), **batches(job))
+def stock(model, tokenizer, data, job, grouped=False, **options):
+    args = TrainingArguments(**common(job), **batches(job), **options)
     return Trainer(model, args, DataCollatorForSeq2Seq(tokenizer), ordered(data, grouped))
 
 
@@ -188,6 +188,7 @@ CONTENDERS = {
     "distill": {"axo": (axo, {}), "trl": (trl_distill, {}), "trl-grouped": (trl_distill, {"grouped": True})},
 }
 ON_REQUEST = {
+    "stock-liger": (stock, {"grouped": True, "use_liger_kernel": True}),  # for SFT on a GPU
     "axo-unfused": (axo, {"fused_layers": False}),
     "axo-packed": (axo, {"packed": True}),
     "axo-trees": (axo, {"packed": True, "tree_packing": True}),

@@ -84,13 +84,15 @@ def load_tokenizer(name):
     return PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<end>")
 
 
-def load_model(name, scores=False):
+def load_model(name, scores=False, frozen=False):
+    """On a GPU, weights that stay frozen are held in bfloat16."""
+    dtype = torch.bfloat16 if frozen and DEVICE == "cuda" else torch.float32
     auto, head = (AutoModelForSequenceClassification, {"num_labels": 1}) if scores else (AutoModelForCausalLM, {})
     if name not in FROM_CONFIG:
-        return auto.from_pretrained(name, dtype=torch.float32, **head)
+        return auto.from_pretrained(name, dtype=dtype, **head)
     config = AutoConfig.for_model(**FROM_CONFIG[name], tie_word_embeddings=True, **head)
     with torch.device(DEVICE):
-        return auto.from_config(config)
+        return auto.from_config(config, dtype=dtype)
 
 
 def as_completions(rows):
@@ -193,11 +195,11 @@ def measure(job, name):
     """Run one contender in this process."""
     build, settings = (CONTENDERS[job["task"]] | ON_REQUEST)[name]
     scores = job["task"] == "reward"
-    model, tokenizer = load_model(job["model"], scores), load_tokenizer(job["model"])
+    model, tokenizer = load_model(job["model"], scores, job["lora"]), load_tokenizer(job["model"])
     if job["lora"]:
         task_type = "SEQ_CLS" if scores else "CAUSAL_LM"
         model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", task_type=task_type))
-    job["teacher"] = job["teacher"] and load_model(job["teacher"])
+    job["teacher"] = job["teacher"] and load_model(job["teacher"], frozen=True)
     trainer = build(model, tokenizer, Dataset.from_list(job["rows"]), job, **settings)
     positions, loading, scoring = [], [], []
     watch = Stopwatch(positions, loading)

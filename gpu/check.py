@@ -39,6 +39,10 @@ def training(name: str, needs: str = "") -> Check:
     return Check(f"tests/gpu/test_training.py::test_{name}", f"datasets peft {needs}")
 
 
+def methods(*names: str, needs: str = "") -> Check:
+    return Check(" ".join(f"tests/gpu/test_methods.py::test_{name}" for name in names), f"datasets peft {needs}")
+
+
 def attention(*names: str, needs: str = "") -> Check:
     return Check(" ".join(f"tests/gpu/test_attention.py::test_{name}" for name in names), needs)
 
@@ -69,6 +73,13 @@ STAGES = {
         "device generators": training("generators"),
         "generation": Check("tests/gpu/test_generation.py", "datasets peft"),
         "NCCL on one rank": training("nccl"),
+    },
+    "methods": {
+        "model families": methods("families"),
+        "reward models, classifiers and KTO": methods("heads"),
+        "GRPO, tools and on-policy distillation": methods("grpo", "distilling_episodes", needs="trl"),
+        "images": methods("images", needs="PIL"),
+        "the command, and running out of memory": methods("command", "out_of_memory"),
     },
     "speed": {
         "SFT": throughput("--batch-size 16 --against stock-grouped trl-grouped"),
