@@ -26,7 +26,7 @@ _FIELDS: dict[str, type | UnionType] = {
 
 @dataclass
 class Position:
-    """docs/checkpoints.md describes each field."""
+    """docs/reference/checkpoint-format.md describes each field."""
 
     epoch: int
     batches: int = 0

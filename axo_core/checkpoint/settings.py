@@ -41,7 +41,7 @@ _TARGETS = ("target_modules", "target_parameters", "modules_to_save")
 
 @dataclass
 class RunSettings:
-    """A run as it was set up, before any checkpoint was loaded. docs/checkpoints.md describes each field."""
+    """A run as it was set up, before any checkpoint was loaded. See docs/reference/checkpoint-format.md."""
 
     trained: list[str] = field(default_factory=list)
     adapters: dict[str, Record] = field(default_factory=dict)

@@ -48,7 +48,7 @@ def prepare_dataset(
     unpaired: bool = False,
     classify: bool = False,
 ) -> Any:
-    """Tokenise and label data for training, and print what became of its rows. docs/data.md has the details.
+    """Tokenise and label data for training, and print what became of its rows. docs/guides/data.md has the details.
 
     Args:
         source: a file, folder, glob or Hub name (`owner/name:config@split`), a `Dataset`, a list of records, or a

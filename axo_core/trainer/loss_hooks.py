@@ -32,7 +32,7 @@ _NO_SCORE = ("model_preparation_time", "num_input_tokens_seen")
 
 
 class LossHooks(TrainerParts):
-    """docs/subclassing.md describes the public methods."""
+    """docs/guides/subclassing.md describes the public methods."""
 
     _watches_count = True  # until the first micro-batch that is only part of its step
     _model_takes_count = False  # as the Trainer found it, before a subclass could say otherwise

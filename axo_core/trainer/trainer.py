@@ -74,7 +74,7 @@ class AxolotlTrainer(
 ):
     """A Trainer that packs samples, fuses the loss and trains several objectives, exactly in any layout.
 
-    It takes the stock Trainer's arguments, and the keywords below. docs/subclassing.md explains its hooks.
+    It takes the stock Trainer's arguments, and the keywords below. docs/guides/subclassing.md explains its hooks.
 
     Args:
         objective: your own loss: a function from `sequence_objective` or `token_objective`, or an `Objective`.

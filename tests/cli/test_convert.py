@@ -45,7 +45,7 @@ def test_axo_train_points_to_it(name, capsys):
 def test_the_migration_page_has_the_table_of_keys():
     from axo_core.cli.foreign_keys import table
 
-    assert table() in (ROOT / "docs" / "migrating.md").read_text()
+    assert table() in (ROOT / "docs" / "reference" / "conversion.md").read_text()
 
 
 def test_trl_ships_every_template_that_is_taken_from_it():

@@ -89,7 +89,9 @@ def test_the_demo_prints_no_notice_of_another_library(base, tmp_path):
 def test_the_manuals_code_for_transformers_runs(flags, tmp_path, monkeypatch):
     served(flags, tmp_path, True)
     monkeypatch.chdir(tmp_path)
-    (code,) = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs" / "serving.md").read_text(), re.DOTALL | re.MULTILINE)
+    (code,) = re.findall(
+        r"^```py\n(.*?)^```", (ROOT / "docs" / "guides" / "serving.md").read_text(), re.DOTALL | re.MULTILINE
+    )
     replies = []
     exec(code, {"print": replies.append})
     assert [type(reply) for reply in replies] == [str]

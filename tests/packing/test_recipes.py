@@ -40,7 +40,7 @@ def test_ddp_and_accelerate(flags):
 
 
 def test_the_page_quotes_the_examples():
-    fragments = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "packing.md").read_text(), re.DOTALL)
+    fragments = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "guides" / "packing.md").read_text(), re.DOTALL)
     for name, fragment in zip(["ddp", "accelerate"], fragments, strict=True):
         assert textwrap.indent(fragment, "    ") in (ROOT / "examples" / f"sampler_{name}.py").read_text()
 

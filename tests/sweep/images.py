@@ -1,4 +1,4 @@
-"""Trains a tiny model of every family in transformers' image-text mapping, and writes the table in docs/vision.md.
+"""Trains a tiny model of every family in transformers' image-text mapping, for docs/reference/vision-models.md.
 
     python -m tests.sweep.images [FAMILY ...]
 
@@ -24,7 +24,7 @@ from tests.sweep.run import be_quiet
 from tests.training import make_trainer, one_step
 from tests.vision.alone import CHATS, TALL, expected_gradients, mean_loss, said, user
 
-PAGE = ROOT / "docs" / "vision.md"
+PAGE = ROOT / "docs" / "reference" / "vision-models.md"
 PADDED, ONLY_PACKED, ONE_IMAGE = "exact, padded", "exact, but not padded", "exact, with one image a sample"
 NOT_TRIED, NOT_BUILT = "not tried", "not built"
 _START = "<!-- `make sweep-images` writes the rest of this page. -->\n"

@@ -1,4 +1,4 @@
-"""Tries a tiny model of every family in transformers' causal mapping, and writes the table in docs/models.md.
+"""Tries a tiny model of every family in transformers' causal mapping, and writes the table in docs/reference/models.md.
 
     python -m tests.sweep.run [FAMILY ...]
 

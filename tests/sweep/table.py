@@ -1,11 +1,11 @@
-"""Reads and writes the sweep's results in docs/models.md."""
+"""Reads and writes the sweep's results in docs/reference/models.md."""
 
 from collections import Counter
 
 from tests.paths import ROOT
 from tests.sweep.checks import COLUMNS, STATUSES, Result
 
-PAGE = ROOT / "docs" / "models.md"
+PAGE = ROOT / "docs" / "reference" / "models.md"
 _START = "<!-- `make sweep` writes the rest of this page. -->\n"
 
 

@@ -32,7 +32,7 @@ def page():
         contextlib.chdir(folder),
         contextlib.redirect_stdout(io.StringIO()) as out,
     ):
-        return manual.run(ROOT / "docs" / "subclassing.md"), out.getvalue()
+        return manual.run(ROOT / "docs" / "guides" / "subclassing.md"), out.getvalue()
 
 
 def means(model):
