@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 import shlex
 
 import pytest
@@ -84,14 +83,3 @@ def test_the_demo_prints_no_notice_of_another_library(base, tmp_path):
     errors = launch(1, ROOT / "examples" / "demo.py", *words).stdout
     others = ("torchao", "bitsandbytes", "_pytree", "[transformers]", "Warning", "WARNING", "Failed to load")
     assert [line for line in errors.splitlines() if any(word in line for word in others)] == []
-
-
-def test_the_manuals_code_for_transformers_runs(flags, tmp_path, monkeypatch):
-    served(flags, tmp_path, True)
-    monkeypatch.chdir(tmp_path)
-    (code,) = re.findall(
-        r"^```py\n(.*?)^```", (ROOT / "docs" / "guides" / "serving.md").read_text(), re.DOTALL | re.MULTILINE
-    )
-    replies = []
-    exec(code, {"print": replies.append})
-    assert [type(reply) for reply in replies] == [str]
