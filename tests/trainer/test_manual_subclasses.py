@@ -1,21 +1,22 @@
 """The subclassing page's trainers are exact in every layout."""
 
-import contextlib
-import io
+import ast
 import re
-import tempfile
 from functools import cache
 
 import pytest
 import torch
 
-from tests import manual, reference
+from tests import reference
 from tests.checkpoint.jobs import fork
+from tests.pages.blocks import blocks
+from tests.pages.runner import run_page
 from tests.parallel.steps import step_error
 from tests.paths import ROOT
 from tests.tiny import tiny_model, token_rows
 from tests.training import make_trainer
 
+PAGE = ROOT / "docs" / "guides" / "subclassing.md"
 ROWS = [
     {**row, "weight": 1.0 + i, "question": i // 3, "reward": float(i * i % 5)}
     for i, row in enumerate(token_rows([14, 3, 9, 20, 2, 7, 11, 5, 6]))
@@ -26,13 +27,13 @@ NAMES = ["WeightedTrainer", "PerSampleTrainer", "GroupRelativeTrainer", "Selecti
 
 
 @cache
-def page():
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        contextlib.chdir(folder),
-        contextlib.redirect_stdout(io.StringIO()) as out,
-    ):
-        return manual.run(ROOT / "docs" / "guides" / "subclassing.md"), out.getvalue()
+def classes():
+    """What the page defines, without the runs that follow each definition."""
+    tree = ast.parse("".join(block.code for block in blocks(PAGE) if block.language == "python"))
+    tree.body = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom | ast.ClassDef)]
+    names = {"__name__": "page"}
+    exec(compile(tree, PAGE.name, "exec"), names)
+    return names
 
 
 def means(model):
@@ -73,7 +74,7 @@ FORMULAS = {
 
 
 def setup_of(name, **overrides):
-    model, options = tiny_model(**overrides), {"cls": page()[0][name], "remove_unused_columns": False}
+    model, options = tiny_model(**overrides), {"cls": classes()[name], "remove_unused_columns": False}
     if name == "ValueHeadTrainer":
         torch.manual_seed(0)
         model.value_head, options["ddp_find_unused_parameters"] = torch.nn.Linear(32, 1), False
@@ -93,8 +94,9 @@ def errors_on_ranks(folder):
     return {(name, n): error(folder, name, **PACKED, sequence_parallel_degree=n) for name in NAMES for n in (1, 2)}
 
 
-def test_the_page_runs():
-    assert len(re.findall(r"^step [12]: ['\"]", page()[1], re.MULTILINE)) == 2
+def test_the_callback_shows_an_answer_at_each_evaluation(tmp_path, capsys):
+    run_page(PAGE, tmp_path)
+    assert len(re.findall(r"^step [12]: ['\"]", capsys.readouterr().out, re.MULTILINE)) == 2
 
 
 @pytest.mark.parametrize("name", NAMES)
