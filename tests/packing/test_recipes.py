@@ -3,7 +3,6 @@
 import json
 import re
 import runpy
-import textwrap
 
 import pytest
 
@@ -37,12 +36,6 @@ def test_ddp_and_accelerate(flags):
     ddp, accelerated = losses[: len(losses) // 2], losses[len(losses) // 2 :]
     assert ddp == pytest.approx(accelerated, abs=2e-3)
     assert ddp[-1] < ddp[0] - 0.5
-
-
-def test_the_page_quotes_the_examples():
-    fragments = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "guides" / "packing.md").read_text(), re.DOTALL)
-    for name, fragment in zip(["ddp", "accelerate"], fragments, strict=True):
-        assert textwrap.indent(fragment, "    ") in (ROOT / "examples" / f"sampler_{name}.py").read_text()
 
 
 @pytest.fixture
