@@ -12,7 +12,7 @@ _HARMLESS = {
     "bitsandbytes.backends.cpu.ops": re.compile("Failed to load CPU gemm_4bit_forward"),
     "torchao": re.compile(r"Failed to load .*_C_(mxfp8|cutlass_90a)\."),
     "torch.utils._pytree": re.compile(r"<enum '(KernelPreference|ScaleCalculationMode)'> is an Enum subclass"),
-    "transformers.trainer_utils": re.compile("The tokenizer has new PAD/BOS/EOS tokens"),
+    "transformers.trainer_utils": re.compile("The tokenizer has new PAD/BOS/EOS tokens(?!.*bos_token_id)"),
     "transformers.modeling_utils": re.compile(r"The new (embeddings|lm_head weights) will be initialized from a multi"),
 }
 

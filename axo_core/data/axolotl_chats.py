@@ -6,6 +6,7 @@ every answer, such as an empty block of reasoning, and it includes the end of a 
 
 import json
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -21,6 +22,10 @@ ROLES = {"human": "user", "gpt": "assistant"}
 # They share neither their first nor their last character, so one of them differs from a turn's text at each end.
 _PLACEHOLDERS = ("[[0]]", "zq0zq")
 _END_WITHIN = 3  # tokens after a turn's text
+_NEVER_STOPS = (
+    "No turn ends with the EOS token or one of eot_tokens, so, as in Axolotl, the model does not learn to stop. Name "
+    "the template's end of a turn in eot_tokens, and convert the config again."
+)
 _THOUGHTS = (("<think>", "</think>"), ("<reasoning>", "</reasoning>"), ("<|begin_of_thought|>", "<|end_of_thought|>"))
 _SOLUTION = re.compile(r"<\|begin_of_solution\|>(.*?)<\|end_of_solution\|>", re.DOTALL)
 
@@ -69,9 +74,13 @@ class Chats:
                 mask[first:end] |= is_trained
                 ends.append((end, is_trained))
         named = [tokenizer.eos_token] if self.eot_tokens is None else self.eot_tokens
+        has_ends = not ends
         for spellings, choice in ((named, self.train_on_eot), ([tokenizer.eos_token], None)):
             is_end = np.isin(ids, [_one_token(each, tokenizer) for each in spellings if each and each in text])
             mask[_trained_ends(is_end.tolist(), ends, choice or self.train_on_eos)] = 1
+            has_ends = has_ends or bool(_trained_ends(is_end.tolist(), ends, "all"))
+        if not has_ends:
+            warnings.warn(_NEVER_STOPS, stacklevel=1)
         return {"input_ids": ids, "assistant_masks": mask}
 
     def pair(self, are_whole: bool, record: Row, tokenizer: PreTrainedTokenizerBase) -> NewRow:

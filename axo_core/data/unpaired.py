@@ -111,6 +111,7 @@ def unpaired(dataset: Dataset, name: str) -> Dataset:
 
     inputs = [dataset_digest(dataset), "unpaired"]
     rows, _, _ = cached_dataset(inputs, remade(dataset, numbered), Summary(read=len(dataset)), name)
+    rows.info.description = dataset.info.description
     order = np.argsort(column_values(rows, _NUMBER), kind="stable")
     return rows.remove_columns(_NUMBER).select(order, keep_in_memory=True)
 
@@ -132,4 +133,6 @@ def with_mismatches(dataset: Dataset, name: str, limit: int, batch_size: int | N
     made = rows()
     batches = iter(lambda: list(islice(made, BATCH_ROWS)), [])
     inputs = [dataset_digest(dataset), "mismatched", limit, size]
-    return cached_dataset(inputs, batches, Summary(read=len(dataset)), name)[0]
+    paired, _, _ = cached_dataset(inputs, batches, Summary(read=len(dataset)), name)
+    paired.info.description = dataset.info.description
+    return paired

@@ -44,28 +44,30 @@ def after_meeting_peers(function: Callable[..., object]) -> Callable[..., object
 
 @dataclass
 class Lockstep:
-    """`_longest` is the most seconds that the function has taken, on the slowest rank."""
+    """`_longest` is the most seconds that the function has taken for a prompt, on the slowest rank."""
 
     _longest: float = 0.0
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Around the function, on all ranks. If it fails on another, this one raises `PeerFailed`."""
+    def watching(self, prompts: int) -> Iterator[None]:
+        """Around the function, on all ranks. If it fails on another, this one raises `PeerFailed`.
+
+        `prompts` are the most that a rank has. An evaluation may have far more than a step.
+        """
         start = time.monotonic()
         try:
             with carrying(_is_watched, True):
                 yield
         except Exception as error:
-            self._report(error)
+            self._report(error, max(_LEAST_PATIENCE, 3 * self._longest * prompts))
             raise
         if _has_any_failed(False, _NO_LIMIT):
             raise PeerFailed
-        self._longest = max(self._longest, time.monotonic() - start)
+        self._longest = max(self._longest, (time.monotonic() - start) / max(1, prompts))
 
-    def _report(self, error: Exception) -> None:
+    def _report(self, error: Exception, patience: float) -> None:
         """A collective cannot be called off. If the others are in one, all that is left is to end the job."""
         logger.error("Rank %d: %s", dist.get_rank(), error)
-        patience = max(_LEAST_PATIENCE, 3 * self._longest)
         try:
             _has_any_failed(True, patience)
         except dist.DistStoreError:

@@ -59,6 +59,8 @@ class Prompts:
                 raise ValueError(f"Row {index:,} of {name}: {error}") from None
             self.spans.append(spans_of(row))
             self.columns |= dict.fromkeys(row)
+            if row.get("prompt") is None:
+                self.columns["prompt_ids"] = None
         self.columns.pop("prompt", None)
         self._check_room(limit, max_completion_length)
         if vocabulary is not None:
@@ -77,6 +79,7 @@ class Prompts:
         row = {name: as_python(given.get(name)) for name in ("prompt", *self.columns)}
         if row["prompt"] is None:
             row["prompt"] = self.tokenizer.decode(self.ids[index], skip_special_tokens=True)
+            row["prompt_ids"] = self.ids[index].tolist()
         elif isinstance(row["prompt"], list):  # Arrow gives each turn the keys of all others
             row["prompt"] = [{key: value for key, value in turn.items() if value is not None} for turn in row["prompt"]]
         return row

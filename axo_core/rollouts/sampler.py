@@ -179,7 +179,7 @@ class Sampler:
         count, room = len(indices) * options.num_generations, options.max_completion_length
         try:
             with (
-                self._in_lockstep(has_server) if is_joint else nullcontext(),
+                self._in_lockstep(has_server, len(indices)) if is_joint else nullcontext(),
                 blaming("rollout_func"),
                 OwnGenerators(seed),
                 untouched(runner.model),
@@ -195,8 +195,9 @@ class Sampler:
         return Sampled(episodes, columns, completion_ids)
 
     @contextmanager
-    def _in_lockstep(self, has_server: bool) -> Iterator[None]:
-        with self._lockstep.watching(), ExitStack() as stack:
+    def _in_lockstep(self, has_server: bool, prompts: int) -> Iterator[None]:
+        most = max(self.runner().ranks.gather([prompts]))
+        with self._lockstep.watching(most), ExitStack() as stack:
             if has_server and self.vllm is not None:
                 adapter = self.vllm.adapter
                 stack.enter_context(shadowed(adapter, generate=after_meeting_peers(adapter.generate)))

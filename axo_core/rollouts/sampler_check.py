@@ -5,7 +5,8 @@
    a quarter of the rounding, which the gap would never show.
 3. vLLM answers fixed prompts bit for bit as before, although its weights should have changed. That shows in far less.
 
-A sampler that may be in half precision is given the benefit of the doubt: it must also be wrong for rounded weights.
+A sampler that may be in half precision is given the benefit of the doubt: it must also be wrong for weights
+that are rounded to either type.
 """
 
 from collections.abc import Callable, Sequence
@@ -31,6 +32,7 @@ _MOST_TOKENS = 4096  # sampled ones, that are scored again
 _STALE, _FRESH = 5.0, -3.0
 _LEAST_SHARE = 0.05  # of the squared differences, that the earlier weights must explain
 _FLOAT32_ROUNDING = 1e-5  # of a log-probability
+_HALVES = (torch.bfloat16, torch.float16)
 _ADVICE = (
     "Give the sampler the weights of every step, and have it report log-probabilities at rollout_temperature, before "
     "top-p or top-k. If it is meant to differ, as a quantised one does, set max_sampler_gap."
@@ -88,11 +90,12 @@ class SamplerCheck:
     def _compare_with_earlier(self, trial: "_Trial", answers: list[Episode]) -> None:
         follows = self._weights is None
         if self._weights is not None:
-            evidence = trial.evidence_for(self._weights, rounded=False)
-            if evidence > _STALE and (not trial.rounds or trial.evidence_for(self._weights, rounded=True) > _STALE):
+            evidence = trial.evidence_for(self._weights, rounded=None)
+            if_rounded = (trial.evidence_for(self._weights, half) for half in _HALVES if trial.rounds)
+            if evidence > _STALE and all(each > _STALE for each in if_rounded):
                 raise _stale("its log-probabilities are those of an earlier step")
             is_unchanged = trial.runner.ranks.any(bool(answers) and answers == self._answers)
-            if is_unchanged and trial.should_differ(self._weights, answers):
+            if is_unchanged and all(trial.should_differ(self._weights, answers, half) for half in _HALVES):
                 raise _stale("vLLM answers exactly as it did before the weights changed")
             follows = evidence < _FRESH or (bool(answers) and not is_unchanged)
         if follows:
@@ -113,18 +116,19 @@ class _Trial:
         return copy_weights(self.runner)
 
     def rounded_gap(self) -> float:
-        return Gap.between(self._read(self.rollouts, self.current, True), _logprobs(self.rollouts)[1]).size
+        _, theirs = _logprobs(self.rollouts)
+        return min(Gap.between(self._read(self.rollouts, self.current, half), theirs).size for half in _HALVES)
 
-    def evidence_for(self, earlier: Weights, rounded: bool) -> float:
+    def evidence_for(self, earlier: Weights, rounded: torch.dtype | None) -> float:
         if not self.rollouts:
             return 0.0
         now, theirs = _logprobs(self.rollouts)
-        now = self._read(self.rollouts, self.current, True) if rounded else now
+        now = self._read(self.rollouts, self.current, rounded) if rounded else now
         branches = (branch for rollout in self.rollouts for branch in rollout.branches)
         tokens = np.array([token for branch in branches for token in compress(branch.token_ids, branch.is_sampled)])
         return paired_evidence(theirs, now, self._read(self.rollouts, earlier, rounded), tokens)
 
-    def should_differ(self, earlier: Weights, answers: list[Episode]) -> bool:
+    def should_differ(self, earlier: Weights, answers: list[Episode], half: torch.dtype) -> bool:
         """Whether most answers have moved since then, by more than two passes with the same weights differ.
 
         We compute in half precision, as vLLM does. There the least change tips some rounding, and so shows.
@@ -134,10 +138,10 @@ class _Trial:
         first = self.runner.ranks.gather([answers])[0]
         rollouts = [Rollout(each.branches, advantage=1.0, is_masked=False) for each in first]
         with nullcontext() if self.runner.is_half else torch.autocast(self.runner.device.type, torch.bfloat16):
-            then, now, again = (self._read(rollouts, each, True) for each in (earlier, self.current, self.current))
+            then, now, again = (self._read(rollouts, each, half) for each in (earlier, self.current, self.current))
         return bool(np.median(np.abs(now - then)) > _FLOAT32_ROUNDING + 4 * np.median(np.abs(now - again)))
 
-    def _read(self, rollouts: list[Rollout], weights: Weights, rounded: bool) -> Floats:
+    def _read(self, rollouts: list[Rollout], weights: Weights, rounded: torch.dtype | None) -> Floats:
         with with_weights(self.runner, weights, self.current, rounded):
             return self.read(rollouts)
 

@@ -43,6 +43,7 @@ def samples(convert):
         ("", "train_on_inputs: true", [f"Hi{END}", f"Yes{END}", f"So?{END}", f"No{END}"]),
         ("train_on_eos: last", "", ["Yes", f"No{END}"]),
         ("train_on_eos: none", "", ["Yes", "No"]),
+        ("train_on_eos: none, train_on_eot: turn", f"eot_tokens: ['{END}']", [f"Yes{END}", f"No{END}"]),
         ("train_on_eos: all", "", [END, f"Yes{END}", END, f"No{END}"]),
         ("roles_to_train: [human]", "", [f"Hi{END}", f"So?{END}"]),
         ("roles: {assistant: [user, assistant]}", "", [f"Hi{END}", f"Yes{END}", f"So?{END}", f"No{END}"]),
@@ -111,7 +112,8 @@ def test_a_named_template_is_trained_through_the_end_that_eot_tokens_names(sampl
     config = f"chat_template: {name}\ndatasets: [{{{CHAT}}}]\nbase_model: not/here\n"
     tokenizer, record = tiny_tokenizer(None), {"messages": turns("Hi", "Yes")}
     tokenizer.add_special_tokens({"bos_token": "<s>", "extra_special_tokens": [end]})
-    assert samples(config, record, tokenizer)[0][1] == ["Yes"]
+    with pytest.warns(UserWarning, match="does not learn to stop"):
+        assert samples(config, record, tokenizer)[0][1] == ["Yes"]
     ((whole, trained),) = samples(f"{config}eot_tokens: ['{end}']", record, tokenizer)
     assert (whole.endswith(text), trained) == (True, [f"Yes{end}"])
 

@@ -207,3 +207,16 @@ def test_the_panel_shows_the_reward_and_a_completion_as_text(tmp_path):
     panel.show(completion="[bold]a[/x]\x1b[2J\nb" + "c" * 500)
     assert "completion [bold]a[/x]\\x1b[2J\\nbccc" in rendered(panel)
     assert rendered(panel).count("ccc…") == 1
+
+
+@pytest.mark.parametrize("row", [{"prompt_ids": [5, 6]}, {"input_ids": [5, 6, 7], "labels": [-100, -100, 7]}])
+def test_a_prompt_that_is_only_tokens_has_prompt_ids(tmp_path, row):
+    """By them a reward model knows not to put the prompt's text in a template again."""
+    seen = []
+
+    def reward(prompt_ids, **_):
+        seen.extend(prompt_ids)
+        return [0.0] * len(prompt_ids)
+
+    online_trainer(tmp_path, rows=[row], rewards=reward, num_generations=2).train()
+    assert seen == [[5, 6]] * 2

@@ -58,6 +58,14 @@ def test_updates_that_bfloat16_rounds_away_stop_nothing_and_the_check_leaves_no_
     assert run() == run(max_sampler_gap=9)
 
 
+@pytest.mark.parametrize("rate", [3e-6, 2e-5])
+def test_updates_that_float16_rounds_away_stop_nothing(tmp_path, rate):
+    """An eighth of float16's numbers lie halfway between two of bfloat16's, where the least update moves them far."""
+    fresh = sampling_from(lambda trainer: copy.deepcopy(trainer.model).half())
+    trainer = with_function(tmp_path, fresh, model=policy().half().float(), **ADAM, learning_rate=rate)
+    assert trainer.train().global_step == 3
+
+
 def on_two_ranks(folder, name):
     sizes = {"per_device_train_batch_size": 2, "learning_rate": 1e-3}
 

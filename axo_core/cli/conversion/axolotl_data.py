@@ -150,6 +150,8 @@ def _as_axolotl_tokenises(
         if entry.get("field_thinking") == entry.get("template_thinking_key"):
             entry.pop("field_thinking", None)  # the template finds it under that name
         unusual = [name for name in CHAT_OPTIONS if name in entry and not _is_usual(name, entry[name])]
+        if "train_on_eos" in unusual and entry.get("train_on_eot") == "turn":  # unset, it would follow that
+            unusual.append("train_on_eot")
         options = {name: entry.pop(name) for name in unusual if name not in ("train_on_inputs", "eot_tokens")}
     try:
         rewriter(kind, trainer or method, options, {})

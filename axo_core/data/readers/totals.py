@@ -19,17 +19,26 @@ class _Column:
     """A table does not say which decimal mark it uses, so there is a sum for each."""
 
     cells: int = 0
+    numbers: int = 0
     sums: dict[str, Decimal] = field(default_factory=lambda: dict.fromkeys(_DECIMAL_MARKS, Decimal()))
 
     def add(self, cell: str) -> None:
         self.cells += bool(cell)
-        for mark, number in _readings(cell).items():
+        readings = _readings(cell)
+        self.numbers += bool(readings)
+        for mark, number in readings.items():
             self.sums[mark] += number
 
     def has_total(self, cell: str) -> bool:
         """Whether this is the sum or the count of the cells so far."""
-        totals = (number in (self.sums[mark], self.cells) for mark, number in _readings(cell).items())
+        totals = (number == self.cells or self._is_sum(mark, number) for mark, number in _readings(cell).items())
         return any(totals) or _FORMULA.match(cell) is not None
+
+    def _is_sum(self, mark: str, number: Decimal) -> bool:
+        """Cells that show decimals may each have been rounded in the last one."""
+        decimals = -int(self.sums[mark].as_tuple().exponent)
+        rounding = self.numbers * Decimal("0.5").scaleb(-decimals) if decimals > 0 else 0
+        return self.numbers > 0 and abs(number - self.sums[mark]) <= rounding
 
 
 def without_totals(rows: Iterable[_Row], name: str, unit: str, summary: Summary) -> Iterator[_Row]:
@@ -51,12 +60,11 @@ def without_totals(rows: Iterable[_Row], name: str, unit: str, summary: Summary)
     if not held:
         return
     number, cells = held
-    if not all(at < len(columns) and columns[at].has_total(cells[at]) for at in _figures(cells)):
-        raise ValueError(
-            f"{name}, {unit} {number}: this last {unit} is labelled as a total, but its numbers are not the sums of "
-            "those above. Remove it or, if it is a sample, move it up."
-        )
-    summary.remark(f"{name}: {unit} {number} has the totals of those above it, and was skipped")
+    if all(at < len(columns) and columns[at].has_total(cells[at]) for at in _figures(cells)):
+        summary.remark(f"{name}: {unit} {number} has the totals of those above it, and was skipped")
+    else:
+        summary.remark(f"{name}: {unit} {number} is labelled as a total but does not add up, so it is kept as a sample")
+        yield held
 
 
 def _figures(cells: list[str]) -> list[int]:

@@ -37,9 +37,14 @@ def test_the_tokens_are_those_of_transformers_on_each_day(set_day):
         assert TOKENIZER.decode(row["input_ids"]).startswith(f"0{day}/03")
 
 
-@pytest.mark.parametrize("more", [[], ["--streaming", "--sample_packing", "--max_seq_length", 40]], ids=["", "stream"])
+@pytest.mark.parametrize(
+    "more",
+    [[], ["--streaming", "--sample_packing", "--max_seq_length", 40], ["--objective", "kto"]],
+    ids=["", "stream", "kto"],
+)
 def test_the_command_resumes_on_a_later_day(tmp_path, set_day, more):
-    (data := tmp_path / "chat.json").write_text(json.dumps(RECORDS))
+    pairs = [{"prompt": each["question"], "chosen": "ok", "rejected": "no"} for each in RECORDS]
+    (data := tmp_path / "chat.json").write_text(json.dumps(pairs if "kto" in more else RECORDS))
     words = ["--model_name_or_path", save_model(tmp_path / "base", tokenizer=TOKENIZER), "--dataset", data, *more]
     words += ["--output_dir", tmp_path / "run", "--max_steps", 2, "--save_steps", 1, "--per_device_train_batch_size", 2]
     set_day(1)

@@ -24,6 +24,7 @@ def read(request, tmp_path):
         (ROWS, ("Total", "=SUM(B2:B4)")),
         ([("a?", "1.250,5"), ("b?", "8")], ("Summe", "1258,50")),
         ([("a?", "yes"), ("b?", "no")], ("Total", "2")),
+        ([("a?", "0.33"), ("b?", "0.33"), ("c?", "0.33")], ("Total", "1.00")),
     ],
 )
 def test_a_closing_row_that_adds_up_the_others_is_skipped(read, rows, last, capsys):
@@ -44,6 +45,7 @@ def test_any_other_row_is_a_sample(read, rows):
     assert read(*rows) == [answer for _, answer in rows]
 
 
-def test_a_total_that_does_not_add_up_is_refused(read):
-    with pytest.raises(ValueError, match=r"(line|row) 5: .* not the sums .* move it up"):
-        read(*ROWS, ("Total", "7"))
+@pytest.mark.parametrize(("rows", "last"), [(ROWS, ("Total", "7")), ([("a?", "yes"), ("b?", "no")], ("Sum", "0"))])
+def test_a_total_that_does_not_add_up_is_a_sample_with_a_note(read, rows, last, capsys):
+    assert read(*rows, last) == [answer for _, answer in [*rows, last]]
+    assert "does not add up" in capsys.readouterr().err
