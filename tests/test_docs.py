@@ -18,7 +18,8 @@ from tools import reference, site
 DOCS = ROOT / "docs"
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.rglob("*.md"))]
 GENERATED = [page for page in PAGES if reference.NOTICE in page.read_text()]
-WRITTEN = [page for page in [DOCS / "tutorial.md", *sorted(DOCS.glob("*/*.md"))] if page not in GENERATED]
+MANUAL = [ROOT / "README.md", DOCS / "tutorial.md", *sorted(DOCS.glob("*/*.md"))]
+WRITTEN = [page for page in MANUAL if page not in GENERATED]
 NOT_RUN = [block for page in WRITTEN for block in blocks(page) if block.needs]
 MOST_NOT_RUN = 18
 
