@@ -10,7 +10,7 @@ from functools import cache
 
 from tests.paths import ROOT
 from tests.sweep.image_families import image_family
-from tests.tiny import tiny_model, tiny_tokenizer
+from tests.tiny import CHATML, tiny_model, tiny_tokenizer
 
 LARGEST = {"max_steps": 4, "max_new_tokens": 16, "max_completion_length": 16}
 _SIZE = re.compile(rf"\b({'|'.join(LARGEST)})(\"?: | ?= ?| )(\d[\d_]*)\b")
@@ -26,7 +26,10 @@ def shrunk(text):
 def _tokenizer():
     """It has merges, so that the examples' samples fit the lengths that suit a real tokenizer."""
     texts = [path.read_text(encoding="utf-8") for path in sorted((ROOT / "examples" / "data").glob("*.jsonl"))]
-    return tiny_tokenizer().train_new_from_iterator([*texts, "user\nassistant\n" * 100], _VOCAB, show_progress=False)
+    texts.append("user\nassistant\n" * 100)
+    tokenizer = tiny_tokenizer().train_new_from_iterator(texts, _VOCAB, show_progress=False)
+    tokenizer.chat_template = CHATML
+    return tokenizer
 
 
 def _language_model(family, seed):
