@@ -33,7 +33,7 @@ def varied(completions, **_):
 def reward_of(job):
     if job.reward == "varied":
         return varied
-    from axo_core.rollouts.answers import math
+    from axo_core.rollouts.rewards.answers import math
 
     return math
 

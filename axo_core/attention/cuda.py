@@ -119,7 +119,7 @@ class Efficient(Varlen):
             scale=rule.scale,
             window_size=call.window,
         )
-        sequences, numbers = _places(call)
+        sequences, numbers = _indices(call)
         return output[0], log_sum_exp[sequences, :, numbers]
 
     def backward_call(
@@ -127,7 +127,7 @@ class Efficient(Varlen):
     ) -> Gradients:
         shape = (len(call.query_counts), query.shape[1], rounded_up(call.most_queries, _LOG_SUM_EXP_ALIGNMENT))
         log_sum_exp = outcome.log_sum_exp.new_full(shape, torch.inf)
-        sequences, numbers = _places(call)
+        sequences, numbers = _indices(call)
         log_sum_exp[sequences, :, numbers] = outcome.log_sum_exp
         unused_seed = torch.empty((), dtype=torch.long, device="cpu")
         kernel = _shapes_of_gradients if query.is_meta else torch.ops.aten._efficient_attention_backward
@@ -156,10 +156,10 @@ def _shapes_of_gradients(grad_output: Tensor, *tensors: Any, **options: object) 
     return [torch.empty_like(x) for x in tensors[:3]]
 
 
-def _places(call: Call) -> Pair:
+def _indices(call: Call) -> Pair:
     """Where each query lies in the kernel's log-sum-exp, which is [sequences, heads, longest]."""
     if call.derived is None:
-        call.derived = tuple(to_device(x, call.device) for x in call.query_places())
+        call.derived = tuple(to_device(x, call.device) for x in call.query_indices())
     return cast(Pair, call.derived)
 
 

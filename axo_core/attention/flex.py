@@ -63,8 +63,8 @@ class Flex(Varlen):
         share = torch.exp(log_sum_exp - outcome.log_sum_exp)
         grad_output = outcome.grad_output * share.unsqueeze(-1)
         grad_log_sum_exp = (grad_output * (output.to(share.dtype) - outcome.output)).sum(-1)
-        upstream = (grad_output.to(output.dtype), grad_log_sum_exp)
-        return cast(Gradients, torch.autograd.grad((output, log_sum_exp), (query, key, value), upstream))
+        grad_outputs = (grad_output.to(output.dtype), grad_log_sum_exp)
+        return cast(Gradients, torch.autograd.grad((output, log_sum_exp), (query, key, value), grad_outputs))
 
     def kernel(
         self, query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, cap: Tensor | None, scale: float | None
@@ -102,7 +102,7 @@ def _compiled() -> Callable[..., Pair]:
 
 def block_mask(call: Call) -> BlockMask:
     """The call's mask, with its tiles listed on the host. torch's own builder would evaluate every pair of tokens."""
-    sequences, numbers = call.query_places()
+    sequences, numbers = call.query_indices()
     queries, keys = len(sequences), int(call.key_counts.sum())
     end = call.key_counts.cumsum()[sequences]
     first = end - call.key_counts[sequences]

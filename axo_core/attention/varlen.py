@@ -35,7 +35,7 @@ class Call:
         queries, keys = (np.cumsum([0, *counts], dtype=np.int32) for counts in (self.query_counts, self.key_counts))
         return to_device(queries, self.device), to_device(keys, self.device)
 
-    def query_places(self) -> tuple[np.ndarray, np.ndarray]:
+    def query_indices(self) -> tuple[np.ndarray, np.ndarray]:
         """For each query, its sequence and its number within that."""
         sequences = np.repeat(np.arange(len(self.query_counts)), self.query_counts)
         starts = self.query_counts.cumsum() - self.query_counts

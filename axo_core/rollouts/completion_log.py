@@ -7,7 +7,7 @@ from pathlib import Path
 from axo_core.monitoring import logfile
 from axo_core.monitoring.text import WarnOnce
 from axo_core.rollouts.groups import Group
-from axo_core.rollouts.rewards import Floats
+from axo_core.rollouts.rewards.functions import Floats
 
 FILE_NAME = "completions.jsonl"
 

@@ -1,6 +1,5 @@
 """What samples an episode's next turn: the model itself, or vLLM."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -11,13 +10,12 @@ from torch import nn
 from axo_core.model.patches.attention_hooks import place_limit
 from axo_core.model.structure import text_config
 from axo_core.parallel.ranks import Ranks
-from axo_core.rollouts.batches import CACHED_TOKENS, plan_batches
-from axo_core.rollouts.continuing import ContinuingDecoder, Trace
-from axo_core.rollouts.decoder_probe import require_numbers
-from axo_core.rollouts.decoders import Decoder, SharedPrefixDecoder
-from axo_core.rollouts.decoding import FILLER, Completion, TokenLoop, decoding
-from axo_core.rollouts.prefix_tree import Prompt
-from axo_core.rollouts.token_choice import Sampling, stream_key
+from axo_core.rollouts.decoding.batches import CACHED_TOKENS, plan_batches
+from axo_core.rollouts.decoding.continuing import ContinuingDecoder, Trace
+from axo_core.rollouts.decoding.decoders import Decoder, SharedPrefixDecoder
+from axo_core.rollouts.decoding.generation import Completion, TokenLoop, check_logprobs, decoding
+from axo_core.rollouts.decoding.prefix_tree import Prompt
+from axo_core.rollouts.decoding.token_choice import Sampling, stream_key
 
 
 class Request(NamedTuple):
@@ -69,16 +67,11 @@ class OwnEngine:
             # Where a token's place in the row matters, only the bounds of `plan_batches` keep that row short enough.
             continues = kind is SharedPrefixDecoder and place_limit(text_config(self.model)) is None
             whole = [sorted(range(len(contexts)), key=contexts.__getitem__)] if contexts else []
-            waiting = whole if continues else _batches(contexts, max(rooms), kind)
-            while self.ranks.any(bool(waiting)):
-                if not waiting:
-                    loop.keep_in_step(kind(self.model, [FILLER], np.zeros(1, np.int64), loop.steps))
-                    continue
-                batch = waiting.pop(0)
+            batches = whole if continues else _batches(contexts, max(rooms), kind)
+            for batch in loop.in_lockstep(batches, self.model, kind):
                 sampled = self._sample([requests[at] for at in batch], loop, None if continues else kind)
                 turns.update(zip(batch, sampled, strict=True))
-        logprobs = (logprob for turn in turns.values() for logprob in turn.completion.logprobs)
-        require_numbers(self.model, all(map(math.isfinite, logprobs)), self.ranks)
+        check_logprobs(self.model, (turn.completion for turn in turns.values()), self.ranks)
         return [turns[at] for at in range(len(requests))]
 
     def _sample(self, batch: list[Request], loop: TokenLoop, kind: type[Decoder] | None) -> list[Turn]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import compress
 
 from axo_core.data.chat.messages import Message
-from axo_core.rollouts.decoding import Completion
+from axo_core.rollouts.decoding.generation import Completion
 
 
 @dataclass

@@ -8,7 +8,7 @@ import numpy as np
 
 from axo_core.data.chat.messages import Message
 from axo_core.rollouts.episodes import Episode
-from axo_core.rollouts.rewards import Floats
+from axo_core.rollouts.rewards.functions import Floats
 
 _LEAST_DEVIATION = 1e-4
 _FAILURES = ("exception", "unknown", "timeout")  # of a call

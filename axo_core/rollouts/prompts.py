@@ -9,14 +9,16 @@ from transformers import PreTrainedTokenizerBase
 
 from axo_core.batch.dataset import Rows, is_stream
 from axo_core.data.arrow import as_python
-from axo_core.data.chat.messages import Chat, as_turns, is_empty, read_tools
+from axo_core.data.chat.messages import Chat, is_empty
 from axo_core.data.chat.template import Template, resolve_template
+from axo_core.data.chat.tools import read_tools
+from axo_core.data.chat.turns import as_turns
 from axo_core.data.example import NewRow, Row, Tokens
 from axo_core.data.media.spans import SPANS, ImageSpan, spans_of
 from axo_core.data.prompts import ids_before_answer, prompt_ids
 from axo_core.data.vocabulary import Vocabulary
-from axo_core.rollouts.openings import Openings
-from axo_core.rollouts.rewards import RolloutError
+from axo_core.rollouts.agents.openings import Openings
+from axo_core.rollouts.users_code import RolloutError
 
 
 class Prompts:

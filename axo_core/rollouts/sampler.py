@@ -20,20 +20,21 @@ from axo_core.loss.runner import Runner
 from axo_core.model.probes.tools import untouched
 from axo_core.overrides import shadowed
 from axo_core.parallel.ranks import failing_together, wait_without_limit
-from axo_core.rollouts.agent import PATIENCE, Agent
-from axo_core.rollouts.decoding import Completion, generate, own_stop_tokens, ranks_in_lockstep
+from axo_core.rollouts.agents.agent import PATIENCE, Agent
+from axo_core.rollouts.decoding.generation import Completion, generate, own_stop_tokens, ranks_in_lockstep
+from axo_core.rollouts.decoding.images import ImageEngine
+from axo_core.rollouts.decoding.lockstep import Lockstep, PeerFailed, after_meeting_peers
+from axo_core.rollouts.decoding.token_choice import Sampling
 from axo_core.rollouts.engines import Engine, OwnEngine, Request
 from axo_core.rollouts.episodes import Episode
 from axo_core.rollouts.groups import Group, ScoredGroups
-from axo_core.rollouts.images import ImageEngine
-from axo_core.rollouts.lockstep import Lockstep, PeerFailed, after_meeting_peers
 from axo_core.rollouts.options import RolloutOptions
+from axo_core.rollouts.outside.rollout_func import read_rollouts
+from axo_core.rollouts.outside.vllm_engine import VllmEngine
 from axo_core.rollouts.prompts import Prompts
-from axo_core.rollouts.rewards import Rewards, RolloutError, blaming
-from axo_core.rollouts.rollout_func import read_rollouts
-from axo_core.rollouts.scoring import Sampled, score
-from axo_core.rollouts.token_choice import Sampling
-from axo_core.rollouts.vllm_engine import VllmEngine
+from axo_core.rollouts.rewards.functions import Rewards
+from axo_core.rollouts.rewards.scoring import Sampled, score
+from axo_core.rollouts.users_code import RolloutError, blaming
 
 _MOST_WORKSPACES = 256  # on one rank at a time. Each has a thread, and perhaps an environment
 

@@ -22,11 +22,11 @@ from axo_core.parallel.ranks import Ranks
 from axo_core.rollouts.completion_log import CompletionLog
 from axo_core.rollouts.groups import ScoredGroups
 from axo_core.rollouts.micro_batches import Rollout, Share, collate, deal
-from axo_core.rollouts.mismatch import Baseline, end_to_end, importance_weights
 from axo_core.rollouts.options import reads_rewards
-from axo_core.rollouts.rewards import Floats
+from axo_core.rollouts.outside.mismatch import Baseline, end_to_end, importance_weights
+from axo_core.rollouts.outside.sampler_check import SamplerCheck
+from axo_core.rollouts.rewards.functions import Floats
 from axo_core.rollouts.sampler import Sampler
-from axo_core.rollouts.sampler_check import SamplerCheck
 from axo_core.rollouts.steps import PromptSets
 
 logger = logging.getLogger(__name__)

@@ -1,14 +1,12 @@
 """`elementwise.py` as Triton kernels: each reads its inputs once, computes in float32 and rounds once."""
 
-from contextlib import AbstractContextManager, nullcontext
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from axo_kernels.elementwise import ACTIVATIONS
-from axo_kernels.rows_triton import _tanh
+from axo_kernels.rows_triton import _tanh, launching_on
 
 _GATE_BLOCK = 1024
 _MOST_PARTIAL_SUMS = 512  # of a norm's weight gradient; they are added in a fixed order, so no atomics are needed
@@ -16,7 +14,7 @@ _MOST_PARTIAL_SUMS = 512  # of a norm's weight gradient; they are added in a fix
 
 def norm_forward(x: Tensor, weight: Tensor, eps: float, offset: float, out: Tensor) -> Tensor:
     inverse = x.new_empty(len(x), 1, dtype=torch.float32)
-    with _on(x):
+    with launching_on(x):
         norm_kernel[(len(x),)](
             x.contiguous(), weight, out, inverse, float(eps), float(offset), **norm_shape(x.shape[1])
         )
@@ -29,7 +27,7 @@ def norm_backward(
     programs = min(len(x), _MOST_PARTIAL_SUMS) if trains else len(x)
     grad_input, sums = x.new_empty(x.shape), inverse.new_empty(programs if trains else 1, x.shape[1])
     tensors = grad_output.contiguous(), x.contiguous(), weight, inverse, grad_input, sums
-    with _on(x):
+    with launching_on(x):
         norm_backward_kernel[(programs,)](*tensors, len(x), float(offset), TRAINS=trains, **norm_shape(x.shape[1]))
     return grad_input, sums.sum(0).to(weight.dtype) if trains else None
 
@@ -47,7 +45,7 @@ def _gate(grad_output: Tensor | None, gate: Tensor, up: Tensor, activation: str)
     out, (rows, size) = gate.new_empty(gate.shape), gate.shape
     other = out if grad_output is None else grad_output
     constants = {"KIND": list(ACTIVATIONS).index(activation), "BACKWARD": grad_output is not None, "BLOCK": _GATE_BLOCK}
-    with _on(gate):
+    with launching_on(gate):
         grid = rows, triton.cdiv(size, _GATE_BLOCK)
         gate_kernel[grid](gate, up, out, other, gate.stride(0), up.stride(0), SIZE=size, **constants)
     return out, other
@@ -56,10 +54,6 @@ def _gate(grad_output: Tensor | None, gate: Tensor, up: Tensor, activation: str)
 def norm_shape(size: int) -> dict[str, int]:
     block = triton.next_power_of_2(size)
     return {"SIZE": size, "BLOCK": block, "num_warps": min(16, max(1, block // 256))}
-
-
-def _on(tensor: Tensor) -> AbstractContextManager[object]:
-    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
 
 
 @triton.jit

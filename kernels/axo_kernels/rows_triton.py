@@ -1,6 +1,6 @@
 """The row-wise work on one chunk of logits, as one Triton kernel: a program a row, two reads and one write."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import triton
@@ -15,7 +15,7 @@ def triton_rows(
     rows, vocab_size = logits.shape
     logprobs = logits.new_empty(rows, dtype=torch.float32)
     hits = logits.new_empty(rows, dtype=torch.int32)
-    with torch.cuda.device(logits.device) if logits.is_cuda else nullcontext():
+    with launching_on(logits):
         row_kernel[(rows,)](
             logits,
             targets,
@@ -30,6 +30,11 @@ def triton_rows(
             **launch_shape(vocab_size),
         )
     return logprobs, hits.bool()
+
+
+def launching_on(tensor: Tensor) -> AbstractContextManager[object]:
+    """Triton launches on the current device, which in a split model need not be the tensor's."""
+    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
 
 
 def launch_shape(vocab_size: int) -> dict[str, int]:

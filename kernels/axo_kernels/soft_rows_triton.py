@@ -1,13 +1,11 @@
 """The row-wise work of `soft.py` as one Triton kernel: a program a row, three reads and one write."""
 
-from contextlib import nullcontext
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from axo_kernels.rows_triton import _transform, launch_shape
+from axo_kernels.rows_triton import _transform, launch_shape, launching_on
 from axo_kernels.soft_rows import DIVERGENCES, RowSettings
 
 
@@ -18,7 +16,7 @@ def triton_soft_rows(
     rows, vocab_size = logits.shape
     found = logits.new_empty(rows, 4, dtype=torch.float32)
     hits = logits.new_empty(rows, dtype=torch.int32)
-    with torch.cuda.device(logits.device) if logits.is_cuda else nullcontext():
+    with launching_on(logits):
         soft_row_kernel[(rows,)](
             logits,
             logits if teacher is None else teacher,

@@ -7,8 +7,8 @@ import torch
 from axo_core import generate
 from axo_core.model.probes.tools import untouched
 from axo_core.parallel.ranks import Ranks
-from axo_core.rollouts.decoder_probe import choose_decoder
-from axo_core.rollouts.decoders import attention_hooked
+from axo_core.rollouts.decoding.decoders import attention_hooked
+from axo_core.rollouts.decoding.probe import choose_decoder
 
 
 def tokens(count, seed):

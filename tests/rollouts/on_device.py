@@ -4,8 +4,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from axo_core.parallel.ranks import Ranks
+from axo_core.rollouts.decoding.token_choice import Sampling
 from axo_core.rollouts.engines import OwnEngine, Request
-from axo_core.rollouts.token_choice import Sampling
 from tests.rollouts.full_pass import PROMPTS, STOPS, decoder_of, sample, token_ids_of, tokens, worst_error
 from tests.tiny import tiny_model
 from tests.training import with_lora

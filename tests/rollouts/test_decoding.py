@@ -11,8 +11,8 @@ import torch
 from peft import PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig, TrainerCallback
 
-from axo_core.rollouts import prefix_cache
-from axo_core.rollouts.decoders import SharedPrefixDecoder
+from axo_core.rollouts.decoding import prefix_cache
+from axo_core.rollouts.decoding.decoders import SharedPrefixDecoder
 from tests.rollouts.full_pass import PROMPTS, SHOTS, STOPS, decoder_of, logits_alone, sample, token_ids_of, worst_error
 from tests.sweep.families import family_model
 from tests.tiny import tiny_config, tiny_model, token_rows

@@ -1,6 +1,5 @@
 """Episodes with tools train exactly the sampled tokens, each in its context, on any ranks and after a resume."""
 
-import math
 import runpy
 from collections import defaultdict, deque
 
@@ -11,9 +10,7 @@ from datasets import Dataset
 from trl.chat_template_utils import qwen3_chat_template
 
 from axo_core import AxolotlTrainer
-from axo_core.batch.passes import plan_passes
 from axo_core.data.layouts import common_length
-from axo_core.loss import passes
 from tests import reference
 from tests.checkpoint.jobs import fork
 from tests.checkpoint.runs import assert_continues, train
@@ -144,24 +141,6 @@ def test_each_shared_token_is_computed_once(tmp_path, template):
     assert computed == [len({tuple(ids[: end + 1]) for ids in seen for end in range(len(ids))})]
 
 
-def test_a_long_prompt_is_not_computed_again_for_a_short_second_pass(tmp_path, monkeypatch):
-    def passes_with(most_tokens):
-        monkeypatch.setattr(passes, "pass_limit", lambda *_: most_tokens)
-        rows, sizes = [{**ROWS[0], "prompt": [{"role": "user", "content": "Count! " * 40}]}], []
-
-        class Counting(AxolotlTrainer):
-            def _prepare_inputs(self, inputs):
-                sizes.append(plan_passes(inputs, math.inf)[0].tokens)
-                return super()._prepare_inputs(inputs)
-
-        one_step(agent_trainer(tmp_path, rows=rows, cls=Counting, num_generations=6))
-        return sizes
-
-    (whole,) = passes_with(10_000)
-    assert passes_with(whole * 0.8) == [whole]
-    assert max(passes_with(whole * 0.65)) < whole
-
-
 def test_trl_makes_the_same_contexts_and_step_of_the_same_turns(tmp_path):
     from trl import GRPOConfig, GRPOTrainer
 
@@ -230,6 +209,7 @@ def on_two_ranks(folder, name, template, degree):
     return found
 
 
+@pytest.mark.slow_except("ddp")
 @pytest.mark.parametrize(
     ("name", "template", "degree"),
     [("ddp", DROPPING, 1), ("fsdp2", KEEPING, 1), ("zero3", DROPPING, 1), ("ddp", DROPPING, 2)],

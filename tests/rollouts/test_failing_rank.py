@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from axo_core import generate
-from axo_core.rollouts import lockstep
+from axo_core.rollouts.decoding import lockstep
 from tests.checkpoint.jobs import attempt, fork
 from tests.parallel.engines import engine
 from tests.rollouts.agents import Tally, agent_trainer

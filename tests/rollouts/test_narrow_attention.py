@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from axo_core.attention.blocks import Rule
-from axo_core.rollouts import narrow_attention, prefix_cache
-from axo_core.rollouts.narrow_attention import attend_narrowly, spans_of_rows, suits_narrow_attention
-from axo_core.rollouts.thin_linear import suits_this_cpu
+from axo_core.rollouts.decoding import narrow_attention, prefix_cache
+from axo_core.rollouts.decoding.narrow_attention import attend_narrowly, spans_of_rows, suits_narrow_attention
+from axo_core.rollouts.decoding.thin_linear import suits_this_cpu
 from tests.rollouts import on_device
 
 pytestmark = [

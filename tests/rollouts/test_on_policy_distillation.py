@@ -39,6 +39,7 @@ def reverse_kl(student, other, context, ids, temperature=1.0):
         {},
         {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_tokens_per_pass": 40},
         {"distill_alpha": 0.5, "distill_temperature": 2.0, "fused_loss": False},
+        {"padding_free": False},
     ],
 )
 def test_the_gradient_is_that_of_each_completion_alone_in_float64(tmp_path, options):
@@ -103,6 +104,7 @@ def on_two_ranks(folder):
     return found
 
 
+@pytest.mark.slow
 def test_two_ranks_and_a_resume_give_the_same_run(tmp_path):
     saving = {"rows": PROMPTS, "save_strategy": "steps", "save_steps": 1}
     unbroken = train(distiller(tmp_path, **saving))

@@ -111,7 +111,7 @@ def on_two_ranks(folder, name):
     return outcomes
 
 
-@pytest.mark.slow_cases("zero3")
+@pytest.mark.slow_except("ddp")
 @pytest.mark.parametrize("name", ["ddp", "fsdp2", "zero3"])
 def test_two_ranks_run_as_one(tmp_path, alone, name):
     if name == "zero3":
@@ -150,6 +150,7 @@ def completions(folder):
     return [json.loads(line) for line in (folder / "completions.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_again_and_again_ends_bit_for_bit(tmp_path):
     (unbroken,) = fork(run_until, tmp_path / "unbroken", -1)
     moments = random.Random(0)

@@ -83,6 +83,7 @@ def test_a_loss_is_exact_and_equals_trls(tmp_path, options):
         assert {name: ours.get(name) for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-4)
 
 
+@pytest.mark.slow_except("llama-*")
 @pytest.mark.parametrize(
     ("family", "options"),
     [("gemma2", {"activation_checkpointing": True}), ("llama", {"fused_loss": False, "max_tokens_per_pass": 40})],

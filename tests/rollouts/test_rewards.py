@@ -14,8 +14,8 @@ from transformers import AutoModelForSequenceClassification, TrainerState
 from axo_core import LivePanelCallback, prepare_dataset
 from axo_core.checkpoint.public_copy import copy_output
 from axo_core.monitoring.panel import PanelDisplay
-from axo_core.rollouts import answers
-from axo_core.rollouts.reward_sources import load_rewards
+from axo_core.rollouts.rewards import answers
+from axo_core.rollouts.rewards.sources import load_rewards
 from tests.rollouts.online import GROUP, LONGEST, PROMPTS, STOPS, online_trainer, policy, varied
 from tests.tiny import tiny_config, tiny_tokenizer
 from tests.training import make_trainer

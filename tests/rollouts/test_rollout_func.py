@@ -59,6 +59,7 @@ def test_only_what_its_env_mask_marks_is_trained(tmp_path):
 ADAM = {"optim": "adamw_torch", "max_steps": 6, "save_strategy": "steps", "save_steps": 100}
 
 
+@pytest.mark.slow_except("dtype0-*", "dtype1-*")
 @pytest.mark.parametrize(
     ("dtype", "options"),
     [

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from accelerate.utils import gather_object
 
-from axo_core.rollouts.mismatch import Baseline, Gap
-from axo_core.rollouts.sampler_check import paired_evidence
+from axo_core.rollouts.outside.mismatch import Baseline, Gap
+from axo_core.rollouts.outside.sampler_check import paired_evidence
 from tests.checkpoint.jobs import fork
 from tests.checkpoint.runs import _whole, train
 from tests.parallel.engines import engine
@@ -49,6 +49,7 @@ def test_old_weights_in_bfloat16_stop_the_run_although_the_gap_is_allowed(tmp_pa
     stops_within_rounding(tmp_path, has_lora, learning_rate=rate, bf16=True)
 
 
+@pytest.mark.slow_except("True-0.0003")
 @pytest.mark.parametrize(("has_lora", "rate"), [(False, 1e-4), (False, 1e-3), (True, 3e-4)])
 def test_updates_that_bfloat16_rounds_away_stop_nothing_and_the_check_leaves_no_trace(tmp_path, has_lora, rate):
     def run(**options):
@@ -58,6 +59,7 @@ def test_updates_that_bfloat16_rounds_away_stop_nothing_and_the_check_leaves_no_
     assert run() == run(max_sampler_gap=9)
 
 
+@pytest.mark.slow_except("2e-05")
 @pytest.mark.parametrize("rate", [3e-6, 2e-5])
 def test_updates_that_float16_rounds_away_stop_nothing(tmp_path, rate):
     """An eighth of float16's numbers lie halfway between two of bfloat16's, where the least update moves them far."""
@@ -80,6 +82,7 @@ def on_two_ranks(folder, name):
         gather_object([None])
 
 
+@pytest.mark.slow_except("fsdp2")
 @pytest.mark.parametrize("name", ["fsdp2", "zero3"])
 def test_a_sharded_model_is_checked_and_keeps_its_weights(tmp_path, name):
     if name == "zero3":

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from axo_core.model.patches.fused_head import FusedHead
-from axo_core.rollouts import thin_linear
-from axo_core.rollouts.thin_linear import ThinLinear, suits_thin_linear
+from axo_core.rollouts.decoding import thin_linear
+from axo_core.rollouts.decoding.thin_linear import ThinLinear, suits_thin_linear
 from tests.rollouts.full_pass import PROMPTS, decoder_of, sample, worst_error
 from tests.sweep.families import family_model
 from tests.training import with_lora

@@ -5,7 +5,7 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from axo_core import generate
-from axo_core.rollouts.token_choice import Sampling, stream_key
+from axo_core.rollouts.decoding.token_choice import Sampling, stream_key
 from tests.rollouts.full_pass import SHOTS, logits_alone
 from tests.tiny import tiny_model
 

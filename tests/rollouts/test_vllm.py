@@ -99,6 +99,7 @@ def with_tools_on_two_ranks(folder):
     return found
 
 
+@pytest.mark.slow
 def test_episodes_on_two_ranks_share_a_server(tmp_path):
     for found, calls in fork(with_tools_on_two_ranks, tmp_path, ranks=2)[0]:
         assert found == pytest.approx([0, 0], abs=1e-4)

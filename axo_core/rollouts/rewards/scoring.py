@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase, TrainerState
 from axo_core.data.example import Row
 from axo_core.rollouts.episodes import Episode
 from axo_core.rollouts.groups import Group
-from axo_core.rollouts.rewards import Notes, Rewards
+from axo_core.rollouts.rewards.functions import Notes, Rewards
 
 
 @dataclass

@@ -12,7 +12,7 @@ import numba
 import numpy as np
 
 from axo_core.packing.compiled import compiled, int64
-from axo_core.rollouts.thin_kernel import Floats, array_at, next_ticket, pointer
+from axo_core.rollouts.decoding.thin_kernel import Floats, array_at, next_ticket, pointer
 
 _JOB_FIELDS = 17
 

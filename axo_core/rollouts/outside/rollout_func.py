@@ -12,7 +12,7 @@ from axo_core.data.arrow import as_python
 from axo_core.data.layouts import has_length, is_list
 from axo_core.data.summary import excerpt
 from axo_core.rollouts.episodes import Branch, Episode
-from axo_core.rollouts.rewards import RolloutError
+from axo_core.rollouts.users_code import RolloutError
 
 _REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 from axo_core.model.hooks import is_wrapped, users_global_hooks, wrap_forward
 from axo_core.model.patches.fused_layers import Unfusable, is_projection, projection_of
 from axo_core.model.structure import is_sharded
-from axo_core.rollouts.thin_linear import ThinLinear, suits_thin_linear
+from axo_core.rollouts.decoding.thin_linear import ThinLinear, suits_thin_linear
 from axo_kernels.cpu_matmul import onednn_matmul, suits_onednn
 from axo_kernels.projection import Projection
 

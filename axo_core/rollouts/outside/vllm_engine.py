@@ -10,11 +10,11 @@ from transformers import PreTrainedTokenizerBase
 
 from axo_core.overrides import shadowed
 from axo_core.parallel.ranks import Ranks, failing_together
-from axo_core.rollouts.decoding import Completion
+from axo_core.rollouts.decoding.generation import Completion
+from axo_core.rollouts.decoding.prefix_tree import Prompt
 from axo_core.rollouts.engines import Request, Turn
 from axo_core.rollouts.episodes import Episode
 from axo_core.rollouts.options import RolloutOptions
-from axo_core.rollouts.prefix_tree import Prompt
 
 _MOST_SEQUENCES = 256
 _FIXED_PROMPTS = (64, 4)  # and the tokens of each

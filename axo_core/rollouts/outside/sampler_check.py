@@ -22,9 +22,10 @@ from numpy.typing import NDArray
 from axo_core.loss.runner import Runner
 from axo_core.rollouts.episodes import Episode
 from axo_core.rollouts.micro_batches import Rollout
-from axo_core.rollouts.mismatch import Baseline, Gap, end_to_end
-from axo_core.rollouts.rewards import Floats, RolloutError
-from axo_core.rollouts.sampler_weights import Weights, can_round, copy_weights, with_weights
+from axo_core.rollouts.outside.mismatch import Baseline, Gap, end_to_end
+from axo_core.rollouts.outside.sampler_weights import Weights, can_round, copy_weights, with_weights
+from axo_core.rollouts.rewards.functions import Floats
+from axo_core.rollouts.users_code import RolloutError
 
 Read = Callable[[list[Rollout]], Floats]  # the model's log-probabilities of the sampled tokens, on every rank
 _MOST_TOKENS = 4096  # sampled ones, that are scored again

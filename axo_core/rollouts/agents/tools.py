@@ -14,7 +14,8 @@ from transformers.utils.chat_template_utils import DocstringParsingException, Ty
 from axo_core.data.chat.messages import Tool
 from axo_core.data.example import Row
 from axo_core.data.summary import excerpt
-from axo_core.rollouts.rewards import RewardFunction, accepted
+from axo_core.rollouts.rewards.functions import RewardFunction
+from axo_core.rollouts.users_code import accepted
 from axo_core.rollouts.workers import Worker
 
 _SECONDS_FOR_LATE_REWARD = 5

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from axo_core.rollouts.thin_kernel import plan_job, work
+from axo_core.rollouts.decoding.thin_kernel import plan_job, work
 from axo_kernels.cpu_matmul import is_exact_float32
 
 _MOST_ROWS = 128

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from axo_core.attention.blocks import Rule
-from axo_core.rollouts.narrow_kernel import work
-from axo_core.rollouts.thin_linear import on_all_threads, suits_this_cpu
+from axo_core.rollouts.decoding.narrow_kernel import work
+from axo_core.rollouts.decoding.thin_linear import on_all_threads, suits_this_cpu
 from axo_kernels.cpu_matmul import is_exact_float32
 
 Part = tuple[range, range]  # some sequences, and keys of the tree that all of them see

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from axo_core.data.layouts import common_length
-from axo_core.rollouts.decoders import Decoder
-from axo_core.rollouts.prefix_tree import Prompt
+from axo_core.rollouts.decoding.decoders import Decoder
+from axo_core.rollouts.decoding.prefix_tree import Prompt
 
 CACHED_TOKENS = 32768
 MOST_PREFILL_TOKENS = 8000  # in one forward pass, unless a single prompt is longer

@@ -14,7 +14,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from axo_core.batch.collator import PackedCollator
 from axo_core.batch.last_tokens import with_last_tokens
 from axo_core.batch.sums import response_sums
-from axo_core.data.chat.messages import Message, Tool, read_tools
+from axo_core.data.chat.messages import Message, Tool
+from axo_core.data.chat.tools import read_tools
 from axo_core.heads import score_layer
 from axo_core.model.forward import Scorer, ScoreRequest
 from axo_core.model.patches.attention_function import PackingError

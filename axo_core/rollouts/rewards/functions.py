@@ -3,9 +3,7 @@
 import asyncio
 import inspect
 import math
-import traceback
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,19 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from axo_core.checkpoint.checkpointer import BetweenStepsError
 from axo_core.data.layouts import is_list
 from axo_core.data.summary import excerpt
+from axo_core.rollouts.users_code import RolloutError, accepted, blaming
 from axo_core.rollouts.workers import event_loop
 
 RewardFunction = Callable[..., Any]  # it returns a number or None for each completion, or an awaitable of those
 Floats = NDArray[np.float64]
 KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-
-
-class RolloutError(BetweenStepsError):
-    """A reward function, an environment or a sampler of the user's has raised, or has given what cannot be trained."""
 
 
 @dataclass
@@ -90,24 +84,6 @@ def _name_of(function: RewardFunction) -> str:
     if isinstance(function, partial):
         return _name_of(function.func)
     return str(getattr(function, "__name__", type(function).__name__))
-
-
-def accepted(function: RewardFunction, keywords: Mapping[str, object]) -> Mapping[str, object]:
-    """A function without `**kwargs` gets the keywords that it names."""
-    parameters = inspect.signature(function).parameters
-    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-        return keywords
-    return {name: value for name, value in keywords.items() if name in parameters}
-
-
-@contextmanager
-def blaming(culprit: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        place = f"{frame.filename}, line {frame.lineno}"
-        raise RolloutError(f"{culprit} raised {error!r} ({place}).") from error
 
 
 def _checked(name: str, result: object, count: int) -> Floats:

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 
 from axo_core.data.chat.messages import Message, Tool
 from axo_core.names import printable
-from axo_core.rollouts.conversation import ChatFormat
+from axo_core.rollouts.agents.conversation import ChatFormat
+from axo_core.rollouts.agents.tools import UnknownToolError, Workspace
 from axo_core.rollouts.engines import Engine, Request, Turn
 from axo_core.rollouts.episodes import Episode
 from axo_core.rollouts.options import RolloutOptions
-from axo_core.rollouts.tools import UnknownToolError, Workspace
 
 logger = logging.getLogger(__name__)
 # The seconds for which a turn waits for all replies. Within them, timing has no say in what shares a batch.

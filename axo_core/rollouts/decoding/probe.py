@@ -14,8 +14,8 @@ from axo_core.model.probes.tools import random_tokens, relative_error, tolerance
 from axo_core.model.structure import device_of, model_name, routes_across_tokens, text_config
 from axo_core.model.watch import ProbedState, settings_of
 from axo_core.parallel.ranks import Ranks
-from axo_core.rollouts.batches import MOST_PREFILL_TOKENS
-from axo_core.rollouts.decoders import (
+from axo_core.rollouts.decoding.batches import MOST_PREFILL_TOKENS
+from axo_core.rollouts.decoding.decoders import (
     Decoder,
     FixedBatchDecoder,
     LeftPaddedDecoder,
@@ -23,8 +23,8 @@ from axo_core.rollouts.decoders import (
     SharedPrefixDecoder,
     UncachedDecoder,
 )
-from axo_core.rollouts.prefix_tree import Prompt
-from axo_core.rollouts.projections import direct_projections
+from axo_core.rollouts.decoding.prefix_tree import Prompt
+from axo_core.rollouts.decoding.projections import direct_projections
 
 _FASTEST_FIRST = (SharedPrefixDecoder, LeftPaddedDecoder, OwnCacheDecoder, FixedBatchDecoder, UncachedDecoder)
 _STEPS = 4

@@ -5,6 +5,8 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import chain
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -24,18 +26,19 @@ from axo_core.model.structure import (
     unwrapped,
 )
 from axo_core.parallel.ranks import Ranks, failing_together
-from axo_core.rollouts.batches import CACHED_TOKENS, Group, plan_batches
-from axo_core.rollouts.decoder_probe import choose_decoder, require_numbers
-from axo_core.rollouts.decoders import Decoder, attention_hooked
-from axo_core.rollouts.lockstep import meet_peers
-from axo_core.rollouts.prefix_tree import Indices, Prompt
-from axo_core.rollouts.projections import direct_projections
-from axo_core.rollouts.token_choice import Sampling, stream_key
+from axo_core.rollouts.decoding.batches import CACHED_TOKENS, Group, plan_batches
+from axo_core.rollouts.decoding.decoders import Decoder, attention_hooked
+from axo_core.rollouts.decoding.lockstep import meet_peers
+from axo_core.rollouts.decoding.prefix_tree import Indices, Prompt
+from axo_core.rollouts.decoding.probe import choose_decoder, require_numbers
+from axo_core.rollouts.decoding.projections import direct_projections
+from axo_core.rollouts.decoding.token_choice import Sampling, stream_key
 
 # To learn which sequences have finished is a host sync, so an accelerator is asked only now and then.
 _STEPS_BETWEEN_LOOKS = {"cpu": 1}
 _STEPS_ON_ACCELERATOR = 16
-FILLER = (0, 0)  # the prompt of a rank that has nothing left to sample
+_FILLER = (0, 0)  # the prompt of a rank that has nothing left to sample
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -104,16 +107,12 @@ def generate(
     copies = 1 if temperature == 0 else num_generations
     loop = TokenLoop(sampling, stops, frozenset([max_new_tokens]), ranks)
     with decoding(model, max(map(len, checked), default=0) + max_new_tokens, ranks) as kind:
-        waiting = plan_batches(checked, copies, max_new_tokens, kind, max_cached_tokens)
-        while ranks.any(bool(waiting)):
-            if not waiting:
-                loop.keep_in_step(kind(model, [FILLER], np.zeros(1, np.int64), loop.steps))
-                continue
-            for index, completion in sample_batch(model, kind, loop, waiting.pop(0), seeds):
+        batches = plan_batches(checked, copies, max_new_tokens, kind, max_cached_tokens)
+        for batch in loop.in_lockstep(batches, model, kind):
+            for index, completion in sample_batch(model, kind, loop, batch, seeds):
                 groups[index].append(completion)
 
-    logprobs = (logprob for group in groups for completion in group for logprob in completion.logprobs)
-    require_numbers(model, all(map(math.isfinite, logprobs)), ranks)
+    check_logprobs(model, chain.from_iterable(groups), ranks)
     return [group * (num_generations // copies) for group in groups]
 
 
@@ -152,9 +151,14 @@ class TokenLoop:
         results = zip(*self._decode(decoder, stream_keys, np.array(rooms)), rooms, strict=True)
         return [self._completion(tokens[:room], logprobs[:room]) for tokens, logprobs, room in results]
 
-    def keep_in_step(self, decoder: Decoder) -> None:
-        """Decode one sequence for as long as another rank has any."""
-        self.run(decoder, [0], [0])
+    def in_lockstep(self, batches: Sequence[T], model: nn.Module, kind: Callable[..., Decoder]) -> Iterator[T]:
+        """This rank's batches. After them it decodes one sequence, for as long as another rank has any."""
+        waiting = list(batches)
+        while self.ranks.any(bool(waiting)):
+            if waiting:
+                yield waiting.pop(0)
+            else:
+                self.run(kind(model, [_FILLER], np.zeros(1, np.int64), self.steps), [0], [0])
 
     def _decode(
         self, decoder: Decoder, stream_keys: list[int], rooms: Indices
@@ -205,6 +209,11 @@ def sample_batch(
     keys = [stream_key(seeds[group.place], group.prompt, number) for group, number in sequences]
     completions = loop.run(decoder, keys, [loop.steps + 1] * len(keys))
     return zip((group.place for group, _ in sequences), completions, strict=True)
+
+
+def check_logprobs(model: nn.Module, completions: Iterable[Completion], ranks: Ranks) -> None:
+    logprobs = (logprob for completion in completions for logprob in completion.logprobs)
+    require_numbers(model, all(map(math.isfinite, logprobs)), ranks)
 
 
 def ranks_in_lockstep(model: nn.Module, ranks: Ranks | None) -> Ranks:

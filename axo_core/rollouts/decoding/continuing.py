@@ -13,9 +13,9 @@ from axo_core.attention.segments import Segments
 from axo_core.data.layouts import common_length
 from axo_core.devices import to_device
 from axo_core.model.patches.attention_function import PackedCall
-from axo_core.rollouts.decoders import SharedPrefixDecoder
-from axo_core.rollouts.prefix_cache import PrefixCache
-from axo_core.rollouts.prefix_tree import Indices, PrefixTree, Prompt
+from axo_core.rollouts.decoding.decoders import SharedPrefixDecoder
+from axo_core.rollouts.decoding.prefix_cache import PrefixCache
+from axo_core.rollouts.decoding.prefix_tree import Indices, PrefixTree, Prompt
 
 
 @dataclass(frozen=True)

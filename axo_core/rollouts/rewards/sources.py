@@ -18,9 +18,9 @@ from axo_core.checkpoint.model_files import ADAPTER_CONFIG
 from axo_core.data.summary import excerpt
 from axo_core.extras import require_extra
 from axo_core.model.frozen import placed
-from axo_core.rollouts import answers
-from axo_core.rollouts.reward_model import RewardModel
-from axo_core.rollouts.rewards import RewardFunction, Rewards
+from axo_core.rollouts.rewards import answers
+from axo_core.rollouts.rewards.functions import RewardFunction, Rewards
+from axo_core.rollouts.rewards.model import RewardModel
 
 BUILT_IN: dict[str, RewardFunction] = {"exact_match": answers.exact_match, "math": answers.math}
 _KINDS = f"{', '.join(BUILT_IN)}, file.py:function, or a reward model's folder or Hub name"

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from axo_core.rollouts.micro_batches import Rollout
-from axo_core.rollouts.rewards import Floats
+from axo_core.rollouts.rewards.functions import Floats
 
 _MOST_ROUNDING = 0.5
 _LEAST_LIMIT, _LEAST_LIMIT_IN_HALF = 1e-3, 0.1  # in half precision, trained weights round worse than a checkpoint's

@@ -20,8 +20,8 @@ from axo_core.devices import to_device
 from axo_core.model.patches.attention_function import PackedCall, PackingError, register
 from axo_core.model.patches.attention_hooks import AttentionHooks
 from axo_core.model.structure import base_model, device_of, text_config
-from axo_core.rollouts.prefix_cache import PrefixCache
-from axo_core.rollouts.prefix_tree import Indices, PrefixTree, Prompt
+from axo_core.rollouts.decoding.prefix_cache import PrefixCache
+from axo_core.rollouts.decoding.prefix_tree import Indices, PrefixTree, Prompt
 
 _LAST = slice(-1, None)
 
@@ -76,8 +76,7 @@ class Decoder(ABC):
 def attention_hooked(model: nn.Module) -> Iterator[None]:
     """Let a call of the model bring its own attention. A model that trains on packed batches already does."""
     register()
-    is_hooked = any("_axo_hooks" in vars(module) for module in model.modules())
-    hooks = None if is_hooked else AttentionHooks(model)
+    hooks = None if AttentionHooks.on(model) else AttentionHooks(model)
     try:
         yield
     finally:

@@ -7,14 +7,16 @@ from transformers import PreTrainedTokenizerBase
 
 from axo_core.batch.seeding import OwnGenerators
 from axo_core.data.arrow import as_python
-from axo_core.data.chat.messages import Message, as_turns, is_empty, read_tools, unmarked
+from axo_core.data.chat.messages import Message, is_empty, unmarked
+from axo_core.data.chat.tools import read_tools
+from axo_core.data.chat.turns import as_turns
 from axo_core.data.example import Row, Tokens
-from axo_core.rollouts.agent import Play
-from axo_core.rollouts.conversation import ChatFormat
+from axo_core.rollouts.agents.agent import Play
+from axo_core.rollouts.agents.conversation import ChatFormat
+from axo_core.rollouts.agents.tools import Toolbox
 from axo_core.rollouts.engines import Request
 from axo_core.rollouts.episodes import Episode
-from axo_core.rollouts.rewards import RolloutError, blaming
-from axo_core.rollouts.tools import Toolbox
+from axo_core.rollouts.users_code import RolloutError, blaming
 
 NO_PROMPT: list[Message] = [{"role": "user", "content": ""}]  # for an environment to write in
 

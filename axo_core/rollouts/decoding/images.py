@@ -3,10 +3,10 @@
 Such a prompt has image ids in the place of its images' tokens, so it is sorted, shared and seeded by their content.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,18 +18,24 @@ from axo_core.data.media.spans import ImageSpan
 from axo_core.devices import to_device
 from axo_core.loss.runner import Runner
 from axo_core.model.patches.images import ImageHook
-from axo_core.rollouts.batches import CACHED_TOKENS, plan_batches
-from axo_core.rollouts.decoder_probe import require_numbers
-from axo_core.rollouts.decoders import (
+from axo_core.rollouts.decoding.batches import CACHED_TOKENS, plan_batches
+from axo_core.rollouts.decoding.decoders import (
     Decoder,
     LeftPaddedDecoder,
     OwnCacheDecoder,
     SharedPrefixDecoder,
     UncachedDecoder,
 )
-from axo_core.rollouts.decoding import FILLER, Completion, TokenLoop, decoding, ranks_in_lockstep, sample_batch
-from axo_core.rollouts.prefix_tree import Indices, Prompt
-from axo_core.rollouts.token_choice import Sampling
+from axo_core.rollouts.decoding.generation import (
+    Completion,
+    TokenLoop,
+    check_logprobs,
+    decoding,
+    ranks_in_lockstep,
+    sample_batch,
+)
+from axo_core.rollouts.decoding.prefix_tree import Indices, Prompt
+from axo_core.rollouts.decoding.token_choice import Sampling
 
 
 @dataclass(frozen=True)
@@ -52,18 +58,13 @@ class ImageEngine:
         with decoding(model, max(map(len, prompts), default=0) + self.room, ranks) as for_text:
             is_cached = for_text in _WITH_IMAGES and (packs or not for_text.shares_prefixes)
             kind = _WITH_IMAGES[for_text] if is_cached else _Uncached
-            waiting = plan_batches(prompts, copies, self.room, kind, CACHED_TOKENS)
-            while ranks.any(bool(waiting)):
-                batch = waiting.pop(0) if waiting else []
+            batches = plan_batches(prompts, copies, self.room, kind, CACHED_TOKENS)
+            for batch in loop.in_lockstep(batches, model, partial(kind, images=Images({}))):
                 files = {span.key: span.file for group in batch for span in spans[group.place]}
                 decoder = partial(kind, images=Images({key: reader.inputs(x.pixels()) for key, x in files.items()}))
-                if not batch:
-                    loop.keep_in_step(decoder(model, [FILLER], np.zeros(1, np.int64), loop.steps))
-                    continue
                 for index, completion in sample_batch(model, decoder, loop, batch, seeds):
                     groups[index].append(completion)
-        logprobs = (logprob for group in groups for completion in group for logprob in completion.logprobs)
-        require_numbers(model, all(map(math.isfinite, logprobs)), ranks)
+        check_logprobs(model, chain.from_iterable(groups), ranks)
         return groups
 
 

@@ -12,8 +12,14 @@ from torch import Tensor
 
 from axo_core.attention.blocks import Rule
 from axo_core.devices import to_device
-from axo_core.rollouts.narrow_attention import Part, attend_narrowly, is_narrow, spans_of_rows, suits_narrow_attention
-from axo_core.rollouts.prefix_tree import Indices, PrefixTree
+from axo_core.rollouts.decoding.narrow_attention import (
+    Part,
+    attend_narrowly,
+    is_narrow,
+    spans_of_rows,
+    suits_narrow_attention,
+)
+from axo_core.rollouts.decoding.prefix_tree import Indices, PrefixTree
 
 # A further call of attention costs about as much as this many masked pairs of a sequence and a key.
 _CALL_IN_PAIRS = {"cpu": 6144}

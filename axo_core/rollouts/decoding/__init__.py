@@ -1,0 +1,1 @@
+"""Draws tokens from a model, with each shared prefix computed and held once."""

@@ -1,0 +1,1 @@
+"""Samplers other than the model itself, and the check that they have its weights."""

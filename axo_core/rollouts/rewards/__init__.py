@@ -1,0 +1,1 @@
+"""Finds the reward functions, shows them the episodes, and checks what they return."""
