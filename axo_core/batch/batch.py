@@ -75,6 +75,11 @@ class Batch(dict[str, Any]):
         return "pair_roles" in self
 
     @property
+    def response_scores(self) -> list[tuple[float, ...]]:
+        """For each group of a packed batch, the data's score for each of its responses. A pair has 1 and 0."""
+        return self.segments.scores
+
+    @property
     def has_images(self) -> bool:
         """Whether it comes from data with images. Its own samples may have none."""
         return isinstance(self.get("images"), Images)

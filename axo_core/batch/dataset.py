@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from axo_core.data.arrow import column_values, list_lengths
+from axo_core.data.arrow import column_values, has_transform, list_lengths
 from axo_core.data.example import Row
 from axo_core.data.layouts import layout_of
 
@@ -56,7 +56,7 @@ def get_dataset_lengths(dataset: Rows) -> NDArray[np.int64]:
         dataset = dataset.dataset
     if not hasattr(dataset, "__len__") or isinstance(dataset, Mapping | str):
         raise ValueError(f"Lengths need a dataset with a size and indexed rows, not a {type(dataset).__name__}.")
-    if not isinstance(dataset, datasets.Dataset) or dataset.format["type"] == "custom":
+    if not isinstance(dataset, datasets.Dataset) or has_transform(dataset):
         return _whole([_row_length(dataset[i]) for i in range(len(dataset))])
     names = dataset.column_names
     if len(dataset) == 0:

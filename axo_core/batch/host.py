@@ -13,7 +13,7 @@ _COPY = "_axo_host_copy"
 
 def remember_host_copies(on_host: Mapping[str, object], on_device: Mapping[str, object]) -> None:
     """Call it just after a batch has been moved."""
-    for name in _NAMES:
+    for name in () if torch.is_inference_mode_enabled() else _NAMES:  # in which tensors have no version
         before, after = on_host.get(name), on_device.get(name)
         if isinstance(before, Tensor) and isinstance(after, Tensor) and before.is_cpu and not after.is_cpu:
             setattr(after, _COPY, (before, after._version))

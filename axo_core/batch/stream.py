@@ -7,27 +7,23 @@ replicas end together without a message, and one small state resumes the stream 
 import struct
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
-from itertools import chain, islice, pairwise
+from itertools import islice
 from typing import Any
 
-import datasets
 import numpy as np
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from axo_core.batch.dataset import Bin, Rows
-from axo_core.batch.seeding import OwnGenerators, mixed_seed
-from axo_core.data.layouts import GROUP, SAMPLE, layout_of
-from axo_core.data.length_limit import EARLIER_LIMIT, best_and_worst, check_limit, fit_row
+from axo_core.batch.stream_rows import fitted, read_rows, usable_workers
+from axo_core.data.example import NewRow
+from axo_core.data.layouts import layout_of
+from axo_core.data.length_limit import EARLIER_LIMIT, check_limit
 from axo_core.data.summary import Summary
 from axo_core.packing.buffer import Buffer
 
 _STATES_KEPT = 1024  # batches by which reading may be ahead of training
-Row = dict[str, Any]
-_CHUNK = 64  # rows that a worker sends at once
-_HOPELESS = 10_000  # rows in a row that are all dropped before an endless stream is given up on
 
 
 @dataclass(frozen=True)
@@ -114,9 +110,8 @@ class PackedStream(IterableDataset[list[Bin]]):
             self._batches += 1
             if not self._reported:  # at once, since the stream may never end
                 self.report()
-            yield [Bin(rows) for rows in bins[self.settings.replica :: self.settings.replicas]] or [
-                Bin(example=bins[0][0])
-            ]
+            own = bins[self.settings.replica :: self.settings.replicas]
+            yield [Bin(rows) for rows in own] or [Bin(example=bins[0][0])]
         self.report()
 
     def _beginning(self) -> _Place:
@@ -124,7 +119,7 @@ class PackedStream(IterableDataset[list[Bin]]):
 
     def _steps(
         self, start: _Place, summary: Summary, compare: Callable[[int], None] | None
-    ) -> Iterator[tuple[list[list[Row]], _Place]]:
+    ) -> Iterator[tuple[list[list[NewRow]], _Place]]:
         """All replicas' bins for each batch, and the place after it."""
         settings, wanted = self.settings, self.settings.bins * self.settings.replicas
         options = self.loader_options if start.workers else {}
@@ -152,9 +147,9 @@ class PackedStream(IterableDataset[list[Bin]]):
 class _Feed:
     """Numbers the samples, and keeps the buffer full of them."""
 
-    def __init__(self, samples: Iterator[Row], settings: StreamSettings) -> None:
+    def __init__(self, samples: Iterator[NewRow], settings: StreamSettings) -> None:
         self.samples, self.read, self.checksum = samples, 0, 0
-        self.buffer: Buffer[tuple[int, Row]] = Buffer(
+        self.buffer: Buffer[tuple[int, NewRow]] = Buffer(
             settings.capacity, settings.bin_size, settings.buffer_size, settings.sequential
         )
 
@@ -174,11 +169,11 @@ class _Feed:
         while not self.buffer.is_full and (row := next(self.samples, None)) is not None:
             self._count(row, keep=True)
 
-    def take(self) -> list[Row]:
+    def take(self) -> list[NewRow]:
         self.fill()
         return [row for _, row in self.buffer.take()] if self.buffer.items else []
 
-    def _count(self, row: Row, keep: bool) -> None:
+    def _count(self, row: NewRow, keep: bool) -> None:
         ids = layout_of(row).tokens(row)
         try:  # struct converts a list faster than numpy does
             tokens = struct.pack(f"<{len(ids)}i", *ids) if isinstance(ids, list) else np.asarray(ids, "<i4").tobytes()
@@ -190,7 +185,7 @@ class _Feed:
         self.read += 1
 
 
-def _spread(bins: list[list[Row]], replicas: int) -> list[list[Row]]:
+def _spread(bins: list[list[NewRow]], replicas: int) -> list[list[NewRow]]:
     """At the stream's end, split bins so that no replica goes empty while there are samples enough."""
     while len(bins) < replicas and len(fullest := max(bins, key=len)) > 1:
         half = len(fullest) // 2
@@ -215,87 +210,3 @@ class StreamLoader(DataLoader[list[Bin]]):
         if self.length is None:
             raise TypeError("A stream has no length.")
         return self.length
-
-
-def usable_workers(source: Rows, wanted: int) -> int:
-    """Only a `datasets` stream is known to share its rows out among workers; another might give each of them all."""
-    return min(wanted, source.num_shards if isinstance(source, datasets.IterableDataset) else 1)
-
-
-def read_rows(source: Rows, epoch: int, seed: int, workers: int, **loader_options: Any) -> Iterator[object]:
-    """One pass over `source`, read here or by `workers` others, in an order that any rank or restart reproduces."""
-    if hasattr(source, "set_epoch"):
-        source.set_epoch(epoch)
-    chunks = _Chunks(source, seed, epoch)
-    if not workers:
-        return chain.from_iterable(chunks)
-    loader = DataLoader(
-        chunks, batch_size=None, collate_fn=list, num_workers=workers, generator=torch.Generator(), **loader_options
-    )
-    return chain.from_iterable(loader)
-
-
-def fitted(
-    rows: Iterator[object], max_seq_length: int, strategy: str, summary: Summary, pairs: bool, suffixes: bool = False
-) -> Iterator[Row]:
-    """The samples that `strategy` makes of `rows`. `summary` counts what is lost."""
-    for number, row in enumerate(rows):
-        where = f"row {number} of the stream"
-        if isinstance(row, Mapping) and layout_of(row) is GROUP:
-            summary.read += 1
-            kept = best_and_worst(dict(row), summary, where, suffixes) if pairs else [dict(row)]
-            yield from (piece for each in kept for piece in fit_row(each, max_seq_length, strategy, summary, where))
-            continue
-        if not isinstance(row, Mapping) or row.get("input_ids") is None:
-            found = f"has the columns {', '.join(map(str, row))}" if isinstance(row, Mapping) else "is not a mapping"
-            raise ValueError(
-                f"{where} {found}, and packing needs `input_ids`. Tokenise the stream, for example with its `map`."
-            )
-        if np.ndim(row["input_ids"][:1]) != 1:
-            raise ValueError(f"{where} holds a batch of `input_ids`. Yield one sample a row, as a flat list of ids.")
-        for sample in _samples(dict(row), max_seq_length):
-            summary.read += 1
-            if not len(sample["input_ids"]):
-                summary.drop("no tokens", where)
-                continue
-            try:
-                pieces = fit_row(sample, max_seq_length, strategy, summary, where)
-            except ValueError as error:
-                raise ValueError(f"{where}: {error}") from None
-            yield from pieces
-        if summary.read >= _HOPELESS:
-            summary.require_samples("the stream")
-    if summary.read:
-        summary.require_samples("the stream")
-
-
-def _samples(row: Row, max_seq_length: int) -> list[Row]:
-    """A row that arrived packed stays whole if it fits. Otherwise the limit applies to each sample in it."""
-    if len(row["input_ids"]) <= max_seq_length or row.get("position_ids") is None or layout_of(row).is_group:
-        return [row]
-    row = SAMPLE.without_padding(row)  # whose positions would look like restarts
-    bounds = [0, *(np.flatnonzero(np.diff(row["position_ids"]) <= 0) + 1), len(row["input_ids"])]
-    per_token = SAMPLE.per_token_columns(row)
-    return [row | {name: row[name][start:stop] for name in per_token} for start, stop in pairwise(bounds)]
-
-
-class _Chunks(IterableDataset[list[object]]):
-    """A source's rows. It draws from global generators of its own, so its shuffle depends on seed and epoch alone."""
-
-    def __init__(self, source: Rows, seed: int, epoch: int) -> None:
-        self.source, self.seed, self.epoch = source, seed, epoch
-
-    def __iter__(self) -> Iterator[list[object]]:
-        generators, rows = OwnGenerators(mixed_seed(self.seed, self.epoch)), self._rows()
-        while True:
-            with generators:
-                chunk = list(islice(rows, _CHUNK))
-            if not chunk:
-                return
-            yield chunk
-
-    def _rows(self) -> Iterator[object]:
-        if hasattr(self.source, "__iter__"):
-            yield from self.source
-        else:
-            yield from (self.source[index] for index in range(len(self.source)))

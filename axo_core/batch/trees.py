@@ -6,12 +6,11 @@ import datasets
 import numpy as np
 
 from axo_core.batch.dataset import Rows
-from axo_core.data.arrow import arrow_parts
 from axo_core.data.example import Ints, Row
 from axo_core.data.layouts import SAMPLE, common_length, layout_of
 from axo_core.data.media.spans import SPANS, keyed_tokens, spans_of
 from axo_core.data.tokenised import with_masks_applied
-from axo_core.data.vocabulary import is_readable
+from axo_core.data.vocabulary import column_of, is_readable
 from axo_core.packing.forest import Forest
 
 _Sample = tuple[Ints, int]  # its ids, and the tokens that it costs
@@ -28,7 +27,7 @@ def forest_of(dataset: Rows, shares: bool, column: str | None) -> Forest:
         )
     ids = None
     if column is not None and is_table:
-        ids = [value for part in arrow_parts(dataset, [column]) for value in part[column].to_pylist()]
+        ids = column_of(dataset, column)
     elif column is not None:
         ids = [np.asarray(dataset[index][column]).tolist() for index in range(len(dataset))]
     if not shares:

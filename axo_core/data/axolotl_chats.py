@@ -6,7 +6,6 @@ every answer, such as an empty block of reasoning, and it includes the end of a 
 
 import json
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -14,17 +13,19 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from axo_core.data.arrow import without_nulls
-from axo_core.data.chat.messages import Message, Tool, as_structure
+from axo_core.data.chat.messages import Message, Tool
 from axo_core.data.example import NewRow, Row
 from axo_core.data.layouts import common_length
+from axo_core.data.values import as_structure
 
 ROLES = {"human": "user", "gpt": "assistant"}
+NOTE = "axo_note"  # in a rewritten record: what the summary is to say of it
 # They share neither their first nor their last character, so one of them differs from a turn's text at each end.
 _PLACEHOLDERS = ("[[0]]", "zq0zq")
 _END_WITHIN = 3  # tokens after a turn's text
 _NEVER_STOPS = (
-    "No turn ends with the EOS token or one of eot_tokens, so, as in Axolotl, the model does not learn to stop. Name "
-    "the template's end of a turn in eot_tokens, and convert the config again."
+    "no turn ends with the EOS token or one of eot_tokens, so, as in Axolotl, the model does not learn to stop. Name "
+    "the template's end of a turn in eot_tokens, and convert the config again"
 )
 _THOUGHTS = (("<think>", "</think>"), ("<reasoning>", "</reasoning>"), ("<|begin_of_thought|>", "<|end_of_thought|>"))
 _SOLUTION = re.compile(r"<\|begin_of_solution\|>(.*?)<\|end_of_solution\|>", re.DOTALL)
@@ -79,9 +80,8 @@ class Chats:
             is_end = np.isin(ids, [_one_token(each, tokenizer) for each in spellings if each and each in text])
             mask[_trained_ends(is_end.tolist(), ends, choice or self.train_on_eos)] = 1
             has_ends = has_ends or bool(_trained_ends(is_end.tolist(), ends, "all"))
-        if not has_ends:
-            warnings.warn(_NEVER_STOPS, stacklevel=1)
-        return {"input_ids": ids, "assistant_masks": mask}
+        row = {"input_ids": ids, "assistant_masks": mask}
+        return row if has_ends else {**row, NOTE: _NEVER_STOPS}
 
     def pair(self, are_whole: bool, record: Row, tokenizer: PreTrainedTokenizerBase) -> NewRow:
         """The prompt and the two answers as text. If the sides `are_whole` conversations, the prompt starts them."""

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from axo_core.data.chat.messages import as_structure
 from axo_core.data.columns import Columns
 from axo_core.data.example import Row
 from axo_core.data.media.turns import column_images
 from axo_core.data.summary import Summary
+from axo_core.data.values import as_structure
 
 
 def with_axolotls_image(record: Row, columns: Columns, summary: Summary, where: str) -> Row:

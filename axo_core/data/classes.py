@@ -5,22 +5,26 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 from datasets import ClassLabel, Dataset
 
 from axo_core.data.arrow import as_python
-from axo_core.data.chat.messages import Chat, as_structure, as_text, as_turns, is_empty, read_messages, read_tools
-from axo_core.data.chat.template import Template
-from axo_core.data.columns import Layout
-from axo_core.data.encode import Draft, Encoder, as_record
+from axo_core.data.chat.messages import Chat, is_empty
+from axo_core.data.chat.tools import read_tools
+from axo_core.data.chat.turns import as_turns, read_messages
+from axo_core.data.columns import COMPARING, Layout
+from axo_core.data.drafts import Draft
+from axo_core.data.encode import Encoder
 from axo_core.data.example import NewRow, Row, Tokens
 from axo_core.data.label_column import LABEL, LabelledColumns
 from axo_core.data.marks import check_record, is_missing
 from axo_core.data.media.turns import column_images
 from axo_core.data.readers.features import ClassIndex
-from axo_core.data.shapes import read_prompt, with_context
+from axo_core.data.records import as_record, fields_of
+from axo_core.data.shapes import read_document, read_prompt, with_context
 from axo_core.data.summary import EMPTY_PROMPT, UnusableRow
+from axo_core.data.token_labels import tokens_of
 from axo_core.data.tokenised import read_tokens
+from axo_core.data.values import as_structure
 from axo_core.data.vocabulary import column_of
 
 _NUMBERS = re.compile(r"\s*\[[\d\s.,]+\]\s*")
@@ -47,8 +51,8 @@ class ClassEncoder(Encoder):
     def _drafts(self, where: str, record: object) -> list[Draft]:
         record = as_record(record)
         layout = self.columns.layout(tuple(record))
-        fields = {name: record[column] for name, column in layout.fields.items()}
-        if fields.keys() & {"rejected", "rejected_input_ids", "scores"}:
+        fields = fields_of(record, layout, self.columns.ignore)
+        if fields.keys() & COMPARING:
             raise ValueError("it compares responses, but a classifier takes one text with its label.")
         if column_images(fields) and layout.fields["images"] not in layout.kept.values():
             raise ValueError(
@@ -78,10 +82,7 @@ class ClassEncoder(Encoder):
             ids: Tokens = read_tokens(fields, train_all=True)[0]["input_ids"]
             return ids
         if shape == "text":
-            text = as_text(fields["text"], "text")
-            if not text.strip():
-                raise UnusableRow("the text is empty")
-            return np.array(self.tokenizer.encode(text, verbose=False), np.int32)
+            return tokens_of(read_document(fields), self.tokenizer, add_special_tokens=True)
         is_chat = shape == "messages"
         turns = read_messages(fields["messages"], "messages") if is_chat else read_prompt(fields)
         if "completion" in fields and not (turns and turns[-1]["role"] == "assistant"):
@@ -89,11 +90,8 @@ class ClassEncoder(Encoder):
         if all(map(is_empty, turns)):
             raise UnusableRow(EMPTY_PROMPT)
         chat = Chat(with_context(fields, turns), read_tools(fields.get("tools")), 0)
-        text = self.labeller(chat, "all").template.render(chat.messages, chat.tools)
-        return np.array(self.tokenizer.encode(text, add_special_tokens=False, verbose=False), np.int32)
-
-    def _note_endings(self, template: Template, train_on: str) -> None:
-        """Nothing is generated, so no stop token is added or missed."""
+        text = self.renderer.template(chat).render(chat.messages, chat.tools)
+        return tokens_of(text, self.tokenizer)
 
     def _check(self, row: Row, where: str) -> None:
         """No token is a target, so one token is text enough."""

@@ -52,6 +52,7 @@ _NAMES = {
 }
 _FIELD_OF = {name: field for field, names in _NAMES.items() for name in names}
 _VENDORS = ("contents", "preferred_output", "non_preferred_output")  # vendors.py renames these
+COMPARING = frozenset({"rejected", "rejected_input_ids", "scores"})  # any of these fields makes a pair or a group
 _CONTEXT = ("system", "history", "tools", "images")
 # In order of precedence: the fields that make a shape, and those that it also reads.
 _SHAPES = (
@@ -216,7 +217,7 @@ class Columns:
                 fields = {field: _only(field, found[field]) for field in (*needed, *optional) if field in found}
                 kept = {name: _find(name, names, "keep_columns") for name in self.keep}
                 kept |= {name: name for name in TEACHER_COLUMNS if shape == "tokens" and name in names}
-                if fields.keys() & {"rejected", "rejected_input_ids", "scores"} and "margin" in names:
+                if fields.keys() & COMPARING and "margin" in names:
                     kept["margin"] = "margin"
                 used = {*fields.values(), *kept.values()}
                 used |= {name for name in names if plain_name(name) in self._reached}

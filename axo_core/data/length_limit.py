@@ -1,8 +1,7 @@
-"""Fits tokenised rows to a run: samples to its length limit, and scored groups to the pairs that it compares."""
+"""Fits tokenised rows to a run's length limit."""
 
 import sys
 from collections.abc import Callable, Iterator
-from itertools import islice
 from numbers import Integral
 
 import numpy as np
@@ -11,11 +10,10 @@ from datasets import Dataset
 from numpy.typing import NDArray
 
 from axo_core.data.arrow import arrow_parts, has_transform
-from axo_core.data.cache import cached_dataset, dataset_digest
-from axo_core.data.example import NewRow, Row
-from axo_core.data.layouts import GROUP, layout_of
+from axo_core.data.derived import derived_dataset, remade
+from axo_core.data.example import NewRow
+from axo_core.data.layouts import layout_of
 from axo_core.data.media.spans import spans_of, within_limit
-from axo_core.data.suffixes import with_suffixes
 from axo_core.data.summary import Summary
 
 STRATEGIES = ("drop", "truncate", "split", "raise")
@@ -27,7 +25,6 @@ EARLIER_LIMIT = (
 )
 _MASKS = ("attention_mask", "rejected_attention_mask")
 _TITLE = "the dataset"
-BATCH_ROWS = 256
 
 
 def sample_limit(max_seq_length: int | None, context: int | None) -> int:
@@ -68,20 +65,11 @@ def fit_dataset(dataset: Dataset, max_seq_length: int, strategy: str) -> Dataset
         fitted = dataset.select(np.delete(np.arange(len(dataset)), too_long), keep_in_memory=True)
     else:
         batches = remade(dataset, pieces) if has_transform(dataset) else _with_rows_replaced(dataset, too_long, pieces)
-        inputs = [dataset_digest(dataset), max_seq_length, strategy]
-        fitted, summary, _ = cached_dataset(inputs, batches, summary, _TITLE)
-        fitted.info.description = dataset.info.description
+        fitted, summary = derived_dataset(dataset, [max_seq_length, strategy], batches, summary, _TITLE)
         if not has_transform(dataset):
             fitted.set_format(**{key: dataset.format[key] for key in ("type", "columns", "output_all_columns")})
     summary.report(f"Fitted {_TITLE} to max_seq_length={max_seq_length}")
     return fitted
-
-
-def remade(dataset: Dataset, pieces: Callable[[int, NewRow], list[NewRow]]) -> Iterator[list[NewRow]]:
-    """Batches of what `pieces` makes of every row, which it gets as plain Python or as a transform gives it."""
-    rows = enumerate(dataset if has_transform(dataset) else dataset.with_format(None))
-    for batch in iter(lambda: list(islice(rows, BATCH_ROWS)), []):
-        yield [piece for index, row in batch for piece in pieces(index, row)]
 
 
 def _with_rows_replaced(
@@ -161,24 +149,3 @@ def _refusal(size: int, max_seq_length: int, count: int = 1) -> str:
         f"has {size:,} tokens, more than max_seq_length={max_seq_length}{others}. "
         'Raise max_seq_length, or set excess_length_strategy to "truncate", "split" or "drop".'
     )
-
-
-def best_and_worst(row: Row, summary: Summary, where: str, suffixes: bool = False) -> list[NewRow]:
-    """The pair, or nothing. `summary` counts a group that is dropped."""
-    try:
-        pair = GROUP.as_pair(with_suffixes(row) if suffixes else row)
-    except ValueError as error:
-        raise ValueError(f"{where}: {error}") from None
-    if pair is None:
-        summary.drop("all its scores are equal", where)
-    return [] if pair is None else [pair]
-
-
-def as_pairs(dataset: Dataset, name: str, suffixes: bool = False) -> Dataset:
-    """A dataset of scored groups as one of pairs, from the cache if it is there."""
-    summary = Summary(read=len(dataset))
-
-    batches = remade(dataset, lambda index, row: best_and_worst(row, summary, f"group {index} of {name}", suffixes))
-    pairs, summary, _ = cached_dataset([dataset_digest(dataset), "pairs", name, suffixes], batches, summary, name)
-    summary.report(f"Cut {name} to its best and worst responses")
-    return pairs

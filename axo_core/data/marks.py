@@ -48,14 +48,14 @@ def is_trained(fields: Row) -> bool | None:
     answers = []
     for key, value in fields.items():
         kind = _kind(key)
-        if kind == "switch" and not _is_blank(value):
+        if kind == "switch" and not is_blank(value):
             if _number(value) not in (0, 1):
                 raise ValueError(
                     f"the {key} must be 0 or 1, but is {excerpt(value)}. The loss weighs all trained tokens alike. "
                     + _advice(key)
                 )
             answers.append(_number(value) == (plain_name(key) not in _INVERTED))
-        elif kind == "not followed" and not _is_blank(value):
+        elif kind == "not followed" and not is_blank(value):
             raise ValueError(f"{key}={excerpt(value)} would not be applied. Write train: true or false. {_advice(key)}")
     return all(answers) if answers else None
 
@@ -63,14 +63,14 @@ def is_trained(fields: Row) -> bool | None:
 def check_nothing_is_unread(fields: Row) -> None:
     """Refuse a turn that holds content under a key that does not reach the template."""
     for key, value in fields.items():
-        if _UNREAD_IN_A_TURN.fullmatch(plain_name(key)) and not _is_blank(value):
+        if _UNREAD_IN_A_TURN.fullmatch(plain_name(key)) and not is_blank(value):
             raise ValueError(f"what is under {key!r} would be left out of the conversation. {_advice(key)}")
 
 
 def untrained_by_detail(fields: Row, text: str) -> list[Span] | None:
     """The characters that Axolotl's `train_detail`, if given, does not train. Its ranges include their `end_offset`."""
     key = next((key for key in _DETAIL if fields.get(key) is not None), None)
-    if key is None or (_is_blank(fields[key]) and is_trained(fields)):
+    if key is None or (is_blank(fields[key]) and is_trained(fields)):
         return None
     trained: list[Span] = []
     untrained: list[Span] = []
@@ -100,7 +100,7 @@ def check_record(record: Row, unused: Collection[str], is_chat: bool) -> None:
     """Drop a record that one of its `unused` columns excludes, and refuse one that asks for more than that."""
     for column in unused:
         value = record[column]
-        if is_chat and _MEDIA.fullmatch(plain_name(column)) and not _is_blank(value):
+        if is_chat and _MEDIA.fullmatch(plain_name(column)) and not is_blank(value):
             raise ValueError(
                 f"the column {column!r} would be left out, since only text can be trained. {_advice(column)}"
             )
@@ -117,7 +117,7 @@ def check_record(record: Row, unused: Collection[str], is_chat: bool) -> None:
 def _changes_loss(column: str, value: object) -> bool:
     """Whether a record's column asks for anything but training that record in the usual way."""
     name, kind = plain_name(column), _kind(column)
-    if kind is None or _is_blank(value):
+    if kind is None or is_blank(value):
         return False
     if name == "loss" and str(value).lower() not in _NUMBERS:  # a loss that was measured
         return False
@@ -173,7 +173,7 @@ def _number(value: Any) -> float | None:
         return None
 
 
-def _is_blank(value: object) -> bool:
+def is_blank(value: object) -> bool:
     if isinstance(value, str):
         return value.strip() in ("", "[]", "{}")
     if isinstance(value, Mapping) or is_list(value):
@@ -215,8 +215,8 @@ def checked_row(row: Row, where: str = "A sample") -> Row:
             raise ValueError(
                 f"{where} has {column}={value}, which marks its answer as a bad one, and the built-in loss would "
                 "learn that answer. Train with objective='kto', remove such samples, or read the column in a loss of "
-                "your own. If it means "
-                "something else, remove the column, or in `axo train` name it in ignore_keys and not in keep_columns."
+                "your own. If it means something else, remove the column, or in `axo train` name it in ignore_keys "
+                "and not in keep_columns."
             )
         if column != "weight" and _changes_loss(column, value) and not _repeats_labels(row, value):
             raise ValueError(

@@ -16,6 +16,7 @@ from axo_core.data.example import Row
 from axo_core.data.readers.files import Records
 from axo_core.data.readers.sources import Source, find_sources
 from axo_core.data.summary import Summary, announce, excerpt
+from axo_core.names import plural
 
 TRAIN_ON = ("auto", "assistant", "last", "all", "each_turn")
 _MOST_REPEATS = 10_000
@@ -134,7 +135,8 @@ class Mixture:
     def _report(self, chosen: list[NDArray[np.intp]]) -> None:
         totals = [int(self.targets[samples].sum()) for samples in chosen]
         lines = [
-            f"  {part.name}: {len(samples):,} samples, {total:,} trained tokens ({total / max(1, sum(totals)):.1%})"
+            f"  {part.name}: {plural(len(samples), 'sample')}, {plural(total, 'trained token')} "
+            f"({total / max(1, sum(totals)):.1%})"
             for part, samples, total in zip(self.parts, chosen, totals, strict=True)
         ]
         announce("Sources:", *lines)

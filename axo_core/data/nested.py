@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 
 from axo_core.data.arrow import as_python
-from axo_core.data.chat.messages import as_structure
 from axo_core.data.columns import Columns, column_holding, plain_name
 from axo_core.data.example import Row
 from axo_core.data.summary import Summary, excerpt
+from axo_core.data.values import as_structure
 
 _STEP = re.compile(r"[^.\[\]]+")
 

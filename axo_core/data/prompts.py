@@ -6,11 +6,14 @@ from itertools import takewhile
 
 import numpy as np
 
-from axo_core.data.chat.messages import Chat, Message, as_turns, is_empty, read_messages, read_tools, unmarked
+from axo_core.data.chat.messages import Chat, Message, is_empty, unmarked
 from axo_core.data.chat.template import Template
+from axo_core.data.chat.tools import read_tools
 from axo_core.data.chat.trained_text import Rendered
+from axo_core.data.chat.turns import as_turns, read_messages
 from axo_core.data.columns import Layout
-from axo_core.data.encode import OPENS_RECORD, TARGETS, Draft, Encoder, as_record
+from axo_core.data.drafts import Draft
+from axo_core.data.encode import OPENS_RECORD, TARGETS, Encoder
 from axo_core.data.example import NewRow, Row, Tokens
 from axo_core.data.layouts import COLUMNS, MASK_COLUMNS, SAMPLE, SUFFIX_COLUMNS
 from axo_core.data.length_limit import drop_reason
@@ -18,8 +21,10 @@ from axo_core.data.media.encode import with_images
 from axo_core.data.media.marks import IMAGE_MARK
 from axo_core.data.media.spans import spans_of
 from axo_core.data.media.turns import RecordImages, has_images
+from axo_core.data.records import as_record, reading
 from axo_core.data.shapes import read_prompt, with_context
 from axo_core.data.summary import EMPTY_PROMPT, UnusableRow
+from axo_core.data.token_labels import tokens_of
 from axo_core.data.tokenised import integers, read_tokens
 from axo_core.labels import IGNORE
 
@@ -31,7 +36,11 @@ class PromptEncoder(Encoder):
 
     def _drafts(self, where: str, record: object) -> list[Draft]:
         record = as_record(record)
-        row = _prompt_row(self, record) if self.trl is None else self.trl.tokenize(record, ())
+        row = (
+            _prompt_row(self, record)
+            if self.trl is None
+            else self.trl.tokenize(record, self.columns, self.summary, where)
+        )
         return [Draft(where, "prompt", {}, row=row)]
 
     def _rows(self, drafts: list[Draft], sequences: Iterator[tuple[Tokens, object]]) -> list[NewRow]:
@@ -69,7 +78,7 @@ class AnswerEncoder(Encoder):
 def _prompt_row(encoder: Encoder, record: Row) -> NewRow:
     layout = encoder.columns.prompt_layout(tuple(record))
     kept = {name: record[column] for name, column in layout.kept.items() if name not in _OF_TOKENS}
-    with encoder.reading(record, layout) as (fields, images):
+    with reading(record, layout, encoder.columns, encoder.images) as (fields, images):
         if images is None:
             return _text_row(encoder, layout, fields, kept)
         if "tokens" in layout.shape:
@@ -90,18 +99,17 @@ def _text_row(encoder: Encoder, layout: Layout, fields: Row, kept: Row) -> NewRo
     if layout.shape == "tokens":
         return {**kept, "prompt_ids": ids_before_answer(read_tokens(fields, train_all=False)[0])}
     chat = _chat(layout, fields)
-    ids = prompt_ids(chat, encoder.labeller(chat, "last").template)
+    ids = prompt_ids(chat, encoder.renderer.labeller(chat, "last").template)
     return {**kept, "prompt": [unmarked(turn) for turn in chat.messages], "prompt_ids": ids}
 
 
 def _row_with_images(encoder: Encoder, chat: Chat, images: RecordImages) -> NewRow:
     """In the `prompt` that reward functions get, each image is the text <image>."""
     assert encoder.images is not None
-    text = _asking(chat, encoder.labeller(chat, "last").template)
+    text = _asking(chat, encoder.renderer.labeller(chat, "last").template)
     rendered, placed = encoder.images.expanded(Rendered(text, []), images.files_in(chat.messages))
     turns = [unmarked(turn) | {"content": IMAGE_MARK.sub("<image>", turn["content"])} for turn in chat.messages]
-    ids = encoder.tokenizer.encode(rendered.text, add_special_tokens=False, verbose=False)
-    return with_images({"prompt": turns, "prompt_ids": np.array(ids, np.int32)}, placed)
+    return with_images({"prompt": turns, "prompt_ids": tokens_of(rendered.text, encoder.tokenizer)}, placed)
 
 
 def _chat(layout: Layout, fields: Row) -> Chat:
@@ -129,8 +137,7 @@ def _turns(layout: Layout, fields: Row) -> list[Message]:
 
 def prompt_ids(chat: Chat, template: Template) -> Tokens:
     """The tokens of a conversation that asks for the assistant's next turn."""
-    text = _asking(chat, template)
-    return np.array(template.tokenizer.encode(text, add_special_tokens=False, verbose=False), np.int32)
+    return tokens_of(_asking(chat, template), template.tokenizer)
 
 
 def _asking(chat: Chat, template: Template) -> str:

@@ -7,7 +7,7 @@ from axo_core.data.chat.messages import Chat
 from axo_core.data.chat.template import Template
 from axo_core.data.columns import Layout, plain_name
 from axo_core.data.example import Row
-from axo_core.data.marks import check_record, has_prompt, is_bad_answer
+from axo_core.data.marks import check_record, has_prompt, is_bad_answer, is_blank
 from axo_core.data.media.spans import spans_of
 from axo_core.data.media.turns import column_images
 from axo_core.data.shapes import Side
@@ -42,7 +42,8 @@ def check_unused(record: Row, layout: Layout) -> None:
 
 def refuse_other_media(record: Row, layout: Layout, sides: Sequence[Side]) -> None:
     for column in layout.unused:
-        mark = _MEDIA.fullmatch(plain_name(column)) and record[column] and first_spelled(sides, _PLACEHOLDER)
+        has_media = _MEDIA.fullmatch(plain_name(column)) and not is_blank(record[column])
+        mark = has_media and first_spelled(sides, _PLACEHOLDER)
         if mark:
             raise ValueError(f"{mark} stands for an item of the column {column!r}. {_OTHER_MEDIA}")
 

@@ -5,22 +5,13 @@ from collections.abc import Mapping
 from itertools import takewhile
 
 from axo_core.data.chat.gaps import has_gaps
-from axo_core.data.chat.messages import (
-    UNTRAINED,
-    Chat,
-    Message,
-    as_structure,
-    as_text,
-    as_turns,
-    is_empty,
-    read_messages,
-    read_tools,
-    system_text,
-    unmarked,
-)
+from axo_core.data.chat.messages import UNTRAINED, Chat, Message, is_empty, unmarked
+from axo_core.data.chat.tools import read_tools
+from axo_core.data.chat.turns import as_turns, read_messages, system_text
 from axo_core.data.example import Row
 from axo_core.data.layouts import checked_scores
 from axo_core.data.summary import EMPTY_PROMPT, EMPTY_RESPONSE, IDENTICAL, UnusableRow, excerpt
+from axo_core.data.values import as_structure, as_text
 
 Side = Chat | str
 _SPEAKER = re.compile(r"[#\s]*\w+:")
@@ -29,10 +20,7 @@ _SPEAKER = re.compile(r"[#\s]*\w+:")
 def read_sides(shape: str, fields: Row) -> tuple[Side, ...]:
     """The one sequence that a record stands for, or one for each of its responses."""
     if shape == "text":
-        text = as_text(fields["text"], "text")
-        if not text.strip():
-            raise UnusableRow("the text is empty")
-        return (text,)
+        return (read_document(fields),)
     if is_scored(shape, fields):
         return _group(fields)
     if shape == "preference":
@@ -43,15 +31,24 @@ def read_sides(shape: str, fields: Row) -> tuple[Side, ...]:
             messages += as_turns(fields["completion"], "assistant", "completion")
         messages, prompt_turns = with_context(fields, messages), 0
     else:
-        prompt = with_context(fields, read_prompt(fields))
+        asked = read_prompt(fields)
+        if "history" in fields:  # its exchanges are a conversation to learn, and those in a prompt are not
+            asked = [turn | {UNTRAINED: True} if turn["role"] == "assistant" else turn for turn in asked]
+        prompt = with_context(fields, asked)
         messages = prompt + as_turns(fields["completion"], "assistant", "completion")
-        # The earlier exchanges in `history` are a conversation to learn; those in a prompt are not.
         prompt_turns = 0 if "history" in fields else len(prompt)
     _require_answers(messages[prompt_turns:])
     opening = list(takewhile(lambda message: message["role"] != "assistant", messages))
     if opening and all(map(is_empty, opening)):
         raise UnusableRow(EMPTY_PROMPT)
     return (Chat(messages, read_tools(fields.get("tools")), prompt_turns),)
+
+
+def read_document(fields: Row) -> str:
+    text = as_text(fields["text"], "text")
+    if not text.strip():
+        raise UnusableRow("the text is empty")
+    return text
 
 
 def each_turn(chat: Chat) -> list[Chat]:

@@ -42,7 +42,8 @@ class SourceStream(TorchStream[Row]):
         """Whether a chat template applies to the first records of any source."""
         for part in self.parts:
             encoder = replace(self.encoder, columns=part.columns, train_on=part.train_on)
-            next(encoder.batches(part.files[0].records(part.columns, encoder.summary, self.encoding)))
+            records = part.files[0].records(part.columns, encoder.summary, self.encoding)
+            next(filter(None, encoder.batches(records)), None)
             if encoder.summary.has_chats:
                 return True
         return False
@@ -107,6 +108,7 @@ class _PreparedStream(TorchStream[Row]):
     def __iter__(self) -> Iterator[Row]:
         encoder = replace(self.encoder)  # with a summary of its own
         for rows in encoder.batches((f"the stream, row {i}", record) for i, record in enumerate(self.stream)):
+            encoder.summary.report_progress("the stream")
             yield from map(_as_lists, rows)
         encoder.summary.report("Prepared the stream")
 

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from axo_core.data.chat.messages import as_structure
 from axo_core.data.example import Ints, NewRow, Row, Tokens
 from axo_core.data.layouts import COLUMNS, GROUP, PAIR, REPLACED, SUFFIX_COLUMNS, SUFFIXES, common_length, layout_of
 from axo_core.data.summary import excerpt
 from axo_core.data.tokenised import integers
+from axo_core.data.values import as_structure
 from axo_core.labels import IGNORE
 
 

@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from dataclasses import dataclass, field
 
-from axo_core.names import printable
+from axo_core.names import plural, printable
 
 IDENTICAL = "the chosen and the rejected response are identical"
 EMPTY_PROMPT = "the prompt is empty"
@@ -71,23 +71,22 @@ class Summary:
 
     def __str__(self) -> str:
         dropped = self.drops.total()
-        lines = [
-            f"{_count(self.read)} read, {self.read - dropped:,} kept, {self.cuts.total():,} cut, {dropped:,} dropped"
-        ]
+        read = plural(self.read, "row")
+        lines = [f"{read} read, {self.read - dropped:,} kept, {self.cuts.total():,} cut, {dropped:,} dropped"]
         if self.tokens:
             shapes = ", ".join(f"{n:,} {name}" if len(self.shapes) > 1 else name for name, n in self.shapes.items())
-            samples = _count(self.shapes.total(), "sample")
+            samples = plural(self.shapes.total(), "sample")
             lines.append(f"{samples} ({shapes}), {self.tokens:,} tokens, {self.trained_tokens:,} trained")
         if self.images:
-            lines.append(f"{_count(self.images, 'image')}, which take {self.image_tokens:,} of the tokens")
+            lines.append(f"{plural(self.images, 'image')}, taking {self.image_tokens:,} of the tokens")
         for verb, counts in (("cut", self.cuts), ("dropped", self.drops), ("note on", self.notes)):
             for reason, count in counts.most_common(_MOST_LINES):
-                lost = f"{self.lost_tokens[reason]:,} tokens lost; " if self.lost_tokens[reason] else ""
-                lines.append(f"{verb} {_count(count)}: {reason} ({lost}first: {self.first[reason]})")
+                lost = f"{plural(self.lost_tokens[reason], 'token')} lost; " if self.lost_tokens[reason] else ""
+                lines.append(f"{verb} {plural(count, 'row')}: {reason} ({lost}first: {self.first[reason]})")
         lines += [f"note: {text}" for text in self.remarks[:_MOST_LINES]]
         hidden = sum(max(len(notes) - _MOST_LINES, 0) for notes in (self.notes, self.remarks))
         if hidden:
-            lines.append(f"and {_count(hidden, 'more note')}")
+            lines.append(f"and {plural(hidden, 'more note')}")
         return "\n  ".join(map(printable, lines))
 
     def report(self, title: str) -> None:
@@ -123,7 +122,3 @@ def excerpt(value: object, limit: int = 60) -> str:
     """The start of a value, for a message."""
     text = repr(value[: limit + 1] if isinstance(value, str | list) else value)
     return text if len(text) <= limit else text[:limit] + "..."
-
-
-def _count(count: int, noun: str = "row") -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

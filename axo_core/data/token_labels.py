@@ -58,7 +58,7 @@ class TokenLabeller:
         text = side.rendered.without_additions()
         if text == side.rendered.text and not is_document:
             return side.ids
-        return np.array(self.tokenizer.encode(text, add_special_tokens=is_document, verbose=False), np.int32)
+        return tokens_of(text, self.tokenizer, add_special_tokens=is_document)
 
     def _document(self, ids: Tokens) -> Tokens:
         """Bare text between one start token, if the tokenizer uses one, and one end token."""
@@ -113,6 +113,21 @@ class TokenLabeller:
             if text[left:start].strip() and not text[start:right].strip():
                 first += 1  # the header's last token, which swallowed the white space after it
         return slice(first, bisect_left(positions, end, key=lambda token: encoding.token_to_chars(token)[0]))
+
+
+def check_characters(text: str) -> None:
+    """A tokenizer would fail with a TypeError that names nothing."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"the text has half of a character ({text[error.start]!a}), as when an emoji is cut in two. Remove it."
+        ) from None
+
+
+def tokens_of(text: str, tokenizer: PreTrainedTokenizerBase, add_special_tokens: bool = False) -> Tokens:
+    check_characters(text)
+    return np.array(tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False), np.int32)
 
 
 def _response(ids: Tokens, labels: Tokens, prompt: int) -> Tokens:

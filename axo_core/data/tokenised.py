@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from axo_core.data.chat.messages import as_structure
 from axo_core.data.example import Ints, NewRow, Row, Tokens
 from axo_core.data.layouts import LOSS_MASKS, MASK_COLUMNS, SUFFIX_COLUMNS, checked_scores, common_length
 from axo_core.data.summary import EMPTY_PROMPT, EMPTY_RESPONSE, IDENTICAL, UnusableRow, excerpt
+from axo_core.data.values import as_structure
 from axo_core.labels import IGNORE
 
 

@@ -5,7 +5,7 @@ them. For example, it trains the line break after a response's last turn, and OR
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from copy import copy, deepcopy
 from importlib.metadata import version
 from typing import Any
@@ -13,12 +13,16 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from axo_core.data.axolotl_chats import NOTE
 from axo_core.data.axolotl_types import NAMED_COLUMNS, rewriter
 from axo_core.data.chat.template import TODAY, on_day
+from axo_core.data.columns import Columns, plain_name
 from axo_core.data.example import NewRow, Row
 from axo_core.data.layouts import common_length
 from axo_core.data.length_limit import NO_LIMIT
-from axo_core.data.summary import UnusableRow, excerpt
+from axo_core.data.marks import has_prompt
+from axo_core.data.record_checks import refuse_bad_answer
+from axo_core.data.summary import Summary, UnusableRow, excerpt
 from axo_core.data.tokenised import read_tokens
 from axo_core.labels import IGNORE
 
@@ -65,33 +69,27 @@ class TrlTokenizer:
 
     def cache_key(self) -> list[object]:
         """What the tokens depend on, beside the vocabulary and the template."""
-        return [repr(self.options), version("trl"), self.tokenizer.encode("a")]
+        return [repr(self.options), version("trl"), self.tokenizer.encode("a"), self.tokenizer.name_or_path]
 
-    def renamed(self, record: Row, columns: Mapping[str, str]) -> Row:
-        """With the fields that an Axolotl type reads, from a source's `columns`."""
-        usual = NAMED_COLUMNS.get(str(self.options["axolotl_type"]), {})
-        named = {field: columns.get(field, column) for field, column in usual.items()}
-        for column in set(named.values()) - record.keys():
-            raise ValueError(f"it has no column {column!r}. Its columns are {excerpt(list(record), 200)}.")
-        return {**record, **{field: record[column] for field, column in named.items()}}
-
-    def uses_template(self, record: Row) -> bool:
-        if self.options["axolotl_type"] not in (None, "passthrough"):
-            return "chat_template" in str(self.options["axolotl_type"])
-        return any(isinstance(record.get(name), list) for name in ("messages", "conversations", "prompt", "chosen"))
-
-    def tokenize(self, record: Row, keep: Iterable[str], limit: int = NO_LIMIT) -> NewRow:
-        """The row that the trainer's objective takes, with the columns to `keep`. It may be cut to `limit` later."""
+    def tokenize(self, record: Row, columns: Columns, summary: Summary, where: str, limit: int = NO_LIMIT) -> NewRow:
+        """The row that the trainer's objective takes, with the kept `columns`. It may be cut to `limit` later."""
+        record, trainer = self._renamed(record, columns.mapping), self.options["trainer"]
+        summary.has_chats |= self._uses_template(record)
+        if trainer == "sft" and "text" not in record:
+            named = {*map(plain_name, columns.keep), *columns.ignore}
+            unnamed = [column for column in record if plain_name(column) not in named]
+            refuse_bad_answer(record, unnamed, "input_ids" not in record or has_prompt(record))
         if any(record.get(name) not in (None, []) for name in ("image", "images")):
             raise ValueError(
                 "it has images, which trl_tokenization does not read. Convert the config where its data is, or with "
                 "max_length: null. Or remove trl_tokenization, and set train_vision."
             )
         present = deepcopy({key: value for key, value in record.items() if value is not None})
-        trainer = self.options["trainer"]
         try:
-            kept = {name: record[name] for name in keep}
+            kept = {name: record[name] for name in columns.keep}
             rewritten = self._rewrite(present, self.tokenizer) if self._rewrite else present
+            if NOTE in rewritten:
+                summary.note(rewritten[NOTE], where)
             return kept | self._row(rewritten, trainer, limit)
         except UnusableRow:
             raise
@@ -101,6 +99,19 @@ class TrlTokenizer:
                 f"TRL's {trainer.upper()} trainer cannot read a record with the columns "
                 f"{excerpt(list(record), 200)}: {problem}. Remove trl_tokenization to have the data's shape detected."
             ) from error
+
+    def _renamed(self, record: Row, columns: Mapping[str, str]) -> Row:
+        """With the fields that an Axolotl type reads, from a source's `columns`."""
+        usual = NAMED_COLUMNS.get(str(self.options["axolotl_type"]), {})
+        named = {field: columns.get(field, column) for field, column in usual.items()}
+        for column in set(named.values()) - record.keys():
+            raise ValueError(f"it has no column {column!r}. Its columns are {excerpt(list(record), 200)}.")
+        return {**record, **{field: record[column] for field, column in named.items()}}
+
+    def _uses_template(self, record: Row) -> bool:
+        if self.options["axolotl_type"] not in (None, "passthrough"):
+            return "chat_template" in str(self.options["axolotl_type"])
+        return any(isinstance(record.get(name), list) for name in ("messages", "conversations", "prompt", "chosen"))
 
     def _row(self, record: NewRow, trainer: str, limit: int) -> NewRow:
         if trainer == "sft":

@@ -1,18 +1,17 @@
 """Unpaired preference data: each row is a prompt with one completion, which is desirable or not."""
 
-from collections.abc import Iterator
-from itertools import islice
-
 import numpy as np
 from datasets import Dataset
 
 from axo_core.data.arrow import column_values
-from axo_core.data.cache import cached_dataset, dataset_digest
-from axo_core.data.encode import Draft, Encoder, as_record
+from axo_core.data.columns import COMPARING
+from axo_core.data.derived import derived_dataset, remade
+from axo_core.data.drafts import Draft
+from axo_core.data.encode import Encoder
 from axo_core.data.example import NewRow, Row, TokenSequence
 from axo_core.data.label_column import LABEL, LabelledColumns, spelled
 from axo_core.data.layouts import COLUMNS, GROUP_COLUMNS, MASK_COLUMNS, SUFFIX_COLUMNS, layout_of
-from axo_core.data.length_limit import BATCH_ROWS, remade
+from axo_core.data.records import as_record
 from axo_core.data.summary import Summary, excerpt
 from axo_core.data.tokenised import read_group, with_masks_applied
 from axo_core.labels import IGNORE
@@ -36,8 +35,8 @@ class UnpairedEncoder(Encoder):
                 draft.row = read_group(single_responses(draft.row)[0])
             return [draft]
         layout = self.columns.layout(tuple(record))
-        if layout.fields.keys() & {"rejected", "rejected_input_ids", "scores"}:
-            drafts = super()._drafts(where, record)
+        if layout.fields.keys() & COMPARING:
+            drafts = self._read(where, record, layout, self.train_on)
             drafts[0].kept.pop(LABEL, None)
             return drafts
         if LABEL not in layout.kept or layout.shape == "text":
@@ -47,8 +46,7 @@ class UnpairedEncoder(Encoder):
             )
         if self.train_on in ("all", "each_turn"):
             raise ValueError(f"train_on={self.train_on!r} does not apply to a label, which judges the last turn.")
-        self.train_on = "last"
-        (draft,) = super()._drafts(where, record)
+        (draft,) = self._read(where, record, layout, "last")
         score = verdict(draft.kept.pop(LABEL))
         draft.shape, draft.scores = "labelled completion", [score]
         if draft.row is not None:
@@ -109,9 +107,7 @@ def unpaired(dataset: Dataset, name: str) -> Dataset:
     def numbered(index: int, row: Row) -> list[NewRow]:
         return [each | {_NUMBER: number} for number, each in enumerate(responses_at(row, f"row {index} of {name}"))]
 
-    inputs = [dataset_digest(dataset), "unpaired"]
-    rows, _, _ = cached_dataset(inputs, remade(dataset, numbered), Summary(read=len(dataset)), name)
-    rows.info.description = dataset.info.description
+    rows, _ = derived_dataset(dataset, ["unpaired"], remade(dataset, numbered), Summary(read=len(dataset)), name)
     order = np.argsort(column_values(rows, _NUMBER), kind="stable")
     return rows.remove_columns(_NUMBER).select(order, keep_in_memory=True)
 
@@ -123,16 +119,12 @@ def with_mismatches(dataset: Dataset, name: str, limit: int, batch_size: int | N
     """
     indices, size = np.arange(len(dataset)), batch_size or len(dataset)
     earlier = np.where(indices % size, indices, np.minimum(indices + size, len(dataset))) - 1
+    earlier_rows = iter(dataset.select(earlier, keep_in_memory=True))
 
-    def rows() -> Iterator[NewRow]:
-        for before, row in zip(dataset.select(earlier, keep_in_memory=True), dataset, strict=True):
-            prompt, (response,) = row["prompt_ids"], row["response_ids"]
-            mismatched = before["response_ids"][0][: limit - len(prompt)]
-            yield row | {MISMATCHED: mismatched, "length": len(prompt) + len(response) + len(mismatched) + 1}
+    def with_mismatch(_: int, row: NewRow) -> list[NewRow]:
+        prompt, (response,) = row["prompt_ids"], row["response_ids"]
+        mismatched = next(earlier_rows)["response_ids"][0][: limit - len(prompt)]
+        return [row | {MISMATCHED: mismatched, "length": len(prompt) + len(response) + len(mismatched) + 1}]
 
-    made = rows()
-    batches = iter(lambda: list(islice(made, BATCH_ROWS)), [])
-    inputs = [dataset_digest(dataset), "mismatched", limit, size]
-    paired, _, _ = cached_dataset(inputs, batches, Summary(read=len(dataset)), name)
-    paired.info.description = dataset.info.description
-    return paired
+    batches, summary = remade(dataset, with_mismatch), Summary(read=len(dataset))
+    return derived_dataset(dataset, ["mismatched", limit, size], batches, summary, name)[0]

@@ -5,11 +5,11 @@ from functools import lru_cache
 from typing import Any
 
 from axo_core.data.chat.dialects import listed, plain_turns, vendor_fields, vendor_name
-from axo_core.data.chat.messages import as_structure
 from axo_core.data.columns import Columns, field_of, plain_name
 from axo_core.data.example import NewRow, Row
 from axo_core.data.layouts import checked_scores, is_list
 from axo_core.data.summary import excerpt
+from axo_core.data.values import as_structure
 
 _TELLING = {"contents", "systeminstruction", "toolconfig", "schemaversion", "preferredoutput"}
 _REJECTED = ("rejectedresponse", "rejectedmessages")

@@ -5,6 +5,7 @@ That is 16 bytes a sample. The tokens are read once, where they lie, and are not
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -37,8 +38,9 @@ class Forest:
             order = np.arange(samples or 0, dtype=np.int32)
         self.ranks = np.empty_like(order)
         self.ranks[order] = np.arange(len(order), dtype=np.int32)
+        expected = len(order) if samples is None else samples
         for name, values in (("sequences", self.sizes), ("together", self.sets)):
-            if values is not None and len(values) != (expected := len(order) if samples is None else samples):
+            if values is not None and len(values) != expected:
                 raise ValueError(f"{name} has {len(values):,} entries, but there are {expected:,} samples.")
 
     def subset(self, samples: Integers, together: object) -> "Forest":
@@ -107,7 +109,7 @@ def _flat_parts(sequences: object) -> Iterator[tuple[Integers, Ints]]:
             yield _checked(chunk.flatten().to_numpy(zero_copy_only=False)), np.append(0, sizes.cumsum(dtype=np.int64))
         return
     rows = iter(sequences)
-    while run := [_checked(np.asarray(row)) for _, row in zip(range(_LISTS_AT_ONCE), rows, strict=False)]:
+    while run := [_checked(np.asarray(row)) for row in islice(rows, _LISTS_AT_ONCE)]:
         yield np.concatenate(run, dtype=np.int32), np.cumsum([0, *map(len, run)], dtype=np.int64)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import asdict
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -87,7 +87,7 @@ class MultipackBatchSampler:
         self.sampler: Any = sampler
         if isinstance(sampler, Iterator):  # it can be read only once
             self.sampler = checked_indices(sampler, len(self._lengths), "sampler")
-        self._maker: Any = BinMaker(self._lengths, settings)
+        self._maker: BinMaker | TreeBinMaker = BinMaker(self._lengths, settings)
         if self._forest is not None:
             self._maker = TreeBinMaker(self._lengths, settings, self._forest)
         self._epoch_is_set = False
@@ -182,8 +182,13 @@ class MultipackBatchSampler:
     def fingerprint(self) -> str:
         """Equal for samplers that deal the same batches in the same epoch, whatever their rank."""
         draw = self._remaining()
-        parts: list[Any] = [repr(self._settings), str(len(self)), self._lengths_digest, self._excluded]
-        if self._settings.ordered or self._forest is not None:
+        parts: list[Integers | str | None] = [
+            repr(self._settings),
+            str(len(self)),
+            self._lengths_digest,
+            self._excluded,
+        ]
+        if self._settings.ordered or isinstance(self._maker, TreeBinMaker):
             return stored.digest(*parts, self._current().digest)
         plan = self._maker.plan(draw)[1]
         return stored.digest(*parts, draw, plan.repeats, plan.starts, plan.slots)
@@ -271,7 +276,7 @@ class MultipackBatchSampler:
                         "the batch size or the tokens in a bin."
                     )
             self._dealt = self._maker.epoch(indices, offsets, steps)
-        return cast(Epoch, self._dealt)
+        return self._dealt
 
     @cached_property
     def _lengths_digest(self) -> str:
@@ -287,7 +292,8 @@ def _measured(lengths: object, sequences: Any, together: object, capacity: int) 
     is_made = isinstance(sequences, Forest)
     forest = sequences if is_made else Forest(sequences, together, None if given is None else len(given))
     given = checked_lengths(forest.sizes, capacity, "batch_max_len") if given is None else given
-    if len(short := np.flatnonzero(given < forest.sizes)):
+    short = np.flatnonzero(given < forest.sizes)
+    if len(short):
         raise ValueError(
             f"sample {short[0]} has length {given[short[0]]:,}, but {forest.sizes[short[0]]:,} tokens in sequences."
         )

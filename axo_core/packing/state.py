@@ -52,7 +52,8 @@ def check_state(state: object, settings: Mapping[str, object], lengths: str) -> 
             f"The sampler state has version {state['version']!r}, and this axo-core reads version {VERSION}. "
             "Load it with the release that saved it."
         )
-    if missing := [key for key in _KEYS if key not in state]:
+    missing = [key for key in _KEYS if key not in state]
+    if missing:
         raise ValueError(f"The sampler state is damaged: it lacks {', '.join(missing)}.")
     saved = state["settings"] if isinstance(state["settings"], Mapping) else {}
     changes = [

@@ -5,7 +5,6 @@ before it. A cut therefore costs the prefix that it separates, and the best cuts
 then packed as if they were samples. Two plans compete: runs that fill a bin, and runs that end where little is shared.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -32,9 +31,6 @@ class Bins:
 
     members: NDArray[Any]
     offsets: NDArray[Any]
-
-    def __iter__(self) -> Iterator[NDArray[Any]]:
-        return iter((self.members, self.offsets))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -67,7 +63,7 @@ class TreeBinMaker:
     def __init__(self, lengths: Lengths, settings: Settings, forest: Forest) -> None:
         self.lengths, self.settings, self.forest = lengths, settings, forest
         self._varies = False  # whether the last packing's number of bins depended on its seed
-        self._last: tuple[Any, _Sets, tuple[Bins, bool]] | None = None
+        self._last: tuple[Indices, _Sets, tuple[Bins, bool]] | None = None
 
     def bins(self, draw: Indices | None, epoch: int) -> tuple[Indices, Indices]:
         settings, seed = self.settings, derive_seed(self.settings.seed, epoch)
@@ -105,7 +101,10 @@ class TreeBinMaker:
         """A set's first sample stands for it in the tree, so it may share more than is counted, and never less."""
         if by_tokens:
             sets = sets.take(np.argsort(self.forest.ranks[sets.members[sets.offsets[:-1]]], kind="stable"))
-        return _Sets(sets, self.forest.costs(self.lengths, *sets), self.forest.shared(sets.members[sets.offsets[:-1]]))
+        return _Sets(sets, self._costs(sets), self.forest.shared(sets.members[sets.offsets[:-1]]))
+
+    def _costs(self, bins: Bins, power: int = 1) -> Ints:
+        return self.forest.costs(self.lengths, bins.members, bins.offsets, power)
 
     def _plan(self, sets: _Sets, seed: int, trials: int) -> tuple[Bins, bool]:
         """A packing, and whether its runs are the short ones. Of several with long runs it is the largest."""
@@ -116,7 +115,7 @@ class TreeBinMaker:
             return short, True
         long = max((self._packed(sets, False, derive_seed(seed, trial)) for trial in range(trials)), key=len)
         price = self.settings.batch_max_len * _PRICE_OF_A_BIN
-        of_short, of_long = (self.forest.costs(self.lengths, *x).sum() + price * len(x) for x in (short, long))
+        of_short, of_long = (self._costs(bins).sum() + price * len(bins) for bins in (short, long))
         return (short, True) if of_short <= of_long else (long, False)
 
     def _dealt(self, sets: _Sets, plan: tuple[Bins, bool], seed: int) -> Bins:
@@ -164,7 +163,7 @@ class TreeBinMaker:
         width = self.settings.batch_size * self.settings.num_replicas
         order, steps = permutation(len(bins), derive_seed(seed, "bins")), len(bins) // width
         if width > 1 and steps:
-            work, whole = self.forest.costs(self.lengths, bins.members, bins.offsets, 2), order[: steps * width]
+            work, whole = self._costs(bins, power=2), order[: steps * width]
             by_work = whole[np.lexsort((work[whole], np.arange(len(whole)) // (width * _STEPS_EVENED)))]
             whole[:] = by_work.reshape(steps, width)[permutation(steps, derive_seed(seed, "steps"))].flatten()
         return bins.take(order)
@@ -190,9 +189,11 @@ class TreeEpoch(Epoch):
     ) -> list[list[Indices]]:
         """The heaviest bin first, each to the least loaded rank that has room."""
         work, room = self.forest.costs(self.lengths, samples, offsets, power=2), np.diff(owners)
-        loads, held = np.zeros(len(room)), [[] for _ in room]  # type: ignore[var-annotated]
+        loads = np.zeros(len(room))
+        held: list[list[Indices]] = [[] for _ in room]
         for number in np.argsort(-work, kind="stable"):
-            held[rank := int(loads.argmin())].append(np.arange(*offsets[number : number + 2]))
+            rank = int(loads.argmin())
+            held[rank].append(np.arange(offsets[number], offsets[number + 1], dtype=np.int32))
             loads[rank] += work[number] if len(held[rank]) < room[rank] else np.inf
         return [held[rank] for rank in ranks]
 

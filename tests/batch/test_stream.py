@@ -135,7 +135,7 @@ def test_drop_last_leaves_out_only_a_step_that_lacks_bins():
         ([{"input_ids": [1, None]}], {}, "not whole numbers"),
         (["a"], {}, "is not a mapping"),
         ([{"input_ids": [[1, 2]]}], {}, "holds a batch"),
-        ([{"input_ids": [1] * 2}, {"input_ids": [1] * 20}], {"strategy": "raise"}, "row 1 of the stream.*20 tokens"),
+        ([{"input_ids": [1] * 2}, {"input_ids": [1] * 20}], {"strategy": "raise"}, "^row 1 of the stream has 20 tok"),
         (({"input_ids": [1] * 20} for _ in count()), {}, "No row of the stream is left"),
         ([{"input_ids": []}], {}, "no tokens"),
         ([{"input_ids": [1, 2]}], {"drop_last": True, "bins": 2}, "drop_last leaves no batch"),

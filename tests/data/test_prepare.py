@@ -2,7 +2,7 @@ import json
 import multiprocessing
 import os
 import pickle
-from itertools import count, islice
+from itertools import count, cycle, islice
 
 import datasets
 import numpy as np
@@ -238,6 +238,37 @@ class Endless(torch.utils.data.IterableDataset):
 def test_an_endless_stream_of_mixed_shapes_is_read_lazily(make):
     rows = islice(prepare_dataset(make(), TOKENIZER), 2)
     assert [trained(TOKENIZER, row) for row in rows] == [["b<|im_end|>"], ["a<|im_end|>"]]
+
+
+class Repeating(torch.utils.data.IterableDataset):
+    def __init__(self, *records):
+        self.records = records
+
+    def __iter__(self):
+        yield from islice(cycle(self.records), 20_000)
+        raise AssertionError("It would be read for ever.")
+
+
+def test_an_endless_stream_says_what_it_drops(capsys):
+    next(iter(prepare_dataset(Repeating({"text": "a"}, {"text": ""}), TOKENIZER)))
+    assert "the text is empty" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("record", [{"text": ""}, {"input_ids": [5, 6, 7]}])
+def test_an_endless_stream_of_which_nothing_is_left_is_refused(record):
+    with pytest.raises(ValueError, match="No row of the stream is left"):
+        next(iter(prepare_dataset(Repeating(record), TOKENIZER, max_seq_length=2)))
+
+
+@pytest.mark.parametrize("make", [list, np.array, torch.tensor])
+def test_a_kept_column_loses_the_padding_with_its_tokens(make):
+    record = {"input_ids": [0, 5, 6], "attention_mask": [0, 1, 1], "gain": [0.0, 0.5, 2.0]}
+    (row,) = prepare_dataset([{name: make(x) for name, x in record.items()}], TOKENIZER, keep_columns=["gain"])
+    assert (row["input_ids"], row["gain"]) == ([5, 6], [0.5, 2.0])
+
+
+def test_text_beside_an_array_of_audio():
+    assert texts([{"text": "a", "audio": np.zeros(4)}]) == ["a"]
 
 
 @pytest.fixture(scope="module")

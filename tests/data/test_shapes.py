@@ -51,8 +51,10 @@ def test_system_and_history_columns():
     assert row == one({"messages": [{"role": "system", "content": "s"}, *turns(*"abcd")]})
 
 
-def test_assistant_turns_in_a_prompt_are_context():
-    assert trained(TOKENIZER, one({"prompt": turns(*"abc"), "completion": "d"})) == ["d" + END]
+@pytest.mark.parametrize(("history", "learnt"), [(None, "d"), ([], "d"), ([["x", "y"]], "yd")])
+def test_assistant_turns_in_a_prompt_are_context(history, learnt):
+    row = one({"history": history, "prompt": turns(*"abc"), "completion": "d"})
+    assert trained(TOKENIZER, row) == [answer + END for answer in learnt]
 
 
 def test_columns_choose_the_shape_and_the_rest_is_reported(capsys):

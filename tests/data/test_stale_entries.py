@@ -10,8 +10,9 @@ from tokenizers import processors
 
 from axo_core import prepare_dataset
 from axo_core.checkpoint.fingerprint import difference, fingerprint
+from axo_core.data.derived import as_pairs
 from axo_core.data.encode import Encoder
-from axo_core.data.length_limit import as_pairs, fit_dataset
+from axo_core.data.length_limit import fit_dataset
 from tests.data.chats import trained
 from tests.tiny import tiny_tokenizer
 

@@ -1,7 +1,7 @@
-"""Writes the turns and tools of Bedrock, Gemini, Anthropic and ms-swift as OpenAI's. Any others stay as they are."""
+"""Writes the turns of Bedrock, Gemini, Anthropic and ms-swift as OpenAI's. Any others stay as they are."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from axo_core.data.arrow import as_python, without_nulls
@@ -10,8 +10,6 @@ from axo_core.data.layouts import is_list
 from axo_core.data.summary import excerpt
 
 _EXCHANGES = (("human", "assistant"), ("user", "assistant"), ("input", "output"))
-_SCHEMA_TYPES = ("OBJECT", "ARRAY", "STRING", "INTEGER", "NUMBER", "BOOLEAN", "NULL")
-_NOT_SCHEMAS = ("default", "example", "enum", "const")
 
 
 def vendor_name(key: object) -> str:
@@ -126,40 +124,3 @@ def _result_text(part: object, block: Any) -> str:
 def _as_json(value: object, block: Any) -> str:
     value = without_nulls(value) if None in map(as_python, block.values()) else value
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=as_python)
-
-
-def plain_tools(entry: object) -> Iterator[object]:
-    """The functions that one entry of a list of tools declares."""
-    fields = vendor_fields(entry)
-    if "tools" in fields and "name" not in fields:  # Bedrock's toolConfig
-        for each in listed(fields["tools"]):
-            yield from plain_tools(each)
-    elif "toolspec" in fields and isinstance(fields["toolspec"], Mapping):
-        yield _with_parameters(fields["toolspec"])
-    elif "functiondeclarations" in fields:
-        declarations = listed(fields["functiondeclarations"])
-        yield from (_with_parameters(each) if isinstance(each, Mapping) else each for each in declarations)
-    elif "cachepoint" not in fields:
-        yield entry
-
-
-def _with_parameters(declaration: Mapping[str, object]) -> dict[str, object]:
-    function: dict[str, object] = {}
-    for key, value in declaration.items():
-        if value is not None and vendor_name(key) in ("parameters", "parametersjsonschema"):
-            function["parameters"] = _with_json_types(value)
-        elif value is not None and vendor_name(key) == "inputschema":
-            function["parameters"] = vendor_fields(value).get("json", value)
-        elif value is not None:
-            function[key] = value
-    return function
-
-
-def _with_json_types(schema: object, key: str = "") -> object:
-    """Gemini spells a type in capitals, and chat templates know only JSON Schema's spelling."""
-    if isinstance(schema, Mapping):
-        kept = () if key == "properties" else _NOT_SCHEMAS
-        return {name: item if name in kept else _with_json_types(item, name) for name, item in schema.items()}
-    if is_list(schema):
-        return [_with_json_types(item, key) for item in listed(schema)]
-    return schema.lower() if key == "type" and isinstance(schema, str) and schema in _SCHEMA_TYPES else schema

@@ -8,13 +8,14 @@ import pyarrow as pa
 
 from axo_core.data.arrow import as_python
 from axo_core.data.chat.dialects import plain_turns
-from axo_core.data.chat.messages import UNTRAINED_TEXT, Chat, Message, as_structure
+from axo_core.data.chat.messages import UNTRAINED_TEXT, Chat, Message
 from axo_core.data.columns import plain_name
 from axo_core.data.example import NewRow, Row
 from axo_core.data.marks import is_missing
 from axo_core.data.media.files import ImageFile
 from axo_core.data.media.marks import IMAGE_MARK, image_mark
 from axo_core.data.summary import excerpt
+from axo_core.data.values import as_structure
 
 HOLD_TURNS = ("messages", "history", "prompt", "input", "completion", "chosen", "rejected", "responses")
 _TYPES = ("image", "image_url", "input_image")

@@ -15,6 +15,8 @@ from tests.tiny import CHATML, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer('{{ strftime_now("%d/%m") if strftime_now is defined }}' + CHATML)
 RECORDS = [{"question": f"{n}?", "answer": "ok"} for n in range(8)]
+PAIRS = [{"prompt": f"{n}?", "chosen": "ok", "rejected": "no"} for n in range(8)]
+GROUPS = [{"prompt": f"{n}?", "responses": ["ok", "no", "so"], "scores": [2, 0, 1]} for n in range(8)]
 
 
 @pytest.fixture
@@ -38,13 +40,17 @@ def test_the_tokens_are_those_of_transformers_on_each_day(set_day):
 
 
 @pytest.mark.parametrize(
-    "more",
-    [[], ["--streaming", "--sample_packing", "--max_seq_length", 40], ["--objective", "kto"]],
-    ids=["", "stream", "kto"],
+    ("records", "more"),
+    [
+        (RECORDS, []),
+        (RECORDS, ["--streaming", "--sample_packing", "--max_seq_length", 40]),
+        (PAIRS, ["--objective", "kto"]),
+        (GROUPS, ["--objective", "dpo"]),
+    ],
+    ids=["", "stream", "kto", "groups"],
 )
-def test_the_command_resumes_on_a_later_day(tmp_path, set_day, more):
-    pairs = [{"prompt": each["question"], "chosen": "ok", "rejected": "no"} for each in RECORDS]
-    (data := tmp_path / "chat.json").write_text(json.dumps(pairs if "kto" in more else RECORDS))
+def test_the_command_resumes_on_a_later_day(tmp_path, set_day, records, more):
+    (data := tmp_path / "chat.json").write_text(json.dumps(records))
     words = ["--model_name_or_path", save_model(tmp_path / "base", tokenizer=TOKENIZER), "--dataset", data, *more]
     words += ["--output_dir", tmp_path / "run", "--max_steps", 2, "--save_steps", 1, "--per_device_train_batch_size", 2]
     set_day(1)
