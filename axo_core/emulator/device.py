@@ -23,6 +23,8 @@ Compute = Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], Any]  # runs a
 aten = torch.ops.aten
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _TAKE_HOST_INDICES = (aten.index, aten.index_put_, aten._index_put_impl_)
+# torch hands a Python kernel a number for one of their tensors, and does not take that number back.
+_GIVEN_NUMBERS = (aten.remainder.Tensor, aten.fmod.Tensor, aten.bitwise_and.Tensor, aten.bitwise_or.Tensor)
 _IN_HALF_PRECISION = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "conv1d", "scaled_dot_product_attention")
 _IN_FLOAT32 = ("softmax.int", "log_softmax.int", "layer_norm", "rsqrt", "exp", "log", "pow.Tensor_Scalar")
 # Only a GPU has these. They run where a test has given the CPU a stand-in, or where no values are computed.
@@ -117,6 +119,8 @@ def _operation(name: str) -> OpOverload:
 
 
 def _run(memory: Memory, compute: Compute, operation: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    if operation in _GIVEN_NUMBERS:
+        args = tuple(x if isinstance(x, Tensor) else torch.tensor(x, device="cpu") for x in args)
     device = _device_of_result(operation, args, kwargs)
     originals: dict[int, Tensor] = {}
     resizable: list[tuple[Tensor, Tensor]] = []

@@ -14,10 +14,9 @@ from transformers.utils.hub import cached_file
 
 from axo_core.checkpoint.adapters import DIGESTED_ROWS, bfloat16_bytes
 from axo_core.checkpoint.folders import file_of_run
+from axo_core.checkpoint.model_files import BASE_RECORD
 from axo_core.checkpoint.records import read_record, write_record
 from axo_core.checkpoint.writes import whole_file
-
-FILE_NAME = "base_model.json"
 
 
 class BaseRecord:
@@ -27,13 +26,13 @@ class BaseRecord:
         self.model, self.digests = model, _digests(model, revision)
 
     def save(self, folder: Path) -> None:
-        with whole_file(folder / FILE_NAME) as path:
+        with whole_file(folder / BASE_RECORD) as path:
             write_record(path, {"model": self.model, "digests": self.digests})
 
 
 def check_record(adapter: Path, model: str, revision: str | None) -> None:
     """Raise if `adapter` was trained on other weights. Without a record or safetensors files, nothing can be said."""
-    path = file_of_run(adapter, FILE_NAME)
+    path = file_of_run(adapter, BASE_RECORD)
     if not path.exists():
         return
     try:

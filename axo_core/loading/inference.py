@@ -15,6 +15,7 @@ from axo_core.loading.options import ModelOptions
 from axo_core.loading.precision import COMPUTE_DTYPES
 from axo_core.loading.stored import StoredRun
 from axo_core.loading.tokenizer import fit_embeddings, load_tokenizer
+from axo_core.names import plural
 
 
 def load_for_inference(options: ModelOptions) -> tuple[Any, PreTrainedTokenizerBase]:
@@ -69,8 +70,9 @@ def check_frozen_model(name: str, key: str, options: ModelOptions, tokenizer: Pr
     differ = [token for token in ours if theirs.get(token) != ours[token]]
     if differ:
         raise ValueError(
-            f"{key} ({name}) has another vocabulary than the model: {len(differ):,} tokens have other ids or none, "
-            f"such as {min(differ, key=ours.__getitem__)!r}. Choose a model with the same tokenizer."
+            f"{key} ({name}) has another vocabulary than the model: it has another id, or none, for "
+            f"{plural(len(differ), 'token')}, such as {min(differ, key=ours.__getitem__)!r}. "
+            "Choose a model with the same tokenizer."
         )
     return own
 

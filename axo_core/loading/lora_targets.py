@@ -1,6 +1,7 @@
 """Which modules get LoRA by default, and what that means for a MoE's experts."""
 
 import logging
+import math
 from copy import copy, deepcopy
 from typing import TYPE_CHECKING
 
@@ -63,7 +64,7 @@ def without_dropout_on_experts(config: "LoraConfig", model: PreTrainedModel, cho
 def describe_training(model: PreTrainedModel) -> str:
     """The line that says what a run trains."""
     weights = dict(model.named_parameters())
-    sizes = {name: getattr(weight, "ds_numel", weight.numel()) for name, weight in weights.items()}
+    sizes = {name: _size(weight) for name, weight in weights.items()}
     trained = sum(size for name, size in sizes.items() if weights[name].requires_grad)
     base = getattr(model, "get_base_model", lambda: model)()
     notes = [f"Training {trained:,} of {sum(sizes.values()):,} weights{'' if base is model else ' with LoRA'}."]
@@ -76,3 +77,9 @@ def describe_training(model: PreTrainedModel) -> str:
     if towers and not any(towers):
         notes.append("The vision or audio tower is frozen.")
     return " ".join(notes)
+
+
+def _size(weight: nn.Parameter) -> int:
+    """Its number of values, also where they are packed in 4 bits or sharded by ZeRO-3."""
+    quantisation = getattr(weight, "quant_state", None)
+    return getattr(weight, "ds_numel", weight.numel()) if quantisation is None else math.prod(quantisation.shape)

@@ -20,6 +20,7 @@ from axo_core.batch.wrappers import rows_of
 from axo_core.devices import to_device
 from axo_core.loss.metrics import MetricBuffers
 from axo_core.loss.providers import ScoreProvider
+from axo_core.loss.reading import read_in_passes
 from axo_core.loss.runner import Runner
 from axo_core.model.forward import ScoreRequest
 from axo_core.model.structure import text_config, unwrapped
@@ -66,7 +67,8 @@ class LossEngine:
         """Whole rows, with what the providers and the objective add to the batches that `ranks` have in one step."""
 
         def logprobs(batch: Batch) -> Tensor:
-            return self.runner.read(self.runner.model, self.objective.model_inputs(batch))[0]
+            inputs = send_to_device(self.objective.model_inputs(batch), self.runner.device)
+            return read_in_passes(self.runner, self.runner.model, inputs)
 
         return self.objective.annotate_step([self._annotated(batch) for batch in batches], logprobs, ranks)
 

@@ -25,8 +25,6 @@ _RECORD = "passes.json"
 # The tokens in a pass over rollouts. So many keep the matmuls at their full rate.
 _ROLLOUT_TOKENS_ON_CPU, _ROLLOUT_TOKENS_ON_ACCELERATOR = 1024, 16384
 _ROLLOUTS_IN_A_PASS = 4  # at least, since each pass computes their prompt again
-# Rollouts that are up to half over the limit stay in one pass, if a second would compute a tenth of them again.
-_MOST_EXCESS, _LEAST_REPEATED = 0.5, 0.1
 
 
 @dataclass
@@ -106,12 +104,7 @@ class Passes:
         """A subclass's loss may call the model on the padded rows, so there the padding counts."""
         unpadded = not (batch.is_packed or runner.demands.has_own_loss or runner.why_padded(batch))
         limit = pass_limit(batch, self.limit, self.of_rollouts, runner.device, runner.ranks.sequence_degree)
-        passes = plan_passes(batch, limit, self.together, unpadded)
-        if math.isfinite(self.limit) or len(passes) == 1:
-            return passes
-        larger = plan_passes(batch, limit * (1 + _MOST_EXCESS), self.together, unpadded)
-        repeats_much = sum(each.tokens for each in passes) > (1 + _LEAST_REPEATED) * larger[0].tokens
-        return larger if len(larger) == 1 and repeats_much else passes
+        return plan_passes(batch, limit, self.together, unpadded)
 
     def _run(
         self, batch: Batch, model: nn.Module, runner: Runner, run_pass: Callable[[Batch], Tensor], syncs: bool

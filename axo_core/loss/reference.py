@@ -130,7 +130,7 @@ class Reference(ScoreProvider):
             is_fixed = not self.is_at_start if self.given is None else self.stored.witness is not None
             if is_fixed and not self._work.trains_on_stream:
                 self.stored.scores |= scores
-        padded = np.zeros((max(len(keys), 1), max(map(len, batch.segments.scores), default=2)), np.float32)
+        padded = np.zeros((max(len(keys), 1), max(map(len, batch.response_scores), default=2)), np.float32)
         for row, key in zip(padded, keys, strict=False):
             row[: len(scores[key])] = scores[key]
         return batch.with_column("ref_logp", to_device(padded, batch.input_ids.device), ColumnKind.RESPONSE)
@@ -157,8 +157,9 @@ class Reference(ScoreProvider):
             self._offered |= other.scores
 
     def _score(self, batch: Batch, runner: Runner) -> GroupScores:
-        sums = response_sums(*runner.read(self._model(runner), batch))[:, 1:].float().cpu().numpy()
-        groups = zip(group_keys(batch), sums, batch.segments.scores, strict=False)
+        logprobs = read_in_passes(runner, self._model(runner), batch)
+        sums = response_sums(logprobs, batch)[:, 1:].float().cpu().numpy()
+        groups = zip(group_keys(batch), sums, batch.response_scores, strict=False)
         return {key: row[: len(responses)] for key, row, responses in groups}
 
     def _with_token_scores(self, batch: Batch, runner: Runner) -> Batch:
@@ -218,7 +219,7 @@ def _score_witness(model: nn.Module, runner: Runner) -> tuple[NDArray[np.float32
     tokens = random_tokens(model, 32)
     prompt, chosen, rejected = tokens[:8], tokens[8:20], tokens[20:]
     pair = {"input_ids": prompt + chosen, "rejected_input_ids": prompt + rejected, "prompt_attention_mask": [1] * 8}
-    values, _ = runner.read(model, PackedCollator()([pair]), fused_layers=False)  # which a hook may turn off
+    values = runner.read(model, PackedCollator()([pair]), fused_layers=False)  # which a hook may turn off
     rounding = _ROUNDING if values.is_cpu else _ROUNDING_IN_TF32
     if runner.is_half or any(weight.dtype not in (torch.float32, torch.float64) for weight in model.parameters()):
         rounding = _ROUNDING_IN_HALF

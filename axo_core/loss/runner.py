@@ -178,10 +178,8 @@ class Runner:
         self.probed.scorers[model] = scorer
         return scorer
 
-    def read(
-        self, model: nn.Module, batch: Batch, temperature: float = 1.0, fused_layers: bool = True
-    ) -> tuple[Tensor, Batch]:
-        """Each target's log-probability without dropout or a gradient, and the batch on its device.
+    def read(self, model: nn.Module, batch: Batch, temperature: float = 1.0, fused_layers: bool = True) -> Tensor:
+        """Each target's log-probability, from one pass without dropout or a gradient.
 
         With `fused_layers`, the layers that are fused in training are so here too.
         """
@@ -191,7 +189,7 @@ class Runner:
             scorer, request = self._laid_out(model, batch, ScoreRequest(self.fuses, terms=terms))
             with untouched(model), fusing_in_any_mode(fused_layers):
                 values = scorer.score(model, batch, request).values
-        return values if terms is None else values[..., LOGPROB], batch
+        return values if terms is None else values[..., LOGPROB]
 
     def _laid_out(self, model: nn.Module, batch: Batch, request: ScoreRequest) -> tuple[Scorer, ScoreRequest]:
         if request.logits:

@@ -5,26 +5,29 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from axo_core.model.watch import Snapshot
+from axo_core.model.watch import DROPOUT_ENDINGS, Snapshot, configs_of
 
-Rates = list[tuple[nn.Module, str]]  # each a module, and the name of its attribute
-_ENDINGS = ("dropout", "dropout_p", "dropout_prob")
+Rates = list[tuple[object, str]]  # each a module or a config, and the name of its attribute
 
 
-def _is_rate(module: nn.Module, name: str) -> bool:
-    """Attention keeps its rate as a number, and not as a module."""
-    if isinstance(module, nn.Dropout):
+def _is_rate(owner: object, name: str) -> bool:
+    """Attention keeps its rate as a number and not as a module, and some families read theirs from the config."""
+    if isinstance(owner, nn.Dropout):
         return name == "p"
-    return name.endswith(_ENDINGS) and isinstance(vars(module)[name], float)
+    return name.endswith(DROPOUT_ENDINGS) and isinstance(vars(owner)[name], float)
 
 
 def dropout_rates(model: nn.Module, further: tuple[str, ...] = ()) -> Rates:
     """`further` are the endings of other attributes that draw noise."""
-    return [
+    modules = list(model.modules())
+    of_modules: Rates = [
         (module, name)
-        for module in model.modules()
+        for module in modules
         for name in vars(module)
         if _is_rate(module, name) or name.endswith(further)
+    ]
+    return of_modules + [
+        (config, name) for config in configs_of(modules) for name in vars(config) if _is_rate(config, name)
     ]
 
 
@@ -41,7 +44,7 @@ class KnownDropout:
 
 @contextmanager
 def zeroed(rates: Rates) -> Iterator[None]:
-    before = [(vars(module), name, vars(module)[name]) for module, name in rates if vars(module)[name]]
+    before = [(vars(owner), name, vars(owner)[name]) for owner, name in rates if vars(owner)[name]]
     for attributes, name, rate in before:
         attributes[name] = type(rate)(0)
     try:

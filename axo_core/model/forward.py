@@ -177,7 +177,13 @@ class Scorer:
         # A lone row is shaped as the packed batch, and would be taken for a subclass's call on that.
         with in_micro_batch(MicroBatch(rows)) if batch.has_images else nullcontext():
             scores = self.score(wrapped, rows, request._replace(reduce=False, loss=None, terms=terms))
-        return scores._replace(targets=targets, values=_laid_out(scores.values[counts], indices[counts], targets))
+
+        def as_packed(values: Tensor) -> Tensor:
+            return _laid_out(values[counts], indices[counts], targets)
+
+        if scores.columns is not None:  # `values` is their weighted sum
+            return scores._replace(targets=targets, columns=as_packed(scores.columns))
+        return scores._replace(targets=targets, values=as_packed(scores.values))
 
     def _may_share_prefixes(self, batch: Batch, inputs: dict[str, object]) -> bool:
         """Whether a token's hidden state depends on nothing but the ids and positions up to it."""
@@ -274,7 +280,6 @@ class Scorer:
 
 
 def _forecast(loss: SampleLoss, targets: Tensor, plan: ForwardPlan) -> Forecast:
-    assert plan.owners is not None
     ends = np.flatnonzero(np.diff(plan.owners, append=-2)) + 1
     return Forecast(ends.tolist(), lambda values: loss(_laid_out(values, plan.in_batch, targets)))
 

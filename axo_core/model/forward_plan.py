@@ -24,7 +24,7 @@ class ForwardPlan(NamedTuple):
         in_batch, in_model: its flat index in the batch, and among the tokens that the model is given.
         tokens: how many those are.
         shorter_row: the inputs that replace the batch's own, if prefixes are shared or padding is left out.
-        labels, owners: the target itself, and in a packed batch its sample.
+        labels, owners: the target itself, and its sample.
     """
 
     in_batch: Tensor
@@ -32,7 +32,7 @@ class ForwardPlan(NamedTuple):
     tokens: int
     shorter_row: dict[str, Any]
     labels: Ints
-    owners: Ints | None
+    owners: Ints
 
 
 def plan_forward(batch: Batch, shares: bool) -> ForwardPlan:
@@ -54,7 +54,7 @@ def plan_forward(batch: Batch, shares: bool) -> ForwardPlan:
             inputs = {name: torch.from_numpy(values[None, row.tokens]) for name, values in whole.items()}
             segments, in_model = row.segments, row.indices
 
-    device = batch.targets.device
+    device, width = batch.targets.device, batch.targets.shape[1]
     shorter_row = {name: to_device(values, device) for name, values in inputs.items()}
     return ForwardPlan(
         in_batch=to_device(in_batch, device),
@@ -62,7 +62,7 @@ def plan_forward(batch: Batch, shares: bool) -> ForwardPlan:
         tokens=len(labels) if segments is None else segments.tokens,
         shorter_row={} if segments is None else {**shorter_row, "segments": segments},
         labels=labels[in_batch],
-        owners=host["sample_ids"].numpy().ravel()[in_batch] if "sample_ids" in host else None,
+        owners=host["sample_ids"].numpy().ravel()[in_batch] if "sample_ids" in host else in_batch // width,
     )
 
 
@@ -91,5 +91,5 @@ def plan_unpadded(rows: PaddedRows, shares: bool, device: torch.device) -> Forwa
         tokens=segments.tokens,
         shorter_row={**row, "segments": segments},
         labels=rows.targets.ravel()[in_batch],
-        owners=None,
+        owners=in_batch // rows.ids.shape[1],
     )

@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any
 
 from accelerate.hooks import AlignDevicesHook
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+Args = tuple[Tensor | None, ...]  # a model's positional arguments, `input_ids` first
 Keywords = dict[str, Any]  # of a call of a model or a layer: each family has its own, of any type
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _LIBRARIES = {"accelerate", "axo_core", "deepspeed", "kernels", "peft", "torch", "transformers"}

@@ -23,6 +23,7 @@ _BOOKKEEPING = (
     *("training", "checkpointing", "use_cache", "neftune_noise_alpha", "_token_id"),
     *("architectures", "dtype", "transformers_version", "name_or_path"),
 )
+DROPOUT_ENDINGS = ("dropout", "dropout_p", "dropout_prob", "pdrop")
 _ABSENT = object()
 
 
@@ -32,7 +33,7 @@ class Snapshot:
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._modules = list(modules)
         self._classes = list({type(module) for module in self._modules})
-        self._views = [view for owner in (*self._modules, *_configs(self._modules)) for view in _live_views(owner)]
+        self._views = [view for owner in (*self._modules, *configs_of(self._modules)) for view in _live_views(owner)]
         self._values = self._read()
 
     def is_current(self) -> bool:
@@ -63,7 +64,7 @@ def _containers(value: object) -> Iterator[Collection[object]]:
             yield from _containers(item)
 
 
-def _configs(modules: Collection[nn.Module]) -> list[PreTrainedConfig]:
+def configs_of(modules: Collection[nn.Module]) -> list[PreTrainedConfig]:
     own = (vars(module).get("config") for module in modules)
     distinct = {id(config): config for config in own if isinstance(config, PreTrainedConfig)}
     inner = (value for config in distinct.values() for value in vars(config).values())
@@ -133,15 +134,19 @@ def _facts_of(model: nn.Module) -> Facts:
 def settings_of(modules: Collection[nn.Module]) -> Facts:
     """The plain values and the functions that these modules and their configs hold."""
     of_modules: Facts = {(module, name): value for module in modules for name, value in _settings(module)}
-    return of_modules | {(id(config), name): value for config in _configs(modules) for name, value in _settings(config)}
+    return of_modules | {
+        (id(config), name): value for config in configs_of(modules) for name, value in _settings(config)
+    }
 
 
 def _settings(owner: object) -> Iterator[tuple[str, object]]:
     if isinstance(owner, nn.Dropout) or type(owner).__module__.startswith("peft."):  # patches read these at each call
         return
+    # A step may turn a config's dropout off, which must not look like a change to the head.
+    ignored = (*_BOOKKEEPING, *DROPOUT_ENDINGS) if isinstance(owner, PreTrainedConfig) else _BOOKKEEPING
     for name, value in vars(owner).items():
         is_private = name.startswith("_") and name != "_loss_function"
-        if is_private or name.endswith(_BOOKKEEPING) or name == "forward":
+        if is_private or name.endswith(ignored) or name == "forward":
             continue
         if _is_plain(value):
             yield name, deepcopy(value) if isinstance(value, dict | list) else value

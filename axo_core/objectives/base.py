@@ -25,7 +25,13 @@ SampleLoss = Callable[[Tensor], Tensor]
 
 
 class Statistic(NamedTuple):
-    """A metric that is not a mean over the objective's items: a mean with a weight of its own, or an extreme."""
+    """A metric that is not a mean over the objective's items. `Objective.loss` may return one in place of a tensor.
+
+    Attributes:
+        value: this micro-batch's. Several values are first reduced to one.
+        weight: of this micro-batch in a mean.
+        reduction: `mean`, `sum`, `min` or `max`, over the micro-batches and ranks since the last log.
+    """
 
     value: Tensor
     weight: Tensor | int = 1
@@ -59,16 +65,16 @@ class HeadKind(Enum):
 
 
 class Scores(NamedTuple):
-    """What a forward pass gives.
+    """What the model's forward pass gives to `Objective.loss`. Most objectives read only `values`.
 
     Attributes:
-        targets: [rows, tokens].
-        values: their log-probabilities, 0 where there is no target. For the plain cross-entropy, the negated sum.
-            An objective with a scalar head gets that head's result for each response: [groups, k, labels].
-        correct: how many targets are the argmax.
-        auxiliary: a MoE's load-balancing loss.
-        columns: with weighted `Terms`, their values [rows, tokens, 3 + k]. `values` is then the weighted sum.
-        head: the output layer, if only its input was asked for.
+        targets: each position's target, or -100: [rows, tokens].
+        values: their log-probabilities, and 0 where there is no target. An objective with a scalar head gets that
+            head's result for each response: [groups, k, labels]. Plain SFT gets the negated sum.
+        correct: how many targets are the model's likeliest token.
+        auxiliary: a MoE's load-balancing loss, which the trainer adds.
+        outputs, columns, head: for the trainer's own use. They are the model's outputs, the values of weighted `terms`
+            (whose sum `values` then is), and a teacher's output layer.
     """
 
     targets: Tensor
@@ -145,7 +151,7 @@ class Objective(ABC):
             return (batch.targets != IGNORE).sum()
         if not batch.is_packed:  # pairs, as `predict` has them
             return len(batch.input_ids) * (1 if self.unit is Unit.GROUP else 2)
-        return batch.segments.samples if self.unit is Unit.GROUP else sum(map(len, batch.segments.scores))
+        return batch.segments.samples if self.unit is Unit.GROUP else sum(map(len, batch.response_scores))
 
     def model_inputs(self, batch: Batch) -> Batch:
         """`batch` without the columns that only the loss reads."""

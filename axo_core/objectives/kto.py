@@ -78,7 +78,7 @@ class Kto(Objective):
     def annotate_step(self, batches: list[Batch], logprobs: Callable[[Batch], Tensor], ranks: Ranks) -> list[Batch]:
         if all(_BASELINE in batch for batch in batches):
             return batches
-        scores = [each for batch in batches for each in batch.segments.scores]
+        scores = [each for batch in batches for each in batch.response_scores]
         if any(each[1:] != (_MISMATCH,) for each in scores):
             raise ValueError(
                 "A batch for KTO lacks its mismatched completions. Take batches from the trainer's loader."
@@ -124,7 +124,7 @@ def _indexed(dataset: Rows, name: str) -> Rows:
 
 
 def _desirable(batch: Batch) -> Tensor:
-    return to_device([each[_OWN] for each in batch.segments.scores], batch.input_ids.device) > 0
+    return to_device([each[_OWN] for each in batch.response_scores], batch.input_ids.device) > 0
 
 
 def _logp_and_ratios(logprobs: Tensor, batch: Batch, response: int) -> tuple[Tensor, Tensor]:

@@ -49,9 +49,10 @@ def muon_settings(optim_args: str | None) -> dict[str, float]:
         raise ValueError(f"Muon's optim_args are {', '.join(_OPTIONS)}, as name=value; got {optim_args!r}.") from None
 
 
-def muon_keywords(model: nn.Module, args: TrainingArguments, decayed: Collection[str]) -> dict[str, Any]:
+def muon_keywords(
+    model: nn.Module, hidden: set[torch.Tensor], args: TrainingArguments, decayed: Collection[str]
+) -> dict[str, Any]:
     """What `Muon` is made with."""
-    hidden = hidden_matrices(model)
     groups = [
         group | {"params": [p for p in group["params"] if (p in hidden) == uses_muon], "use_muon": uses_muon}
         for uses_muon in (True, False)
@@ -66,9 +67,10 @@ def muon_keywords(model: nn.Module, args: TrainingArguments, decayed: Collection
     }
 
 
-def hidden_matrices(model: nn.Module) -> set[torch.Tensor]:
+def hidden_matrices(model: nn.Module, scalar_head: nn.Module | None) -> set[torch.Tensor]:
     """The trained 2-D weights that are neither embeddings, the head, nor an adapter's factors."""
     others = embedding_parameters(model)
+    others.update(() if scalar_head is None else scalar_head.parameters())
     for module in model.modules():
         if isinstance(module, nn.Embedding):
             others.update(module.parameters())

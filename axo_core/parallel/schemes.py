@@ -19,7 +19,8 @@ def choose_scheme(scheme: str, degree: int, heads: int, key_heads: int) -> str:
     """Resolve `auto` to the scheme that moves fewer bytes, among those that fit the model's heads."""
     if heads % degree == 0:
         ulysses_cost = (2 * heads + 2 * math.lcm(key_heads, degree)) / degree
-        return scheme if scheme != "auto" else "ulysses" if ulysses_cost <= 2 * key_heads else "allgather"
+        cheaper = "ulysses" if ulysses_cost <= 2 * key_heads else "allgather"
+        return cheaper if scheme == "auto" else scheme
     if scheme == "ulysses":
         raise ValueError(
             f"sequence_parallel_scheme='ulysses' deals attention heads to ranks, but the model's {heads} heads do not "
@@ -38,7 +39,8 @@ class Ulysses:
         self.blocks = segments.blocks
 
     def __call__(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
-        if (copies := math.lcm(key.shape[1], self.degree) // key.shape[1]) > 1:
+        copies = math.lcm(key.shape[1], self.degree) // key.shape[1]
+        if copies > 1:
             key, value = (x.repeat_interleave(copies, dim=1) for x in (key, value))
         query, key, value = (
             all_to_all(x.unflatten(1, (self.degree, -1)).transpose(0, 1), self.group).flatten(0, 1)

@@ -16,8 +16,9 @@ from axo_core.model import forward_plan
 from tests import reference, tasks
 from tests.attention import kernels
 from tests.checkpoint.runs import assert_continues, axolotl_trainer, train
+from tests.gpu import methods
 from tests.objectives import formulas
-from tests.rollouts import on_device, online
+from tests.rollouts import agents, on_device, online
 from tests.tasks import PAIRS, ROWS
 from tests.tiny import tiny_model
 from tests.training import make_trainer, one_step, with_lora
@@ -114,6 +115,12 @@ def devices_do_not_mix(folder):
     assert (first[torch.tensor([0, 1])] * torch.tensor(2.0) + second[:2].to("emu:0")).tolist() == [3, 3]
 
 
+def numbers_are_operands(folder):
+    x = torch.arange(4, device="emu:0")
+    found = [each.tolist() for each in (x % 3, x.fmod(2), x & 2, x | 1, 7 % (x + 1))]
+    assert found == [[0, 1, 2, 0], [0, 1, 0, 1], [0, 0, 2, 2], [1, 1, 3, 3], [0, 1, 1, 3]]
+
+
 def whole(model):
     return model.to("emu:0")
 
@@ -125,8 +132,10 @@ def generation_reads_the_device_once_in_16_tokens(folder):
 HYBRID = {"family": "lfm2", "config": {"layer_types": ["conv", "full_attention"]}}
 TIED = {"config": {"tie_word_embeddings": True}}
 exact = partial(partial, gradient_is_exact)
+method = partial(partial, tolerance=1e-5, cls=OnDevice)
 CASES = {
     "devices do not mix": devices_do_not_mix,
+    "numbers are operands": numbers_are_operands,
     "a planted fault": a_tensor_left_on_the_host_is_an_error,
     **{task: exact(task=task) for task in TASKS},
     "dpo with lora": exact(task="dpo", lora={}),
@@ -137,6 +146,14 @@ CASES = {
     "offload": exact(task="trees", lora={}, **OFFLOAD),
     "grpo with lora in passes": partial(grpo_is_exact, lora=True, max_tokens_per_pass=40),
     "split grpo": partial(grpo_is_exact, place=split),
+    **{name: method(methods.head_is_exact, objective=name) for name in ("reward", "classify", "kto")},
+    "rollout_func": method(methods.rollout_func_is_exact),
+    "a reward model as the reward": method(methods.reward_model_is_exact),
+    "an agent": method(methods.agent_is_exact, template=agents.DROPPING),
+    "distilled episodes": method(methods.distilled_episodes_are_exact, template=agents.KEEPING),
+    "images with a frozen tower": method(methods.images_are_exact, family="gemma3", tower="none"),
+    "images with a trained tower": method(methods.images_are_exact, family="qwen3_vl", tower="all"),
+    "images in grpo": method(methods.grpo_on_images_is_exact, family="qwen3_vl"),
     "evaluation": evaluation_is_exact,
     "resume": resume_continues,
     "generation with a window": lambda _: on_device.generates_as_on_the_cpu(whole, "mistral"),
@@ -162,7 +179,7 @@ CASES = {
 @emulated()
 def run_all(folder, names):
     """Each case's traceback, or None."""
-    warnings.filterwarnings("error", ".*(falls back|full logits|failed its check)")
+    warnings.filterwarnings("error", ".*(falls back|full logits|failed its check|as padded batches)")
     failures = dict.fromkeys(names)
     for number, name in enumerate(names):
         try:

@@ -106,6 +106,7 @@ def estimated(settings, tmp_path_factory):
     return fork(estimate_runs, settings, tmp_path_factory.mktemp("dry"))[0]
 
 
+@pytest.mark.slow_except("dense with LoRA", "offloaded")
 @pytest.mark.parametrize("name", RUNS)
 def test_the_estimate_is_within_15_percent_of_a_real_run(counted, estimated, name):
     (peak, weights), footprint = counted[name], estimated[0][name]

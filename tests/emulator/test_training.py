@@ -14,6 +14,7 @@ def failures(request, tmp_path_factory):
 
 @pytest.mark.slow_except(
     "devices do not mix",
+    "numbers are operands",
     "a planted fault",
     "padded",
     "default",

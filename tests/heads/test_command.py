@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from axo_core import main
 from axo_core.cli.entry import run
-from axo_core.rollouts.reward_sources import load_rewards
+from axo_core.rollouts.rewards.sources import load_rewards
 from tests.cli.conftest import eval_losses, save_model
 from tests.heads.cases import ENDS_WITH_EOS, PAIRS, classifier
 from tests.paths import ROOT
@@ -41,6 +41,7 @@ def evaluated(capsys, *words):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.slow_except("reward_lora")
 @pytest.mark.parametrize("name", ["reward_lora", "classify", "kto_lora"])
 def test_the_examples_learn_and_evaluate_to_the_same_again(base, tmp_path, monkeypatch, capsys, name):
     monkeypatch.chdir(ROOT)

@@ -13,7 +13,7 @@ from transformers import AutoModelForSequenceClassification, DataCollatorWithPad
 
 from axo_core import AxolotlTrainer, prepare_dataset
 from axo_core.checkpoint.head import saved_head
-from axo_core.rollouts.reward_sources import load_rewards
+from axo_core.rollouts.rewards.sources import load_rewards
 from tests.checkpoint.runs import Stream
 from tests.heads import cases
 from tests.heads.cases import COMPLETIONS, PAIRS, TEXTS, classifier, logits

@@ -92,13 +92,17 @@ def test_an_objective_of_the_users_gets_every_responses_score(tmp_path):
         unit, head = Unit.RESPONSE, HeadKind.SCALAR
 
         def loss(self, batch, scores):
-            return scores.values.square().sum(), {}
+            groups = zip(scores.values, batch.response_scores, strict=True)
+            errors = [found[: len(given)].T - torch.tensor(given) for found, given in groups]
+            return torch.cat(errors, 1).square().sum(), {}
 
     rows = group_rows([(9, 7, 3, 2), (1, 2), (12, 1, 5)])
     texts = [row["prompt_ids"] + ids for row in rows for ids in row["response_ids"]]
+    wanted = [score for row in rows for score in row["scores"]]
 
     def loss(alone):
-        return sum(cases.logits(alone, ids).square().sum() for ids in texts) / len(texts)
+        errors = (cases.logits(alone, ids) - score for ids, score in zip(texts, wanted, strict=True))
+        return sum(each.square().sum() for each in errors) / len(texts)
 
     assert step_error(tmp_path, classifier(labels=2), rows, loss, trainer_options={"objective": Pointwise()}) < 1e-5
 
@@ -184,7 +188,7 @@ def run(folder, objective, killed_at=None):
     return train(trainer, resume=newest_checkpoint(folder) is not None)
 
 
-@pytest.mark.slow_except("reward", "kto")
+@pytest.mark.slow_except("kto")
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_a_killed_run_resumes_bit_for_bit(tmp_path, objective):
     (unbroken,) = fork(run, tmp_path / "unbroken", objective)

@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from axo_core import HeadKind, Objective, Unit, main, prepare_dataset
 from axo_core.data.suffixes import with_suffixes
-from axo_core.rollouts.reward_sources import load_rewards
+from axo_core.rollouts.rewards.sources import load_rewards
 from tests.cli.conftest import save_model
 from tests.data.chats import BARE, merging_tokenizer, turns
 from tests.heads.cases import NO_STOP, classifier, logits

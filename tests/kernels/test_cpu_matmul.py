@@ -19,7 +19,7 @@ class Operations(TorchDispatchMode):
         self.seen = set()
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        self.seen.add(operation.namespace)
+        self.seen |= {operation.namespace, operation.overloadpacket.__name__}
         return operation(*args, **kwargs or {})
 
 

@@ -3,6 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments
 
 from axo_core.cli.entry import run
+from axo_core.loading.lora_targets import describe_training
 from axo_core.loading.model import load_model, load_model_config, weight_dtype
 from axo_core.loading.options import ModelOptions
 from axo_core.loading.tokenizer import load_tokenizer
@@ -153,3 +154,8 @@ def test_files_that_are_no_whole_causal_model_are_refused(tmp_path):
     (save_model(tmp_path / "cut") / "model.safetensors").write_bytes(b"\1" * 20)
     with pytest.raises(ValueError, match="Cannot load the model"):
         load(tmp_path / "cut")
+
+
+def test_a_quantised_model_is_said_to_have_as_many_weights(base):
+    plain, quantised = (load(base, use_peft=True, load_in_4bit=is_quantised)[0] for is_quantised in (False, True))
+    assert f"of {sum(weight.numel() for weight in plain.parameters()):,} weights" in describe_training(quantised)

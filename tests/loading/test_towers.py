@@ -33,7 +33,7 @@ def is_tower(name):
     return "language_model" not in name and "lm_head" not in name
 
 
-@pytest.mark.slow_except("gemma3-all weights", "qwen3_5-LoRA", "llama4-all weights")
+@pytest.mark.slow_except("qwen3_5-LoRA")
 @pytest.mark.parametrize("lora", [False, True], ids=["all weights", "LoRA"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_result_loads_in_the_original_class(tmp_path, flags, capsys, family, lora):

@@ -4,10 +4,12 @@ from types import MethodType
 import pytest
 import torch
 
-from axo_core import PackedCollator
+from axo_core import Objective, PackedCollator
+from axo_core.model.dropout import dropout_rates, zeroed
 from axo_core.model.forward import Scorer, ScoreRequest
+from axo_kernels import chunked
 from tests import reference
-from tests.tiny import tiny_model, token_rows
+from tests.tiny import VOCAB, tiny_model, token_rows
 from tests.training import make_trainer, one_step, with_lora
 
 START = list(range(20, 32))
@@ -153,3 +155,31 @@ def test_a_model_with_ligers_forward_is_fused(tmp_path):
     expected = reference.gradients(alone, reference.token_loss(alone, ROWS))
     assert reference.relative_error(one_step(trainer)[0], expected) < 1e-5
     assert trainer._runner.scorer(model).can_fuse()
+
+
+@pytest.mark.parametrize("layout", [{}, {"padding_free": False}], ids=["default", "padded"])
+def test_an_objective_over_targets_may_forecast_its_loss(tmp_path, monkeypatch, layout):
+    forecasts = []
+
+    class Squares(Objective):
+        def loss(self, batch, scores):
+            return scores.values.square().sum(), {}
+
+        def forecast(self, batch):
+            return lambda logprobs: forecasts.append(batch) or logprobs.square().sum()
+
+    monkeypatch.setattr(chunked, "CHUNK_BYTES", 8 * VOCAB * 4)
+    alone = reference.reference_copy(tiny_model())
+    expected = reference.gradients(alone, reference.token_loss(alone, ROWS, lambda _, logprobs: -logprobs.square()))
+    options = {"per_device_train_batch_size": 3, "trainer_options": {"objective": Squares()}, **layout}
+    found, _ = one_step(make_trainer(tmp_path, tiny_model(), ROWS, **options))
+    assert reference.relative_error(found, expected) < 1e-5
+    assert len(forecasts) == len(ROWS)
+
+
+def test_turning_dropout_off_leaves_the_head_fused():
+    model = tiny_model("gpt2", resid_pdrop=0.5)
+    scorer = Scorer(model)
+    with zeroed(dropout_rates(model)):
+        assert model.config.resid_pdrop == 0
+        assert scorer.can_fuse()

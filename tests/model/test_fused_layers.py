@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
 
 from axo_core import AxolotlTrainer
-from axo_core.batch.host import _COPY, on_host
+from axo_core.batch.host import _COPY, on_host, remember_host_copies
 from axo_core.model.patches import fused_layers
 from tests import reference
 from tests.checkpoint.jobs import fork
@@ -185,6 +185,24 @@ def test_names_stay_and_a_copy_uses_its_own_weights(tmp_path):
         assert all(weight.grad is None for weight in model.parameters())
 
 
+def test_a_model_that_is_left_in_training_mode_runs_in_inference_mode(tmp_path):
+    make_trainer(tmp_path, model := with_lora(tiny_model()), ROWS).train()
+    plain, ids = with_lora(tiny_model()), torch.tensor([ROWS[0]["input_ids"]])
+    plain.load_state_dict(model.state_dict())
+    assert model.training
+    with torch.inference_mode():
+        torch.testing.assert_close(model(input_ids=ids).logits, plain(input_ids=ids).logits)
+
+
+def test_an_evaluation_in_inference_mode_leaves_the_layers_fused(tmp_path):
+    trainer = make_trainer(tmp_path, model := tiny_model(), ROWS)
+    with torch.inference_mode():
+        loss = trainer.evaluate(ROWS)["eval_loss"]
+    assert loss == pytest.approx(LOSS(tiny_model()).item(), rel=1e-5)
+    trainer.train()
+    assert trainer._runner.scorer(model).capabilities.fused_layers.reason is None
+
+
 def test_recomputation_stops_before_the_last_matmul(tmp_path):
     def operations(**options):
         trainer = make_trainer(tmp_path, with_lora(tiny_model()), ROWS, **PACKED, **options)
@@ -262,3 +280,10 @@ def test_a_host_copy_serves_until_its_tensor_is_written_to():
     ids[0, 0] = 5
     with pytest.raises(NotImplementedError, match="meta"):  # so it has tried to fetch the tensor
         on_host({"input_ids": ids})
+
+
+@torch.inference_mode()
+def test_inference_mode_keeps_no_host_copy():
+    ids = torch.tensor([[1, 2, 3]])
+    remember_host_copies({"input_ids": ids}, {"input_ids": (moved := ids.to("meta"))})
+    assert not hasattr(moved, _COPY)

@@ -73,7 +73,7 @@ def errors_on_ranks(folder, family, engine):
     return [error(folder, family, "orpo", engine=engine)]
 
 
-@pytest.mark.slow_except("lfm2-*")
+@pytest.mark.slow_except("lfm2-ddp")
 @pytest.mark.parametrize(
     ("family", "engine"), [*product(HYBRIDS, ["ddp"]), *product(["lfm2", "deepseek_v32"], ["fsdp2", "zero3"])]
 )
@@ -140,6 +140,27 @@ def test_recomputation_that_would_lose_the_layout_is_an_error():
     layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
     with pytest.raises(ValueError, match="MambaMixer is recomputed without its packed batch's layout"):
         model(**PackedCollator()(ROWS)).loss.backward()
+
+
+@pytest.mark.parametrize(("lengths", "trains"), [([7, 9], False), ([16], True)], ids=["evaluated", "one sample"])
+def test_a_plain_row_that_is_as_long_as_the_last_packed_one_is_recomputed(lengths, trains):
+    model, rows = family_model("lfm2").train(), token_rows([16])
+    alone = reference.reference_copy(model)
+    enable_packing(model).gradient_checkpointing_enable()
+    with torch.set_grad_enabled(trains):
+        assert model(**PackedCollator()(token_rows(lengths))).logits.shape[:2] == (1, 16)
+    loss = model(**{name: torch.tensor([values]) for name, values in rows[0].items()}).loss
+    expected = reference.gradients(alone, reference.token_loss(alone, rows))
+    assert reference.relative_error(reference.gradients(model, loss), expected) < 1e-5
+
+
+def test_a_batch_trains_after_a_call_in_inference_mode():
+    rows, alone = ROWS[1:3], reference.reference_copy(family_model("lfm2"))
+    model, batch = enable_packing(family_model("lfm2")), PackedCollator()(rows)
+    with torch.inference_mode():
+        model(**batch)
+    expected = reference.gradients(alone, reference.token_loss(alone, rows))
+    assert reference.relative_error(reference.gradients(model, model(**batch).loss), expected) < 1e-5
 
 
 def assert_isolated(model, **more):

@@ -111,7 +111,7 @@ def errors_on_ranks(folder, engine, task):
     return {name: error(folder, task, engine=engine, **layouts[name]) for name in chosen}
 
 
-@pytest.mark.slow_except("ddp-listwise", "ddp-top k", "fsdp2-dpo", "zero3-jsd")
+@pytest.mark.slow_except("ddp-listwise", "fsdp2-dpo")
 @pytest.mark.parametrize("task", MAIN)
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2", "zero3"])
 def test_two_ranks(tmp_path, engine, task):

@@ -71,7 +71,7 @@ def test_the_starting_model_is_the_reference(tmp_path, kind):
     same_as_with_an_explicit_reference(tmp_path, "ddp", kind)
 
 
-@pytest.mark.slow_except("ddp-stream", "fsdp2-lora", "zero3-full")
+@pytest.mark.slow_except("ddp-stream", "fsdp2-lora")
 @pytest.mark.parametrize("kind", ["full", "lora", "stream"])
 @pytest.mark.parametrize("name", ["ddp", "fsdp2", "zero3"])
 def test_the_same_on_two_ranks(tmp_path, name, kind):
@@ -203,5 +203,5 @@ def test_a_later_format_is_refused(tmp_path):
     with safe_open(path := tmp_path / FILE_NAME, "numpy") as file:
         about = file.metadata()
     save_file(load_file(path), path, about | {"format": "99"})
-    with pytest.raises(ValueError, match="format 99, which is too new"):
+    with pytest.raises(ValueError, match="format 99, and this axo-core reads up to 1"):
         ReferenceScores.load(tmp_path)

@@ -20,6 +20,7 @@ from tests.checkpoint.jobs import fork
 from tests.checkpoint.runs import At, Stream
 from tests.objectives.test_reference import PAIRS, SAVED, UNSEEN, dpo, losses
 from tests.paths import ROOT
+from tests.sweep.families import family_model
 from tests.tiny import pair_rows, tiny_model, token_rows
 from tests.training import make_trainer, with_lora
 
@@ -138,6 +139,22 @@ def test_dropout_is_back_when_a_step_ends(tmp_path):
     assert losses(trainer)[0] == LN_2
     attention = first_layer(model).self_attn
     assert (attention.attention_dropout, attention.q_proj.lora_dropout["default"].p) == (0.2, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("family", "rate"),
+    [
+        ("persimmon", "attention_dropout"),
+        ("falcon", "hidden_dropout"),
+        ("dbrx", "resid_pdrop"),
+        ("gpt2", "resid_pdrop"),
+    ],
+)
+def test_dropout_is_off_wherever_a_family_keeps_its_rate(tmp_path, family, rate):
+    model = family_model(family, **{rate: 0.5})
+    (trainer := dpo(tmp_path, model, max_steps=1)).train()
+    assert losses(trainer)[0] == LN_2
+    assert getattr(model.config, rate) == 0.5
 
 
 def test_a_signal_during_scoring_stops_it_and_keeps_the_scores(tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import torch
 
 from tests.checkpoint.jobs import fork
 from tests.checkpoint.runs import assert_continues, axolotl_trainer, train
+from tests.heads.cases import PAIRS, classifier
 from tests.parallel.engines import engine
 from tests.tiny import tiny_model, token_rows
 from tests.training import Gradients, make_trainer, with_lora
@@ -43,6 +44,15 @@ def test_its_steps_are_torchs(tmp_path, family, hidden):
             each.step()
     assert len(recorder.steps) == 4
     assert [name for name, weight in model.named_parameters() if not weight.equal(twin[name])] == []
+
+
+def test_a_scalar_head_goes_to_adamw(tmp_path):
+    model, options = classifier(), {"objective": "reward", "optim": "muon"}
+    groups = make_trainer(tmp_path, model, PAIRS, **options).create_optimizer().param_groups
+    by_muon = {weight for group in groups if group["use_muon"] for weight in group["params"]}
+    assert by_muon == {weight for name, weight in model.named_parameters() if "_proj" in name}
+    with pytest.raises(ValueError, match="no hidden matrix is trained"):
+        make_trainer(tmp_path, with_lora(classifier(), task_type="SEQ_CLS"), PAIRS, **options)
 
 
 def unbroken_and_resumed(folder):

@@ -50,7 +50,7 @@ def on_ranks(folder, backend, kind, checkpoint=None):
     return outcome(trainer)
 
 
-@pytest.mark.slow_cases("zero-3")
+@pytest.mark.slow_except("zero-2")
 @pytest.mark.parametrize(
     ("backend", "kind"),
     [

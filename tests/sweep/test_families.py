@@ -30,21 +30,7 @@ DOZEN = {
 }
 
 
-@pytest.mark.slow_except(
-    "llama-padded",
-    "gpt2-fused layers",
-    "gpt_neox-resume",
-    "qwen3_moe-resume",
-    "mixtral-fused layers",
-    "gpt_oss-packed",
-    "deepseek_v3-resume",
-    "qwen3_next-LoRA",
-    "nemotron_h-packed",
-    "lfm2-generate",
-    "gemma3-resume",
-    "gemma4_text-packed",
-    "qwen3_5-defaults",
-)
+@pytest.mark.slow_except("llama-padded", "gpt2-fused layers", "qwen3_moe-resume", "gpt_oss-packed")
 @pytest.mark.parametrize("name", checks.COLUMNS)
 @pytest.mark.parametrize("family", DOZEN)
 def test_as_documented(tmp_path, family, name):
@@ -60,6 +46,7 @@ def test_lora_resumes_and_loads_the_best_model(tmp_path, family):
     assert checks.resumed_with_lora(family, tmp_path) == checks.Result(checks.EXACT)
 
 
+@pytest.mark.slow_except("laguna")
 @pytest.mark.parametrize("family", ["laguna", "inkling2_text"])
 def test_adapters_whose_keys_peft_would_garble(tmp_path, family):
     assert checks.resumed_with_lora(family, tmp_path) == checks.Result(checks.EXACT)

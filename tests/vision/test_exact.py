@@ -82,6 +82,19 @@ def test_a_model_that_fails_the_probe_trains_padded_and_says_why(tmp_path, monke
             assert step_error(tmp_path, *image_family(family), **layout) < 1e-5
 
 
+def test_a_model_that_fails_the_probe_is_distilled_padded(tmp_path, monkeypatch):
+    def step():
+        parts = {"teacher_model": image_family("gemma3", seed=1)[0]}
+        return one_step(trainer_of(tmp_path, *image_family("gemma3"), parts=parts, objective="distill", **PACKED))
+
+    expected, packed_log = step()
+    monkeypatch.setattr("axo_core.model.patches.images.two_way_blocks", lambda blocks, _: blocks)
+    with pytest.warns(UserWarning, match="as padded batches"):
+        found, log = step()
+    assert reference.relative_error(found, expected) < 1e-5
+    assert log["distill_divergence"] == pytest.approx(packed_log["distill_divergence"], rel=1e-4)
+
+
 def test_another_models_processor_is_refused(tmp_path):
     with pytest.raises(ValueError, match="LlavaForConditionalGeneration cannot be trained on the images of Qwen3VL"):
         trainer_of(tmp_path, image_family("llava")[0], image_family("qwen3_vl")[1]).train()
@@ -271,6 +284,7 @@ UNUSUAL = {
 }
 
 
+@pytest.mark.slow_except("cross-attention", "positions that count*")
 @pytest.mark.parametrize("family", UNUSUAL, ids=UNUSUAL.values())
 def test_an_unusual_family_is_as_the_table_says(family):
     assert sweep.try_family(family) == sweep.read()[family]

@@ -44,6 +44,7 @@ def source_of(folder, count, side=32):
     return folder / "rows.jsonl"
 
 
+@pytest.mark.slow_except("default")
 @pytest.mark.parametrize("layout", [{}, {"sample_packing": True, "max_seq_length": 64}], ids=["default", "packed"])
 def test_as_many_images_are_held_for_more_data(tmp_path, monkeypatch, request, layout):
     request.addfinalizer(gc.enable)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from axo_core import prepare_dataset
-from axo_core.rollouts.decoders import UncachedDecoder
+from axo_core.rollouts.decoding.decoders import UncachedDecoder
 from tests import reference
 from tests.sweep.image_families import image_family
 from tests.training import make_trainer, one_step
@@ -38,7 +38,7 @@ def trainer_of(folder, model, processor, rewards, rows=ROWS, parts=None, **optio
 def test_the_samplers_log_probabilities_are_those_of_a_full_pass(tmp_path, monkeypatch, family):
     model, processor = policy(family.split()[0])
     if family.endswith("uncached"):
-        monkeypatch.setattr("axo_core.rollouts.decoder_probe._FASTEST_FIRST", (UncachedDecoder,))
+        monkeypatch.setattr("axo_core.rollouts.decoding.probe._FASTEST_FIRST", (UncachedDecoder,))
     trainer = trainer_of(tmp_path, model, processor, lambda completions, **_: [0.0] * len(completions))
     groups = trainer._sampler_of(ROWS, "prompts").sample(range(len(ROWS)), seed=0).groups
     assert len({len(episode.logprobs) for group in groups for episode in group.episodes}) > 1

@@ -130,11 +130,13 @@ def test_a_killed_run_resumes_bit_for_bit(folder, tmp_path):
     assert any("deepstack_merger_list" in name and "lora" not in name for name in found)
 
 
-def test_two_ranks_equal_each_sample_alone(tmp_path):
-    jobs.fork(jobs.script, two_ranks.__file__, tmp_path, ranks=2)
+@pytest.mark.slow_cases("zero")
+@pytest.mark.parametrize("engines", ["ddp", "fsdp2", "zero"])
+def test_two_ranks_equal_each_sample_alone(tmp_path, engines):
+    jobs.fork(jobs.script, two_ranks.__file__, tmp_path, engines, ranks=2)
     errors = json.loads((tmp_path / "errors.json").read_text())
     assert {name: error for name, error in errors.items() if not error < 1e-5} == {}
-    assert errors.keys() == two_ranks.CASES.keys()
+    assert errors.keys() == two_ranks.cases_of(engines).keys() != set()
 
 
 def test_the_chart_example(folder, tmp_path, monkeypatch, capsys):

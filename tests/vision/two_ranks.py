@@ -26,9 +26,14 @@ CASES = {
     "zero3, frozen": ("smolvlm", "none", "zero3", _IN_ORDER),
 }
 
+
+def cases_of(engines):
+    return {name: case for name, case in CASES.items() if name.startswith(engines)}
+
+
 if __name__ == "__main__":
     folder, errors = Path(sys.argv[1]), {}
-    for name, (family, trained, engine, options) in CASES.items():
+    for name, (family, trained, engine, options) in cases_of(sys.argv[2]).items():
         model, processor = image_family(family)
         choose_trained_towers(model, trained)
         chats = CHATS[:4][::-1]  # in the last micro-batch, one rank has three images and the other none

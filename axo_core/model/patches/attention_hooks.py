@@ -17,12 +17,10 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from axo_core.attention.flash_attention import FlashAttention
 from axo_core.attention.segments import VARLEN_KEYS, Segments
 from axo_core.model.gradient_checkpointing import Function, bind_checkpointed_functions
-from axo_core.model.hooks import Keywords
+from axo_core.model.hooks import Args, Keywords
 from axo_core.model.patches.attention_function import NAME, PackedCall, PackingError, register
 from axo_core.model.patches.mixers import Mixer
 from axo_core.overrides import shadowed
-
-Args = tuple[Tensor | None, ...]  # a model's positional arguments, `input_ids` first
 
 
 class AttentionHooks:
@@ -39,11 +37,17 @@ class AttentionHooks:
         self.mixers: dict[nn.Module, Mixer] = {}
         self.call: PackedCall | None = None
         self.last_call: PackedCall | None = None
+        self.trained_shape: torch.Size | None = None  # of the last call with a gradient, if it had several sequences
         self._handles: list[RemovableHandle] = []
         self._switched: list[tuple[PreTrainedConfig, str | None]] = []  # each config, with its original attention
         self._owner: nn.Module | None = None  # the module at whose end they are put back
         for module in models:
             self._hook(module, self._enter_model)
+
+    @staticmethod
+    def on(model: nn.Module) -> "AttentionHooks | None":
+        marks = (vars(module).get("_axo_hooks") for module in model.modules())
+        return next(filter(None, marks), None)
 
     @property
     def is_packing(self) -> bool:
@@ -123,9 +127,11 @@ class AttentionHooks:
         self.last_call = PackedCall(segments, shape, flash, frozenset(kwargs))
         register()
         self._start(self.last_call, model, [model.config, config])
-        keywords_suffice = not self.mixers and all(self.layers.values())
-        if torch.is_grad_enabled() and not keywords_suffice:
-            bind_checkpointed_functions(model, self._bind_to_call)
+        if torch.is_grad_enabled():
+            self.trained_shape = shape if len(segments.blocks) > 1 else None
+            keywords_suffice = not self.mixers and all(self.layers.values())
+            if not keywords_suffice:
+                bind_checkpointed_functions(model, self._bind_to_call)
         dropped = ("attention_mask", *(VARLEN_KEYS if self.mixers else ()))  # a mixer makes its own offsets
         kwargs = {key: value for key, value in kwargs.items() if key not in dropped}
         return {**kwargs, "segments": self.call, **({"use_cache": False} if self.mixers else {})}
@@ -180,8 +186,7 @@ class AttentionHooks:
 
 def last_backends(model: nn.Module) -> list[str]:
     """Descriptions of the attention backends that the model's last packed call used."""
-    marks = (vars(module).get("_axo_hooks") for module in model.modules())
-    hooks: AttentionHooks | None = next(filter(None, marks), None)
+    hooks = AttentionHooks.on(model)
     if hooks is None or hooks.last_call is None:
         return []
     return sorted(hooks.last_call.segments.shared_blocks.backends)

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any
 
 import torch
 from torch import nn
@@ -12,11 +11,10 @@ from transformers import PreTrainedModel
 from axo_core.attention.segments import Segments
 from axo_core.batch.batch import Batch, ColumnKind, current_micro_batch
 from axo_core.labels import IGNORE
-from axo_core.model.hooks import Keywords
+from axo_core.model.hooks import Args, Keywords
 from axo_core.model.patches.attention_function import PackingError
 from axo_core.model.structure import auxiliary_loss, base_model, model_name
 
-Args = tuple[Any, ...]
 _ABOUT_THE_CALL = {"position_ids", "attention_mask", "cache_position", "logits_to_keep", "num_items_in_batch"}
 
 

@@ -58,7 +58,8 @@ class Patch:
 
     def _forward(self, own: Callable[..., object], /, *args: Tensor, **kwargs: object) -> object:
         is_on = not torch.compiler.is_compiling() and (self.module.training or _in_any_mode.get())
-        is_plain_call = is_on and not kwargs and len(args) == 1
+        # The kernels read tensors' version counters, and inference mode keeps none.
+        is_plain_call = is_on and not torch.is_inference_mode_enabled() and not kwargs and len(args) == 1
         has_plain_input = is_plain_call and type(args[0]) is Tensor and args[0].numel()
         if has_plain_input and is_patched(self.module) and not any(users_global_hooks()):
             with suppress(Unfusable):

@@ -1,7 +1,7 @@
 """Encodes each distinct image of a row once, and gives the model one feature for each image token that the row has."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,15 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from axo_core.data.media.images import Placement
 from axo_core.data.media.processor import ImageInputs, joined_pixels
 from axo_core.devices import to_device
 from axo_core.model.patches.direct_calls import parameters_of
+from axo_core.model.patches.frozen_on_cpu import FrozenOnCpu
 from axo_core.model.structure import base_model, is_sharded
-from axo_kernels.cpu_matmul import onednn_matmul, suits_onednn
 
 # Of pixels in one call of the tower: about four images of 512 × 512. Some towers attend over all of a call at once.
 _VALUES_A_CALL = 2**22
@@ -77,7 +76,7 @@ class Tower:
         found = []
         with (
             torch.set_grad_enabled(is_trained),
-            _FastLinear() if is_plain else nullcontext(),
+            FrozenOnCpu() if is_plain else nullcontext(),
             self.model.get_input_embeddings().register_forward_pre_hook(self._include),
         ):
             for call in self._calls(images, device):
@@ -164,17 +163,3 @@ class Features:
         picked = nn.functional.embedding(indices.to(features.device), features)  # whose gradient is deterministic
         picked = picked.view(*[1] * (parts[0].ndim - 2), *picked.shape)
         return picked if isinstance(calls[0], Tensor) else [picked]
-
-
-class _FastLinear(TorchFunctionMode):
-    """Sends a frozen tower's matmuls to the library that the fused layers use on this CPU."""
-
-    def __torch_function__(
-        self, function: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if function is nn.functional.linear and not kwargs and type(args[1].data) is Tensor and args[0].ndim > 1:
-            hidden, weight, *bias = args
-            rows = hidden.flatten(0, -2)
-            if weight.dtype == rows.dtype and suits_onednn(rows, weight.T):
-                return onednn_matmul(rows.contiguous(), weight.T, *bias).unflatten(0, hidden.shape[:-1])
-        return function(*args, **(kwargs or {}))

@@ -23,9 +23,8 @@ from axo_core.data.example import Ints
 from axo_core.data.media.images import Images, Placement
 from axo_core.data.media.processor import ImageInputs, joined_pixels
 from axo_core.devices import to_device
-from axo_core.model.hooks import Keywords
+from axo_core.model.hooks import Args, Keywords
 from axo_core.model.patches.attention_function import TWO_WAY, PackingError
-from axo_core.model.patches.direct_calls import Args
 from axo_core.model.patches.image_features import Features, Tower
 from axo_core.model.structure import model_name
 

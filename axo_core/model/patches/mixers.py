@@ -64,6 +64,7 @@ def _calls(lengths: list[int], slack: float) -> list[list[int]]:
     return calls
 
 
+@torch.inference_mode(False)  # the batch keeps the result, also for a later call that trains
 def plan_buckets(blocks: list[Block], slack: float, device: torch.device) -> Buckets:
     """Calls with at most `slack` tokens of padding each. On an accelerator, with more if that keeps them few."""
     sequences = [np.concatenate([np.arange(*span) for span in block.keys]) for block in blocks]
@@ -180,15 +181,15 @@ class Mixer:
         return self._kernel_isolates[key]
 
     def _check_not_recomputed(self, hidden: Tensor) -> None:
-        last = self.hooks.last_call
         in_backward = torch._C._current_graph_task_id() != -1
-        if in_backward and last and hidden.shape[:2] == last.shape:
+        if in_backward and hidden.shape[:2] == self.hooks.trained_shape:
             raise PackingError(
                 f"{type(self.module).__name__} is recomputed without its packed batch's layout, so samples would see "
                 "each other. Use the model's own gradient checkpointing, or torch's checkpoint_wrapper."
             )
 
 
+@torch.inference_mode(False)
 def _offsets(segments: Segments, like: Tensor) -> dict[str, Tensor | int]:
     """The keywords that variable-length kernels read, unless a prefix is shared or there is only one sample."""
     lengths = torch.tensor([block.queries for block in segments.blocks])

@@ -9,7 +9,7 @@ import inspect
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from axo_core.model.hooks import Keywords
+from axo_core.model.hooks import Args, Keywords
 
 
 def allow_right_padding(model: nn.Module) -> None:
@@ -24,9 +24,7 @@ def _counts_tokens(module: nn.Module) -> bool:
     return isinstance(module, PreTrainedModel) and code is not None and "create_compression_mask" in code.co_names
 
 
-def _unmask_trailing_padding(
-    decoder: nn.Module, args: tuple[object, ...], kwargs: Keywords
-) -> tuple[tuple[object, ...], Keywords]:
+def _unmask_trailing_padding(decoder: nn.Module, args: Args, kwargs: Keywords) -> tuple[Args, Keywords]:
     mask = kwargs.get("attention_mask")
     if not isinstance(mask, Tensor) or mask.ndim != 2 or "segments" in kwargs:
         return args, kwargs

@@ -1,6 +1,6 @@
 """Tries made-up images on a model: alone, as its processor gives them, and then in one row and in padded rows."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,6 +19,7 @@ from axo_core.data.media.processor import ImageInputs, ImageReader
 from axo_core.data.media.spans import find_spans
 from axo_core.model.hooks import Keywords
 from axo_core.model.patches.attention_function import TWO_WAY, PackingError
+from axo_core.model.patches.attention_hooks import AttentionHooks
 from axo_core.model.patches.images import NO_FEATURES, ImageHook, typed_tokens
 from axo_core.model.probes.tools import random_tokens, relative_error, tolerance, untouched
 from axo_core.model.structure import base_model, device_of, model_name
@@ -119,8 +120,8 @@ class _Probe:
         self.hook = ImageHook(model, self.images[0])
         special = {token for each in self.images for token in each.ids.tolist()}
         self.text = [token for token in random_tokens(model, 9) if token not in special]
-        marks = (vars(module).get("_axo_hooks") for module in model.modules())
-        self.layers: Mapping[nn.Module, bool] = getattr(next(filter(None, marks), None), "layers", {})
+        attention = AttentionHooks.on(model)
+        self.layers = [] if attention is None else list(attention.layers)
         self.masks: dict[nn.Module, Any] = {}
         self.expected: list[_Outputs] = []
 

@@ -12,9 +12,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from axo_core.batch.batch import current_micro_batch
 from axo_core.batch.collator import PackedCollator
-from axo_core.model.hooks import Keywords
+from axo_core.model.hooks import Args, Keywords
 from axo_core.model.patches.attention_function import MaskSpec, NeedsOwnAttention, PackingError
-from axo_core.model.patches.attention_hooks import Args, AttentionHooks, segments_from_positions
+from axo_core.model.patches.attention_hooks import AttentionHooks, segments_from_positions
 from axo_core.model.patches.direct_calls import watch_calls
 from axo_core.model.patches.mixers import Mixer, set_slack
 from axo_core.model.probes.leaks import LeakSearch
@@ -94,8 +94,7 @@ class Isolation(NamedTuple):
 
 def install_segment_attention(model: nn.Module) -> Isolation:
     """Patch and probe the model. If samples leak, patches that this call has put on are taken off again."""
-    marks = (vars(module).get("_axo_hooks") for module in model.modules())
-    hooks = earlier_hooks = next(filter(None, marks), None)
+    hooks = earlier_hooks = AttentionHooks.on(model)
     try:
         _check_architecture(model)
         hooks = hooks or AttentionHooks(model)

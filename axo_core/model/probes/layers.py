@@ -41,6 +41,7 @@ _HIDDEN = 8  # the hidden size of a stand-in MLP
 _MAGNITUDES = torch.tensor([1e-4, 1e-2, 1.0, 5.0, 100.0], device="cpu")[None, :, None]
 
 
+@torch.inference_mode(False)  # it compares gradients
 def install_fused_layers(model: nn.Module) -> tuple[int, list[str]]:
     """Patch a model that has no such patches. Returns their count, and why modules that look the part have none."""
     if any(hasattr(weight, "ds_id") or hasattr(weight, "_fsdp_flattened") for weight in model.parameters()):
