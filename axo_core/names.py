@@ -13,3 +13,8 @@ def printable(text: object) -> str:
     """`text` on one line, with its control characters spelled out so that it cannot drive a terminal."""
     shown = str(text)
     return shown if shown.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in shown)
+
+
+def plural(count: int, noun: str) -> str:
+    """`1 step`, or `2,048 steps`."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

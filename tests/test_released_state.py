@@ -45,4 +45,4 @@ def test_pickled_arguments_load_and_have_every_later_option():
         args = torch.load(path, weights_only=False)
         assert type(args) is AxolotlTrainingArguments
         assert args.max_non_finite_steps == 3
-        assert args.uses_segments == (args.sample_packing or args.orpo_alpha is not None or args.objective == "dpo")
+        assert args.uses_segments == (args.sample_packing or args.orpo_alpha is not None or args.objective is not None)

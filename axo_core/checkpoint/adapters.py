@@ -11,6 +11,7 @@ import xxhash
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from axo_core.checkpoint.folders import checkpoints_in
 from axo_core.checkpoint.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from axo_core.checkpoint.records import Record, read_json
 from axo_core.checkpoint.tensors import listed, named_tensors, trained_parameters
@@ -33,7 +34,8 @@ def adapter_configs(model: nn.Module) -> Mapping[str, "PeftConfig"]:
 
 def saved_adapters(folder: Path) -> dict[str, Path]:
     """Each adapter's weight file. peft puts `default` in the folder itself, and any other in a folder of its name."""
-    homes = {"default": folder} | {path.name: path for path in sorted(folder.iterdir()) if path.is_dir()}
+    subfolders = set(filter(Path.is_dir, folder.iterdir())) - set(checkpoints_in(folder).values())
+    homes = {"default": folder} | {path.name: path for path in sorted(subfolders)}
     # Where there are both, safetensors comes last and so wins.
     candidates = [(name, home / file) for name, home in homes.items() for file in reversed(ADAPTER_WEIGHTS)]
     return {name: path for name, path in candidates if path.is_file()}

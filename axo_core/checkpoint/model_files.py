@@ -21,6 +21,8 @@ ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 TRAINED_PARTS = "trained_parts.safetensors"
 INIT_KWARGS = "model_init_kwargs.json"
 HEAD = "head_config.json"
+BASE_RECORD = "base_model.json"
+RUN_CONFIG = "run_config.json"
 # A tokenizer writes these only if it has their content, and reads them wherever it finds them.
 OPTIONAL_TOKENIZER_FILES = (
     "chat_template.jinja",
@@ -29,7 +31,7 @@ OPTIONAL_TOKENIZER_FILES = (
     "added_tokens.json",
     "tokenizer.json",
 )
-_RECORDS = ("base_model.json", "run_config.json", INIT_KWARGS, HEAD)
+_RECORDS = (BASE_RECORD, RUN_CONFIG, INIT_KWARGS, HEAD)
 _USE_CACHE = "_use_cache_as_loaded"
 
 

@@ -11,12 +11,13 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from axo_core.checkpoint import model_files
+from axo_core.checkpoint.folders import file_of_run
 from axo_core.checkpoint.manifest import MANIFEST, TRAINER_STATE, seal
-from axo_core.checkpoint.records import read_json, write_json
+from axo_core.checkpoint.records import read_json, read_record, write_json, write_record
 from axo_core.checkpoint.reference import FILE_NAME as REFERENCE_SCORES
 
 # The run's settings, which are full of paths. TensorBoard's files hold them too, and completions quote the data.
-_NEVER_PUSHED = ("run_config.json", "training_args.bin", "*tfevents*", "completions.jsonl", "completions.*.jsonl")
+_NEVER_PUSHED = (model_files.RUN_CONFIG, "training_args.bin", "*tfevents*", "completions.jsonl", "completions.*.jsonl")
 _NOT_OF_THE_MODEL = ("_*", "checkpoint-*", ".git", ".cache", REFERENCE_SCORES)
 _MODEL = (
     *model_files.WEIGHTS,
@@ -24,14 +25,15 @@ _MODEL = (
     *model_files.OPTIONAL_TOKENIZER_FILES,
     model_files.TRAINED_PARTS,
     model_files.INIT_KWARGS,
-    *("*config.json", "base_model.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
+    model_files.BASE_RECORD,
+    *("*config.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
     *("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py"),
 )
 _MAY_HOLD_PATHS = (
     *model_files.CONFIGS,
     "tokenizer_config.json",
     "*processor_config.json",
-    "base_model.json",
+    model_files.BASE_RECORD,
     TRAINER_STATE,
 )
 _PATH_KEYS = ("*name_or_path", "*_file", "best_model_checkpoint")
@@ -51,6 +53,7 @@ def copy_model(checkpoint: Path, copy: Path) -> None:
 def copy_checkpoint(checkpoint: Path, copy: Path) -> None:
     """A checkpoint that can still be resumed."""
     _copy((path for path in checkpoint.iterdir() if path.name != MANIFEST), copy)
+    _copy_defaults(file_of_run(checkpoint, model_files.RUN_CONFIG), copy)
     if (checkpoint / MANIFEST).exists():
         seal(copy)
 
@@ -83,6 +86,12 @@ def _copy(paths: Iterable[Path], folder: Path) -> None:
             save_file(load_file(path), target, {key: str(_without_paths(text, key)) for key, text in about.items()})
         else:
             _link(path, target)
+
+
+def _copy_defaults(run_config: Path, folder: Path) -> None:
+    """The run's record without its settings. A checkpoint that has none is resumed with the defaults of 0.2."""
+    if run_config.exists():
+        write_record(folder / run_config.name, read_record(run_config) | {"settings": {}})
 
 
 def _link(path: Path, target: Path) -> None:

@@ -35,14 +35,19 @@ def read_json(path: Path) -> Record:
     return content
 
 
+def refuse_later_format(path: Path, found: int) -> None:
+    """It is not damage: passing over such a checkpoint would silently throw away good steps."""
+    if found > FORMAT:
+        raise ValueError(f"{path} has format {found}, and this axo-core reads up to {FORMAT}. Upgrade axo-core.")
+
+
 def read_record(path: Path, **fields: type | UnionType) -> Record:
     """The record at `path`, which must have these fields of these types."""
     content = read_json(path)
     found = content.pop("format", None)
     if not isinstance(found, int) or found < 1:
         raise DamagedCheckpointError(f"{path} has no format number")
-    if found > FORMAT:  # Not damage: passing over it would silently throw away good steps.
-        raise ValueError(f"{path} has format {found}, and this axo-core reads up to {FORMAT}. Upgrade axo-core.")
+    refuse_later_format(path, found)
     for name, kind in fields.items():
         if not isinstance(content.get(name), kind):
             raise DamagedCheckpointError(f"{path} has no valid {name!r}")

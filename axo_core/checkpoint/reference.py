@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 from torch import nn
 
-from axo_core.checkpoint.records import FORMAT, DamagedCheckpointError
+from axo_core.checkpoint.records import FORMAT, DamagedCheckpointError, refuse_later_format
 from axo_core.checkpoint.tensors import gather
 from axo_core.checkpoint.writes import whole_file
 from axo_core.names import plain_name
@@ -62,13 +62,13 @@ class ReferenceScores:
 
     @classmethod
     def load(cls, folder: Path) -> Self | None:
-        if not (path := folder / FILE_NAME).exists():
+        path = folder / FILE_NAME
+        if not path.exists():
             return None
         try:
             with safe_open(path, "numpy") as file:
                 about = file.metadata() or {}
-                if int(about["format"]) > FORMAT:
-                    raise ValueError(f"{path} has format {about['format']}, which is too new. Upgrade axo-core.")
+                refuse_later_format(path, int(about["format"]))
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - it is no dict
             groups = np.split(tensors["logp"], tensors["responses"].cumsum())
             return cls(

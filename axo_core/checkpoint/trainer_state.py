@@ -16,9 +16,12 @@ from axo_core.checkpoint.records import Record
 _BETTER_WHEN_LOWER = (
     "perplexity",
     "divergence",
+    "kl",
     "rewards/rejected",
     "logps/rejected",
     "rejected_geometric_mean",
+    "completions/clipped_ratio",
+    *(f"tools/{kind}_frequency" for kind in ("failure", "exception", "unknown", "timeout", "malformed", "oversized")),
     "runtime",
     "preparation_time",
 )

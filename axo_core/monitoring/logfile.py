@@ -43,7 +43,11 @@ def resume(path: Path, step: int, history: Iterable[Logs], evaluates_again: bool
 
     found, foreign = read(path)
     if foreign:
-        logger.warning("%s has lines that are not log records. It is kept as %s.", path, _move_aside(path).name)
+        logger.warning(
+            "%s has lines that are not log records, or are from a later axo-core. It is kept as %s.",
+            path,
+            _move_aside(path).name,
+        )
     kept = [record for record in found if stays(record)]
     present = {record["step"] for record in kept}
     missing = [record for record in history if "step" in record and record["step"] not in present and stays(record)]
@@ -74,7 +78,9 @@ def _record(line: str) -> Logs | None:
         record = json.loads(line)
     except ValueError:
         return None
-    return record if isinstance(record, dict) and isinstance(record.get("step"), int | float) else None
+    if not isinstance(record, dict) or record.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+        return None
+    return record if isinstance(record.get("step"), int | float) else None
 
 
 def _move_aside(path: Path) -> Path:

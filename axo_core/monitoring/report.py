@@ -16,6 +16,7 @@ from axo_core.names import printable
 
 Latest = Mapping[str, float | None]  # the last value of each of a run's metrics
 
+REWARDS = ("reward", "eval_reward")
 _COLOURS = {"running": "cyan", "completed": "green", "failed": "red", "killed": "yellow"}
 _MAIN_SETTINGS = (
     "model/name_or_path dataset learning_rate lr_scheduler_type warmup_steps optim weight_decay num_train_epochs "
@@ -26,16 +27,20 @@ _MAIN_SETTINGS = (
 
 def print_list(rows: Sequence[tuple[Run, Latest]], total: int) -> None:
     console = _console()
-    table = _table("id", "name", "status", "steps", "loss", "eval loss", "started", "time")
+    rewards = [key for key in REWARDS if any(key in latest for _, latest in rows)]
+    metrics = ["loss", "eval loss", *(key.replace("_", " ") for key in rewards)]
+    table = _table("id", "name", "status", "steps", *metrics, "started", "time")
     for run, latest in rows:
-        evaluated = next((value for key, value in latest.items() if key != "loss"), None)
-        cells = (_steps(run), number(latest.get("loss")), number(evaluated), _date(run.started), duration(run.seconds))
+        evaluated = next((value for key, value in latest.items() if key.endswith("_loss")), None)
+        values = (latest.get("loss"), evaluated, *map(latest.get, rewards))
+        cells = (_steps(run), *map(number, values), _date(run.started), duration(run.seconds))
         table.add_row(_text(run.id[:8]), _text(run.name), _status(run), *map(_text, cells))
     # The id is what the next command needs, so the name gives way first and then the last columns.
     for column in table.columns:
         column.no_wrap = column.header != "name"
     table.columns[1].max_width = 60
-    del table.columns[8 if console.width >= 100 else 7 if console.width >= 80 else 5 :]
+    if console.width < 100 + 12 * len(rewards):
+        del table.columns[7 if console.width >= 80 else 5 :]
     older = total - len(rows)
     _print(console, table, Text(f"{older:,} older; --limit shows more", "dim") if older > 0 else None)
 

@@ -1,14 +1,10 @@
 """AxolotlTrainer's arguments: each mixin's options, and the rules for how they combine."""
 
-import os
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from typing import Any, cast
 
 import torch
-from accelerate.utils import patch_environment
 from transformers import TrainingArguments
 
 from axo_core.checkpoint.trainer_state import is_better_when_lower
@@ -16,10 +12,11 @@ from axo_core.data.length_limit import check_limit
 from axo_core.loading.towers import TRAIN_VISION
 from axo_core.objectives import ObjectiveOptions, objective_of
 from axo_core.objectives.base import Objective
-from axo_core.options import as_mapping, option
+from axo_core.options import as_mapping, check_choice, option
 from axo_core.parallel.schemes import SCHEMES
 from axo_core.redaction import hide_credentials
 from axo_core.rollouts.options import RolloutOptions, reads_rewards
+from axo_core.trainer.fsdp_options import check_fsdp_options, fsdp_set_up
 from axo_core.trainer.mixins.monitoring import MonitoringOptions
 from axo_core.trainer.mixins.optimizer import OptimizerOptions
 from axo_core.trainer.mixins.scheduler import SchedulerOptions
@@ -40,12 +37,6 @@ _NEED_PACKING = (
     "sample_packing_effort",
 )
 _PLAN_AHEAD = ("sample_packing", "eval_sample_packing", "pretraining")
-_FSDP_1_AND_2 = """
-    version cpu_offload auto_wrap_policy min_num_params transformer_layer_cls_to_wrap cpu_ram_efficient_loading
-    state_dict_type activation_checkpointing reshard_after_forward xla xla_fsdp_v2 xla_fsdp_grad_ckpt xla_fsdp_settings
-"""
-_FSDP_1 = "forward_prefetch backward_prefetch use_orig_params sync_module_states limit_all_gathers"
-_FSDP_KEYS = {*_FSDP_1_AND_2.split(), *_FSDP_1.split()}
 
 
 @dataclass
@@ -193,19 +184,18 @@ class AxolotlTrainingArguments(
     def _check_values(self) -> None:
         check_limit(self.max_seq_length, self.excess_length_strategy)
         check_fsdp_options(self)
-        if self.train_vision not in (None, *TRAIN_VISION):
-            raise ValueError(f"train_vision must be one of {', '.join(TRAIN_VISION)}; got {self.train_vision!r}.")
+        check_choice(self, "sample_packing_effort", ("tight", "fast"))
+        check_choice(self, "sequence_parallel_scheme", SCHEMES)
+        if self.train_vision is not None:
+            check_choice(self, "train_vision", TRAIN_VISION)
         for name in _COUNTS:
             value = getattr(self, name)
             unset = value is None and name != "sequence_parallel_degree"
             if not unset and (isinstance(value, bool) or not isinstance(value, int) or value < 1):
                 raise ValueError(f"{name} must be a whole number, 1 or more; got {value!r}.")
-        for name, choices in (("sample_packing_effort", ("tight", "fast")), ("sequence_parallel_scheme", SCHEMES)):
-            if getattr(self, name) not in choices:
-                raise ValueError(f"{name} must be one of {', '.join(choices)}; got {getattr(self, name)!r}.")
 
     def _check_combinations(self) -> None:
-        defaults = {option.name: option.default for option in fields(self)}
+        defaults = {each.name: each.default for each in fields(self)}
         groups, split = self.trains_on_groups, self.sequence_parallel_degree > 1
         packs = self.sample_packing or bool(self.eval_sample_packing) or self.pretraining
         for names, effective, needs in (
@@ -213,7 +203,8 @@ class AxolotlTrainingArguments(
             (("excess_length_strategy",), packs or groups, "sample_packing or an objective on pairs"),
             (("sequence_parallel_scheme",), split, "a sequence_parallel_degree above 1"),
         ):
-            if not effective and (idle := [name for name in names if getattr(self, name) != defaults[name]]):
+            idle = [name for name in names if getattr(self, name) != defaults[name]]
+            if idle and not effective:
                 raise ValueError(f"{' and '.join(idle)} would have no effect without {needs}.")
         for name in ("tree_packing", "keep_together"):
             if getattr(self, name) and (self.pretraining or not self.sample_packing):
@@ -242,11 +233,7 @@ class AxolotlTrainingArguments(
             yield "fp8", "fp16", "what is not float8 runs in bfloat16"
         for name in _PLAN_AHEAD if objective.is_online else ():
             if getattr(self, name):
-                yield (
-                    setting,
-                    name,
-                    "completions are laid out as they come, with every prompt computed once",
-                )
+                yield setting, name, "completions are laid out as they come, with every prompt computed once"
         if objective.is_online and by_length:
             yield setting, sampling, "the length of a completion is not known ahead"
         if groups and self.pretraining:
@@ -293,29 +280,3 @@ def with_all_options(args: TrainingArguments | None) -> AxolotlTrainingArguments
         complete.greater_is_better = False
     complete._complete()
     return cast(AxolotlTrainingArguments, complete)
-
-
-@contextmanager
-def fsdp_set_up(args: Any) -> Iterator[None]:
-    """Wraps transformers' reading of the arguments, which starts the process group."""
-    if not args.fsdp:
-        yield
-        return
-    config = as_mapping(args.fsdp_config)
-    for key in ("offload_params", "fsdp_offload_params"):  # accelerate's and Axolotl's name for it
-        if key in config:
-            config["cpu_offload"] = config.pop(key) or config.get("cpu_offload", False)
-            args.fsdp_config = config
-    # Offloaded gradients are reduced on the CPU, and accelerate adds gloo to NCCL only if its launcher's variables ask.
-    offloads = config.get("cpu_offload") or config.get("fsdp_cpu_offload") or "offload" in str(args.fsdp)
-    with patch_environment(**({"accelerate_use_fsdp": "true", "fsdp_offload_params": "true"} if offloads else {})):
-        yield
-
-
-def check_fsdp_options(args: Any) -> None:
-    """`fsdp=False` may leave its settings behind."""
-    by_launcher = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
-    if args.fsdp is None and args.fsdp_config and not by_launcher:
-        raise ValueError("fsdp_config would have no effect without fsdp. Set fsdp=True, or remove fsdp_config.")
-    if args.fsdp and (unread := sorted(args.fsdp_config.keys() - _FSDP_KEYS)):
-        warnings.warn(f"These keys of fsdp_config have no effect: {', '.join(unread)}.", stacklevel=4)

@@ -15,6 +15,7 @@ from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
 from axo_core.labels import IGNORE
+from axo_core.model.structure import base_model, context_length
 
 _CUE = "Answer:"
 _ROW = "bench_row"
@@ -55,7 +56,7 @@ class MultipleChoiceCallback(TrainerCallback):
         if not self._questions:
             raise ValueError("The multiple-choice set has no questions.")
         self._letters = _letter_ids(tokenizer, max(question.choices for question in self._questions))
-        limit = getattr(getattr(trainer.model, "config", None), "max_position_embeddings", None) or math.inf
+        limit = context_length(getattr(trainer.model, "config", None)) or math.inf
         encoded = tokenizer([question.text for question in self._questions])["input_ids"]
         self._rows = [self._labelled(row, ids, limit) for row, ids in enumerate(encoded)]
 
@@ -91,19 +92,21 @@ class MultipleChoiceCallback(TrainerCallback):
         for row, (loss, right) in sorted(by_row.items()):
             columns["loss"].append(loss)
             columns["accuracy"].append(right)
-            if (subject := self._questions[row].subject) is not None:
+            subject = self._questions[row].subject
+            if subject is not None:
                 columns[f"accuracy_{subject}"].append(right)
         return {f"eval_bench_{name}": sum(values) / len(values) for name, values in columns.items()}
 
     def _score_batch(self, model: Any, batch: Mapping[str, Any]) -> list[tuple[int, float, bool]]:
-        if missing := sorted(self._rows[0].keys() - batch.keys()):
+        missing = sorted(self._rows[0].keys() - batch.keys())
+        if missing:
             raise ValueError(f"bench_data_collator dropped {', '.join(missing)}. It must keep every column.")
         ids, mask = (batch[name].to(self._trainer.args.device) for name in ("input_ids", "attention_mask"))
         # Counted from the end, which holds with padding on either side and with a prompt that PEFT prepends.
         before_letter = -2 - mask.flip(1).int().argmax(1).cpu()
         optional = {"use_cache": False, "logits_to_keep": -int(before_letter.min())}
         inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": mask}
-        accepted = inspect.signature(getattr(model, "get_base_model", lambda: model)().forward).parameters
+        accepted = inspect.signature(base_model(model).forward).parameters
         inputs |= {name: value for name, value in optional.items() if name in accepted}
         if "position_ids" in accepted and not mask[:, 0].all():
             inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)

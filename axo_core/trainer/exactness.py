@@ -20,7 +20,7 @@ from axo_core.batch.batch import Batch
 from axo_core.batch.dataset import Bin, is_stream
 from axo_core.batch.seeding import OwnGenerators
 from axo_core.batch.sources import BatchSource
-from axo_core.batch.stream import fitted
+from axo_core.batch.stream_rows import fitted
 from axo_core.batch.wrappers import WithCapacity
 from axo_core.checkpoint.generators import Generator, host_states, restore_host_states
 from axo_core.data.example import Row
@@ -147,9 +147,8 @@ class _Check:
             WithCapacity(trainer._bin_collator(is_eval=False), 0, args.tree_packing) if self.is_packed else None
         )
         dtypes = {p.dtype for p in trainer.model.parameters() if p.dtype in _TOLERANCES}
-        dtypes.add(
-            {"no": torch.float32, "fp16": torch.float16}.get(trainer.accelerator.mixed_precision, torch.bfloat16)
-        )
+        precision = trainer.accelerator.mixed_precision
+        dtypes.add({"no": torch.float32, "fp16": torch.float16}.get(precision, torch.bfloat16))
         uses_tf32 = args.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
         self.tolerance = max(0.01 * uses_tf32, *map(_TOLERANCES.__getitem__, dtypes))
         self.scale = 256.0 if torch.float16 in dtypes else 1.0  # as a loss scale does
@@ -253,11 +252,8 @@ def _spaced(weight: Tensor) -> Tensor:
 
 def _sets(trainer: "AxolotlTrainer") -> Sets:
     """Short ones among the first samples. The first has fewer targets than the rest, which shows a mean of means."""
-    dataset, args, column = (
-        trainer._fitted(trainer.train_dataset, is_eval=False),
-        trainer.args,
-        trainer.args.keep_together,
-    )
+    dataset = trainer._fitted(trainer.train_dataset, is_eval=False)
+    args, column = trainer.args, trainer.args.keep_together
     count = max(_SAMPLES, args.world_size + 1)
     if is_stream(dataset):
         limit = args.max_seq_length or USUAL_LENGTH

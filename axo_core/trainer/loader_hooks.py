@@ -30,7 +30,7 @@ from axo_core.monitoring.live import show_completion
 from axo_core.packing import MultipackBatchSampler
 from axo_core.rollouts.completion_log import CompletionLog
 from axo_core.rollouts.source import EvaluationRollouts, RolloutSource
-from axo_core.trainer.datasets import Fitted, by_name, vocabulary_of, warn_of_unlearnable_targets
+from axo_core.trainer.datasets import Fitted, by_name
 from axo_core.trainer.feeding import (
     Feeding,
     Loadable,
@@ -42,6 +42,7 @@ from axo_core.trainer.feeding import (
     stream_settings,
 )
 from axo_core.trainer.parts import TrainerParts
+from axo_core.trainer.token_checks import check_token_ids, vocabulary_of, warn_of_unlearnable_targets
 
 _BENCH = "Benchmark"
 _SEE_ROWS = ("training_step", "_prepare_inputs", "_get_train_sampler", "_create_dataloader_params")
@@ -312,9 +313,10 @@ class LoaderHooks(TrainerParts):
     def _check_ahead(self, given: Rows) -> None:
         """Refuse wrong token ids, and columns that nothing reads, before the first step. `given` is not yet fitted."""
         evaluates = self.args.eval_strategy != "no" or self.args.eval_on_start
-        samples = self._axo_rewards or self._get_objective().is_online
-        for name, dataset in by_name(self.eval_dataset).items() if evaluates and samples else ():
-            self._sampler_of(dataset, name)
+        evaluated = by_name(self.eval_dataset) if evaluates else {}
+        if self._axo_rewards or self._get_objective().is_online:
+            for name, dataset in evaluated.items():
+                self._sampler_of(dataset, name)  # which checks its prompts
         if self._get_objective().is_online:
             return
         model, collator = base_model(self.model), type(self._collator(is_eval=False))
@@ -322,14 +324,7 @@ class LoaderHooks(TrainerParts):
         vocabulary = vocabulary_of(model, others, self.compute_loss_func is not None or self._is_users("compute_loss"))
         keeps_ids = collator in (PackedCollator, PaddedCollator) or collator.__module__.startswith("transformers.")
         if vocabulary is not None and keeps_ids:
-            try:
-                vocabulary.check_dataset(self.train_dataset, "train_dataset")
-            except ValueError:
-                vocabulary.check_dataset(given, "train_dataset")  # names the sample as it was before any were dropped
-                raise
-            if evaluates:
-                for name, dataset in by_name(self.eval_dataset).items():
-                    vocabulary.check_dataset(dataset, name)
+            check_token_ids(vocabulary, self.train_dataset, given, evaluated)
             self._vocabulary_of_batches = None if is_readable(self.train_dataset) else vocabulary
             if self.is_world_process_zero():
                 warn_of_unlearnable_targets(model, self.processing_class, given)

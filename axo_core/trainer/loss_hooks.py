@@ -32,7 +32,7 @@ _NO_SCORE = ("model_preparation_time", "num_input_tokens_seen")
 
 
 class LossHooks(TrainerParts):
-    """docs/guides/subclassing.md describes the public methods."""
+    """docs/reference/hooks.md describes the public methods."""
 
     _watches_count = True  # until the first micro-batch that is only part of its step
     _model_takes_count = False  # as the Trainer found it, before a subclass could say otherwise
@@ -43,6 +43,17 @@ class LossHooks(TrainerParts):
     def count_items(self, batch: Inputs) -> int | float | Tensor:
         """What a micro-batch adds to `num_items_in_batch`: its targets, or its groups. It never sees a shard."""
         return self._get_objective().count(Batch.of(batch))
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Tensor | int | None:
+        if not batch_samples or not self._counts(batch_samples[0]):
+            return super()._get_num_items_in_batch(batch_samples, device)
+        evaluated = current_micro_batch()
+        if evaluated is not None:  # it is divided by its own count, on each rank alone
+            return evaluated.items
+        if self._returns_mean and not self.model_accepts_loss_kwargs:
+            return None
+        items = (self.count_items(Batch.of(batch)) for batch in batch_samples)
+        return self._loss_engine.count(items, over_ranks=self.args.average_tokens_across_devices)
 
     def compute_loss(
         self,
@@ -186,9 +197,8 @@ class LossHooks(TrainerParts):
         assert output.metrics is not None
         output.metrics.update({prefix + name: mean for name, mean in self._eval_loss.drain().items()})
         if self._axo_rewards and description == "Evaluation" and not self._get_objective().is_online:
-            sampler = self._sampler_of(
-                self.eval_dataset if self._evaluated is None else self._evaluated, "eval_dataset"
-            )
+            dataset = self.eval_dataset if self._evaluated is None else self._evaluated
+            sampler = self._sampler_of(dataset, "eval_dataset")
             self.store_metrics(sampler.sample(range(len(sampler.prompts)), seed=0, greedy=True).statistics(), "eval")
         stored = self._metric_buffers.drain("eval", prefix)
         output.metrics.update(stored)

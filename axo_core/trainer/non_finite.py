@@ -51,12 +51,8 @@ class NonFiniteGuard(TrainerCallback):
     def __init__(
         self, limit: int, accelerator: Accelerator, optimizer: Any, running_loss: Callable[[], Tensor], run_dir: Path
     ) -> None:
-        self.accelerator, self.optimizer, self.running_loss, self.run_dir = (
-            accelerator,
-            optimizer,
-            running_loss,
-            run_dir,
-        )
+        self.accelerator, self.optimizer = accelerator, optimizer
+        self.running_loss, self.run_dir = running_loss, run_dir
         self._deepspeed = getattr(getattr(accelerator, "deepspeed_engine_wrapped", None), "engine", None)
         by_layer = isinstance(innermost(optimizer), LayerWiseDummyOptimizer)
         self._updates_in_backward = self._deepspeed is not None or by_layer or accelerator.has_lomo_optimizer
@@ -139,12 +135,10 @@ class NonFiniteGuard(TrainerCallback):
     def _is_bad(self, grad_norm: Tensor | float | None) -> Tensor:
         bad = ~self.running_loss().isfinite()
         if grad_norm is not None and not self._scales_loss():
-            is_tensor = isinstance(grad_norm, Tensor)
-            bad |= (
-                ~torch.as_tensor(grad_norm).isfinite().all().to(bad.device)
-                if is_tensor
-                else not math.isfinite(grad_norm)
-            )
+            if isinstance(grad_norm, Tensor):
+                bad |= ~grad_norm.isfinite().all().to(bad.device)
+            else:
+                bad |= not math.isfinite(grad_norm)
         return self.accelerator.reduce(bad.float(), "sum") > 0 if self.accelerator.num_processes > 1 else bad
 
     def _scales_loss(self) -> bool:

@@ -20,10 +20,10 @@ from axo_core.loss.engine import StoreMetrics
 from axo_core.model.structure import context_length
 from axo_core.objectives.base import Objective
 from axo_core.parallel.ranks import Ranks
-from axo_core.rollouts.openings import NO_PROMPT, Openings
+from axo_core.rollouts.agents.openings import NO_PROMPT, Openings
+from axo_core.rollouts.agents.tools import Toolbox
 from axo_core.rollouts.options import check_rollout_options, reads_rewards, refuse_changed, refuse_idle_options
 from axo_core.rollouts.prompts import Prompts
-from axo_core.rollouts.tools import Toolbox
 from axo_core.trainer.arguments import AxolotlTrainingArguments
 
 

@@ -1,6 +1,5 @@
 """The parts that an AxolotlTrainer owns. Those without a state are made from the arguments when they are asked for."""
 
-import inspect
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -16,16 +15,17 @@ from axo_core.loss.runner import Demands, Probed, Runner
 from axo_core.model.structure import base_model, is_causal, unwrapped
 from axo_core.objectives import objective_of
 from axo_core.objectives.base import Objective
-from axo_core.rollouts.reward_sources import load_rewards
-from axo_core.rollouts.rewards import Rewards
+from axo_core.rollouts.agents.tools import Toolbox
+from axo_core.rollouts.outside.vllm_engine import VllmEngine
+from axo_core.rollouts.rewards.functions import Rewards
+from axo_core.rollouts.rewards.sources import load_rewards
 from axo_core.rollouts.sampler import Sampler
-from axo_core.rollouts.tools import Toolbox
-from axo_core.rollouts.vllm_engine import VllmEngine
 from axo_core.trainer.accelerator import compiles_whole
-from axo_core.trainer.datasets import vocabulary_of
+from axo_core.trainer.keywords import SharedKeywords
 from axo_core.trainer.mixins.sequence_parallel import SequenceParallelMixin
 from axo_core.trainer.online import StepTimer, as_prompts, check_online_setup, make_toolbox, one_step_without_prompts
 from axo_core.trainer.padding import why_padding_is_needed
+from axo_core.trainer.token_checks import vocabulary_of
 
 if TYPE_CHECKING:
     from axo_core.trainer.arguments import AxolotlTrainingArguments
@@ -54,28 +54,21 @@ class TrainerParts(SequenceParallelMixin):
     _metric_buffers: MetricBuffers
     store_metrics: Any  # the documented hook, which also gets the objective's metrics
 
-    def _own_keyword(self, kwargs: dict[str, Any], name: str, owner: type) -> Any:
-        """A trainer that is mixed in behind `owner` may have its own use for the name."""
-        behind: Any = type(self).__mro__[type(self).__mro__.index(owner) + 1 :]
-        is_taken = any(name in inspect.signature(cls.__init__).parameters for cls in behind)
-        return None if is_taken else kwargs.pop(name, None)
-
-    def _set_up_rollouts(
-        self, given: object, tokenizers: object, tools: object, environment_factory: object, rollout_func: Any
-    ) -> None:
+    def _set_up_rollouts(self, given: SharedKeywords) -> None:
         """The trainer's keyword `reward_funcs` wins over the names in the arguments."""
         args, objective = self.args, self._get_objective()
-        rewards = load_rewards(args.reward_funcs if given is None else given, args.device, tokenizers)
-        toolbox = make_toolbox(args, objective, tools, environment_factory, rollout_func)
+        reward_funcs = args.reward_funcs if given.reward_funcs is None else given.reward_funcs
+        rewards = load_rewards(reward_funcs, args.device, given.reward_processing_classes)
+        toolbox = make_toolbox(args, objective, given.tools, given.environment_factory, given.rollout_func)
         of_environments = [] if toolbox is None else toolbox.reward_functions()
         is_own = self._has_own_loss or self._is_users("training_step") or isinstance(self.train_dataset, BatchSource)
         check_online_setup(args, objective, len(rewards), len(of_environments), is_own)
         self._axo_rewards = Rewards([*rewards.functions, *of_environments])
-        self._axo_toolbox, self._axo_rollout_func = toolbox, rollout_func
+        self._axo_toolbox, self._axo_rollout_func = toolbox, given.rollout_func
         if objective.is_online:
             self._axo_vllm = VllmEngine(args, self.accelerator, self._ranks) if args.use_vllm else None
             self.add_callback(StepTimer(self.store_metrics))
-        if self.train_dataset is None and callable(environment_factory) and args.max_steps > 0:
+        if self.train_dataset is None and callable(given.environment_factory) and args.max_steps > 0:
             self.train_dataset = one_step_without_prompts(args, self._ranks)
 
     def _sampler_of(self, dataset: Rows, name: str) -> Sampler:
@@ -176,9 +169,8 @@ class TrainerParts(SequenceParallelMixin):
     @property
     def _has_own_loss(self) -> bool:
         subclasses = (cls for cls in type(self).__mro__ if not cls.__module__.startswith(_OURS))
-        return any("compute_loss" in vars(cls) for cls in subclasses) or self._is_users(
-            "compute_loss", "orpo_compute_loss"
-        )
+        is_in_subclass = any("compute_loss" in vars(cls) for cls in subclasses)
+        return is_in_subclass or self._is_users("compute_loss", "orpo_compute_loss")
 
     def _is_users(self, *methods: str) -> bool:
         """Whether a subclass or the instance has replaced one of these methods."""

@@ -1,15 +1,15 @@
 """What a model, an objective and the arguments must agree on before a run starts."""
 
 import logging
+from contextlib import nullcontext
 
 from torch import nn
 
 from axo_core.batch.dataset import Rows
 from axo_core.batch.samplers import makes_trees
 from axo_core.batch.trees import estimated_gain
-from axo_core.checkpoint.adapters import adapter_configs
 from axo_core.data.vocabulary import is_readable
-from axo_core.heads import names_classifier, score_layer
+from axo_core.heads import score_layer
 from axo_core.loss.runner import Runner, refuse_padding
 from axo_core.model.structure import is_causal, model_name, routes_across_tokens
 from axo_core.objectives import WITH_REFERENCE, WITH_SCALAR_HEAD
@@ -48,18 +48,6 @@ def check_head(objective: Objective, model: nn.Module) -> None:
         )
 
 
-def check_head_is_saved(model: nn.Module) -> None:
-    """A head that was drawn at random when the model was loaded is lost, unless an adapter trains it."""
-    layer = score_layer(model)
-    assert layer is not None
-    is_trained = any(weight.requires_grad for name, weight in layer.named_parameters() if "lora_" not in name)
-    if adapter_configs(model) and not (is_trained or names_classifier(model.config)):
-        raise ValueError(
-            "The adapter would not train or save the new scalar head, so the result could not be loaded again. Give "
-            "its LoraConfig task_type='SEQ_CLS'."
-        )
-
-
 def check_setup(runner: Runner, gpus: int, sharing: int) -> None:
     """`gpus` are this one process's, and `sharing` the ranks between which accelerate splits the model or a row."""
     model, objective, demands = runner.model, runner.objective, runner.demands
@@ -93,6 +81,19 @@ def check_setup(runner: Runner, gpus: int, sharing: int) -> None:
     if demands.needs_logits == "compute_loss_func" and (demands.fused_loss or not objective.is_cross_entropy):
         option = "fused_loss" if objective.is_cross_entropy else objective.setting
         raise ValueError(f"compute_loss_func cannot go with {option}, which computes the loss in its own way.")
+
+
+def probe_early(runner: Runner) -> None:
+    """So that a model which cannot do what the run asks is refused before any work."""
+    # Sharded weights run only once their engine has started, and flash-attention only on its device and under
+    # mixed precision. Those models are probed at the first step.
+    attention = getattr(getattr(runner.model, "config", None), "_attn_implementation", None)
+    if runner.has_engine or "flash" in str(attention):
+        return
+    # Weights of mixed types run only under autocast, which accelerate adds to the model when training starts.
+    is_mixed = len({weight.dtype for weight in runner.model.parameters()}) > 1
+    with runner.autocast() if is_mixed else nullcontext():
+        runner.refresh()
 
 
 def suggest_trees(runner: Runner, sampler: MultipackBatchSampler, dataset: Rows) -> None:

@@ -1,9 +1,7 @@
 """AxolotlTrainer: the adapter between Hugging Face's loop and our parts, in the order of a run."""
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +11,7 @@ from transformers import DataCollatorWithPadding, TrainingArguments, default_dat
 from transformers.trainer_utils import TrainOutput
 
 from axo_core.batch import repeats, samplers
-from axo_core.batch.batch import Batch, MicroBatch, current_micro_batch
+from axo_core.batch.batch import Batch, MicroBatch
 from axo_core.batch.host import remember_host_copies
 from axo_core.batch.sources import reading_together
 from axo_core.batch.stream import PackedStream
@@ -23,7 +21,6 @@ from axo_core.checkpoint.tensors import non_finite_weights
 from axo_core.devices import to_device
 from axo_core.heads import output_module
 from axo_core.import_notices import without_import_notices
-from axo_core.loading.towers import choose_trained_towers
 from axo_core.loss.metrics import MetricBuffer, MetricBuffers
 from axo_core.loss.passes import Passes
 from axo_core.loss.prescoring import ScoringStopped
@@ -35,7 +32,6 @@ from axo_core.model.patches.compile import compile_layers
 from axo_core.model.patches.neftune import add_noise
 from axo_core.model.patches.right_padding import allow_right_padding
 from axo_core.model.structure import is_causal
-from axo_core.model.trained_weights import frozen_additions, upcast_trained_weights
 from axo_core.objectives.base import Objective
 from axo_core.objectives.sequence import GroupLoss, as_objective
 from axo_core.options import as_mapping
@@ -46,6 +42,7 @@ from axo_core.trainer.allocator import keeping_freed_memory
 from axo_core.trainer.arguments import with_all_options
 from axo_core.trainer.datasets import prepare_run
 from axo_core.trainer.exactness import ExactnessReport, check_exactness
+from axo_core.trainer.keywords import take_keywords
 from axo_core.trainer.loader_hooks import Loader, LoaderHooks
 from axo_core.trainer.loss_hooks import LossHooks
 from axo_core.trainer.mixins.checkpoint import CheckpointMixin
@@ -56,9 +53,7 @@ from axo_core.trainer.mixins.position import DataPositionMixin
 from axo_core.trainer.mixins.rng import RngLoaderMixin
 from axo_core.trainer.mixins.scheduler import SchedulerMixin
 from axo_core.trainer.non_finite import NonFiniteGuard
-
-_KEYWORDS = ("ref_model", "teacher_model", "reward_funcs", "reward_processing_classes")
-_FOR_AGENTS = ("tools", "environment_factory", "rollout_func")
+from axo_core.trainer.weights import prepare_weights
 
 
 class AxolotlTrainer(
@@ -112,8 +107,8 @@ class AxolotlTrainer(
         self._axo_objective = None if objective is None else as_objective(objective)
         self._probed, self._metric_buffers, self._eval_loss = Probed(), MetricBuffers(), MetricBuffer()
         self._dropout, self._evaluations = KnownDropout(), {}
-        ref_model, teacher, *rewards = (self._own_keyword(kwargs, name, AxolotlTrainer) for name in _KEYWORDS)
-        for_agents = [self._own_keyword(kwargs, name, AxolotlTrainer) for name in _FOR_AGENTS]
+        classes = type(self).__mro__
+        keywords = take_keywords(kwargs, behind=classes[classes.index(AxolotlTrainer) + 1 :])
         with without_import_notices():  # accelerate imports DeepSpeed wherever it is installed
             super().__init__(model, with_all_options(args), *rest, **kwargs)
         self._model_takes_count = self.model_accepts_loss_kwargs
@@ -134,10 +129,11 @@ class AxolotlTrainer(
         if chosen.has_scalar_head:
             self._model_file_writers.append(lambda folder: save_head(self.model.config, folder))
         chosen.check(device)
+        ref_model, teacher = keywords.ref_model, keywords.teacher_model
         setup_checks.check_second_models(chosen, ref_model, teacher)
         self._axo_ref_model = None if ref_model is None else frozen(ref_model, self.model, device, "ref_model")
         self._axo_teacher = None if teacher is None else frozen(teacher, self.model, device, "teacher_model")
-        self._set_up_rollouts(*rewards, *for_agents)
+        self._set_up_rollouts(keywords)
         self._check_setup()
 
     def _check_setup(self) -> None:
@@ -156,14 +152,7 @@ class AxolotlTrainer(
                 "This trainer overrides one of ORPO's helpers for padded logits, which need whole rows, so it cannot "
                 "go with sequence_parallel_degree. Override orpo_compute_loss instead."
             )
-        # Sharded weights run only once their engine has started, and flash-attention only on its device and under
-        # mixed precision. Those models are probed at the first step.
-        attention = getattr(getattr(self.model, "config", None), "_attn_implementation", None)
-        if not runner.has_engine and "flash" not in str(attention):
-            # Weights of mixed types run only under autocast, which accelerate adds to the model when training starts.
-            is_mixed = len({weight.dtype for weight in self.model.parameters()}) > 1
-            with runner.autocast() if is_mixed else nullcontext():
-                runner.refresh()
+        setup_checks.probe_early(runner)
 
     def additional_accelerator_args(self, fp8: bool | None = None, **kwargs: object) -> accelerator.Keywords:
         """Keywords for `Accelerator`. A handler in `kwargs_handlers` replaces only the Trainer's of its type."""
@@ -195,7 +184,7 @@ class AxolotlTrainer(
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         self._is_identified, self._has_started, self._resumed_from = False, False, None
         if self.model_init is None:
-            self._prepare_weights(self.model)
+            prepare_weights(self.model, self.args, self._runner)
         try:
             with keeping_freed_memory(self.args.device):
                 output: TrainOutput = super().train(*args, **kwargs)
@@ -216,24 +205,8 @@ class AxolotlTrainer(
         model = super().call_model_init(trial)
         self._axo_reference, self._probed = None, Probed()  # each run has a new model, and the old one should be freed
         if getattr(self, "is_in_train", False):
-            self._prepare_weights(model)
+            prepare_weights(model, self.args, self._runner)
         return model
-
-    def _prepare_weights(self, model: nn.Module) -> None:
-        allow_right_padding(model)
-        if self.args.train_vision is not None:
-            choose_trained_towers(model, self.args.train_vision)
-        if not self.args.keep_half_precision_weights:
-            upcast_trained_weights(model, self._runner.is_half, self._runner.has_engine)
-        if self._get_objective().has_scalar_head:
-            setup_checks.check_head_is_saved(model)
-        added = frozen_additions(model)
-        if added:
-            warnings.warn(
-                f"{', '.join(added)} will not be trained: get_peft_model has frozen it. Add it to the model after that "
-                "call, name it in the adapter's modules_to_save, or call requires_grad_(True) on it.",
-                stacklevel=3,
-            )
 
     def _check_resume(self, folder: Path) -> None:
         super()._check_resume(folder)
@@ -277,13 +250,17 @@ class AxolotlTrainer(
         if self._has_started:
             self._metric_buffers.clear()  # of an attempt that ran out of memory
         self._has_started = True
+        self._start_passes()  # before the model first runs, so that a lack of memory never changes the batch size
         if resumed is None or not self._runs_before_loading:
             self._prepare_reference()
         if accelerator.compiles_by_layer(args, self.model, True) and not accelerator.compiles_whole(self.accelerator):
             compile_layers(self.model, backend=args.torch_compile_backend, mode=args.torch_compile_mode)
         if self._train_source is not None:
             self._checkpointer.register("source", self._train_source)
-        self._passes = None
+        self._start_guard()
+
+    def _start_passes(self) -> None:
+        args, self._passes = self.args, None
         of_rollouts = self._get_objective().is_online and not self._has_own_loss
         if args.max_tokens_per_pass or ((args.auto_find_batch_size or of_rollouts) and self._adds_up):
             limit, finds_limit = args.max_tokens_per_pass or math.inf, args.auto_find_batch_size
@@ -291,8 +268,10 @@ class AxolotlTrainer(
                 self.accelerator, self._metric_buffers, limit, finds_limit, args.keep_together, of_rollouts
             )
             self._checkpointer.register("passes", self._passes)
+
+    def _start_guard(self) -> None:
         self.pop_callback(NonFiniteGuard)
-        self._guard = None
+        args, self._guard = self.args, None
         if args.max_non_finite_steps is not None:
             args.logging_nan_inf_filter = False  # it would log a mean in place of a NaN, at two host syncs a pass
             run_dir, in_a_row = Path(self._get_output_dir(self._trial)), args.max_non_finite_steps
@@ -304,8 +283,9 @@ class AxolotlTrainer(
         """The Trainer would start again with other steps, on weights that have been trained already."""
         if self._has_started and self._passes is not None:
             raise MemoryError(
-                "The run is out of memory outside a training pass, where auto_find_batch_size cannot help: in an "
-                "evaluation or the optimizer's step. Lower per_device_eval_batch_size, or train fewer weights."
+                "The run is out of memory outside a training pass, where auto_find_batch_size cannot help. If it was "
+                "scoring without a gradient, as for a reference, set max_tokens_per_pass. If it was evaluating, lower "
+                "per_device_eval_batch_size. If it was in the optimizer's step, train fewer weights."
             )
         super()._update_auto_batch_size(batch_size)  # type: ignore[no-untyped-call]
 
@@ -360,17 +340,6 @@ class AxolotlTrainer(
         batch = Batch.of(inputs)
         return inputs if batch.is_packed or not batch.has_targets else repeats.without_repeats(batch, self._ranks)
 
-    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Tensor | int | None:
-        if not batch_samples or not self._counts(batch_samples[0]):
-            return super()._get_num_items_in_batch(batch_samples, device)
-        evaluated = current_micro_batch()
-        if evaluated is not None:  # it is divided by its own count, on each rank alone
-            return evaluated.items
-        if self._returns_mean and not self.model_accepts_loss_kwargs:
-            return None
-        items = (self.count_items(Batch.of(batch)) for batch in batch_samples)
-        return self._loss_engine.count(items, over_ranks=self.args.average_tokens_across_devices)
-
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Tensor | int | None = None) -> Tensor:
         args, runner = self.args, self._runner
         if self._axo_reference is not None:
@@ -378,9 +347,8 @@ class AxolotlTrainer(
         runner.refresh(inputs)
         is_scaled = num_items_in_batch is not None and self._counts(inputs) and not self._returns_mean
         # Engines average gradients over ranks, where we want their sum.
-        factor = (
-            args.world_size // runner.ranks.tensor_degree if is_scaled and args.average_tokens_across_devices else 1
-        )
+        sums_over_ranks = is_scaled and args.average_tokens_across_devices
+        factor = args.world_size // runner.ranks.tensor_degree if sums_over_ranks else 1
         disables_dropout = runner.objective.disables_dropout if args.disable_dropout is None else args.disable_dropout
         stock_step = super().training_step
 

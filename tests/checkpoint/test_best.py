@@ -56,6 +56,13 @@ def test_every_logged_metric_has_its_direction(tmp_path, objective):
             assert args.greater_is_better == (name in GREATER), spelling
 
 
+def test_the_metrics_of_rollouts_have_their_direction(tmp_path):
+    lower = ["kl", "completions/clipped_ratio", "tools/failure_frequency", "eval_tools/malformed_frequency"]
+    for name in [*lower, "reward", "rewards/math/mean", "tools/call_frequency"]:
+        args = AxolotlTrainingArguments(str(tmp_path), use_cpu=True, metric_for_best_model=name)
+        assert args.greater_is_better == (name not in lower), name
+
+
 def test_stock_arguments_get_the_direction_too(tmp_path):
     args = TrainingArguments(str(tmp_path), **USUAL, metric_for_best_model="perplexity")
     assert AxolotlTrainer(small_model(), args).args.greater_is_better is False

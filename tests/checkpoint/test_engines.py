@@ -52,7 +52,7 @@ def resume_in_every_way(folder, name, kind):
             run(folder / "other", name, "lora", 1, checkpoint)
 
 
-@pytest.mark.slow_except("ddp-lora", "fsdp2-full", "fsdp2 sharded-lora", "zero3-a trained norm beside LoRA")
+@pytest.mark.slow_except("ddp-lora", "fsdp2-full", "zero3-a trained norm*")
 @pytest.mark.parametrize("kind", ["full", "lora", "a trained norm beside LoRA"])
 @pytest.mark.parametrize("name", ["ddp", "fsdp2", "fsdp2 sharded", "zero3"])
 def test_resume_and_best_model(tmp_path, name, kind):

@@ -82,7 +82,7 @@ def resume_deepspeed(folder, name):
     return written
 
 
-@pytest.mark.slow_except("zero2-aa", "zero3-ab")
+@pytest.mark.slow_except("zero2-aa")
 @pytest.mark.parametrize(("name", "disks"), [("zero2", "ab"), ("zero3", "ab"), ("zero2", "aa"), ("zero3", "aa")])
 def test_deepspeed_resumes_and_no_node_saves_partitioned_weights(tmp_path, name, disks):
     pytest.importorskip("deepspeed")

@@ -61,7 +61,7 @@ def restart(folder, backend, kind):
     return train(build(folder / "run", backend, kind), True)
 
 
-@pytest.mark.slow_cases("*FULL_STATE_DICT*")
+@pytest.mark.slow_except("fsdp2-SHARDED*")
 @pytest.mark.parametrize(
     ("backend", "kind", "part"),
     [

@@ -124,6 +124,12 @@ def test_bad_questions_are_named_before_training(tmp_path, questions, message):
         bench_trainer(tmp_path, tiny_model(), questions)
 
 
+def test_rope_scaling_makes_room_for_a_longer_question(tmp_path):
+    rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0}
+    model = tiny_model(max_position_embeddings=32, rope_parameters=rope)
+    assert bench_scores(bench_trainer(tmp_path, model).evaluate()) == expected_scores(model)
+
+
 def test_a_trainer_that_cannot_serve_is_named(tmp_path):
     def dropping(rows):
         return DataCollatorForSeq2Seq(tiny_tokenizer())([{"input_ids": row["input_ids"]} for row in rows])

@@ -177,7 +177,7 @@ def test_a_hook_that_mixes_samples_is_refused(tmp_path, moment):
         errors(tmp_path, lambda: gemma(False), {moment: [mix_tokens]})
 
 
-@pytest.mark.slow_except("0", "1", "2", "3")
+@pytest.mark.slow_except("0")
 @pytest.mark.parametrize("seed", range(24))
 def test_random_changes_at_random_moments(tmp_path, seed):
     rng = random.Random(seed)

@@ -106,6 +106,7 @@ def test_one_loss_serves_packed_and_padded_batches(tmp_path, name):
         assert error(tmp_path, name, per_device_train_batch_size=2, padding_free=padding_free) < 1e-5
 
 
+@pytest.mark.slow
 def test_two_ranks_and_sequence_parallelism(tmp_path):
     found = fork(errors_on_ranks, tmp_path, ranks=2)[0]
     assert {key: value for key, value in found.items() if not value < 1e-5} == {}

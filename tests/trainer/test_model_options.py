@@ -6,6 +6,7 @@ import pytest
 import torch
 from datasets import Dataset
 from torch.nn import functional
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from axo_core import AxolotlTrainer
 from tests import reference
@@ -148,3 +149,20 @@ def test_the_default_objective_of_a_search_is_the_stock_trainers(tmp_path, compu
     trainer = make_trainer(tmp_path, None, ROWS, trainer_options=parts, sample_packing=True, save_strategy="epoch")
     best = trainer.hyperparameter_search(lambda trial: {"seed": trial.suggest_int("seed", 1, 1)}, n_trials=1)
     assert best.objective == (0.25 if compute_metrics else trainer.state.log_history[-1]["eval_loss"])
+
+
+def test_a_quantised_model_from_model_init_trains_after_an_evaluation(tmp_path, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    tiny_model(hidden_size=64, intermediate_size=128).save_pretrained(tmp_path / "model")
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+
+    def make():
+        return with_lora(AutoModelForCausalLM.from_pretrained(tmp_path / "model", quantization_config=config))
+
+    def gradients(evaluates):
+        parts = {"model_init": make, "eval_dataset": ROWS}
+        options = {"padding_free": False, "per_device_train_batch_size": 4, "eval_on_start": evaluates}
+        return one_step(make_trainer(tmp_path, None, ROWS, trainer_options=parts, **options))[0]
+
+    torch.testing.assert_close(gradients(evaluates=True), gradients(evaluates=False))

@@ -199,7 +199,7 @@ def fail_on_one_rank(folder, name):
     return outcomes
 
 
-@pytest.mark.slow_except("fsdp2", "zero2")
+@pytest.mark.slow_except("zero2")
 @pytest.mark.parametrize("name", ["ddp", "fsdp2", "zero2", "zero3"])
 def test_a_nan_on_one_of_two_ranks_makes_both_skip_or_stop(tmp_path, name):
     if name.startswith("zero"):

@@ -3,16 +3,21 @@
 import copy
 import os
 from functools import partial
+from itertools import chain
+from unittest.mock import patch
 
 import pytest
 import torch
+from datasets import Dataset
 from transformers import TrainerCallback
 
 from axo_core import AxolotlTrainer, PackedCollator
 from axo_core.batch.passes import plan_passes
+from axo_core.loss.runner import Runner
 from tests import reference
 from tests.checkpoint.jobs import fork
 from tests.checkpoint.runs import assert_continues, train
+from tests.heads import cases as heads
 from tests.objectives import formulas
 from tests.objectives.test_own_objective import CASES
 from tests.parallel.engines import engine
@@ -110,6 +115,54 @@ def test_only_a_longer_sample_passes_the_limit(tmp_path, layout):
     assert len([size for size in sizes if size > 24]) == 1
 
 
+def error_and_longest_read(folder, objective, name="ddp", **layout):
+    """No group has more than 25 tokens, with or without KTO's mismatched completion."""
+    if objective == "kto":
+        rows, loss_of, options, parts = heads.task("kto")
+    else:
+        rows, loss_of, options, parts = *OBJECTIVES["dpo"][:3], {"ref_model": other()}
+    model, sizes = tiny_model(), []
+    options = {**options, **layout, "max_tokens_per_pass": 25}
+    if objective == "dpo on a stream":
+        rows, options = Dataset.from_list(rows).to_iterable_dataset(), options | {"max_steps": 1}
+    read = Runner.read
+
+    def measured(runner, model, batch, *more, fused_layers=True):
+        if fused_layers:  # all but the made-up pair that identifies a reference
+            sizes.append(batch.segments.real_tokens)
+        return read(runner, model, batch, *more, fused_layers=fused_layers)
+
+    with patch.object(Runner, "read", measured):
+        return step_error(folder, model, rows, loss_of, name, parts, **options), max(sizes)
+
+
+@pytest.mark.parametrize("objective", ["kto", "dpo", "dpo on a stream"])
+def test_passes_without_a_gradient_keep_to_the_limit(tmp_path, objective):
+    found, longest = error_and_longest_read(tmp_path, objective, per_device_train_batch_size=8)
+    assert found < 1e-5
+    assert longest <= 25
+
+
+def reads_on_ranks(folder):
+    """The ranks' loads are unequal. In the evaluation, only one has a pair that the reference has yet to score."""
+    results = [error_and_longest_read(folder, each, "fsdp2", per_device_train_batch_size=5) for each in ("kto", "dpo")]
+    with engine("fsdp2") as options:
+        options |= {"objective": "dpo", "max_tokens_per_pass": 24, "max_steps": 1, "per_device_eval_batch_size": 2}
+        for parts in ({}, {"ref_model": other()}):
+            trainer = make_trainer(folder, tiny_model(), PAIRS, trainer_options=parts, learning_rate=0.0, **options)
+            trainer.train()
+        rows = PAIRS[:3] + pair_rows([(9, 6, 7)], seed=1)
+        expected = with_other(formulas.dpo, rows)(tiny_model().double()).item()
+        assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(expected, rel=1e-4)
+    return results
+
+
+def test_sharded_weights_are_read_in_passes(tmp_path):
+    for found, longest in chain(*fork(reads_on_ranks, tmp_path, ranks=2)):
+        assert found < 1e-5
+        assert longest <= 25
+
+
 def test_a_shared_prefix_counts_once_and_a_set_stays_together():
     batch = PackedCollator()([{**row, "question": number % 2} for number, row in enumerate(ROWS[-2:] * 2)])
     assert [each.samples for each in plan_passes(batch, 20)] == [[0], [1], [2], [3]]
@@ -193,6 +246,22 @@ def test_a_resume_keeps_the_limit_that_was_found(tmp_path):
 def test_a_sample_that_does_not_fit_is_named(tmp_path):
     with pytest.raises(MemoryError, match=r"A single sample or group of \d+ tokens does not fit"):
         run_in(tmp_path, 4, **PACKED)
+
+
+def test_a_reference_that_does_not_fit_never_lowers_the_batch_size(tmp_path):
+    """Its first large pass fails, so a second attempt would succeed with other steps."""
+    ref_model, failures = other(), []
+
+    def fail_once(module, args):
+        if args[0].numel() > 200 and not failures:
+            failures.append(torch.OutOfMemoryError("CUDA out of memory."))
+            raise failures[0]
+
+    ref_model.get_input_embeddings().register_forward_pre_hook(fail_once)
+    rows, parts = pair_rows([(20, 20, 20)] * 10), {"ref_model": ref_model}
+    options = {"objective": "dpo", "auto_find_batch_size": True, "per_device_train_batch_size": 10}
+    with pytest.raises(MemoryError, match="set max_tokens_per_pass"):
+        make_trainer(tmp_path, tiny_model(), rows, trainer_options=parts, **options).train()
 
 
 def out_of_memory_with_sharded_weights(folder):

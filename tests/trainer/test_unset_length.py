@@ -72,7 +72,7 @@ def test_the_command_follows_the_context_and_axo_pack_agrees(tmp_path, caplog, c
     words = ["--model_name_or_path", model, "--dataset", data, "--sample_packing", "--per_device_train_batch_size", "1"]
     trainer = main(argv=[*words, "--output_dir", tmp_path / "out", "--num_train_epochs", 1])
     assert (len(trainer.train_dataset), trainer.state.global_step) == (2, 2)
-    assert "1 sample(s) of dataset are longer than the model's context of 3000 tokens" in caplog.text
+    assert "Dropped 1 sample of dataset for being longer than the model's context of 3000 tokens" in caplog.text
     assert run(["pack", *words]) == 0
     assert "With max_seq_length unset, training has 2 samples: 2 steps" in capsys.readouterr().out
     scaling = {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}

@@ -229,9 +229,7 @@ class CheckpointMixin(Trainer):
             step = self.state.global_step
             if not self._checkpointer.holds_folder or step == self._initial_global_step:
                 raise
-            if self._checkpointer.saved_step != step:
-                self._save_checkpoint(model, trial)
-                self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+            self._save_before_leaving(model, trial)
             error.args = (f"{error} Step {step} is saved in {self.args.output_dir}: mend this, and resume.",)
             raise
 
@@ -273,9 +271,7 @@ class CheckpointMixin(Trainer):
         may_stop = self.args.enable_jit_checkpoint and not (self.control.should_training_stop or epoch_is_ending)
         if may_stop and self._stop_request.on_any_rank():
             self.interrupted = self.control.should_training_stop = True
-            if self._checkpointer.saved_step != self.state.global_step:
-                self._save_checkpoint(model, trial)
-                self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+            self._save_before_leaving(model, trial)
 
     def _determine_best_metric(self, metrics: dict[str, float], trial: Trial) -> bool:
         args, state = self.args, self.state
@@ -311,6 +307,11 @@ class CheckpointMixin(Trainer):
             self._push_from_checkpoint(str(saved))
         self._checkpointer.rotate(saved, self.args.save_total_limit, self.state.best_model_checkpoint)
 
+    def _save_before_leaving(self, model: nn.Module, trial: Trial) -> None:
+        if self._checkpointer.saved_step != self.state.global_step:
+            self._save_checkpoint(model, trial)
+            self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+
     def _refuse_non_finite(self, names: str, trial: Trial) -> None:
         """Called in place of a save, when the weights `names` hold a NaN or an infinity."""
         if self.is_world_process_zero():
@@ -339,9 +340,8 @@ class CheckpointMixin(Trainer):
         if self._checkpointer.is_staging:  # its checkpoint is staged as a whole
             self._write_model(folder, gathers_shards=False)
             return
-        is_sharded = self.is_fsdp_enabled and "FULL_STATE" not in str(
-            self.accelerator.state.fsdp_plugin.state_dict_type
-        )
+        state = self.accelerator.state
+        is_sharded = self.is_fsdp_enabled and "FULL_STATE" not in str(state.fsdp_plugin.state_dict_type)
         node = args.process_index - args.local_process_index if args.save_on_each_node else 0
         signals_held = nullcontext() if self._stop_request.is_listening else holding_signals("finishing the save")
         with signals_held, self._one_writer(folder), staged_model(folder, args.should_save, node) as staged:

@@ -92,7 +92,9 @@ class HubMixin(Trainer):
         """Upload `copy` in the background, and then delete it."""
         options["token"] = options.get("token") or self.args.hub_token
         options["revision"] = options.get("revision") or self.args.hub_revision
-        repository, outdated = str(self.hub_model_id), public_copy.outdated_patterns(copy)
+        repository = str(self.hub_model_id)
+        # A checkpoint replaces its folder whole, or a resume would read the optional files of an earlier step.
+        outdated = ["*"] if "path_in_repo" in options else public_copy.outdated_patterns(copy)
 
         def upload() -> CommitInfo:
             try:

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_optimizer import is_optimizer_factory
 
+from axo_core.heads import score_layer
 from axo_core.optim.groups import LORAPLUS_LR_EMBEDDING, Rates, assign_rates, decay_groups, split_groups
 from axo_core.optim.muon import Muon, hidden_matrices, muon_keywords, muon_settings
 from axo_core.optim.ownership import require_no_deepspeed_section, require_own
@@ -63,7 +64,7 @@ class OptimizerMixin(Trainer):
                     "optim='muon' needs whole matrices, which FSDP and DeepSpeed shard. Use DDP, or AdamW."
                 )
             if self.model_init is None:
-                hidden_matrices(self.model)
+                self._hidden_matrices(cast(nn.Module, self.model))
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         rates = Rates(self.args)
@@ -86,10 +87,15 @@ class OptimizerMixin(Trainer):
             logs.update({f"learning_rate/{name}": float(lr) for name, lr in self._rate_recorder.rates.items()})
         super().log(logs, start_time)
 
+    def _hidden_matrices(self, model: nn.Module) -> set[torch.Tensor]:
+        """A classifier under the stock Trainer's loss keeps the groups that released checkpoints hold."""
+        return hidden_matrices(model, score_layer(model) if getattr(self, "_counts_groups", False) else None)
+
     def _grouped_optimizer(self, model: PreTrainedModel, rates: Rates) -> tuple[Any, dict[str, Any]]:
         cls: Any
         if _uses_muon(self.args):
-            cls, kwargs = Muon, muon_keywords(model, self.args, self.get_decay_parameter_names(model))
+            hidden, decayed = self._hidden_matrices(model), self.get_decay_parameter_names(model)
+            cls, kwargs = Muon, muon_keywords(model, hidden, self.args, decayed)
         else:
             cls, kwargs = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(self.args, model)
         if not rates.in_use():

@@ -220,6 +220,7 @@ def trl_trainer(base, mixin, output_dir):
     return cls(small_model(), train_dataset=Dataset.from_list(rows), processing_class=tiny_tokenizer(), **parts)
 
 
+@pytest.mark.slow_except("Trainer-*", "SFTTrainer-*")
 @pytest.mark.parametrize("mixin", [CheckpointMixin, RngLoaderMixin, DataPositionMixin])
 @pytest.mark.parametrize("base", [Trainer, SFTTrainer, DPOTrainer])
 def test_each_mixin_works_alone(tmp_path, base, mixin):

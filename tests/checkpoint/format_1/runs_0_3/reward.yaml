@@ -1,0 +1,13 @@
+model_name_or_path: base
+output_dir: reward
+dataset: pairs.jsonl
+objective: reward
+max_steps: 3
+save_steps: 1
+logging_steps: 1
+per_device_train_batch_size: 2
+optim: sgd
+learning_rate: 0.5
+bf16: false
+progress: none
+run_store: none

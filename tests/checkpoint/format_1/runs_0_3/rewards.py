@@ -1,0 +1,2 @@
+def by_tokens(completion_ids, **_):
+    return [sum(ids) % 7 for ids in completion_ids]
