@@ -25,6 +25,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 STAGE_SECONDS = 450
+ALL_SKIPPED = 77  # a child's status
 
 
 class Check(NamedTuple):
@@ -35,12 +36,21 @@ class Check(NamedTuple):
     tiny: str = ""
 
 
+class PassedTests:
+    """A plugin that counts them, since pytest's status is also 0 where it has skipped every test."""
+
+    count = 0
+
+    def pytest_runtest_logreport(self, report) -> None:
+        self.count += report.when == "call" and report.passed
+
+
 def training(name: str, needs: str = "") -> Check:
     return Check(f"tests/gpu/test_training.py::test_{name}", f"datasets peft {needs}")
 
 
-def methods(*names: str, needs: str = "") -> Check:
-    return Check(" ".join(f"tests/gpu/test_methods.py::test_{name}" for name in names), f"datasets peft {needs}")
+def methods(*names: str) -> Check:
+    return Check(" ".join(f"tests/gpu/test_methods.py::test_{name}" for name in names), "datasets peft trl PIL")
 
 
 def attention(*names: str, needs: str = "") -> Check:
@@ -75,11 +85,18 @@ STAGES = {
         "NCCL on one rank": training("nccl"),
     },
     "methods": {
+        "the default layout, and passes": training("default_layout"),
         "model families": methods("families"),
         "reward models, classifiers and KTO": methods("heads"),
-        "GRPO, tools and on-policy distillation": methods("grpo", "distilling_episodes", needs="trl"),
-        "images": methods("images", needs="PIL"),
-        "the command, and running out of memory": methods("command", "out_of_memory"),
+        "images, with a frozen and a trained tower": methods("images"),
+        "the command": methods("command"),
+        "running out of memory": methods("out_of_memory"),
+    },
+    "online": {
+        "GRPO": methods("grpo"),
+        "rollout_func, and a reward model as the reward": methods("rollout_func", "a_reward_model_as_the_reward"),
+        "agents, and on-policy distillation": methods("agents", "distilling_episodes"),
+        "GRPO on images": methods("grpo_on_images"),
     },
     "speed": {
         "SFT": throughput("--batch-size 16 --against stock-grouped trl-grouped"),
@@ -96,7 +113,8 @@ STAGES = {
         "QLoRA": training("qlora", "bitsandbytes"),
     },
     "vllm": {
-        "vLLM in the training process": Check("tests/gpu/test_vllm.py", "datasets peft trl vllm"),
+        "TRL's adapter, with a stand-in": Check("tests/gpu/test_vllm.py::test_a_stand_in", "datasets peft trl"),
+        "vLLM in the training process": Check("tests/gpu/test_vllm.py::test_vllm_itself", "datasets peft trl vllm"),
     },
     "losses": {
         "the fused loss": Check(
@@ -157,7 +175,9 @@ def child(words: list[str], log: Path, rehearse: bool) -> None:
     if words[0].startswith("tests/"):
         import pytest
 
-        sys.exit(int(pytest.main(["-q", "-m", "cuda", "--tb=short", "-p", "no:cacheprovider", *words])))
+        passed = PassedTests()
+        status = int(pytest.main(["-q", "-m", "cuda", "--tb=short", "-p", "no:cacheprovider", *words], [passed]))
+        sys.exit(status if status or passed.count else ALL_SKIPPED)
     sys.argv = words
     runpy.run_path(words[0], run_name="__main__")
 
@@ -179,6 +199,8 @@ def outcome(check: Check, log: Path, rehearse: bool, deadline: float) -> tuple[s
         job.join()
     if status is None:
         return "failed", f"its stage passed {STAGE_SECONDS} s"
+    if status == ALL_SKIPPED:
+        return "not run", "its tests are not for this device"
     return ("failed", f"status {status}; see {log}") if status else ("passed", "")
 
 

@@ -37,7 +37,10 @@ def run(argv: Sequence[str]) -> None:
     if flags.max_new_tokens < 1 or not (flags.temperature or 0) >= 0:
         raise ValueError("--max_new_tokens must be 1 or more, and --temperature 0 or more.")
     with redirect_stdout(sys.stderr):
-        conversation = _Conversation(flags, trained_model(flags.run))
+        source = trained_model(flags.run)
+        if flags.model_name_or_path and "adapter_path" not in source:
+            raise ValueError(f"--model_name_or_path names an adapter's base model, but {flags.run} is a whole model.")
+        conversation = _Conversation(flags, source)
     if flags.prompt is not None:
         conversation.reply(flags.prompt)
         return

@@ -22,6 +22,7 @@ from axo_core.data.prompts import AnswerEncoder, PromptEncoder
 from axo_core.data.streamed import SourceStream
 from axo_core.data.trl_tokens import TrlTokenizer
 from axo_core.data.unpaired import UnpairedEncoder, unpaired, with_mismatches
+from axo_core.names import plural
 from axo_core.objectives import check_data
 from axo_core.objectives.base import Objective
 from axo_core.options import option
@@ -185,10 +186,10 @@ def load_data(
         too_long = mixture.drops.get(drop_reason(sample_limit(limit, context)))
         if too_long and limit is None and args.process_index == 0:
             logger.warning(
-                "%d sample(s) of %s are longer than the model's context of %d tokens, and were dropped. Set "
-                "excess_length_strategy: truncate to cut them, or extend the context with RoPE scaling in "
+                "Dropped %s of %s for being longer than the model's context of %d tokens. Set "
+                "excess_length_strategy: truncate to cut such samples, or extend the context with RoPE scaling in "
                 "model_init_kwargs.",
-                too_long,
+                plural(too_long, "sample"),
                 key,
                 context,
             )

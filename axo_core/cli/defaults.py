@@ -52,6 +52,9 @@ def make_arguments(
         raise ValueError("Evaluation is asked for, but there is no data for it. Set eval_dataset or eval_fraction.")
     if data.streaming and args.max_steps <= 0 and given.get("do_train", True):
         raise ValueError("streaming needs max_steps, because a stream has no length.")
+    if data.streaming:
+        # Each further worker would give every row again, and one that is kept would not learn of a new epoch.
+        args.dataloader_num_workers, args.dataloader_persistent_workers = min(args.dataloader_num_workers, 1), False
     if given.get("do_train") is False and not (data.evaluates and given.get("do_eval", True)):
         raise ValueError(
             "do_train is false, which leaves only evaluation. Set eval_dataset or eval_fraction, and do_eval."

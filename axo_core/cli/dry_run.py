@@ -209,7 +209,7 @@ def _hollow_model(job: Job) -> tuple[PreTrainedModel, int]:
     if options.adapter_path:
         adopt_adapter(options, job.given)
     config = load_model_config(options)
-    job.objective.prepare_run(config, None, job._choose_head(config))
+    job.objective.prepare_run(config, None, job.choose_head(config))
     tokenizer, tokens = load_tokenizer(options)
     model = load_model(options, config, job.args, tokenizer, tokens, reads_weights=False)
     _allocate(model)

@@ -30,8 +30,9 @@ _DATA = ("dataset", "eval_dataset", "eval_fraction")
 _NOT_FOR_EVALUATION = """
     resume_from_checkpoint deepspeed fsdp fsdp_config report_to push_to_hub load_best_model_at_end metric_for_best_model
     tracing eval_on_start eval_strategy eval_steps check_exactness sequence_parallel_degree sequence_parallel_scheme
-    max_epochs optim optim_args embedding_lr embedding_lr_scale lr_groups loraplus_lr_ratio do_eval train_vision
-    use_vllm vllm_mode vllm_server_base_url vllm_gpu_memory_utilization max_sampler_gap
+    max_epochs optim optim_args embedding_lr embedding_lr_scale lr_groups loraplus_lr_ratio loraplus_lr_embedding
+    save_strategy do_eval train_vision use_vllm vllm_mode vllm_server_base_url vllm_gpu_memory_utilization
+    max_sampler_gap
 """
 _OF_ROLLOUTS = ("grpo_", "rollout_", "num_generations", "mask_truncated_completions")  # how their names start
 _OF_REWARDS = ("reward_funcs", "reward_weights", "max_completion_length")
@@ -141,7 +142,7 @@ def _saved(folder: Path, types: Mapping[str, object]) -> OptionValues:
 
 def _without_code(saved: OptionValues) -> OptionValues:
     """A run's folder may come from anyone, so a file that only it names is never run."""
-    from axo_core.rollouts.reward_sources import runs_a_file
+    from axo_core.rollouts.rewards.sources import runs_a_file
 
     names = saved.get("reward_funcs") or []
     if not any(map(runs_a_file, names)):

@@ -29,23 +29,26 @@ from axo_core.loading.untrained_rows import untrained_targets
 from axo_core.model.structure import context_length
 from axo_core.objectives import WITH_REFERENCE, objective_of
 from axo_core.objectives.base import Objective
-from axo_core.objectives.sequence import as_objective
+from axo_core.objectives.sequence import GroupLoss, as_objective
 from axo_core.options import OptionValues, option
 from axo_core.rollouts.options import check_rollout_options
-from axo_core.rollouts.reward_sources import load_rewards
-from axo_core.rollouts.rewards import Rewards
+from axo_core.rollouts.rewards.functions import Rewards
+from axo_core.rollouts.rewards.sources import load_rewards
 from axo_core.trainer.arguments import AxolotlTrainingArguments
 from axo_core.trainer.datasets import by_name, prepare_run
 from axo_core.trainer.online import as_prompts
 from axo_core.trainer.trainer import AxolotlTrainer
 
-OPTION_CLASSES = (DataOptions, ModelOptions, AxolotlTrainingArguments)
 Callbacks = Sequence[TrainerCallback | type[TrainerCallback]]
+OwnObjective = Objective | GroupLoss | None
 
 
 @dataclass
 class CheckOptions:
     check_exactness: bool = option(False, "Train nothing: compare the gradient on a few samples in several layouts.")
+
+
+OPTION_CLASSES = (CheckOptions, DataOptions, ModelOptions, AxolotlTrainingArguments)
 
 
 class Job:
@@ -55,7 +58,7 @@ class Job:
         self,
         given: OptionValues,
         args_cls: type[TrainingArguments] = AxolotlTrainingArguments,
-        function: Any = None,
+        function: OwnObjective = None,
         evaluates_only: bool = False,
         lasting: OptionValues | None = None,
     ) -> None:
@@ -93,7 +96,7 @@ class Job:
         if options.adapter_path:
             adopt_adapter(options, self.given)
         config = load_model_config(options)
-        has_new_head = self._choose_head(config)
+        has_new_head = self.choose_head(config)
         tokenizer, tokens = load_tokenizer(options)
         others = {
             key: check_frozen_model(name, f"{key}_name_or_path", options, tokenizer)
@@ -141,7 +144,7 @@ class Job:
             **parts,
         )
 
-    def _choose_head(self, config: PreTrainedConfig) -> bool:
+    def choose_head(self, config: PreTrainedConfig) -> bool:
         """Give `config` the objective's head. Returns whether that is a new one, which the data has yet to size."""
         options = self.options
         if not self.objective.has_scalar_head:

@@ -17,6 +17,7 @@ from axo_core.data.vocabulary import is_readable
 from axo_core.loss.runner import Runner
 from axo_core.model.capabilities import Capabilities
 from axo_core.model.structure import context_length
+from axo_core.names import plural
 from axo_core.packing import MultipackBatchSampler
 from axo_core.trainer.feeding import names_images
 from axo_core.trainer.trainer import AxolotlTrainer
@@ -96,22 +97,23 @@ def _steps(trainer: AxolotlTrainer) -> str:
     args, total = trainer.args, trainer.state.max_steps
     table, sampler = _table(trainer), _packing_sampler(trainer)
     batches = args.gradient_accumulation_steps * trainer._ranks.dp_size
+    rows = batches * args.train_batch_size
     if trainer._get_objective().is_online:
-        return f"{total:,}, each of {batches * args.train_batch_size:,} prompts × {args.num_generations} completions"
+        return f"{total:,}, each of {plural(rows, 'prompt')} × {plural(args.num_generations, 'completion')}"
     if table is None:
         if args.sample_packing or args.pretraining:
             tokens = batches * row_capacity(args.max_seq_length, args.train_batch_size)
             return f"{total:,}, each of about {tokens:,} tokens"
-        return f"{total:,}, each of {batches * args.train_batch_size:,} samples"
+        return f"{total:,}, each of {plural(rows, 'sample')}"
     if sampler is None:
         lengths = get_dataset_lengths(table)
-        samples: float = min(batches * args.train_batch_size, len(table))
+        samples: float = min(rows, len(table))
     elif not len(sampler):  # a resumed epoch has nothing left to measure
         return f"{total:,}"
     else:
         lengths = sampler.lengths[sampler.samples_in(len(sampler))]
         samples = len(lengths) / math.ceil(len(sampler) / args.gradient_accumulation_steps)
-    return f"{total:,}, each of about {samples:,.0f} samples and {samples * lengths.mean():,.0f} tokens"
+    return f"{total:,}, each of about {plural(round(samples), 'sample')} and {samples * lengths.mean():,.0f} tokens"
 
 
 def _fusion(trainer: AxolotlTrainer) -> str:
@@ -150,10 +152,10 @@ def _warn_of_few_steps(trainer: AxolotlTrainer) -> None:
     args, steps = trainer.args, trainer.state.max_steps
     if args.sample_packing and args.max_steps <= 0 and steps < _FEW_STEPS:
         logger.warning(
-            "Packing leaves only %d optimizer step(s), since the batch size then counts units of %s tokens "
+            "Packing leaves only %s, since the batch size then counts units of %s tokens "
             "and not samples. For more, lower per_device_train_batch_size, gradient_accumulation_steps or "
             "max_seq_length, raise num_train_epochs, or set sample_packing: false.",
-            steps,
+            plural(steps, "optimizer step"),
             f"{row_capacity(args.max_seq_length):,}",
         )
 
@@ -167,10 +169,12 @@ def _warn_of_long_samples(trainer: AxolotlTrainer) -> None:
     lengths = layout_of(table[0]).dataset_lengths(table).max(axis=0)
     if lengths.max() > context:
         logger.warning(
-            "%s sample(s) are longer than the model's context of %s tokens; the longest has %s. Set max_seq_length: %d "
-            "to drop them, with excess_length_strategy: truncate to cut them, or extend the context with RoPE scaling "
+            "The model's context of %s tokens is too short for %s; the longest has %s. Set max_seq_length: %d to drop "
+            "such samples, with excess_length_strategy: truncate to cut them, or extend the context with RoPE scaling "
             "in model_init_kwargs.",
-            *(f"{count:,}" for count in ((lengths > context).sum(), context, lengths.max())),
+            f"{context:,}",
+            plural(int((lengths > context).sum()), "sample"),
+            f"{lengths.max():,}",
             context,
         )
 

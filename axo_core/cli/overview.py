@@ -49,7 +49,7 @@ Training:
   --per_device_train_batch_size  samples; with packing, multiples of max_seq_length or 2048 [8]
   --gradient_accumulation_steps  micro-batches in a step [1]
   --activation_checkpointing     recompute activations to save memory [false]
-  --bf16                         compute in bfloat16; unset, on a GPU that has it; others get fp16
+  --bf16                         compute in bfloat16; unset, on a GPU or CPU that has it; other GPUs get fp16
   --sequence_parallel_degree     ranks that share each row [1]
   --logging_steps                steps between logs [10]
   --save_steps                   steps between checkpoints [500]

@@ -52,12 +52,14 @@ def run(argv: Sequence[str]) -> None:
     # Imported here, so that --help does not wait for torch.
     from axo_core.cli import pack_memory, pack_report
     from axo_core.cli.datasets import DataOptions
+    from axo_core.cli.job import OPTION_CLASSES
     from axo_core.cli.processing import Processing
     from axo_core.cli.settings import build, read_settings
     from axo_core.data.layouts import layout_of
     from axo_core.data.length_limit import USUAL_LENGTH
     from axo_core.data.mixture import Mixture
     from axo_core.data.prepare import prepare_mixture
+    from axo_core.labels import IGNORE
     from axo_core.loading.adapters import adopt_adapter
     from axo_core.loading.model import load_model_config, locate
     from axo_core.loading.options import ModelOptions
@@ -69,7 +71,7 @@ def run(argv: Sequence[str]) -> None:
     loose = list(takewhile(lambda word: not word.startswith("--"), argv))
     sources = [word for word in loose if not word.lower().endswith((".yaml", ".yml"))]
     words = [word for word in loose if word not in sources] + list(argv[len(loose) :])
-    given = read_settings(words, [DataOptions, ModelOptions, AxolotlTrainingArguments, ReportOptions])
+    given = read_settings(words, [*OPTION_CLASSES, ReportOptions])
     if sources:
         given["dataset"] = sources
     elif not given.get("dataset"):
@@ -99,7 +101,8 @@ def run(argv: Sequence[str]) -> None:
     whole = mixture.whole()
     lengths = pack_report.Lengths(whole)
     steps.has_groups = layout_of(whole[0]).is_group
-    is_text = data.train_on != "all" and all(-100 not in labels[1:] for labels in whole[:64].get("labels", [[0, -100]]))
+    trains_all = "labels" in whole.column_names and all(IGNORE not in labels[1:] for labels in whole[:64]["labels"])
+    is_text = data.train_on != "all" and trains_all
     strategy = chosen or ("split" if is_text else "drop")
     print(pack_report.histogram(lengths), end="\n\n")
     print(pack_report.capacities(lengths, steps, report.capacities, strategy), end="\n\n", flush=True)

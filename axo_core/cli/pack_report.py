@@ -20,6 +20,7 @@ from axo_core.data.layouts import GROUP, layout_of
 from axo_core.data.length_limit import USUAL_LENGTH
 from axo_core.data.media.spans import SPANS, spans_of
 from axo_core.labels import IGNORE
+from axo_core.names import plural
 from axo_core.options import OptionValues
 from axo_core.packing import MultipackBatchSampler
 from axo_core.packing.checks import MAX_CAPACITY, checked_effort, whole_number
@@ -97,11 +98,9 @@ def histogram(lengths: Lengths) -> str:
     """The lengths' percentiles, and a bar for each range."""
     values = lengths.sides.max(axis=0)
     low, median, p90, p99, high = np.percentile(values, [0, 50, 90, 99, 100], method="inverted_cdf").astype(int)
-    what = "pairs, by their longer side" if len(lengths.sides) > 1 else "samples"
-    lines = [
-        f"Lengths of {len(values):,} {what}: "
-        f"shortest {low:,}, median {median:,}, 90% {p90:,}, 99% {p99:,}, longest {high:,}"
-    ]
+    has_sides = len(lengths.sides) > 1
+    what = f"{plural(len(values), 'pair')}, by the longer side" if has_sides else plural(len(values), "sample")
+    lines = [f"Lengths of {what}: shortest {low:,}, median {median:,}, 90% {p90:,}, 99% {p99:,}, longest {high:,}"]
     # A few very long samples share the last bar, and do not squeeze the rest into the first.
     width = 1 << int((p99 - low) // _BARS).bit_length()
     edges = list(range((low - 1) // width * width, p99 + width, width))
@@ -134,7 +133,7 @@ def capacities(lengths: Lengths, steps: Steps, limits: Sequence[int] | None, str
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     title = (
         f"One epoch with excess_length_strategy={strategy}, batch size {steps.batch}, "
-        f"accumulation {steps.accumulation} and {steps.ranks} rank(s):"
+        f"accumulation {steps.accumulation} and {plural(steps.ranks, 'rank')}:"
     )
     return "\n".join([title, *("".join(map(str.rjust, row, [width + 2 for width in widths])) for row in rows)])
 
@@ -144,8 +143,9 @@ def verdict(lengths: Lengths, steps: Steps) -> str:
     (packed, full), (padded, real) = steps.packed(lengths.total, steps.limit), steps.padded(lengths.sides)
     setting = "With max_seq_length unset" if steps.limit is None else f"At max_seq_length={steps.limit}"
     return (
-        f"{setting}, training has {len(lengths.total):,} samples: "
-        f"{packed:,} steps an epoch packed ({full:.1%} full), against {padded:,} padded ({real:.1%} real tokens)."
+        f"{setting}, training has {plural(len(lengths.total), 'sample')}: "
+        f"{plural(packed, 'step')} an epoch packed ({full:.1%} full), "
+        f"against {padded:,} padded ({real:.1%} real tokens)."
     )
 
 
@@ -156,7 +156,8 @@ def images(dataset: Dataset, lengths: Lengths) -> str:
     sizes = [span.stop - span.start for span in spans] or [0]
     return (
         f"Images: {len(spans):,} ({len({span.digest for span in spans}):,} distinct), of {min(sizes):,} to "
-        f"{max(sizes):,} tokens each. They take {sum(sizes):,} tokens, {sum(sizes) / lengths.total.sum():.1%} of all."
+        f"{plural(max(sizes), 'token')} each. They take {plural(sum(sizes), 'token')}, "
+        f"{sum(sizes) / lengths.total.sum():.1%} of all."
     )
 
 
@@ -166,9 +167,10 @@ def sharing(dataset: Dataset, steps: Steps) -> str:
     sampler = steps.sampler(lengths, steps.limit, sequences=forest, drop_last=False)
     epoch = sampler._current()
     computed = forest.costs(lengths, epoch.indices, epoch.offsets).sum()
+    count = -(-len(sampler) // steps.accumulation)
     return (
-        f"With tree_packing: {-(-len(sampler) // steps.accumulation):,} steps an epoch ({sampler.efficiency():.1%} "
-        f"full), and prefix sharing of {lengths.sum() / computed:.2f}× (real tokens over computed tokens)."
+        f"With tree_packing: {plural(count, 'step')} an epoch ({sampler.efficiency():.1%} full), "
+        f"and prefix sharing of {lengths.sum() / computed:.2f}× (real tokens over computed tokens)."
     )
 
 
@@ -184,7 +186,8 @@ def sample(index: int, row: Row, tokenizer: PreTrainedTokenizerBase) -> str:
         shown_as = [""] * len(ids)
         for number, span in enumerate(spans_of(row), 1):
             size = span.stop - span.start
-            shown_as[span.start : span.stop] = [f"[image {number}: {size:,} tokens, {printable(span.path)}]"] * size
+            label = f"[image {number}: {plural(size, 'token')}, {printable(span.path)}]"
+            shown_as[span.start : span.stop] = [label] * size
         text, done, end = "", "", 0
         for (is_trained, image), run in groupby(zip(trained, shown_as, strict=True)):
             # Decoding from the start keeps the spaces and characters that depend on the token before.

@@ -13,6 +13,8 @@ from axo_core.monitoring.logs import evaluation_losses
 from axo_core.monitoring.store import Curve, Run, RunStore, default_store_path, open_store
 from axo_core.names import printable
 
+_ONLY_IN_RL = "frac_reward_zero_std"
+
 
 def run(argv: Sequence[str]) -> None:
     words = list(argv)
@@ -31,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     verbs = parser.add_subparsers(dest="verb", required=True)
     listing = verbs.add_parser("list", help="the latest runs")
     listing.add_argument("--limit", type=int, help="how many runs (default: 20, or all with --json)")
-    show = verbs.add_parser("show", help="one run's status, metrics and loss curve")
+    show = verbs.add_parser("show", help="one run's status, metrics and curve of loss or reward")
     show.add_argument("ids", metavar="ID", nargs=1, help="the run")
     show.add_argument("--settings", action="store_true", help="list every setting, not only the main ones")
     compare = verbs.add_parser("compare", help="several runs' curves, and the settings in which they differ")
@@ -40,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     delete.add_argument("ids", metavar="ID", nargs="+", help="the runs")
     delete.add_argument("--force", action="store_true", help="also delete a run that is still running")
     for verb in (show, compare):
-        verb.add_argument("--metric", help="draw this metric instead of the losses")
+        verb.add_argument("--metric", help="draw this metric instead of the losses or rewards")
         verb.add_argument("--plot", metavar="FILE.png", nargs="?", const="runs.png", help="also write a picture")
     for command in (parser, listing, show, compare, delete):
         about = f"the run store (default: {default_store_path()})".replace("%", "%%")
@@ -57,7 +59,7 @@ def _list(path: Path, options: argparse.Namespace) -> None:
         with open_store(path) as store:
             total = store.count()
             runs = store.runs(min(options.limit or (total if options.json else 20), total))
-            rows = [(run, _latest(store, run, _losses(store.keys(run.id)))) for run in runs]
+            rows = [(run, _latest(store, run, _listed(store.keys(run.id)))) for run in runs]
     if options.json:
         _print_json([_described(run, latest, settings=False) for run, latest in rows])
     elif not rows:
@@ -73,7 +75,7 @@ def _show(path: Path, options: argparse.Namespace) -> None:
         latest = _latest(store, found, keys)
         drawn = _drawn(keys, options.metric)
         curves = {key: store.curve(found.id, key) for key in (keys if options.json else drawn)}
-    _plot({key: curves[key] for key in drawn}, options)
+    _plot({key: curves[key] for key in drawn}, drawn, options)
     if options.json:
         _print_json(_described(found, latest) | {"metrics": curves})
     else:
@@ -99,7 +101,7 @@ def _compare(path: Path, options: argparse.Namespace) -> None:
         for run, run_curves in zip(runs, metrics, strict=True)
         for key, curve in run_curves.items()
     }
-    _plot(curves, options)
+    _plot(curves, drawn, options)
     if options.json:
         described = [
             _described(run, values, settings=False) | {"metrics": run_curves}
@@ -136,13 +138,23 @@ def _losses(keys: list[str]) -> list[str]:
     return [key for key in keys if key == "loss"] + list(evaluation_losses({key: key for key in keys}).values())
 
 
+def _rewards(keys: list[str]) -> list[str]:
+    return [key for key in report.REWARDS if key in keys]
+
+
+def _listed(keys: list[str]) -> list[str]:
+    return _losses(keys) + _rewards(keys)
+
+
 def _drawn(keys: list[str], metric: str | None) -> list[str]:
     if metric is not None and metric not in keys:
         raise ValueError(f"No metric is called {metric!r}. The recorded ones are: {', '.join(keys) or 'none'}.")
-    return _losses(keys) if metric is None else [metric]
+    if metric is not None:
+        return [metric]
+    return _rewards(keys) if _ONLY_IN_RL in keys else _losses(keys)  # a policy's loss says little
 
 
-def _plot(curves: dict[str, Curve], options: argparse.Namespace) -> None:
+def _plot(curves: dict[str, Curve], metrics: list[str], options: argparse.Namespace) -> None:
     if options.plot is None:
         return
     if not curves:
@@ -150,7 +162,7 @@ def _plot(curves: dict[str, Curve], options: argparse.Namespace) -> None:
     path = Path(os.path.expanduser(options.plot))
     if path.suffix.lower() != ".png":
         raise ValueError(f"--plot writes a PNG, and {options.plot!r} does not end in .png.")
-    save_png(curves, path, options.metric or "loss")
+    save_png(curves, path, metrics[0])
     if not options.json:
         print(f"Wrote {printable(path)}")
 

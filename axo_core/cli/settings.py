@@ -12,6 +12,7 @@ from typing import Literal, TypeVar, Union
 from axo_core.cli.config_file import Entry, option_name, parse_inline, read_config
 from axo_core.cli.foreign_keys import advice, tool_of
 from axo_core.cli.values import Bare, Typed, container, convert, field_types, is_null, members, settable_fields
+from axo_core.names import plural
 from axo_core.options import OptionValues
 from axo_core.redaction import is_credential
 
@@ -118,7 +119,9 @@ def _split(argv: Sequence[str], types: dict[str, object]) -> tuple[str | None, d
             loose.append(words.pop())
         flags[name] = Entry(_flag_value(name, words, types[name]) if name in types else "", _FLAGS)
     if len(loose) > 1 or any("=" in word and not os.path.exists(word) for word in loose):
-        raise ValueError(f"Expected one config and then --key value flags, but {len(loose)} word(s) follow no flag.")
+        raise ValueError(
+            f"Expected one config and then --key value flags, but found {plural(len(loose), 'word')} with no flag."
+        )
     return (loose[0] if loose else None), flags
 
 

@@ -1,11 +1,11 @@
 """`axo train`, and `axo_core.main`, which is the same command for a subclass."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
 from inspect import get_annotations
 from pathlib import Path
-from typing import Any
 
 from transformers import Trainer, TrainingArguments
 
@@ -16,7 +16,7 @@ from axo_core.cli.datasets import DataOptions
 from axo_core.cli.errors import exit_status, printable
 from axo_core.cli.eval import print_metrics
 from axo_core.cli.help import help_text
-from axo_core.cli.job import Callbacks, CheckOptions, Job
+from axo_core.cli.job import Callbacks, CheckOptions, Job, OwnObjective
 from axo_core.cli.outline import Outline
 from axo_core.cli.overview import asked_about
 from axo_core.cli.result import ResultFiles
@@ -25,12 +25,16 @@ from axo_core.cli.settings import read_settings
 from axo_core.loading.base_record import check_record
 from axo_core.loading.options import ModelOptions
 from axo_core.monitoring.otel import configure_from_environment
+from axo_core.objectives.base import Objective
+from axo_core.objectives.sequence import GroupLoss
 from axo_core.parallel.ranks import wait_without_limit
 from axo_core.trainer.arguments import AxolotlTrainingArguments
 from axo_core.trainer.mixins.checkpoint import CheckpointMixin
 from axo_core.trainer.trainer import AxolotlTrainer
 
 INTERRUPTED = 75  # EX_TEMPFAIL: the same command can be run again
+# peft asks the Hub whether the vocabulary has grown. Our adapters hold every new row, so the answer does not matter.
+_PEFT_OFFLINE = r"Could not find a config file in|Unable to fetch remote file"
 
 
 def run(argv: Sequence[str]) -> None:
@@ -42,7 +46,7 @@ def main(
     args_cls: type[TrainingArguments] = AxolotlTrainingArguments,
     callbacks: Callbacks | None = None,
     argv: Sequence[str] | None = None,
-    objective: Any = None,
+    objective: Objective | GroupLoss | None = None,
 ) -> Trainer:
     """Run `axo train` with your own trainer, arguments and callbacks, and return the trainer when it has finished.
 
@@ -63,7 +67,7 @@ def _train(
     trainer_cls: type[Trainer],
     args_cls: type[TrainingArguments],
     callbacks: Callbacks,
-    function: Any,
+    function: OwnObjective,
 ) -> Trainer:
     groups: dict[str, type] = {"Checks": CheckOptions, "Data": DataOptions, "Model": ModelOptions, "Training": args_cls}
     query = asked_about(argv)
@@ -113,7 +117,9 @@ def _run_job(job: Job, trainer_cls: type[Trainer], callbacks: Callbacks) -> Trai
     files = ResultFiles(job, trainer)
     if finished is not None:
         _end_finished_run(trainer, finished, files)
-    _train_and_save(trainer, checkpoint, files)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", _PEFT_OFFLINE, module="peft")
+        _train_and_save(trainer, checkpoint, files)
     if trainer.is_world_process_zero():
         _report(trainer, options.use_peft)
     return trainer

@@ -9,6 +9,7 @@ import yaml
 from axo_core import main
 from axo_core.cli.datasets import DataOptions
 from axo_core.data.prepare import prepare_mixture
+from axo_core.data.prompts import PromptEncoder
 from tests.cli.converting import CHAT
 from tests.cli.test_convert_trl import turns
 from tests.tiny import CHATML, tiny_tokenizer
@@ -108,14 +109,32 @@ def test_axolotls_chatml_has_no_start_token(samples):
         ("phi_35", "<|end|>", "<|user|>\nHi<|end|>\n<|assistant|>\nYes<|end|>\n"),
     ],
 )
-def test_a_named_template_is_trained_through_the_end_that_eot_tokens_names(samples, name, end, text):
+def test_a_named_template_is_trained_through_the_end_that_eot_tokens_names(samples, capsys, name, end, text):
     config = f"chat_template: {name}\ndatasets: [{{{CHAT}}}]\nbase_model: not/here\n"
     tokenizer, record = tiny_tokenizer(None), {"messages": turns("Hi", "Yes")}
     tokenizer.add_special_tokens({"bos_token": "<s>", "extra_special_tokens": [end]})
-    with pytest.warns(UserWarning, match="does not learn to stop"):
+    for _ in range(2):
         assert samples(config, record, tokenizer)[0][1] == ["Yes"]
+        said = capsys.readouterr().err
+        assert "does not learn to stop" in said
+    assert "(cached)" in said
     ((whole, trained),) = samples(f"{config}eot_tokens: ['{end}']", record, tokenizer)
     assert (whole.endswith(text), trained) == (True, [f"Yes{end}"])
+    assert "does not learn to stop" not in capsys.readouterr().err
+
+
+def test_the_cache_notices_a_name_that_axolotl_labels_by(samples):
+    config = f"datasets: [{{{CHAT}}}]\nbase_model: not/here\ntrain_on_inputs: true"
+    tokenizer, record = tiny_tokenizer(), {"messages": [{"role": "system", "content": "Be"}, *turns("Hi", "Yes")]}
+    assert samples(config, record, tokenizer)[0][1] == [f"Be{END}", f"Hi{END}", f"Yes{END}"]
+    tokenizer.name_or_path = "a/mistral"
+    assert samples(config, record, tokenizer)[0][1] == [f"Hi{END}", f"Yes{END}"]
+
+
+def test_prompts_that_are_read_as_in_trl_count_as_chats():
+    data = DataOptions(dataset="unread", trl_tokenization={"trainer": "grpo"})
+    encoder = data.encoder(tiny_tokenizer(), None, None, kind=PromptEncoder)
+    assert prepare_mixture([{"prompt": turns("Hi", "Yes")[:1]}], encoder, None, 0).has_chats
 
 
 def test_the_end_of_a_turn_is_saved_for_serving(convert, tmp_path):

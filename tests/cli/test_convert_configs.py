@@ -69,6 +69,7 @@ def train_a_step(words, name=None):
         return trainer.state.global_step if in_use(trainer) == name else None
 
 
+@pytest.mark.slow_cases("axolotl-deepspeed", "axolotl-fsdp")
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
 def test_it_converts_and_trains_a_step(path, chat_model, tmp_path, capsys):
     text, notes = converted(capsys, with_model(path, chat_model, tmp_path), 2 if path.stem in LOSSES else 0)

@@ -107,3 +107,18 @@ def test_a_vendors_inline_image_is_an_image(folder):
         records.append({"contents" if key == "parts" else "messages": turns})
     plain, gemini, bedrock = prepare_dataset(records, image_family("qwen3_vl")[1])["input_ids"]
     assert plain == gemini == bedrock
+
+
+@pytest.mark.parametrize(
+    ("targets", "trains_tower"), [("qkv", True), ("['.*qkv']", True), ("[all-linear]", True), ("q_proj", False)]
+)
+def test_a_lone_lora_target_is_read_as_trl_reads_it(folder, convert, targets, trains_tower):
+    more = f"dataset_name: {folder / 'prompts.jsonl'}\n{GRPO}use_peft: true\nlora_target_modules: {targets}"
+    config, lost = convert(more, "grpo", folder / "model")
+    assert (config.get("train_vision"), lost) == (("all", ["lora_target_modules"]) if trains_tower else (None, []))
+
+
+@pytest.mark.parametrize(("more", "train_on"), [("", None), ("completion_only_loss: false", "all")])
+def test_a_prompt_with_images_is_trained_if_trl_trains_it(folder, convert, more, train_on):
+    config, lost = convert(f"dataset_name: {folder / 'prompts.jsonl'}\n{more}", "sft", folder / "model")
+    assert (config.get("train_on"), lost) == (train_on, ["dataset"])

@@ -100,7 +100,7 @@ def train_sharded(words, folder):
     return had
 
 
-@pytest.mark.slow_cases("llama-True-more2-False")
+@pytest.mark.slow_except("llama-True-more0-False")
 @pytest.mark.parametrize(
     ("family", "tied", "more", "loads"),
     [

@@ -16,7 +16,7 @@ from tests import reference
 from tests.checkpoint.jobs import fork
 from tests.cli.conftest import eval_losses, files_of
 from tests.paths import ROOT
-from tests.tiny import tiny_tokenizer
+from tests.tiny import VOCAB, tiny_tokenizer
 
 PAIRS = ["--dataset", ROOT / "examples" / "data" / "preferences.jsonl", "--max_seq_length", 512]
 KINDS = {
@@ -49,6 +49,7 @@ def evaluate(capsys, *words):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.slow_cases("dpo")
 @pytest.mark.parametrize("kind", KINDS)
 def test_eval_repeats_the_runs_loss_and_writes_nothing(trained, kind, capsys, monkeypatch, tmp_path):
     folder, (middle, last) = trained(kind)
@@ -106,6 +107,11 @@ def test_format_1_of_the_saved_config(trained, tmp_path, capsys, monkeypatch):
     shutil.copy(FORMAT_1 / "run_config" / "run_config.json", tmp_path / "run")
     monkeypatch.chdir(ROOT)
     assert evaluate(capsys, tmp_path / "run")["eval_loss"] == pytest.approx(last, abs=1e-5)
+
+
+def test_chat_takes_a_base_model_only_for_an_adapter(base, capsys):
+    assert run(["chat", str(base), "--model_name_or_path", str(base), "--prompt", "Hi"]) == 2
+    assert "is a whole model" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("verb", ["eval", "chat"])
@@ -178,3 +184,30 @@ def test_other_data_after_dpo_with_added_tokens(flags, tmp_path, capsys, lora):
     last = eval_losses(main(argv=flags(tmp_path / "run", *KINDS["dpo"], *tokens)))[-1]
     copied = shutil.copy(PAIRS[1], tmp_path / "other.jsonl")
     assert evaluate(capsys, tmp_path / "run", "--eval_dataset", copied)["eval_loss"] == pytest.approx(last, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        "--save_strategy best --metric_for_best_model loss",
+        "--use_peft --loraplus_lr_ratio 4 --loraplus_lr_embedding 1e-3",
+    ],
+)
+def test_eval_passes_over_the_options_that_only_training_reads(flags, tmp_path, capsys, more):
+    trainer = main(argv=flags(tmp_path, "--eval_fraction", 0.25, "--max_steps", 1, *more.split()))
+    assert evaluate(capsys, tmp_path)["eval_loss"] == pytest.approx(eval_losses(trainer)[-1], abs=1e-5)
+
+
+def test_offline_an_adapter_of_a_hub_model_is_saved_whole_and_without_a_warning(
+    base, flags, tmp_path, monkeypatch, capsys, recwarn
+):
+    repository, commit = tmp_path / "hub" / "models--owner--tiny", "0" * 40
+    shutil.copytree(base, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    more = ["--use_peft", "--eval_fraction", 0.25, "--added_tokens", *(f"<new{n}>" for n in range(7)), "ok"]
+    trainer = main(argv=flags(tmp_path / "run", *more, model="owner/tiny"))
+    assert trainer.model.config.vocab_size > VOCAB
+    assert [str(warning.message) for warning in recwarn if "peft" in warning.filename] == []
+    assert evaluate(capsys, tmp_path / "run")["eval_loss"] == pytest.approx(eval_losses(trainer)[-1], abs=1e-5)

@@ -41,7 +41,7 @@ def test_orpo_configs_raise_the_margin(tiny, tmp_path, name):
     assert (tmp_path / "adapter_config.json").exists() == ("lora" in name)
 
 
-@pytest.mark.slow_except("dpo-", "simpo-_lora", "distill-_lora")
+@pytest.mark.slow_except("dpo-")
 @pytest.mark.parametrize("lora", ["", "_lora"])
 @pytest.mark.parametrize("name", ["dpo", "simpo", "distill"])
 def test_the_other_objectives_configs_learn(tiny, tmp_path, name, lora, capsys):
@@ -54,6 +54,7 @@ def test_the_other_objectives_configs_learn(tiny, tmp_path, name, lora, capsys):
     assert (out / "adapter_config.json").exists() == bool(lora)
 
 
+@pytest.mark.slow
 def test_a_teachers_stored_top_k_stands_in_for_it(tiny, tmp_path, monkeypatch):
     teacher, stored = save_model(tmp_path / "teacher", seed=1), tmp_path / "top.parquet"
     run_script(monkeypatch, EXAMPLES / "teacher_top_k.py", teacher, "examples/data/chat.jsonl", stored, "--k", 264)
@@ -92,6 +93,7 @@ def test_the_demo_runs_twice_from_any_folder(tiny, tmp_path, monkeypatch, capsys
     assert (tmp_path / "outputs" / "demo-2" / "adapter_model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_focal_loss_from_yaml_on_one_and_two_ranks(tiny, tmp_path, monkeypatch):
     script, config = EXAMPLES / "focal_loss.py", EXAMPLES / "focal_loss.yaml"
     # One step over all the data, so that the two jobs differ in nothing but the layout.
@@ -116,6 +118,7 @@ def test_focal_loss_from_yaml_on_one_and_two_ranks(tiny, tmp_path, monkeypatch):
         assert logged(tmp_path / "two", key)[0] == pytest.approx(logged(tmp_path / "one", key)[0], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_lora_and_qlora_survive_the_merge_in_plain_transformers(tiny, monkeypatch, capsys):
     run_script(monkeypatch, ROOT / "benchmarks" / "merge_quality.py", *tiny, "--max_steps", 8)
     kept = dict(re.findall(r"\| (Q?LoRA) \|.*\| ([\d.]+)% \|", capsys.readouterr().out))

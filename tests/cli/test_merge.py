@@ -10,8 +10,9 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from axo_core import main
+from axo_core.checkpoint.model_files import BASE_RECORD
 from axo_core.cli.entry import run
-from axo_core.loading.base_record import FILE_NAME, check_record
+from axo_core.loading.base_record import check_record
 from tests.checkpoint.jobs import attempt
 from tests.cli.conftest import files_of, save_model
 
@@ -58,8 +59,8 @@ def test_a_folder_that_is_not_empty_is_left_alone(trained, tmp_path, capsys):
         ("adapter_config.json", "{}", "not an adapter's config"),
         ("adapter_model.safetensors", None, "lacks adapter_model.safetensors"),
         ("adapter_model.safetensors", "cut short", "damaged"),
-        (FILE_NAME, "[]", "Cannot read"),
-        (FILE_NAME, '{"format": 2}', "format 2"),
+        (BASE_RECORD, "[]", "Cannot read"),
+        (BASE_RECORD, '{"format": 2}', "format 2"),
     ],
 )
 def test_a_missing_or_damaged_adapter(trained, tmp_path, capsys, name, content, message):
@@ -71,6 +72,12 @@ def test_a_missing_or_damaged_adapter(trained, tmp_path, capsys, name, content, 
     assert merge(tmp_path / "adapter", tmp_path / "out") == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_a_damaged_checkpoint_does_not_keep_its_run_from_merging(trained, tmp_path):
+    folder = shutil.copytree(trained[0], tmp_path / "run")
+    (folder / "checkpoint-4" / "adapter_model.safetensors").write_bytes(b"cut")
+    assert merge(folder, tmp_path / "merged") == 0
 
 
 def test_other_weights_of_the_same_shape_are_the_wrong_base(trained, base, tmp_path, capsys):
@@ -86,7 +93,7 @@ def test_other_weights_of_the_same_shape_are_the_wrong_base(trained, base, tmp_p
 
 @pytest.mark.parametrize("other", [{"num_hidden_layers": 1}, {"hidden_size": 16}, {"family": "gpt2"}])
 def test_without_a_record_another_shape_is_the_wrong_base(trained, tmp_path, capsys, other):
-    adapter = shutil.copytree(trained[0], tmp_path / "adapter", ignore=shutil.ignore_patterns(FILE_NAME))
+    adapter = shutil.copytree(trained[0], tmp_path / "adapter", ignore=shutil.ignore_patterns(BASE_RECORD))
     assert merge(adapter, tmp_path / "out", "--model_name_or_path", save_model(tmp_path / "other", **other)) == 2
     assert "wrong base model" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()

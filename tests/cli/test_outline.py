@@ -35,7 +35,7 @@ def test_a_packed_run(train, caplog):
         "Steps": f"2, each of about 6 samples and {tokens / 2:.0f} tokens",
         "Fused": "the loss; all layers",
     }
-    assert "Packing leaves only 2 optimizer step(s)" in caplog.text
+    assert "Packing leaves only 2 optimizer steps" in caplog.text
     assert "model's context" not in caplog.text
 
 
@@ -94,7 +94,7 @@ def test_a_pair_is_measured_by_its_longer_side(train, tmp_path, caplog):
     model = save_model(tmp_path / "model", max_position_embeddings=48)
     _, lines = train("--dataset", pairs, "--objective", "simpo", model=model)
     assert lines["Layout"] == "each micro-batch in one row, with no padding"
-    assert "1 sample(s) are longer than the model's context of 48 tokens" in caplog.text
+    assert "context of 48 tokens is too short for 1 sample;" in caplog.text
     assert "Set max_seq_length: 48" in caplog.text
 
 

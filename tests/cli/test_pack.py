@@ -57,7 +57,7 @@ def test_plain_text_is_split(report, tmp_path):
 def test_a_config_takes_the_steps_that_were_reported(report, base, chat, tmp_path, more):
     config = tmp_path / "config.yaml"
     config.write_text(f"dataset: {chat}\nmax_seq_length: 36\nnum_train_epochs: 1\nsave_strategy: 'no'\n{more}")
-    steps = re.search(r"(\d+) steps an epoch packed .* against (\d+) padded", report(config)).groups()
+    steps = re.search(r"(\d+) steps? an epoch packed .* against (\d+) padded", report(config)).groups()
     words = [config, "--model_name_or_path", base, "--output_dir"]
     packed, padded = ["--sample_packing"], ["--multipack_real_batches", "false"]
     trainers = [main(argv=[*words, tmp_path / str(n), *flags]) for n, flags in enumerate([packed, padded])]
@@ -77,7 +77,7 @@ def test_show_marks_the_trained_tokens_and_keeps_text_as_text(report, tmp_path, 
 
 def test_both_sides_of_a_pair_are_shown(report, tmp_path):
     output = report(write(tmp_path / "pairs.jsonl", [{"prompt": "Hi", "chosen": "yes", "rejected": "no"}]), "--show", 1)
-    assert re.search(r"1 pairs.*\(chosen\).*\[\[yes.*\(rejected\).*\[\[no", output, re.DOTALL)
+    assert re.search(r"1 pair, .*\(chosen\).*\[\[yes.*\(rejected\).*\[\[no", output, re.DOTALL)
 
 
 @pytest.mark.parametrize(
@@ -99,3 +99,14 @@ def test_mistakes_get_a_message(report, chat, words, message):
 def test_missing_data_is_named(report):
     assert "No data is named" in report(status=2)
     assert "nowhere.jsonl" in report("nowhere.jsonl", status=2)
+
+
+@pytest.mark.parametrize("verb", ["pack", "eval"])
+def test_a_config_that_names_the_exactness_check_is_accepted(base, chat, tmp_path, verb):
+    (tmp_path / "config.yaml").write_text(f"model_name_or_path: {base}\ndataset: {chat}\ncheck_exactness: false")
+    assert run([verb, str(tmp_path / "config.yaml")]) == 0
+
+
+def test_one_of_a_kind_is_not_a_plural(report, tmp_path):
+    output = report(write(tmp_path / "one.jsonl", [{"question": "Hi", "answer": "ok"}]))
+    assert re.findall(r"\b1 (sample|step|rank)\b(?!\()", output) == ["sample", "rank", "sample", "step", "step"]

@@ -75,3 +75,20 @@ def test_a_pushed_model_is_whole_and_outdates_an_adapter(flags, hub, tmp_path):
     AutoModelForImageTextToText.from_pretrained(hub)
     configs = [json.loads((folder / "config.json").read_text()) for folder in (hub, base)]
     assert len({(config.get("use_cache"), config["text_config"]["use_cache"]) for config in configs}) == 1
+
+
+def test_a_pushed_checkpoint_resumes_with_the_defaults_of_its_run(base, chat, hub, tmp_path):
+    words = ["--model_name_or_path", base, "--dataset", chat, "--use_peft"]
+    main(argv=[*words, "--output_dir", tmp_path / "run", "--max_steps", 1, *PUSH, "--hub_strategy", "checkpoint"])
+    resume = ["--output_dir", tmp_path / "again", "--resume_from_checkpoint", hub / "last-checkpoint"]
+    args = main(argv=[*words, *resume, "--max_steps", 2]).args
+    assert (args.learning_rate, args.max_seq_length, args.padding_free) == (2e-4, None, None)
+
+
+def test_a_pushed_checkpoint_keeps_no_file_of_an_earlier_one(flags, hub, tmp_path):
+    last = hub / "last-checkpoint"
+    last.mkdir(parents=True)
+    (last / "non_finite.json").write_text('{"format": 1, "in_a_row": 2}')
+    main(argv=flags(tmp_path / "run", *PUSH, "--max_steps", 1, "--hub_strategy", "checkpoint"))
+    listed = json.loads((last / "manifest.json").read_text())["files"]
+    assert {path.name for path in last.iterdir()} == {*listed, "manifest.json"}

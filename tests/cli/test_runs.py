@@ -66,6 +66,20 @@ def test_the_curve_runs_from_the_top_left_to_the_bottom_right(axo):
     assert (top[0] != " ", len(top.rstrip()) < 10, bottom[-1] != " ", len(bottom.lstrip()) < 20) == (True,) * 4
 
 
+def test_a_run_of_rl_is_shown_by_its_rewards(axo, store):
+    assert "reward" not in axo()
+    with open_store(store, write=True) as runs:
+        runs.add(
+            SLOW, [(10, {"reward": 0.25, "frac_reward_zero_std": 0.5}), (30, {"reward": 0.5, "eval_reward": 0.75})]
+        )
+    titles, _, other, rl = axo().splitlines()
+    assert "eval reward" in titles
+    assert rl.split()[4:8] == ["1.5", "1.75", "0.5", "0.75"]
+    assert "0.75" not in other
+    assert all(part in axo("show", "ab1") for part in ("* reward", "+ eval_reward"))
+    assert "* reward" not in axo("show", "ab1", "--metric", "loss")
+
+
 def test_compare_shows_only_the_settings_that_differ(axo):
     assert axo("--json", "compare", "ab1", "ab3")["differences"] == {"learning_rate": [1e-4, 0.01], "peft/r": [None, 8]}
     text = axo("compare", "ab1", "ab3", "c")

@@ -78,6 +78,7 @@ def test_a_new_eos_token_does_not_displace_the_end_of_a_turn(flags, tmp_path, lo
     assert config["use_cache"] is generation.get("use_cache", True) is True
 
 
+@pytest.mark.slow
 def test_the_demo_prints_no_notice_of_another_library(base, tmp_path):
     words = ["--model_name_or_path", base, "--output_dir", tmp_path, "--max_seq_length", 512, *QUICK]
     errors = launch(1, ROOT / "examples" / "demo.py", *words).stdout

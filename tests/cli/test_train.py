@@ -331,3 +331,14 @@ def test_several_gpus_without_a_launcher_get_the_command(flags, tmp_path, monkey
     monkeypatch.setattr(AxolotlTrainingArguments, "n_gpu", 4)
     assert run(["train", *flags(tmp_path, model="./never-read")]) == 2
     assert "torchrun --nproc-per-node 4 -m axo_core train" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("more", [[], ["--dataloader_persistent_workers"]], ids=["new workers", "kept workers"])
+def test_workers_do_not_change_what_a_stream_trains(flags, tmp_path, more):
+    def losses(workers, *more):
+        words = ["--no_sample_packing", "--streaming", "--per_device_train_batch_size", 4, "--max_steps", 5]
+        words += ["--logging_steps", 1, "--save_strategy", "no", "--dataloader_num_workers", workers, *more]
+        trainer = main(argv=flags(tmp_path / str(workers), *words))
+        return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+    assert losses(2, *more) == losses(0)

@@ -5,22 +5,20 @@ import json
 import pytest
 import torch
 
-from axo_core import prepare_dataset
 from axo_core.cli.entry import run
 from tests import reference
 from tests.cli.conftest import save_model
+from tests.gpu import methods
 from tests.gpu.device import REHEARSES
-from tests.heads import cases as heads
 from tests.rollouts import agents, online
 from tests.sweep.checks import ROWS, expected_gradients
 from tests.sweep.families import family_model
-from tests.sweep.image_families import image_family
 from tests.tiny import tiny_model, token_rows
 from tests.training import make_trainer, one_step, with_lora
-from tests.vision import alone
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("error:.*as padded batches")]
 ON_DEVICE = {"use_cpu": REHEARSES}
+WITH_A_TOWER = {**ON_DEVICE, "tf32": None if REHEARSES else False}  # which convolutions would use
 # A rehearsal has little to add to the tests on the CPU, so it takes one case of each path.
 PRECISIONS = [pytest.param({}, 1e-4, id="float32"), pytest.param({"bf16": True}, 5e-2, id="bf16")][REHEARSES:]
 each_precision = pytest.mark.parametrize(("precision", "tolerance"), PRECISIONS)
@@ -38,16 +36,10 @@ def test_families(tmp_path, family, precision, tolerance):
     assert reference.relative_error(found, expected_gradients(family, family_model)[0]) < tolerance
 
 
-@each("objective", ["reward", "classify", "kto"])
+@pytest.mark.parametrize("objective", ["reward", "classify", "kto"])
 @each_precision
 def test_heads(tmp_path, objective, precision, tolerance):
-    rows, loss_of, options, parts = heads.task(objective)
-    model = with_lora(heads.model_for(objective), task_type="CAUSAL_LM" if objective == "kto" else "SEQ_CLS")
-    exact = reference.reference_copy(model)
-    expected = reference.gradients(exact, loss_of(exact))
-    options |= {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, **ON_DEVICE, **precision}
-    found, _ = one_step(make_trainer(tmp_path, model, rows, trainer_options=parts, **options))
-    assert reference.relative_error(found, expected) < tolerance
+    methods.head_is_exact(tmp_path, objective, tolerance, **ON_DEVICE, **precision)
 
 
 @each("adapt", [with_lora, lambda model: model])
@@ -57,34 +49,39 @@ def test_grpo(tmp_path, adapt, precision, tolerance):
     online.assert_exact(tmp_path, adapt(online.policy()), options, tolerance, **ON_DEVICE, **precision)
 
 
+@each_precision
+def test_rollout_func(tmp_path, precision, tolerance):
+    methods.rollout_func_is_exact(tmp_path, tolerance, **ON_DEVICE, **precision)
+
+
+@each_precision
+def test_a_reward_model_as_the_reward(tmp_path, precision, tolerance):
+    methods.reward_model_is_exact(tmp_path, tolerance, **ON_DEVICE, **precision)
+
+
+@each("template", [agents.DROPPING, agents.KEEPING])
+@each_precision
+def test_agents(tmp_path, template, precision, tolerance):
+    methods.agent_is_exact(tmp_path, template, tolerance, **ON_DEVICE, **precision)
+
+
 @each("template", [agents.KEEPING, agents.DROPPING])
 @each_precision
 def test_distilling_episodes(tmp_path, template, precision, tolerance):
-    """Tools, the student's own turns and the fused divergence."""
-    model, tokenizer = agents.talker(template=template)
-    teacher = tiny_model("mistral", seed=1, vocab_size=len(tokenizer))
-    exact = [reference.reference_copy(one) for one in (model, teacher)]
-    parts = {"teacher_model": teacher, "reward_funcs": None}
-    options = {"objective": "distill", "distill_on_policy": True, **ON_DEVICE, **precision}
-    with agents.recorded_turns() as groups:
-        found, log = one_step(agents.agent_trainer(tmp_path, (model, tokenizer), agents.ROWS[:2], parts, **options))
-    divergences = []
-    for context, turn in (turn for group in groups.values() for episode in group.values() for turn in episode):
-        q, p = (online.distributions(one, context, turn.token_ids, 1.0) for one in exact)
-        divergences.append((q.exp() * (q - p.detach())).sum(1))
-    assert reference.relative_error(found, reference.gradients(exact[0], torch.cat(divergences).mean())) < tolerance
-    assert log["tools/call_frequency"] > 1
+    methods.distilled_episodes_are_exact(tmp_path, template, tolerance, **ON_DEVICE, **precision)
 
 
+@pytest.mark.parametrize("tower", ["none", "all"])
 @each("family", ["qwen3_vl", "gemma3", "smolvlm", "llava"])
 @each_precision
-def test_images(tmp_path, family, precision, tolerance):
-    model, processor = image_family(family)
-    expected = alone.expected_gradients(model, alone.mean_loss(processor, alone.CHATS))
-    options = {"per_device_train_batch_size": 8, "tf32": None if REHEARSES else False, **ON_DEVICE, **precision}
-    data, parts = prepare_dataset(alone.RECORDS, processor), {"processing_class": processor}
-    found, _ = one_step(make_trainer(tmp_path, model, data, trainer_options=parts, **options))
-    assert reference.relative_error(found, expected) < tolerance
+def test_images(tmp_path, family, tower, precision, tolerance):
+    methods.images_are_exact(tmp_path, family, tower, tolerance, **WITH_A_TOWER, **precision)
+
+
+@each("family", ["qwen3_vl", "gemma3"])
+@each_precision
+def test_grpo_on_images(tmp_path, family, precision, tolerance):
+    methods.grpo_on_images_is_exact(tmp_path, family, tolerance, **WITH_A_TOWER, **precision)
 
 
 @pytest.mark.skipif(REHEARSES, reason="it caps a GPU's memory")

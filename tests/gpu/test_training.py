@@ -5,6 +5,7 @@ import socket
 import warnings
 from contextlib import ExitStack
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from axo_core import AxolotlTrainer
 from axo_core.attention import first_use
 from axo_core.attention.cuda import FLASH
+from axo_core.model.patches.attention_hooks import AttentionHooks
 from axo_core.parallel import collectives
 from axo_kernels import backends
 from tests import reference
@@ -74,6 +76,24 @@ def test_fp16(tmp_path, task, kind):
 @each_case
 def test_float32(tmp_path, task, kind):
     assert error(tmp_path, task, MODELS[kind](), tf32=None if REHEARSES else False) < 1e-4
+
+
+@pytest.mark.parametrize("limit", [None, 20], ids=["one pass", "passes"])
+@each_case
+def test_default_layout(tmp_path, task, kind, limit):
+    """The model gets the micro-batch as one row, or as one for each pass."""
+    rows_in_calls, begin = [], AttentionHooks._begin
+
+    def recording(hooks, model, segments, shape, kwargs):
+        if torch.is_grad_enabled():
+            rows_in_calls.append(shape[0])
+        return begin(hooks, model, segments, shape, kwargs)
+
+    layout = {"sample_packing": False, "tree_packing": False, "per_device_train_batch_size": 4}
+    with mock.patch.object(AttentionHooks, "_begin", recording):
+        assert_fast_paths(tmp_path, task, kind, 4e-2, bf16=True, max_tokens_per_pass=limit, **layout)
+    assert set(rows_in_calls) == {1}
+    assert (len(rows_in_calls) > 1) == bool(limit)
 
 
 @pytest.mark.parametrize("task", ["sft", "orpo"])

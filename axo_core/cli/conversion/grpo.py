@@ -4,6 +4,7 @@ import os
 import re
 
 from axo_core.cli.conversion.ledger import Ledger
+from axo_core.names import plural
 
 _RENAMED = {
     "temperature": "rollout_temperature",
@@ -91,7 +92,7 @@ def _batches(ledger: Ledger, batch_size: int, eval_batch_size: int) -> None:
     if rest:
         ledger.lose(
             "num_generations",
-            f"a rank's step has {batch_size * accumulation} completions, and here it has whole groups of "
+            f"a rank's step has {plural(batch_size * accumulation, 'completion')}, and here it has whole groups of "
             f"{generations}. Set the batch size, which counts prompts, to suit your ranks",
         )
     micro_batch = 1 if batch_size % generations else batch_size // generations

@@ -24,11 +24,12 @@ def convert_images(ledger: Ledger, base: BaseModel, has_no_limit: bool) -> None:
         return
     ledger.note("dataset", "it has images" if columns else "taken to have images, since max_length is null")
     tokenization = out.pop("trl_tokenization")
+    has_completions = "prompt" in columns and tokenization.get("completion_only_loss") is not False
     if tokenization["trainer"] == "grpo":
         out["columns"] = {"prompt": "prompt"}
         for name in (name for name in columns if field_of(name) in _CONTEXT):
             ledger.lose("dataset", f"its column {name} becomes part of the prompt here; rename it")
-    elif tokenization["trainer"] == "sft" and "prompt" not in columns and not tokenization.get("assistant_only_loss"):
+    elif tokenization["trainer"] == "sft" and not (has_completions or tokenization.get("assistant_only_loss")):
         out["train_on"] = "all"
         ledger.lose("dataset", "TRL trains the model to write an image's own tokens, which are never targets here")
     else:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 import torch
+from trl.trainer.model_config import ModelConfig
 
 from axo_core.cli.conversion.base_model import BaseModel
 from axo_core.cli.conversion.ledger import Ledger
@@ -24,7 +25,8 @@ def convert_tower(ledger: Ledger, base: BaseModel, frozen: Sequence[str] = ()) -
         model = model_class(base.config).from_config(base.config)
     towers = tuple(f"{name}." for name in tower_modules(model))
     layers = [name for name, each in model.named_modules() if name.startswith(towers) and list(each.parameters(False))]
-    wanted = [out.get("lora_target_modules") or "all-linear", out.get("lora_modules_to_save") or []]
+    targets = ModelConfig(lora_target_modules=out.get("lora_target_modules")).lora_target_modules  # names, or a regex
+    wanted = [targets or "all-linear", out.get("lora_modules_to_save") or []]
     trained = [name for name in layers if not _matches(name, frozen) and any(_matches(name, each) for each in wanted)]
     if trained:
         out["train_vision"] = "projector" if frozen else "all"
@@ -37,7 +39,7 @@ def convert_tower(ledger: Ledger, base: BaseModel, frozen: Sequence[str] = ()) -
 
 def _matches(name: str, targets: Sequence[str]) -> bool:
     """As peft reads them: one text is a regex, and a list has the ends of names."""
-    if targets in ("all-linear", ["all-linear"]):
+    if targets == "all-linear":
         return True
     if isinstance(targets, str):
         return re.fullmatch(targets, name) is not None
