@@ -46,7 +46,7 @@ docs: $(VENV)/.docs
 GPU_CHECK = $(PYTHON) gpu/check.py $(if $(wildcard .wheels/*.whl),--wheels .wheels)
 
 test-gpu:
-	$(GPU_CHECK) kernels training methods flex extras vllm
+	$(GPU_CHECK) kernels training methods online flex extras vllm
 
 bench-gpu:
 	$(GPU_CHECK) speed losses more-speed compiled-speed

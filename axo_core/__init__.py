@@ -22,11 +22,11 @@ if TYPE_CHECKING:
     from axo_core.monitoring.progress import ProgressLogCallback
     from axo_core.monitoring.recorder import RunStoreCallback
     from axo_core.monitoring.tracing import TracingCallback
-    from axo_core.objectives.base import HeadKind, Objective, Unit
+    from axo_core.objectives.base import HeadKind, Objective, Scores, Statistic, Unit
     from axo_core.objectives.policy import Tokens, token_objective
     from axo_core.objectives.sequence import Responses, sequence_objective
     from axo_core.packing import MultipackBatchSampler, Packing, pack
-    from axo_core.rollouts.decoding import Completion, generate
+    from axo_core.rollouts.decoding.generation import Completion, generate
     from axo_core.trainer.arguments import AxolotlTrainingArguments
     from axo_core.trainer.bench import MultipleChoiceCallback
     from axo_core.trainer.mixins.checkpoint import CheckpointMixin
@@ -53,11 +53,11 @@ _NAMES = {
     "monitoring.progress": "ProgressLogCallback",
     "monitoring.recorder": "RunStoreCallback",
     "monitoring.tracing": "TracingCallback",
-    "objectives.base": "HeadKind Objective Unit",
+    "objectives.base": "HeadKind Objective Scores Statistic Unit",
     "objectives.policy": "Tokens token_objective",
     "objectives.sequence": "Responses sequence_objective",
     "packing": "pack Packing MultipackBatchSampler",
-    "rollouts.decoding": "Completion generate",
+    "rollouts.decoding.generation": "Completion generate",
     "trainer.arguments": "AxolotlTrainingArguments",
     "trainer.bench": "MultipleChoiceCallback",
     "trainer.mixins.checkpoint": "CheckpointMixin",

@@ -21,13 +21,14 @@ GENERATED = [page for page in PAGES if reference.NOTICE in page.read_text()]
 MANUAL = [ROOT / "README.md", DOCS / "tutorial.md", *sorted(DOCS.glob("*/*.md"))]
 WRITTEN = [page for page in MANUAL if page not in GENERATED]
 NOT_RUN = [block for page in WRITTEN for block in blocks(page) if block.needs]
-MOST_NOT_RUN = 18
+MOST_NOT_RUN = 6
 
 
 def name(page):
     return page.relative_to(ROOT).as_posix()
 
 
+@pytest.mark.slow_cases("*/long-context.md", "*/distributed.md", "*/vision.md")  # their own tests run such jobs too
 @pytest.mark.parametrize("page", [page for page in WRITTEN if blocks(page)], ids=name)
 def test_examples_run(page, tmp_path):
     run_page(page, tmp_path)

@@ -1,5 +1,6 @@
 """Programs are written against these names and parameters. A change here may only add to them."""
 
+import ast
 import inspect
 from dataclasses import fields, is_dataclass
 from enum import EnumType
@@ -28,6 +29,8 @@ def described(name, thing):
         return [f"{name}.{member.name}" for member in thing]
     if name == "Responses":  # read, and never made, by a user
         return [f"{name}.{each}" for each in ("logp", "ref_logp", "num_tokens", "score", "mask") if each in FIELDS]
+    if name == "Scores":
+        return [f"{name}.{each}" for each in ("targets", "values", "correct", "auxiliary") if each in thing._fields]
     if name == "Tokens":
         known = {*dir(thing), *(each.name for each in fields(thing))}
         return [f"{name}.{each}" for each in sorted(known) if not each.startswith("_")]
@@ -57,5 +60,7 @@ def test_names_and_signatures():
     assert surface() == (ROOT / "tests" / "public_api.txt").read_text().splitlines()
 
 
-def test_every_lazy_name_is_exported():
-    assert sorted(axo_core._HOMES) == sorted(axo_core.__all__)
+def test_a_type_checker_sees_the_names_that_are_imported_on_first_use():
+    (block,) = (node for node in ast.parse(inspect.getsource(axo_core)).body if isinstance(node, ast.If))
+    seen = {each.name: node.module.removeprefix("axo_core.") for node in block.body for each in node.names}
+    assert seen == axo_core._HOMES

@@ -24,10 +24,11 @@ from axo_core.cli.settings import read_settings
 from axo_core.loading.options import ModelOptions
 from tests.pages.blocks import blocks, commands
 from tests.pages.clone import make_clone, shrunk
+from tests.pages.server import serving
 from tests.paths import ROOT
 
 LANGUAGES = ("python", "sh", "yaml", "json", "jsonl", "csv", "jinja", "text")
-PROGRAMS = ("axo", "python", "torchrun", "accelerate", "cat", "cp", "echo", "head", "ls", "mkdir", "tail", "wc")
+PROGRAMS = ("axo", "python", "torchrun", "accelerate", "cat", "cp", "echo", "head", "ls", "mkdir", "seq", "tail", "wc")
 _OPTIONS = [CheckOptions, DataOptions, ModelOptions, AxolotlTrainingArguments]
 _FOR_A_SHELL = re.compile(r"[|&;<>$*`]|^\w+=")  # outside quotes
 
@@ -36,21 +37,21 @@ def run_page(page, folder):
     """Run `page` in the empty `folder`, and return the names that its Python blocks have made."""
     found, script = blocks(page), ModuleType("__main__")
     make_clone(folder, page.read_text(encoding="utf-8"))
-    with pytest.MonkeyPatch.context() as patch, mock.patch.dict(os.environ):
+    with pytest.MonkeyPatch.context() as patch, mock.patch.dict(os.environ), contextlib.ExitStack() as servers:
         patch.chdir(folder)
         patch.syspath_prepend(folder)
         patch.setitem(sys.modules, "__main__", script)  # a checkpoint pickles the class of the arguments
         patch.setattr(sys, "argv", [page.name])
         for number, block in enumerate(found, 1):
             try:
-                _run(block, vars(script), later="".join(each.code for each in found[number:]))
+                _run(block, vars(script), servers, later="".join(each.code for each in found[number:]))
             except BaseException as error:
                 error.add_note(f"in the block at {block.where}")
                 raise
     return vars(script)
 
 
-def _run(block, names, later):
+def _run(block, names, servers, later):
     assert block.language in LANGUAGES, f"A block's language must be one of {', '.join(LANGUAGES)}."
     code = shrunk(block.code)
     is_used = block.title is not None and re.search(rf"\b{re.escape(Path(block.title).stem)}\b", later)
@@ -64,7 +65,12 @@ def _run(block, names, later):
             exec(compiled, names)
     elif block.language == "sh":
         for command in commands(code):
-            (_check_keys if block.needs else _run_command)(command)
+            if block.needs:
+                _check_keys(command)
+            elif command.startswith("transformers serve "):
+                servers.enter_context(serving(shlex.split(command), _environment()))
+            else:
+                _run_command(command)
     elif block.language == "yaml":
         yaml.safe_load(code)
         if not is_used:
@@ -120,11 +126,15 @@ def _script(argv):
     return 0
 
 
-def _in_a_shell(command):
-    env = os.environ | {
+def _environment():
+    return os.environ | {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
         "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "kernels")]),
         "GLOO_SOCKET_IFNAME": "lo",
+        "HF_HUB_DISABLE_UPDATE_CHECK": "1",  # the command `transformers` would ask PyPI, even when offline
     }
+
+
+def _in_a_shell(command):
     argv = ["bash", "-e", "-o", "pipefail", "-c", command]
-    return subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, timeout=300, check=False).returncode
+    return subprocess.run(argv, env=_environment(), stdin=subprocess.DEVNULL, timeout=300, check=False).returncode

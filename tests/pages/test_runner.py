@@ -1,9 +1,12 @@
 """The runner of the manual's pages fails a page that a reader could not follow."""
 
+import sys
+
 import pytest
 
 from tests.pages.clone import shrunk
 from tests.pages.runner import run_page
+from tests.pages.server import serving
 
 GPU = "# Needs a GPU; the tests do not run it.\n"
 
@@ -53,6 +56,12 @@ def test_blocks_share_their_names_and_files(run):
     )
     assert names["texts"] == ["hello you\n", "usage: axo"]
     assert {name for name in names if not name.startswith("__")} == {"Path", "texts"}
+
+
+def test_a_page_does_not_go_on_without_its_server():
+    server = serving([sys.executable, "-c", "raise SystemExit(3)"], None)
+    with pytest.raises(AssertionError, match="status 3 before it listened"), server:
+        pass
 
 
 def test_only_sizes_shrink():

@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import re
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +24,23 @@ API_SECTIONS = {
     "Mixins": ("axo_core.trainer.mixins",),
     "Kernels": ("axo_kernels",),
 }
+# What the manual shows is kept in later releases. These members serve only the trainer, and are left out.
+INTERNAL = {
+    "AxolotlTrainingArguments": "trains_on_groups trains_on_segments uses_segments",
+    "Batch": "keyed_ids with_declared",
+    "Objective": """
+        arranged as_objective check check_columns complete_row encoder for_model forecast has_orpo_hooks
+        is_cross_entropy model_inputs prepare_run setting terms
+    """,
+}
 
 
 def api_page() -> Iterator[str]:
     yield "# Python API"
-    yield "These are the public names. Import them from `axo_core`, and the kernels from `axo_kernels`."
+    yield (
+        "These are the public names. Import them from `axo_core`, and the kernels from `axo_kernels`. Anything that "
+        "the manual does not show may change in any release."
+    )
     sections: dict[str, list[Any]] = {title: [] for title in API_SECTIONS}
     for package in (axo_core, axo_kernels):
         for thing in (getattr(package, name) for name in package.__all__):
@@ -47,10 +59,11 @@ def class_parts(cls: type) -> Iterator[str]:
     )
     if takes_arguments:
         yield signature(vars(cls)["__init__"], cls.__name__)
-    yield docstring(cls)
+    internal = INTERNAL.get(cls.__name__, "").split()
+    yield docstring(cls, internal)
     if cls.__name__.endswith(("Options", "Arguments")):
         yield "[Arguments](arguments.md) describes its fields."
-    for name in members(cls):
+    for name in (name for name in members(cls) if name not in internal):
         member = getattr(cls, name)
         yield f"#### {cls.__name__}.{name}"
         yield from (
@@ -89,7 +102,7 @@ def signature(function: Callable[..., object], name: str | None = None) -> str:
     return f"```python\n{text}\n```"
 
 
-def docstring(thing: Any) -> str:
+def docstring(thing: Any, left_out: Collection[str] = ()) -> str:
     """As Markdown. The entries of `Args:`, `Attributes:` and `Raises:` become a list."""
     text = ast.get_docstring(source(thing))
     if not text:
@@ -99,7 +112,8 @@ def docstring(thing: Any) -> str:
         title, _, body = paragraph.partition(":\n")
         if title in ("Args", "Attributes", "Raises"):
             entries = (" ".join(each.split()).partition(": ") for each in re.split(r"\n(?=    \S)", body))
-            paragraph = "\n".join([f"{title}:\n", *(f"- {listed(name)}: {meaning}" for name, _, meaning in entries)])
+            items = (f"- {listed(name)}: {meaning}" for name, _, meaning in entries if name not in left_out)
+            paragraph = "\n".join([f"{title}:\n", *items])
         elif title == "Returns":
             paragraph = f"Returns: {' '.join(body.split())}"
         paragraphs.append(paragraph)
