@@ -36,8 +36,11 @@ def common(job):
     }
 
 
-def batches(job):
-    return {"per_device_train_batch_size": job["batch_size"], "train_sampling_strategy": "sequential"}
+def batches(job, micro_batch=None):
+    """A step has the same samples whatever its micro-batch."""
+    size = micro_batch or job["batch_size"]
+    steps = {"gradient_accumulation_steps": job["batch_size"] // size, "train_sampling_strategy": "sequential"}
+    return {"per_device_train_batch_size": size, **steps}
 
 
 def ordered(data, grouped):
@@ -49,8 +52,8 @@ def ordered(data, grouped):
     return Dataset.from_list(sorted(data, key=lambda row: -max(len(row[name]) for name in sides))) if grouped else data
 
 
-def stock(model, tokenizer, data, job, grouped=False, **options):
-    args = TrainingArguments(**common(job), **batches(job), **options)
+def stock(model, tokenizer, data, job, grouped=False, micro_batch=None, **options):
+    args = TrainingArguments(**common(job), **batches(job, micro_batch), **options)
     return Trainer(model, args, DataCollatorForSeq2Seq(tokenizer), ordered(data, grouped))
 
 
@@ -60,10 +63,10 @@ def stock_flattened(model, tokenizer, data, job):
     return Trainer(model, TrainingArguments(**common(job), **batches(job)), DataCollatorWithFlattening(), data)
 
 
-def trl_sft(model, tokenizer, data, job, grouped=False, rows=0):
+def trl_sft(model, tokenizer, data, job, grouped=False, micro_batch=None, rows=0):
     from trl import SFTConfig, SFTTrainer
 
-    layout = {"max_length": None, **batches(job)}
+    layout = {"max_length": None, **batches(job, micro_batch)}
     if rows:
         length = -(-job["step_tokens"] // rows)
         layout = {"packing": True, "max_length": max(length, job["longest"]), "per_device_train_batch_size": rows}
@@ -72,7 +75,7 @@ def trl_sft(model, tokenizer, data, job, grouped=False, rows=0):
     )
 
 
-def trl_orpo(model, tokenizer, data, job):
+def trl_orpo(model, tokenizer, data, job, grouped=False, micro_batch=None):
     from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
     class OnTokens(ORPOTrainer):
@@ -85,14 +88,14 @@ def trl_orpo(model, tokenizer, data, job):
             }
             return made | {f"{side}_attention_mask": [1] * len(made[f"{side}_input_ids"]) for side in sides}
 
-    data = Dataset.from_list([{**row, "prompt": "p", "chosen": "c", "rejected": "r"} for row in data])
-    args = ORPOConfig(**common(job), **batches(job), beta=0.1, remove_unused_columns=False)
+    data = Dataset.from_list([{**row, "prompt": "p", "chosen": "c", "rejected": "r"} for row in ordered(data, grouped)])
+    args = ORPOConfig(**common(job), **batches(job, micro_batch), beta=0.1, remove_unused_columns=False)
     trainer = OnTokens(model=model, args=args, train_dataset=data, processing_class=tokenizer)
     trainer.train_dataset = trainer.train_dataset.remove_columns(["input_ids", "labels"])
     return trainer
 
 
-def trl_dpo(model, tokenizer, data, job, grouped=False):
+def trl_dpo(model, tokenizer, data, job, grouped=False, micro_batch=None):
     from trl import DPOConfig, DPOTrainer
 
     class OnTokens(DPOTrainer):
@@ -106,21 +109,21 @@ def trl_dpo(model, tokenizer, data, job, grouped=False):
 
     data = Dataset.from_list([sides(row) for row in ordered(data, grouped)])
     reference = None if job["lora"] else copy.deepcopy(model)
-    args = DPOConfig(**common(job), **batches(job), max_length=None)
+    args = DPOConfig(**common(job), **batches(job, micro_batch), max_length=None)
     return OnTokens(model, reference, args, train_dataset=data, processing_class=tokenizer)
 
 
-def trl_reward(model, tokenizer, data, job, grouped=False):
+def trl_reward(model, tokenizer, data, job, grouped=False, micro_batch=None):
     from trl import RewardConfig, RewardTrainer
 
     sides = [
         {"chosen_ids": row["input_ids"], "rejected_ids": row["rejected_input_ids"]} for row in ordered(data, grouped)
     ]
-    args = RewardConfig(**common(job), **batches(job), max_length=None)
+    args = RewardConfig(**common(job), **batches(job, micro_batch), max_length=None)
     return RewardTrainer(model, args, train_dataset=Dataset.from_list(sides), processing_class=tokenizer)
 
 
-def trl_kto(model, tokenizer, data, job, grouped=False):
+def trl_kto(model, tokenizer, data, job, grouped=False, micro_batch=None):
     from trl import KTOConfig, KTOTrainer
 
     class OnTokens(KTOTrainer):
@@ -130,7 +133,7 @@ def trl_kto(model, tokenizer, data, job, grouped=False):
             def rotated(batch):
                 return {"KL_completion_ids": batch["completion_ids"][-1:] + batch["completion_ids"][:-1]}
 
-            return dataset.map(rotated, batched=True, batch_size=job["batch_size"])
+            return dataset.map(rotated, batched=True, batch_size=micro_batch or job["batch_size"])
 
     def parts(row):
         ids, prompt = row["input_ids"], row["labels"].count(-100)
@@ -138,14 +141,15 @@ def trl_kto(model, tokenizer, data, job, grouped=False):
 
     data = Dataset.from_list([parts(row) for row in ordered(data, grouped)])
     reference = None if job["lora"] else copy.deepcopy(model)
-    args = KTOConfig(**common(job), **batches(job), max_length=None)
+    args = KTOConfig(**common(job), **batches(job, micro_batch), max_length=None)
     return OnTokens(model, reference, args, train_dataset=data, processing_class=tokenizer)
 
 
-def trl_distill(model, tokenizer, data, job, grouped=False):
+def trl_distill(model, tokenizer, data, job, grouped=False, micro_batch=None):
     from trl.experimental.gkd import GKDConfig, GKDTrainer
 
-    args = GKDConfig(**common(job), **batches(job), lmbda=0, beta=0, seq_kd=False, temperature=1.0, max_length=None)
+    off_policy = {"lmbda": 0, "beta": 0, "seq_kd": False, "temperature": 1.0}
+    args = GKDConfig(**common(job), **batches(job, micro_batch), **off_policy, max_length=None)
     collator = DataCollatorForSeq2Seq(tokenizer)
     return GKDTrainer(model, job["teacher"], args, collator, ordered(data, grouped), processing_class=tokenizer)
 
@@ -166,31 +170,39 @@ def axo(model, tokenizer, data, job, packed=False, onednn=True, **options):
     return AxolotlTrainer(model, args, train_dataset=data, processing_class=tokenizer, teacher_model=job["teacher"])
 
 
+def layouts(name, build, smallest=1):
+    """A peer with a step as one padded batch, as one of samples sorted by length, and in its smallest micro-batches.
+
+    The last has the least padding and memory, and the thinnest matmuls.
+    """
+    return {
+        f"{name}-padded": (build, {}),
+        f"{name}-grouped": (build, {"grouped": True}),
+        f"{name}-accumulated": (build, {"grouped": True, "micro_batch": smallest}),
+    }
+
+
+OURS = {"axo": (axo, {})}
 CONTENDERS = {
     "sft": {
-        "axo": (axo, {}),
-        "stock-padded": (stock, {}),
-        "stock-grouped": (stock, {"grouped": True}),
+        **OURS,
+        **layouts("stock", stock),
         "stock-flattened": (stock_flattened, {}),
-        "trl-padded": (trl_sft, {}),
-        "trl-grouped": (trl_sft, {"grouped": True}),
+        **layouts("trl", trl_sft),
         "trl-packed": (trl_sft, {"rows": 1}),
         "trl-packed-short": (trl_sft, {"rows": 4}),  # shorter rows make its dense attention mask cheaper
     },
-    "orpo": {"axo": (axo, {}), "trl": (trl_orpo, {})},
-    "dpo": {
-        "axo": (axo, {}),
-        "trl": (trl_dpo, {}),
-        "trl-grouped": (trl_dpo, {"grouped": True}),
-    },
-    "reward": {"axo": (axo, {}), "trl": (trl_reward, {}), "trl-grouped": (trl_reward, {"grouped": True})},
-    "kto": {"axo": (axo, {}), "trl": (trl_kto, {}), "trl-grouped": (trl_kto, {"grouped": True})},
-    "distill": {"axo": (axo, {}), "trl": (trl_distill, {}), "trl-grouped": (trl_distill, {"grouped": True})},
+    "orpo": OURS | layouts("trl", trl_orpo),
+    "dpo": OURS | layouts("trl", trl_dpo),
+    "reward": OURS | layouts("trl", trl_reward),
+    "kto": OURS | layouts("trl", trl_kto, smallest=2),  # its baseline needs another row's completion
+    "distill": OURS | layouts("trl", trl_distill),
 }
 ON_REQUEST = {
     "stock-liger": (stock, {"grouped": True, "use_liger_kernel": True}),  # for SFT on a GPU
     "axo-unfused": (axo, {"fused_layers": False}),
     "axo-packed": (axo, {"packed": True}),
+    "axo-passes": (axo, {"max_tokens_per_pass": 512}),  # for the least memory
     "axo-trees": (axo, {"packed": True, "tree_packing": True}),
     "axo-mkl": (axo, {"onednn": False}),  # what the choice of the matmul library is worth
     "axo-compiled": (axo, {"torch_compile": True}),

@@ -125,7 +125,7 @@ STAGES = {
         ),
     },
     "more-speed": {
-        "ORPO": throughput("--batch-size 8 --task orpo"),
+        "ORPO": throughput("--batch-size 8 --task orpo --against trl-grouped"),
         "distillation": throughput(
             "--batch-size 8 --task distill --teacher llama-1b --against trl-grouped", tiny="--teacher llama-tiny"
         ),
