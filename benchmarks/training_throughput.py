@@ -194,6 +194,7 @@ def count_positions(weight, positions):
 def measure(job, name):
     """Run one contender in this process."""
     build, settings = (CONTENDERS[job["task"]] | ON_REQUEST)[name]
+    job["folder"] = tempfile.mkdtemp(dir=job["folder"])  # or a later round would reuse the reference's stored scores
     scores = job["task"] == "reward"
     model, tokenizer = load_model(job["model"], scores, job["lora"]), load_tokenizer(job["model"])
     if job["lora"]:
