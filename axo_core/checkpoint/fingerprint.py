@@ -62,7 +62,7 @@ def fingerprint(dataset: object, lengths: ArrayLike | None = None) -> Record:
         elif "input_ids" not in found and dataset[0].keys() & {"prompt", "prompt_ids"}:
             prompts = [[as_python(row.get(name)) for name in ("prompt", "prompt_ids")] for row in dataset]
             found["prompts"] = hashlib.sha256(repr(prompts).encode()).hexdigest()[:32]
-    for name in _OF_SAMPLES if "input_ids" in found else ():
+    for name in _OF_SAMPLES if found.keys() & {"input_ids", "groups"} else ():
         values = column_of(dataset, name)
         if values:
             found[name] = hashlib.sha256(repr(values).encode()).hexdigest()[:32]
@@ -83,6 +83,8 @@ def _arrow_digests(dataset: datasets.Dataset) -> Record:
         return found
     if set(GROUP_COLUMNS) <= set(dataset.column_names):
         return found | {"groups": _group_digest(dataset.with_format(None))}
+    if "prompt_ids" in dataset.column_names and _holds_tokens(table[:1]["prompt_ids"].type):
+        found["prompt_ids"] = _digest(_arrow_parts(dataset, "prompt_ids"))
     # Text or images may be large, so evenly spaced rows stand for them.
     indices = np.unique(np.linspace(0, len(dataset) - 1, _ROWS_SAMPLED).astype(int))
     rows = table[indices.tolist()]

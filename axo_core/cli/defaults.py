@@ -2,11 +2,12 @@
 
 import re
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import TrainingArguments
 from transformers.integrations.integration_utils import get_available_reporting_integrations
+from transformers.trainer_pt_utils import AcceleratorConfig
 
 from axo_core.cli.datasets import DataOptions
 from axo_core.cli.settings import build, declared_by_user
@@ -55,6 +56,10 @@ def make_arguments(
     if data.streaming:
         # Each further worker would give every row again, and one that is kept would not learn of a new epoch.
         args.dataloader_num_workers, args.dataloader_persistent_workers = min(args.dataloader_num_workers, 1), False
+    if data.streaming and not given.get("sample_packing"):
+        accelerator = cast(AcceleratorConfig, args.accelerator_config)
+        if accelerator.dispatch_batches is None:
+            accelerator.dispatch_batches = False  # it could not join batches of unequal widths
     if given.get("do_train") is False and not (data.evaluates and given.get("do_eval", True)):
         raise ValueError(
             "do_train is false, which leaves only evaluation. Set eval_dataset or eval_fraction, and do_eval."
@@ -87,8 +92,6 @@ def _defaults(given: OptionValues, data: DataOptions) -> OptionValues:
         defaults["eval_strategy"] = "steps" if given.get("eval_steps") else "epoch"
         if given.get("load_best_model_at_end") and not given.keys() & {"eval_strategy", "save_steps"}:
             defaults["save_strategy"] = defaults["eval_strategy"]
-    if data.streaming and not given.get("sample_packing"):
-        defaults["accelerator_config"] = {"dispatch_batches": False}  # it could not join batches of unequal widths
     if given.get("dtype") in ("bfloat16", "float16"):
         defaults["keep_half_precision_weights"] = True
     if data.keep_columns:

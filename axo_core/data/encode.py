@@ -212,7 +212,7 @@ class Encoder:
         if not all(layout_of(row).count_targets(row)):
             raise UnusableRow("there is no trainable token")
         self._first = self._first or (where, set(row))
-        different = (set(row) ^ self._first[1]) - {*SUFFIX_COLUMNS}
+        different = (set(row) ^ self._first[1]) - {*SUFFIX_COLUMNS, "margin"}
         if different:
             what = "preference pairs" if "rejected_labels" in different else "rows with position_ids"
             what = "scored groups" if "response_ids" in different else what

@@ -40,3 +40,17 @@ def test_any_change_of_tokens_shows(store, rows, said):
 def test_data_without_tokens():
     texts = [fingerprint(Dataset.from_dict({"prompt": ["a", last]})) for last in "bbc"]
     assert [difference(texts[0], other) for other in texts[1:]] == [None, "the samples differ in their prompt"]
+
+
+def test_a_change_in_any_tokenised_prompt_shows():
+    prompts = [row["input_ids"] for row in ROWS]
+    changed = [prompts[0], [7, 7, 7], *prompts[2:]]  # between two of the rows that stand for text
+    before, after = (fingerprint(Dataset.from_dict({"prompt_ids": ids})) for ids in (prompts, changed))
+    assert difference(before, after) == "the samples differ in their prompt_ids"
+
+
+@pytest.mark.parametrize("store", [list, Dataset.from_list])
+def test_a_change_in_the_margin_of_a_scored_group_shows(store):
+    group = {"prompt_ids": [1], "response_ids": [[2], [3]], "scores": [1.0, 0.0]}
+    before, after = (fingerprint(store([group | {"margin": margin}])) for margin in (0.5, 1.0))
+    assert difference(before, after) == "the samples differ in their margin"

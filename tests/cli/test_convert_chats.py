@@ -137,6 +137,14 @@ def test_prompts_that_are_read_as_in_trl_count_as_chats():
     assert prepare_mixture([{"prompt": turns("Hi", "Yes")[:1]}], encoder, None, 0).has_chats
 
 
+@pytest.mark.parametrize("margins", [[None, 2.0], [2.0, None]])
+def test_pairs_that_are_read_as_in_trl_keep_a_margin_that_only_some_have(margins):
+    data = DataOptions(dataset="unread", trl_tokenization={"trainer": "reward"})
+    encoder = data.encoder(tiny_tokenizer(), None, None)
+    pairs = [{"chosen": "2+2 is 4", "rejected": "2+2 is 5", "margin": margin} for margin in margins]
+    assert list(prepare_mixture(pairs, encoder, None, 0).whole()["margin"]) == margins
+
+
 def test_the_end_of_a_turn_is_saved_for_serving(convert, tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps(TWO_ANSWERS))
     data = f"datasets: [{{path: {tmp_path / 'a.jsonl'}, type: chat_template}}]"

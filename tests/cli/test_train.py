@@ -342,3 +342,9 @@ def test_workers_do_not_change_what_a_stream_trains(flags, tmp_path, more):
         return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
     assert losses(2, *more) == losses(0)
+
+
+def test_a_padded_stream_is_not_dispatched_beside_other_accelerator_options(flags, tmp_path):
+    words = ["--no_sample_packing", "--streaming", "--max_steps", 1, "--accelerator_config", '{"non_blocking": true}']
+    accelerator = main(argv=flags(tmp_path, *words)).accelerator
+    assert (accelerator.dispatch_batches, accelerator.non_blocking) == (False, True)
