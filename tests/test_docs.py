@@ -91,4 +91,5 @@ def test_the_plots_are_drawn_from_the_benchmark_tables(tmp_path, monkeypatch):
     script = runpy.run_path(str(ROOT / "benchmarks" / "plots.py"), run_name="__main__")
     page = (ROOT / "docs" / "benchmarks.md").read_text()
     assert {path.name for path in tmp_path.iterdir()} == set(re.findall(r"\(images/(.*?)\)", page))
-    assert script["table"](page, "ORPO")["trainer"] == ("AxolotlTrainer", "TRL's ORPOTrainer")
+    peers = ("TRL's ORPOTrainer, accumulated", "TRL's ORPOTrainer, sorted")
+    assert script["table"](page, "ORPO")["trainer"] == ("AxolotlTrainer", *peers)

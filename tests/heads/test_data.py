@@ -43,7 +43,9 @@ def test_a_groups_reward_is_read_at_the_end_of_its_conversation(tmp_path, stream
     model = classifier()
     expected = (logits(model, templated("2+2?", "4")) - logits(model, templated("2+2?", "5"))).item()
     trainer = make_trainer(tmp_path, model, objective="reward")
-    assert trainer.evaluate(Stream(groups.to_list()) if stream else groups)["eval_margin"] == pytest.approx(expected)
+    margin = trainer.evaluate(Stream(groups.to_list()) if stream else groups)["eval_margin"]
+    assert abs(expected) > 1e-4
+    assert margin == pytest.approx(expected, abs=2e-6)  # the rounding is that of the two scores, which are far larger
 
 
 def test_a_classifier_gets_the_tokens_that_it_is_served(tmp_path):
