@@ -55,6 +55,7 @@ def run(argv: Sequence[str]) -> None:
     from axo_core.cli.job import OPTION_CLASSES
     from axo_core.cli.processing import Processing
     from axo_core.cli.settings import build, read_settings
+    from axo_core.data.classes import with_names_as_labels
     from axo_core.data.layouts import layout_of
     from axo_core.data.length_limit import USUAL_LENGTH
     from axo_core.data.mixture import Mixture
@@ -91,10 +92,10 @@ def run(argv: Sequence[str]) -> None:
     tokenizer, _ = load_tokenizer(options)
 
     chosen = given.get("excess_length_strategy")
-    kind, processing = objective_of(SimpleNamespace(**given)).encoder, Processing(options, tokenizer, data.keeps_images)
+    objective, processing = objective_of(SimpleNamespace(**given)), Processing(options, tokenizer, data.keeps_images)
 
     def prepare(limit: int | None, context: int | None = None) -> Mixture:
-        encoder = data.encoder(processing.current, limit, chosen, context, kind)
+        encoder = data.encoder(processing.current, limit, chosen, context, objective.encoder)
         return prepare_mixture(data.dataset, encoder, data.encoding, steps.seed)
 
     mixture = processing.run(lambda: prepare(_NO_LIMIT))
@@ -121,5 +122,6 @@ def run(argv: Sequence[str]) -> None:
         print(f"\n{pack_memory.report(question, pack_memory.ask(question), report.device_memory)}")
         if processing.processor is not None:
             print("The estimate is for rows of text as long as these. The vision tower's activations come on top.")
-    for index in range(min(report.show, len(dataset))):
-        print(f"\n{pack_report.sample(index, dataset[index], tokenizer)}")
+    shown = dataset.select(range(min(report.show, len(dataset))))
+    for index, row in enumerate(with_names_as_labels(shown) if len(shown) else []):
+        print(f"\n{pack_report.sample(index, row, tokenizer, has_targets=not objective.has_scalar_head)}")

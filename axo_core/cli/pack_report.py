@@ -16,6 +16,7 @@ from axo_core.batch.trees import forest_of
 from axo_core.cli.errors import printable
 from axo_core.data.arrow import arrow_parts
 from axo_core.data.example import Row
+from axo_core.data.label_column import LABEL
 from axo_core.data.layouts import GROUP, layout_of
 from axo_core.data.length_limit import USUAL_LENGTH
 from axo_core.data.media.spans import SPANS, spans_of
@@ -174,15 +175,17 @@ def sharing(dataset: Dataset, steps: Steps) -> str:
     )
 
 
-def sample(index: int, row: Row, tokenizer: PreTrainedTokenizerBase) -> str:
+def sample(index: int, row: Row, tokenizer: PreTrainedTokenizerBase, has_targets: bool) -> str:
     """A sample's text, with its trained tokens in colour on a terminal and in double brackets elsewhere."""
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     opening, closing = ("\x1b[1;32m", "\x1b[0m") if coloured else ("[[", "]]")
     layout, parts = layout_of(row), []
     names = [" (chosen)", " (rejected)"] if layout.is_group else [""]
     names = [f" (score {score:g})" for score in row["scores"]] if layout is GROUP else names
+    if LABEL in row and not (has_targets or layout.is_group):
+        names = [f" (label {printable(row[LABEL])})"]
     for name, (ids, labels, *_) in zip(names, layout.sequences(row), strict=True):
-        trained = [False, *(labels[1:] != IGNORE)]  # nothing predicts the first
+        trained = [False, *(has_targets & (labels[1:] != IGNORE))]  # nothing predicts the first
         shown_as = [""] * len(ids)
         for number, span in enumerate(spans_of(row), 1):
             size = span.stop - span.start
@@ -196,5 +199,6 @@ def sample(index: int, row: Row, tokenizer: PreTrainedTokenizerBase) -> str:
             so_far = so_far.rstrip("\ufffd") if end < len(ids) else so_far
             piece, done = image or printable(so_far[len(done) :]), so_far
             text += f"{opening}{piece}{closing}" if is_trained else piece
-        parts.append(f"Sample {index}{name}: {len(ids):,} tokens, {sum(trained):,} {opening}trained{closing}\n{text}")
+        targets = f", {sum(trained):,} {opening}trained{closing}" if has_targets else ""
+        parts.append(f"Sample {index}{name}: {len(ids):,} tokens{targets}\n{text}")
     return "\n".join(parts)

@@ -80,6 +80,16 @@ def test_both_sides_of_a_pair_are_shown(report, tmp_path):
     assert re.search(r"1 pair, .*\(chosen\).*\[\[yes.*\(rejected\).*\[\[no", output, re.DOTALL)
 
 
+def test_a_scalar_head_trains_no_token(report, tmp_path):
+    texts = write(tmp_path / "texts.jsonl", [{"text": "Fine", "label": "good"}, {"text": "Poor", "label": "\x1bbad"}])
+    output = report(texts, "--objective", "classify", "--show", 2)
+    assert re.search(r"Sample 0 \(label good\): \d+ tokens\n.*Fine\n\nSample 1 \(label \\x1bbad\)", output)
+    pairs = write(tmp_path / "pairs.jsonl", [{"prompt": "Hi", "chosen": "yes", "rejected": "no"}])
+    output += report(pairs, "--objective", "reward", "--show", 1)
+    assert "Sample 0 (rejected)" in output
+    assert "[[" not in output
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
