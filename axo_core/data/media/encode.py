@@ -16,6 +16,7 @@ from axo_core.data.media.spans import find_spans, with_spans
 from axo_core.data.media.turns import RecordImages
 from axo_core.data.tokenised import first_label
 from axo_core.labels import IGNORE
+from axo_core.names import plural
 
 _REMEMBERED = 512
 SampleImages = list[tuple[ImageFile, Expansion]]
@@ -46,8 +47,8 @@ class ImageEncoder:
         if len(ends) != len(files):
             advice = "Remove it from the text." if len(ends) > len(files) else ADVICE
             raise ValueError(
-                f"the sample has {len(files)} image(s), but under the chat template it has the placeholder "
-                f"{placeholder} {len(ends)} time(s). {advice}"
+                f"the sample has {plural(len(files), 'image')}, but under the chat template it has the placeholder "
+                f"{placeholder} {plural(len(ends), 'time')}. {advice}"
             )
         if not files:
             return rendered, []

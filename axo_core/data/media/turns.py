@@ -16,6 +16,7 @@ from axo_core.data.media.files import ImageFile
 from axo_core.data.media.marks import IMAGE_MARK, image_mark
 from axo_core.data.summary import excerpt
 from axo_core.data.values import as_structure
+from axo_core.names import plural
 
 HOLD_TURNS = ("messages", "history", "prompt", "input", "completion", "chosen", "rejected", "responses")
 _TYPES = ("image", "image_url", "input_image")
@@ -92,7 +93,8 @@ class RecordImages:
         if not wanted and not held and first is not None:
             turns[first] = _with_content(turns[first], "".join(marks) + turns[first]["content"])
         elif wanted != len(marks):
-            raise ValueError(f"the turns have {wanted} placeholder(s) for an image, but there are {len(marks)} images.")
+            placeholders, images = plural(wanted, "image placeholder"), plural(len(marks), "image")
+            raise ValueError(f"the turns have {placeholders}, but the row has {images}.")
         else:
             for at in asked:
                 turns[at] = _with_content(turns[at], placeholder.sub(lambda _: marks.pop(0), turns[at]["content"]))
@@ -118,7 +120,8 @@ class RecordImages:
         if index is None:
             return image_mark()
         if not isinstance(index, int) or not 0 <= index < len(self._column):
-            raise ValueError(f"an image part has the index {excerpt(index)}, but there are {len(self._column)} images.")
+            images = plural(len(self._column), "image")
+            raise ValueError(f"an image part has the index {excerpt(index)}, but the row has {images}.")
         self._indexed.add(index)
         return image_mark(self._column[index].digest)
 
