@@ -191,6 +191,16 @@ def count_positions(weight, positions):
     torch.nn.functional.embedding = counting
 
 
+def active_weights(model, only_trainable):
+    """Those that multiply each token: no embeddings, and of a MoE's experts only the chosen ones."""
+    count = model.num_parameters(only_trainable, exclude_embeddings=True)
+    for name, weight in model.named_parameters():
+        if ".experts." in name and weight.ndim == 3 and (weight.requires_grad or not only_trainable):
+            chosen = getattr(model.config, "num_experts_per_tok", len(weight))
+            count -= weight[chosen:].numel()
+    return count
+
+
 def measure(job, name):
     """Run one contender in this process."""
     build, settings = (CONTENDERS[job["task"]] | ON_REQUEST)[name]
@@ -214,8 +224,7 @@ def measure(job, name):
         Reference.prepare = timed(Reference.prepare, scoring)
     trainer.train()
     head = 0 if scores else model.get_output_embeddings().weight.numel()
-    body = model.num_parameters(exclude_embeddings=True)
-    trained_body = model.num_parameters(only_trainable=True, exclude_embeddings=True)
+    body, trained_body = active_weights(model, only_trainable=False), active_weights(model, only_trainable=True)
     targets = sum(label != -100 for row in job["rows"] for key in row if key.endswith("labels") for label in row[key])
     return {
         "seconds": watch.end - watch.start + sum(scoring),
