@@ -218,7 +218,9 @@ class CpuFlash(Tiled):
     def backward_tile(
         self, query: Tensor, key: Tensor, value: Tensor, outcome: Outcome, tile: Tile, rule: Rule
     ) -> Gradients:
-        dtype = compute_dtype(query.dtype)  # half precision is six times slower on a CPU without matmuls for it
+        # Half precision is six times slower on a CPU without matmuls for it. With them, it prepares a kernel for each
+        # shape and repacks its operands, which only a large tile repays.
+        dtype = compute_dtype(query.dtype) if query.shape[2] >= LARGE_TILE else at_least_float32(query.dtype)
         query, key, value, grad_output, output = (x.to(dtype) for x in (query, key, value, *outcome[:2]))
         mask = None if tile.mask is None else tile.mask.to(dtype)
         gradients: Gradients = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
