@@ -10,6 +10,7 @@ from functools import partial
 _HARMLESS = {
     "DeepSpeed": re.compile("Setting accelerator to CPU"),
     "bitsandbytes.backends.cpu.ops": re.compile("Failed to load CPU gemm_4bit_forward"),
+    "kernels._internals.hf_hub": re.compile("Skipping publisher .* 'kernels-community/quantization-bitsandbytes'"),
     "torchao": re.compile(r"Failed to load .*_C_(mxfp8|cutlass_90a)\."),
     "torch.utils._pytree": re.compile(r"<enum '(KernelPreference|ScaleCalculationMode)'> is an Enum subclass"),
     "transformers.trainer_utils": re.compile("The tokenizer has new PAD/BOS/EOS tokens(?!.*bos_token_id)"),
