@@ -28,7 +28,8 @@ def name(page):
     return page.relative_to(ROOT).as_posix()
 
 
-@pytest.mark.slow_cases("*/long-context.md", "*/distributed.md", "*/vision.md")  # their own tests run such jobs too
+# The topics' own tests run such jobs too.
+@pytest.mark.slow_cases("*/long-context.md", "*/distributed.md", "*/vision.md", "*/monitoring.md")
 @pytest.mark.parametrize("page", [page for page in WRITTEN if blocks(page)], ids=name)
 def test_examples_run(page, tmp_path):
     run_page(page, tmp_path)
