@@ -122,6 +122,7 @@ def run(argv: Sequence[str]) -> None:
         print(f"\n{pack_memory.report(question, pack_memory.ask(question), report.device_memory)}")
         if processing.processor is not None:
             print("The estimate is for rows of text as long as these. The vision tower's activations come on top.")
-    shown = dataset.select(range(min(report.show, len(dataset))))
-    for index, row in enumerate(with_names_as_labels(shown) if len(shown) else []):
-        print(f"\n{pack_report.sample(index, row, tokenizer, has_targets=not objective.has_scalar_head)}")
+    if report.show:
+        shown = with_names_as_labels(dataset.take(min(report.show, len(dataset))))
+        for index, row in enumerate(shown):
+            print(f"\n{pack_report.sample(index, row, tokenizer, has_targets=not objective.has_scalar_head)}")
