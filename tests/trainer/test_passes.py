@@ -91,7 +91,7 @@ def errors_on_ranks(folder, name):
     return [error(folder, objective, name, **options) for objective, options in cases]
 
 
-@pytest.mark.slow_except("ddp")
+@pytest.mark.slow_except("fsdp2")
 @pytest.mark.parametrize("name", ["ddp", "fsdp2", "zero3"])
 def test_the_same_on_two_ranks(tmp_path, name):
     if name == "zero3":

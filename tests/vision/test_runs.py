@@ -130,7 +130,7 @@ def test_a_killed_run_resumes_bit_for_bit(folder, tmp_path):
     assert any("deepstack_merger_list" in name and "lora" not in name for name in found)
 
 
-@pytest.mark.slow_except("ddp")
+@pytest.mark.slow_cases("zero")
 @pytest.mark.parametrize("engines", ["ddp", "fsdp2", "zero"])
 def test_two_ranks_equal_each_sample_alone(tmp_path, engines):
     jobs.fork(jobs.script, two_ranks.__file__, tmp_path, engines, ranks=2)
